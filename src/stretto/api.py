@@ -1,0 +1,108 @@
+"""The Python interface. Only what the package `stretto` itself exports is public."""
+
+import os
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.base.errors import InputError
+from stretto.base.settings import Options, Settings, refuse_unknown
+from stretto.engine.model import Model
+from stretto.engine.request import Completion, Piece, Request
+from stretto.formats.model_file import read_metadata
+from stretto.store.resolve import resolve
+from stretto.text.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, Any]]
+
+_FLAG_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "predict": "max_tokens"}
+
+
+def _renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    return {_FLAG_NAMES.get(name, name): value for name, value in keywords.items()}
+
+
+def split_keywords(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """The settings among them, and the rest, which are defaults for requests. All are checked."""
+    keywords = _renamed(keywords)
+    refuse_unknown(keywords, [*Settings.names(), *Options.names()])
+    defaults = {name: keywords.pop(name) for name in Options.names() if name in keywords}
+    Options().changed(defaults)
+    return Settings().changed(keywords), defaults
+
+
+def load_model(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Model:
+    settings, defaults = split_keywords(keywords)
+    return Model(resolve(model, offline=settings.offline), settings, defaults)
+
+
+def load_tokenizer(model: str | os.PathLike[str]) -> Tokenizer:
+    """The model's tokenizer, with `encode` and `decode`. No weights are read."""
+    return Tokenizer(read_metadata(resolve(model)))
+
+
+class LLM:
+    """A model in memory. Calls from several threads are batched.
+
+    Keywords are the command line's long flags, such as `threads` and `ctx_size`. Sampling flags
+    among them become the defaults of each call's own options, such as `max_tokens` and `seed`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        self._model = load_model(model, keywords)
+        self._close = weakref.finalize(self, self._model.close)
+
+    def chat(self, messages: Messages, **options: Any) -> Completion:
+        """The assistant's next turn."""
+        return self._model.engine.complete(
+            self._request(self._model.chat_prompt(messages), options)
+        )
+
+    def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion:
+        """The continuation of text or token ids, without the chat template."""
+        return self._model.engine.complete(
+            self._request(self._model.prompt(_listed(prompt)), options)
+        )
+
+    def stream(
+        self, prompt: Messages | str | Iterable[int], **options: Any
+    ) -> Generator[Piece, None, None]:
+        """`chat` or `generate`, piece by piece. Closing the iterator stops the generation."""
+        given = _listed(prompt)
+        is_chat = bool(given) and isinstance(given[0], Mapping)
+        ids = self._model.chat_prompt(given) if is_chat else self._model.prompt(given)
+        return self._model.engine.stream(self._request(ids, options))
+
+    def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        return self._model.tokenizer.encode(text, add_special)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._model.tokenizer.decode(ids)
+
+    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """[len(ids), vocabulary]: each row predicts the token after its own."""
+        return self._model.logits(_listed(ids))
+
+    def close(self) -> None:
+        """Free the model. Calls that are under way raise an error."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self, prompt: Sequence[int], options: Mapping[str, Any]) -> Request:
+        request = Request(prompt, self._model.defaults.changed(_renamed(options)))
+        self._model.engine.check(request)
+        return request
+
+
+def _listed(prompt: Any) -> Any:
+    if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+        raise InputError(f"a prompt cannot be of type {type(prompt).__name__}", "prompt")
+    return prompt if isinstance(prompt, str) else list(prompt)

@@ -1,0 +1,1 @@
+"""The CPU back end: fused kernels, one native call a step."""

@@ -1,0 +1,89 @@
+"""From jobs over abstract buffers to the pool's tasks: memory is assigned and barriers placed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.formats.model_file import Tensor
+from stretto.jit import memory
+from stretto.jit.kernel import Argument, Kernel
+from stretto.jit.pool import Task
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    size: int
+    lasting: bool = False  # beyond the step; any other is reused once its last reader is done
+
+
+Operand: TypeAlias = Argument | Buffer | Tensor
+
+
+@dataclass(frozen=True)
+class Job:
+    kernel: Kernel
+    arguments: Mapping[str, Operand]
+    writes: Buffer  # it reads every other buffer among its arguments
+    units: NDArray[np.int64]
+    tiles_per_unit: int = 1
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [value for value in self.arguments.values() if isinstance(value, Buffer)]
+
+
+def matrices(jobs: Iterable[Job]) -> list[Tensor]:
+    values = (value for job in jobs for value in job.arguments.values())
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def phases(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Runs of jobs that need nothing from each other, and so no barrier between them."""
+    runs: list[list[Job]] = []
+    for job in jobs:
+        if not runs or any(earlier.writes in job.buffers for earlier in runs[-1]):
+            runs.append([])
+        runs[-1].append(job)
+    return runs
+
+
+def assign_memory(jobs: Sequence[Job]) -> dict[Buffer, Buffer]:
+    """For each buffer, the one whose memory it uses."""
+    runs = phases(jobs)
+    last_use = {buffer: n for n, run in enumerate(runs) for job in run for buffer in job.buffers}
+    homes: dict[Buffer, Buffer] = {}
+    free: dict[int, list[Buffer]] = defaultdict(list)
+    for number, run in enumerate(runs):
+        used = dict.fromkeys(buffer for job in run for buffer in job.buffers)
+        for buffer in used:
+            if buffer not in homes:
+                reusable = free[buffer.size] and not buffer.lasting
+                homes[buffer] = free[buffer.size].pop() if reusable else buffer
+        for buffer in used:
+            if last_use[buffer] == number and not buffer.lasting:
+                free[buffer.size].append(homes[buffer])
+    return homes
+
+
+def bind(
+    jobs: Sequence[Job], panels: Mapping[Tensor, NDArray[np.uint8]]
+) -> tuple[list[Task], dict[Buffer, NDArray[np.uint8]]]:
+    homes = assign_memory(jobs)
+    blocks = {home: memory.allocate(home.size) for home in set(homes.values())}
+    arrays = {buffer: blocks[home] for buffer, home in homes.items()}
+
+    def resolve(value: Operand) -> Argument:
+        if isinstance(value, Buffer):
+            return arrays[value]
+        return panels[value] if isinstance(value, Tensor) else value
+
+    tasks = []
+    for run in phases(jobs):
+        for job in run:
+            arguments = {name: resolve(value) for name, value in job.arguments.items()}
+            tasks.append(Task(job.kernel, arguments, job.tiles_per_unit, job.units, job is run[0]))
+    return tasks, arrays

@@ -1,0 +1,123 @@
+"""A few rows of activations times one panel of weights.
+
+Each result is one sum in column order, so it does not depend on the rows that share its tile.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stretto.backends.cpu.forms import BLOCK
+from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, IntegerPanels, Panels, Strip
+from stretto.jit.flow import loop, subroutine
+from stretto.jit.module import target
+from stretto.jit.primitives import ByteDot, fma, prefetch, widen
+from stretto.jit.targets import Target, Tile
+from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32
+
+
+@dataclass(frozen=True)
+class Product:
+    layout: Panels
+    depth: int  # columns of the weights
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.layout.panel_bytes(self.depth)
+
+    @property
+    def stride(self) -> int:
+        """Bytes from one row of activations to the next."""
+        return self.layout.form.stride(self.depth)
+
+    def tile(self, target: Target) -> Tile:
+        return target.float_tile if isinstance(self.layout, FloatPanels) else target.integer_tile
+
+
+def strip_width(tile: Tile, rows: int) -> int:
+    """Fewer rows leave registers for more of the panel."""
+    lanes = tile.columns
+    while lanes < PANEL and 2 * lanes * rows <= tile.rows * tile.columns:
+        lanes *= 2
+    return lanes
+
+
+def strips(tile: Tile, rows: int, out: Pointer, stride: int) -> Iterator[tuple[Value, list[Var]]]:
+    """Yield each strip's first lane and its zeroed sums, and then store those in `out`."""
+    lanes = strip_width(tile, rows)
+    for first in loop(0, PANEL, lanes):
+        sums = [Var(constant(0, f32, lanes)) for _ in range(rows)]
+        yield first, sums
+        for row, total in enumerate(sums):
+            out[row * stride + first] = total
+
+
+def add_outer_product(sums: Sequence[Var], x: Pointer, stride: int, weights: Pointer) -> None:
+    """sums[row] += x[row] * weights"""
+    column = widen(weights.load(0, sums[0].lanes))
+    for row, total in enumerate(sums):
+        total.set(fma(x[row * stride], column, total))
+
+
+class Lookahead:
+    """Prefetches `1 / passes` bytes from `start` on for each byte of weights that is read."""
+
+    def __init__(self, start: Pointer, passes: Value, size: int) -> None:
+        self._start, self._size, self._offset = start, size, Var(0)
+        self._step = (size + passes - 1) // passes
+
+    def advance(self) -> None:
+        prefetch(self._start + self._offset, self._size)
+        self._offset += self._step
+
+
+@subroutine
+def multiply(
+    product: Product,
+    rows: int,
+    x: Pointer,
+    panel: Pointer,
+    out: Pointer,
+    ahead: Pointer,
+    passes: Value,
+) -> None:
+    """out[row][lane] = x[row] . panel[lane]. The panel is read `passes` times in all."""
+    layout, tile = product.layout, product.tile(target())
+    if isinstance(layout, FloatPanels):
+        lookahead = Lookahead(ahead, passes, layout.panel_bytes(1))
+        for first, sums in strips(tile, rows, out, PANEL):
+            for k in loop(product.depth):
+                lookahead.advance()
+                weights = panel.cast(layout.type) + first + k * PANEL
+                add_outer_product(sums, x.cast(f32) + k, product.stride // 4, weights)
+        return
+    lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts)
+    for first, sums in strips(tile, rows, out, PANEL):
+        for block in loop(product.depth // layout.format.length):
+            strip = Strip(layout, panel + block * layout.block_bytes, first, sums[0].lanes)
+            for part in loop(layout.parts):
+                lookahead.advance()
+                record = x + (block * layout.parts + part) * layout.form.block_bytes
+                records = [record + row * product.stride for row in range(rows)]
+                _add_part(layout, sums, records, strip, part)
+
+
+def _add_part(
+    layout: IntegerPanels, sums: list[Var], records: list[Pointer], strip: Strip, part: Index
+) -> None:
+    """sum += scales * (codes . x - zero * sum(x)) + minimum * sum(x), for each group."""
+    form = layout.form
+    for group in range(form.groups):
+        starts = [form.starts(x)[group] if form.zero else constant(0, i32) for x in records]
+        dots = [ByteDot(layout.dot_bits, start.broadcast(strip.lanes)) for start in starts]
+        for quad in range(QUADS)[group * form.group // 4 :][: form.group // 4]:
+            codes = strip.codes(part, quad)
+            for dot, x in zip(dots, records, strict=True):
+                dot.add(codes, x.cast(i32)[quad])
+        number = part * (BLOCK // form.group) + group
+        scale = strip.times_small(strip.scale(), number)
+        for total, dot, x in zip(sums, dots, records, strict=True):
+            total.set(fma(dot.total().to(f32), scale * form.scale(x)[0], total))
+        if form.sums:
+            minimum = strip.times_small(strip.minimum(), number, minimum=True)
+            for total, x in zip(sums, records, strict=True):
+                total.set(fma(minimum, form.scaled_sums(x)[group], total))

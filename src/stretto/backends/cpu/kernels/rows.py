@@ -1,0 +1,121 @@
+"""Kernels whose tile is one row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stretto.backends.cpu.forms import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, Panels, Strip
+from stretto.jit.flow import loop
+from stretto.jit.kernel import Frame
+from stretto.jit.maths import lane_sum, log, sine_of_turns
+from stretto.jit.primitives import fma, sqrt, widen
+from stretto.jit.values import (
+    Index,
+    Pointer,
+    Value,
+    Var,
+    constant,
+    f32,
+    f64,
+    i8,
+    i32,
+    i64,
+    join,
+    u8,
+)
+
+
+def row_of(frame: Frame, name: str, row: Index, width: int, form: Form = FLOATS) -> Pointer:
+    return frame.pointer(name) + row * form.stride(width)
+
+
+def pieces(count: int, lanes: int = BLOCK) -> Iterator[tuple[Index, int]]:
+    """Cover `count` values exactly: the offset and width of full vectors, then of the rest."""
+    whole = count - count % lanes
+    for offset in loop(0, whole, lanes):
+        yield offset, lanes
+    if count % lanes:
+        yield whole, count % lanes
+
+
+def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
+    squares = Var(constant(0, f32, BLOCK))
+    for offset, lanes in pieces(width):
+        part = x.load(offset, lanes)
+        if lanes < BLOCK:
+            part = join([*part.split(1), *[constant(0, f32)] * (BLOCK - lanes)])
+        squares.set(fma(part, part, squares))
+    return 1.0 / sqrt(lane_sum(squares.get()) / width + epsilon)
+
+
+@dataclass(frozen=True)
+class NormRow:
+    width: int
+    epsilon: float
+    form: Form
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        x, weight = row_of(frame, "x", tile, self.width).cast(f32), frame.pointer("weight", f32)
+        out = row_of(frame, "out", tile, self.width, self.form)
+        scale = inverse_rms(x, self.width, self.epsilon)
+        for block in loop(blocks_in(self.width)):
+            values = x.load(block * BLOCK, BLOCK) * scale * weight.load(block * BLOCK, BLOCK)
+            self.form.write(out, block, values)
+
+
+@dataclass(frozen=True)
+class EmbedRow:
+    """A row of the table, read from its panel: a tied table is held once."""
+
+    layout: Panels
+    width: int
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        layout, token = self.layout, frame.pointer("tokens", i32)[tile].to(i64)
+        panel = frame.pointer("table") + token // PANEL * layout.panel_bytes(self.width)
+        out, lane = row_of(frame, "out", tile, self.width).cast(f32), token % PANEL
+        if isinstance(layout, FloatPanels):
+            for column in loop(self.width):
+                out[column] = widen(panel.cast(layout.type)[column * PANEL + lane])
+            return
+        form = layout.form
+        for number in loop(self.width // BLOCK):
+            strip = Strip(layout, panel + number // layout.parts * layout.block_bytes, lane, 1)
+            part = number % layout.parts
+            codes = join([strip.codes(part, quad) for quad in range(QUADS)])
+            levels = codes.view(i8 if layout.is_signed else u8).to(i32) - form.zero
+            for offset, group_levels in enumerate(levels.split(form.group)):
+                group = part * form.groups + offset
+                values = strip.times_small(strip.scale(), group) * group_levels.to(f32)
+                if form.sums:
+                    values += strip.times_small(strip.minimum(), group, minimum=True)
+                out[number * BLOCK + offset * form.group] = values
+
+
+@dataclass(frozen=True)
+class RotationsRow:
+    count: int
+    magnitude: float
+    growth: float
+    period: int
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        position = frame.pointer("positions", i32)[tile]
+        grown = 1.0 + self.growth * log((position // self.period + 1).to(f32))
+        out = row_of(frame, "out", tile, 2 * self.count).cast(f32)
+        for offset, lanes in pieces(self.count, 8):
+            turns = frame.pointer("turns", f64).load(offset, lanes) * position.to(f64)
+            out[offset] = sine_of_turns(turns + 0.25) * (self.magnitude * grown)
+            out[self.count + offset] = sine_of_turns(turns) * (self.magnitude * grown)
+
+
+@dataclass(frozen=True)
+class PickRow:
+    width: int
+    form: Form
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        x = row_of(frame, "x", frame.pointer("rows", i32)[tile].to(i64), self.width).cast(f32)
+        out = row_of(frame, "out", tile, self.width, self.form)
+        for block in loop(blocks_in(self.width)):
+            self.form.write(out, block, x.load(block * BLOCK, BLOCK))

@@ -1,0 +1,1 @@
+"""Errors, settings, files and facts about the machine."""

@@ -1,0 +1,25 @@
+"""Errors that a user can cause. Each message is one line that names the cause and the remedy."""
+
+
+class StrettoError(Exception):
+    """The base of every error that Stretto raises on purpose."""
+
+
+class ModelError(StrettoError):
+    """A model cannot be found, read or run."""
+
+
+class InputError(StrettoError, ValueError):
+    """A setting or a request is wrong. `field` names the culprit, where there is one."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextError(InputError):
+    """A prompt does not fit the context."""
+
+
+class BusyError(StrettoError):
+    """The engine takes no more requests: its queue is full or it has been closed."""

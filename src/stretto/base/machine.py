@@ -1,0 +1,76 @@
+"""How many cores and how much memory this process may really use."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def default_threads() -> int:
+    """One thread for each physical core that affinity allows, within the container's quota."""
+    return max(1, int(min(_physical_cores(), _cpu_quota())))
+
+
+def available_memory() -> int:
+    """Bytes that can be allocated without swapping. Reclaimable file pages count as free."""
+    available = psutil.virtual_memory().available
+    for group in _control_groups("memory"):
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit, usage = _read(group / limit_file), _read(group / usage_file)
+            if limit.isdigit() and usage.isdigit():
+                stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                files = sum(int(stat.get(f"{prefix}{s}_file", 0)) for s in ("active", "inactive"))
+                available = min(available, int(limit) - int(usage) + files)
+    return max(0, available)
+
+
+def cpu_name() -> str:
+    for line in _read(ROOT / "proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _physical_cores() -> int:
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or 1
+    cpus = ROOT / "sys/devices/system/cpu"
+    allowed = os.sched_getaffinity(0)
+    return len({_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+
+
+def _cpu_quota() -> float:
+    """The cores' worth of time that the tightest control group grants."""
+    cores = math.inf
+    for group in _control_groups("cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        if not quota:
+            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            cores = min(cores, int(quota) / int(period))
+    return cores
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's control groups (versions 1 and 2) and their ancestors."""
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = ROOT / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(name.lstrip("/"))
+            yield from (mount / part for part in (relative, *relative.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,150 @@
+"""What a user can choose: settings for an engine, and options for a request. Checked on entry."""
+
+import difflib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any, Self
+
+from stretto.base import machine
+from stretto.base.errors import InputError
+
+CPU_TARGETS = ("native", "avx512", "avxvnni", "avx2", "neon", "generic")
+MAX_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+_HUGE = 2**31 - 1
+
+
+def _whole(default: int | None, least: int, most: int = _HUGE) -> Any:
+    return field(default=default, metadata={"kind": Integral, "range": (least, most)})
+
+
+def _real(default: float, least: float, most: float) -> Any:
+    return field(default=default, metadata={"kind": Real, "range": (least, most)})
+
+
+def _one_of(*choices: Any) -> Any:
+    return field(default=choices[0], metadata={"choices": choices})
+
+
+class _Checked:
+    """A dataclass whose fields declare their range or their choices."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):  # type: ignore[arg-type]
+            value, rule = getattr(self, each.name), each.metadata
+            if value is None and each.default is None:
+                continue
+            if "choices" in rule:
+                value = _choose(each.name, value, rule["choices"])
+            elif "kind" in rule:
+                value = _number(each.name, value, rule["kind"], *rule["range"])
+            object.__setattr__(self, each.name, value)
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [each.name for each in fields(cls)]  # type: ignore[arg-type]
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with these changes. None leaves a field as it is."""
+        refuse_unknown(changes, self.names())
+        given = {name: value for name, value in changes.items() if value is not None}
+        return replace(self, **given)  # type: ignore[type-var]
+
+
+def refuse_unknown(names: Collection[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"{name!r} is not a known option{hint}", name)
+
+
+def _choose(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    value = value.lower() if isinstance(value, str) else value
+    if type(value) is not type(choices[0]) or value not in choices:
+        known = ", ".join(map(str, choices))
+        raise InputError(f"{name} must be one of {known}, not {str(value)[:40]!r}", name)
+    return value
+
+
+def _number(name: str, value: Any, kind: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
+        noun = "a whole number" if kind is Integral else "a number"
+        raise InputError(f"{name} must be {noun} from {least} to {most}, not {value!r:.40}", name)
+    return int(value) if kind is Integral else float(value)
+
+
+@dataclass(frozen=True)
+class Settings(_Checked):
+    """How a model is loaded and run. None of these changes an answer on one CPU target."""
+
+    threads: int = _whole(-1, -1, 1024)  # not positive: one for each physical core
+    ctx_size: int = _whole(0, 0, 2**24)  # 0: the model's own, as far as memory allows
+    batch_size: int = _whole(2048, 1, 2**16)
+    ubatch_size: int = _whole(512, 1, 2**16)
+    parallel: int = _whole(8, 1, 256)
+    device: str = _one_of("auto", "cpu")
+    cpu_target: str = _one_of(*CPU_TARGETS)
+    spec_type: str = _one_of("auto", "none")
+    cache_type_k: str = _one_of("f16")
+    cache_type_v: str = _one_of("f16")
+    offline: bool = _one_of(False, True)
+
+    @property
+    def workers(self) -> int:
+        return self.threads if self.threads > 0 else machine.default_threads()
+
+    @property
+    def rows_per_step(self) -> int:
+        return min(self.batch_size, self.ubatch_size)
+
+
+@dataclass(frozen=True)
+class Options(_Checked):
+    """How one answer is generated."""
+
+    max_tokens: int = _whole(-1, -1)  # -1: until the model stops or the context is full
+    temperature: float = _real(0.8, 0, 100)
+    top_k: int = _whole(40, -1)
+    top_p: float = _real(0.95, 0, 1)
+    min_p: float = _real(0.05, 0, 1)
+    seed: int = _whole(-1, -(2**63), 2**64 - 1)  # -1: a new one for each request
+    repeat_penalty: float = _real(1.0, 0.01, 100)
+    repeat_last_n: int = _whole(64, -1)  # -1: the whole context
+    presence_penalty: float = _real(0.0, -2, 2)
+    frequency_penalty: float = _real(0.0, -2, 2)
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    ignore_eos: bool = _one_of(False, True)
+    logprobs: int | None = _whole(None, 0, MAX_LOGPROBS)  # how many alternatives to report
+    cache_prompt: bool = _one_of(True, False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "stop", _stops(self.stop))
+        object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
+
+
+def _stops(stop: Any) -> tuple[str, ...]:
+    stops = (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple) or not all(isinstance(each, str) for each in stops):
+        raise InputError("stop must be a string or a list of strings", "stop")
+    if len(stops) > MAX_STOPS or any(len(each) > MAX_STOP_LENGTH for each in stops):
+        raise InputError(f"stop takes {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
+    return tuple(each for each in stops if each)
+
+
+def _biases(biases: Any) -> dict[int, float]:
+    """Ids may come as text, since JSON keys do. False bans a token."""
+    try:
+        pairs = [(int(t) if isinstance(t, str) else t, bias) for t, bias in dict(biases).items()]
+    except (TypeError, ValueError):
+        raise InputError("logit_bias must map token ids to numbers", "logit_bias") from None
+    return {
+        int(_number("logit_bias", token, Integral, 0, _HUGE)): -math.inf
+        if bias is False or bias == -math.inf
+        else _number("logit_bias", bias, Real, -1e30, 1e30)
+        for token, bias in pairs
+    }

@@ -1,0 +1,1 @@
+"""Speed measurements, beside a peer and the machine's limits."""

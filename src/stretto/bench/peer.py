@@ -1,0 +1,56 @@
+"""Another engine's llama-bench, run once for each sample."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from stretto.base.errors import InputError, StrettoError
+from stretto.engine.model import Model
+
+
+class Peer:
+    def __init__(self, program: str, arguments: Sequence[str] = ()) -> None:
+        found = shutil.which(str(Path(program).expanduser()) if "~" in program else program)
+        if not found:
+            raise InputError(
+                f"--peer {program} is not a program; name a llama-bench binary", "peer"
+            )
+        self.path, self._arguments = Path(found).absolute(), arguments
+
+    def tokens_per_second(self, model: Model, prompt: int, generated: int, depth: int) -> float:
+        settings = model.settings
+        flags = {
+            "-m": model.file.path,
+            "-p": prompt,
+            "-n": generated,
+            "-t": model.plan.threads,
+            "-b": settings.batch_size,
+            "-ub": settings.ubatch_size,
+            "-ctk": settings.cache_type_k,
+            "-ctv": settings.cache_type_v,
+            "-r": 1,
+            "-o": "json",
+        } | ({"-d": depth} if depth else {})
+        command = [
+            str(self.path),
+            *(str(word) for flag in flags.items() for word in flag),
+            *self._arguments,
+        ]
+        try:
+            done = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", check=False
+            )
+        except OSError as error:
+            raise StrettoError(f"cannot run the peer {self.path}: {error.strerror}") from error
+        try:
+            speed = float(json.loads(done.stdout[done.stdout.index("[") :])[-1]["avg_ts"])
+        except (ValueError, LookupError, TypeError):
+            speed = 0
+        if not speed > 0:
+            said = done.stderr.strip().rpartition("\n")[2]
+            raise StrettoError(
+                f"the peer gave no result (exit status {done.returncode}): {said:.200}"
+            )
+        return speed

@@ -1,0 +1,65 @@
+"""Results as llama-bench prints them: Markdown, CSV, JSON or JSON lines."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Result = dict[str, Any]
+
+_CSV_EXTRA = ("int8_peak_gops", "gops", "read_bandwidth_gbs", "gbs")
+
+
+def _limit(r: Result) -> str:
+    if r["n_gen"]:
+        return f"{r['share']:.0%} of {r['read_bandwidth_gbs']:.1f} GB/s read"
+    return f"{r['share']:.0%} of {r['int8_peak_gops']:.0f} GOPS int8"
+
+
+_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
+    "model": (22, lambda r: r["model_type"].replace("|", " ")),
+    "size": (11, lambda r: f"{r['model_size'] / 2**20:.2f} MiB"),
+    "threads": (7, lambda r: str(r["n_threads"])),
+    "batch": (9, lambda r: f"{r['n_batch']}/{r['n_ubatch']}"),
+    "test": (14, lambda r: str(r["test"])),
+    "t/s": (17, lambda r: f"{r['avg_ts']:.2f} ± {r['stddev_ts']:.2f}"),
+    "share of the limit": (22, _limit),
+}
+_PEER_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
+    "median": (8, lambda r: f"{r['median_ts']:.2f}"),
+    "peer": (8, lambda r: f"{r['peer_ts']:.2f}"),
+    "ratio": (6, lambda r: f"{r['ratio']:.2f}x"),
+}
+
+
+def markdown(results: Iterable[Result]) -> Iterator[str]:
+    for number, result in enumerate(results):
+        columns = _COLUMNS | (_PEER_COLUMNS if "peer" in result else {})
+        widths = [width for width, _ in columns.values()]
+        heading = [list(columns), ["-" * (width - 1) + ":" for width in widths]]
+        for cells in (*heading * (number == 0), [show(result) for _, show in columns.values()]):
+            yield f"| {' | '.join(map(str.rjust, cells, widths))} |"
+
+
+def as_csv(results: Iterable[Result]) -> Iterator[str]:
+    for number, result in enumerate(results):
+        names = [n for n, v in result.items() if not isinstance(v, list) and n not in _CSV_EXTRA]
+        names += _CSV_EXTRA
+        for cells in (*[names] * (number == 0), [_inert(result.get(name, "")) for name in names]):
+            line = io.StringIO()
+            csv.writer(line, lineterminator="", quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
+            yield line.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+FORMATS: dict[str, Callable[[Iterable[Result]], Iterable[str]]] = {
+    "md": markdown,
+    "csv": as_csv,
+    "json": lambda results: [json.dumps(list(results), indent=2)],
+    "jsonl": lambda results: map(json.dumps, results),
+}

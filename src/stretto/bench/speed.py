@@ -1,0 +1,130 @@
+"""Timing the engine as llama-bench times llama.cpp, with the same fields in each result."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import stretto
+from stretto.base import machine
+from stretto.base.settings import Options
+from stretto.bench.limits import MachineLimits
+from stretto.bench.peer import Peer
+from stretto.engine.model import Model
+from stretto.engine.request import Request, Timings
+from stretto.graph.ops import Linear
+from stretto.models import describe
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Test:
+    """Read `prompt` tokens or generate `generated`, after `depth` that are already in the cache."""
+
+    prompt: int
+    generated: int
+    depth: int
+
+    @property
+    def name(self) -> str:
+        name = f"pp{self.prompt}" if self.prompt else f"tg{self.generated}"
+        return f"{name} @ d{self.depth}" if self.depth else name
+
+    @property
+    def context(self) -> int:
+        return self.depth + self.prompt + self.generated + 2
+
+
+def _complete(model: Model, prompt: list[int], tokens: int, *, cached: bool) -> Timings:
+    options = Options(max_tokens=tokens, ignore_eos=True, cache_prompt=cached, seed=0)
+    return model.engine.complete(Request(prompt, options)).timings
+
+
+def tokens_per_second(model: Model, test: Test, rng: random.Random) -> float:
+    """One run through scheduler, sampler and detokeniser, on random tokens."""
+    tokens = [rng.randrange(model.tokenizer.size) for _ in range(test.depth + test.prompt + 1)]
+    if test.generated:
+        return _complete(model, tokens, test.generated + 1, cached=False).predicted_per_second
+    if test.depth:  # The cache supplies the depth's whole pages, and nothing that is timed.
+        _complete(model, tokens[: test.depth], 1, cached=True)
+    return _complete(model, tokens[:-1], 1, cached=bool(test.depth)).prompt_per_second
+
+
+def measure(
+    model: Model, test: Test, repetitions: int, limits: MachineLimits, peer: Peer | None
+) -> dict[str, Any]:
+    """Runs alternate with the peer's and with the limit's, so that all meet the same noise."""
+    rng = random.Random(time.time_ns())
+    limit = limits.int8_peak if test.prompt else limits.read_bandwidth
+    tokens_per_second(model, Test(min(test.prompt, 512), min(test.generated, 8), 0), rng)
+    ours, theirs, ceilings = [], [], []
+    for _ in range(repetitions):
+        ceilings.append(limit())
+        ours.append(tokens_per_second(model, test, rng))
+        ceilings.append(limit())
+        if peer:
+            theirs.append(peer.tokens_per_second(model, test.prompt, test.generated, test.depth))
+    median = statistics.median(ours)
+    result = _llama_bench_fields(model, test, ours) | {"median_ts": median}
+    result |= _share_of_limit(model, test, median, statistics.median(ceilings))
+    if peer:
+        result |= {"peer": str(peer.path), "peer_samples_ts": theirs}
+        result |= {
+            "peer_ts": statistics.median(theirs),
+            "ratio": median / statistics.median(theirs),
+        }
+    return result
+
+
+def _share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> dict[str, float]:
+    """Only the matrices count as work: attention's products and the cache's bytes do not."""
+    layers = [op for op in model.plan.graph.ops if isinstance(op, Linear)]
+    if test.generated:
+        read = speed * sum(op.weight.size for op in layers)
+        return {"read_bandwidth_gbs": ceiling / 1e9, "gbs": read / 1e9, "share": read / ceiling}
+    rows = [1 / test.prompt if op.only_wanted else 1 for op in layers]
+    done = 2 * speed * sum(n * op.width * op.x.width for n, op in zip(rows, layers, strict=True))
+    return {"int8_peak_gops": ceiling / 1e9, "gops": done / 1e9, "share": done / ceiling}
+
+
+def _llama_bench_fields(model: Model, test: Test, speeds: list[float]) -> dict[str, Any]:
+    settings = model.settings
+    times = [round(1e9 * (test.prompt + test.generated) / speed) for speed in speeds]
+    return {
+        "report_version": REPORT_VERSION,
+        "build_commit": f"stretto-{stretto.__version__}",
+        "build_number": 0,
+        "cpu_info": machine.cpu_name(),
+        "cpu_target": model.plan.target.name,
+        "gpu_info": "",
+        "backends": "CPU",
+        "model_filename": str(model.file.path),
+        "model_type": describe(model.file),
+        "model_size": model.file.size,
+        "model_n_params": model.file.parameters,
+        "n_batch": settings.batch_size,
+        "n_ubatch": settings.ubatch_size,
+        "n_threads": model.plan.threads,
+        "type_k": settings.cache_type_k,
+        "type_v": settings.cache_type_v,
+        "n_gpu_layers": 0,
+        "flash_attn": True,
+        "test": test.name,
+        "n_prompt": test.prompt,
+        "n_gen": test.generated,
+        "n_depth": test.depth,
+        "test_time": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "avg_ns": round(statistics.mean(times)),
+        "stddev_ns": round(_deviation(times)),
+        "avg_ts": statistics.mean(speeds),
+        "stddev_ts": _deviation(speeds),
+        "samples_ns": times,
+        "samples_ts": speeds,
+    }
+
+
+def _deviation(values: list[float] | list[int]) -> float:
+    return statistics.stdev(map(float, values)) if len(values) > 1 else 0.0

@@ -1,0 +1,68 @@
+"""The `stretto` command. Each command imports the engine only when it runs."""
+
+import logging
+import os
+import sys
+
+import click
+
+from stretto import __version__
+from stretto.base.errors import StrettoError
+from stretto.cli import bench, inspect, manage, quality, run, serve
+from stretto.cli.flags import verbose_flag
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="stretto")
+@verbose_flag
+def stretto() -> None:
+    """Run open-weight language models on your own machine.
+
+    MODEL is a .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT.
+    """
+
+
+for _command in (
+    run.run,
+    serve.serve,
+    manage.pull,
+    manage.list_,
+    manage.rm,
+    manage.convert,
+    inspect.inspect,
+    bench.bench,
+    quality.quality,
+):
+    stretto.add_command(verbose_flag(_command))
+
+
+def main() -> None:
+    # NumPy's BLAS would start threads that spin beside the workers.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    log = logging.getLogger("stretto")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        sys.exit(stretto(prog_name="stretto", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.Abort:
+        sys.exit(130)
+    except click.ClickException as error:
+        _fail(f"{error.format_message()} (see --help)", 2)
+    except Exception as error:
+        if log.isEnabledFor(logging.DEBUG):
+            raise
+        expected = isinstance(error, StrettoError | OSError)
+        _fail(str(error) if expected else f"{error!r} (--verbose shows where)", 1)
+
+
+def _fail(message: str, status: int) -> None:
+    line = "".join(c if c.isprintable() else " " for c in message)
+    click.echo(f"stretto: {line}", err=True)
+    sys.exit(status)

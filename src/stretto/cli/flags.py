@@ -1,0 +1,128 @@
+"""Flags that commands share, in llama.cpp's spelling. `Settings` and `Options` check them."""
+
+import logging
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from stretto.base.errors import InputError
+from stretto.base.settings import CPU_TARGETS, Options, Settings
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _all(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def _flag(spellings: str, name: str, type: Any, help: str, **more: Any) -> Callable[[Any], Any]:
+    default = getattr(Settings, name, getattr(Options, name, None))
+    shown = f"  [default: {default}]" if default not in (None, -1, (), 0) else ""
+    metavar = {int: "N", float: "X"}.get(type, more.pop("metavar", None))
+    return click.option(
+        *spellings.split(),
+        name,
+        type=type,
+        default=None,
+        metavar=metavar,
+        help=help + shown,
+        **more,
+    )
+
+
+def _be_verbose(context: click.Context, parameter: click.Parameter, verbose: bool) -> None:
+    if verbose:
+        logging.getLogger("stretto").setLevel(logging.DEBUG)
+
+
+def _biases(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Any:
+    matches = [re.fullmatch(r"(\d+)([+-](?:inf|\d*\.?\d+))", each) for each in given]
+    if None in matches:
+        raise click.BadParameter("write a token id and its bias, as in 15043+1 or 15043-inf")
+    return {int(match[1]): float(match[2]) for match in matches if match} or None
+
+
+verbose_flag = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_be_verbose,
+    help="Show a traceback with each error.",
+)
+offline_flag = _flag("--offline", "offline", bool, "Never use the network.", is_flag=True)
+model_flag = click.option(
+    "-m", "--model", "named", metavar="MODEL", help="In place of the argument."
+)
+
+device_flags = _all(
+    _flag("--device -dev", "device", str, "Where the model runs.", metavar="auto|cpu"),
+    _flag("--cpu-target", "cpu_target", str, f"One of {', '.join(CPU_TARGETS)}.", metavar="NAME"),
+    offline_flag,
+)
+engine_flags = _all(
+    _flag("-t --threads", "threads", int, "Default: one for each physical core."),
+    _flag("-c --ctx-size", "ctx_size", int, "Tokens of context. Default: the model's, if it fits."),
+    _flag("-b --batch-size", "batch_size", int, "A step has at most this many rows."),
+    _flag("-ub --ubatch-size", "ubatch_size", int, "A step has at most this many rows, too."),
+    _flag("-np --parallel", "parallel", int, "Requests that run together."),
+    _flag("-ctk --cache-type-k", "cache_type_k", str, "Format of cached keys.", metavar="f16"),
+    _flag("-ctv --cache-type-v", "cache_type_v", str, "Format of cached values.", metavar="f16"),
+    _flag("--spec-type", "spec_type", str, "No effect: there is no drafter.", metavar="auto|none"),
+    device_flags,
+)
+sampling_flags = _all(
+    _flag("-n --n-predict --predict --max-tokens", "max_tokens", int, "Tokens in an answer."),
+    _flag("--temp --temperature", "temperature", float, "0 always takes the best token."),
+    _flag("--top-k", "top_k", int, "Keep this many tokens; 0 keeps all."),
+    _flag("--top-p", "top_p", float, "Keep this much probability."),
+    _flag("--min-p", "min_p", float, "Keep tokens this likely beside the best."),
+    _flag("-s --seed", "seed", int, "Default: a new one for each answer."),
+    _flag("--repeat-penalty", "repeat_penalty", float, "Divides the logits of recent tokens."),
+    _flag("--repeat-last-n", "repeat_last_n", int, "How many tokens are recent."),
+    _flag("--presence-penalty", "presence_penalty", float, "For tokens that the answer has."),
+    _flag("--frequency-penalty", "frequency_penalty", float, "For each time that it has them."),
+    _flag(
+        "-l --logit-bias",
+        "logit_bias",
+        str,
+        "Repeatable.",
+        metavar="ID+X",
+        multiple=True,
+        callback=_biases,
+    ),
+    _flag("--ignore-eos", "ignore_eos", bool, "Never end the turn.", is_flag=True),
+)
+
+
+def one_model(argument: str | None, named: str | None) -> str:
+    if (argument is None) == (named is None):
+        raise click.UsageError("name one model, as the argument or with -m")
+    return argument or named or ""
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """Text as people save it: with or without a byte-order mark, with any line ends."""
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{source} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from None
+
+
+def read_text(path: Path) -> str:
+    return decode_text(path.read_bytes(), str(path))
+
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

@@ -1,0 +1,64 @@
+"""`stretto inspect`: what a model is, and how it would run here."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from stretto.base.files import human_size
+from stretto.cli.flags import engine_flags, model_flag, one_model
+
+
+@click.command()
+@click.argument("model", required=False)
+@model_flag
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@engine_flags
+def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any) -> None:
+    """Show MODEL's architecture, formats and memory plan, without loading it."""
+    facts = _facts(one_model(model, named), keywords)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+        return
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{key} {human_size(size)}" for key, size in value.items())
+        line = f"{name.replace('_', ' '):16} {value}"
+        click.echo(line if line.isprintable() else ascii(line))
+
+
+def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    from stretto import models
+    from stretto.api import split_keywords
+    from stretto.engine.plan import make_plan
+    from stretto.formats.model_file import open_model
+    from stretto.store.resolve import resolve
+
+    settings, _ = split_keywords(keywords)
+    file = open_model(resolve(model, offline=settings.offline))
+    plan, meta = make_plan(file, settings), file.metadata
+    config = models.config(file, plan.limits.context)
+    return {
+        "path": str(file.path),
+        "name": meta.text("general.name", ""),
+        "architecture": models.architecture(file),
+        "parameters": file.parameters,
+        "layers": config.layers,
+        "width": config.width,
+        "heads": config.heads,
+        "kv_heads": config.kv_heads,
+        "vocabulary": plan.graph.vocabulary,
+        "tokenizer": meta.text("tokenizer.ggml.model", "none"),
+        "chat_template": "tokenizer.chat_template" in meta,
+        "quantisation": file.quantisation,
+        "formats": file.bytes_by_format,
+        "trained_context": models.trained_context(file),
+        "ctx_size": plan.limits.context,
+        "memory": asdict(plan.footprint)
+        | {"total": plan.footprint.total, "available": plan.available},
+        "fits": plan.fits,
+        "device": "cpu",
+        "cpu_target": plan.target.name,
+        "threads": plan.threads,
+    }

@@ -1,0 +1,94 @@
+"""The one request type, and the events that answer it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from stretto.base.errors import StrettoError
+from stretto.base.settings import Options
+from stretto.graph.ops import Rows
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    options: Options
+    # Given each prompt position with its logits; once more, if the request was preempted.
+    on_logits: Callable[[int, Rows], None] | None = None
+
+
+class _Figures(Mapping[str, Any]):
+    """A dataclass that also reads as a mapping, so `dict(...)` makes it JSON."""
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
+    def __len__(self) -> int:
+        return len(vars(self))
+
+
+@dataclass(frozen=True, eq=False)
+class Usage(_Figures):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Timings(_Figures):
+    """As llama-server reports them. The first token counts towards the prompt's time."""
+
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_second: float
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens at this position, best first
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]  # without the token that ended the turn
+    finish_reason: str  # "stop" or "length"
+    usage: Usage
+    timings: Timings
+    logprobs: list[Logprob] = field(default_factory=list)
+    stop: str | None = None  # the stop string that ended it
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next part of an answer. The last one carries the whole."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[Logprob] = field(default_factory=list)
+    completion: Completion | None = None
+
+    @staticmethod
+    def joined(pieces: Sequence["Piece"]) -> "Piece":
+        return Piece(
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.tokens],
+            [logprob for piece in pieces for logprob in piece.logprobs],
+            pieces[-1].completion,
+        )
+
+
+Event: TypeAlias = Piece | StrettoError
+# Called on the engine's thread, so it must be quick.
+Sink: TypeAlias = Callable[[Event], None]

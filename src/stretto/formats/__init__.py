@@ -1,0 +1,1 @@
+"""GGUF files and the declarations of weight formats."""

@@ -1,0 +1,1 @@
+"""Ops with their NumPy meaning, the step record and the program contract."""

@@ -1,0 +1,107 @@
+"""The one kind of step: rows of tokens, grouped by sequence.
+
+Prefill is a long chain of rows, decoding is one row for each sequence, and a draft is a tree.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from stretto.graph.sampling import Draw
+
+PAGE = 32  # positions in a page of keys and values
+
+# How many positions a layer sees, its own included; None for all. Layers with one window share
+# page numbers, and a sequence has one page table for each window.
+Window: TypeAlias = int | None
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE)
+
+
+def first_visible(position: int, window: Window) -> int:
+    return 0 if window is None else max(0, position - window + 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One sequence's rows. Row i stores its keys and values at index `start + i`.
+
+    A row sees the `start` positions that are already stored, its ancestors, and itself.
+    """
+
+    tokens: Sequence[int]
+    start: int
+    pages: Mapping[Window, Sequence[int]]  # entries that no row can see are never read
+    wanted: Mapping[int, Draw]  # the rows that yield logits, and how each picks its token
+    parents: Sequence[int] | None = None  # an earlier row, or -1; None for a chain
+
+    @property
+    def chain_length(self) -> int:
+        """How many leading rows are stored at their own position."""
+        parents = enumerate(self.parents or ())
+        return next((row for row, parent in parents if parent != row - 1), len(self.tokens))
+
+    def path(self, row: int) -> Sequence[int]:
+        """The row's ancestors, oldest first, and then the row."""
+        if self.parents is None:
+            return range(row + 1)
+        path = [row]
+        while self.parents[path[-1]] >= 0:
+            path.append(self.parents[path[-1]])
+        return path[::-1]
+
+    def positions(self) -> Sequence[int]:
+        rows = range(len(self.tokens))
+        if self.parents is None:
+            return range(self.start, self.start + len(rows))
+        return [self.start + len(self.path(row)) - 1 for row in rows]
+
+
+Step: TypeAlias = Sequence[Span]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest step that a program takes."""
+
+    rows: int
+    wanted: int
+    context: int
+    pages: Mapping[Window, int]
+    branch_rows: int = 0  # rows of trees that lie off their span's leading chain
+
+    def check(self, step: Step, vocabulary: int) -> None:
+        """Kernels check nothing, so every size and id is checked here."""
+        if not 0 < sum(len(span.tokens) for span in step) <= self.rows:
+            raise ValueError(f"a step needs 1 to {self.rows} rows")
+        if sum(len(span.wanted) for span in step) > self.wanted:
+            raise ValueError(f"a step yields logits for at most {self.wanted} rows")
+        if sum(len(span.tokens) - span.chain_length for span in step) > self.branch_rows:
+            raise ValueError(f"a step has at most {self.branch_rows} branch rows")
+        for span in step:
+            self._check_span(span, vocabulary)
+
+    def _check_span(self, span: Span, vocabulary: int) -> None:
+        rows = len(span.tokens)
+        if not (rows and 0 <= span.start <= self.context - rows):
+            raise ValueError("a span is empty or lies outside the context")
+        _check_range("token", span.tokens, vocabulary)
+        _check_range("wanted row", list(span.wanted), rows)
+        for window, count in self.pages.items():
+            table, end = span.pages[window], pages_for(span.start + rows)
+            if len(table) < end:
+                raise ValueError("a page table is too short for its span")
+            _check_range("page", table[first_visible(span.start, window) // PAGE : end], count)
+        if span.parents is not None and not (
+            len(span.parents) == rows and all(-1 <= p < row for row, p in enumerate(span.parents))
+        ):
+            raise ValueError("each row's parent must come before it")
+        for draw in span.wanted.values():
+            _check_range("adjusted token", list(draw.adjustments), vocabulary)
+
+
+def _check_range(what: str, values: Sequence[int], stop: int) -> None:
+    if values and not (min(values) >= 0 and max(values) < stop):
+        raise ValueError(f"a {what} lies outside 0 to {stop - 1}")

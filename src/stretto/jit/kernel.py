@@ -1,0 +1,92 @@
+"""A kernel is a native function that computes one tile of a job."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.jit import compiler
+from stretto.jit.module import Module
+from stretto.jit.primitives import CACHE_LINE
+from stretto.jit.targets import Target
+from stretto.jit.values import Pointer, Type, Value, i64, u8
+
+Argument: TypeAlias = NDArray[Any] | int
+
+
+class Frame:
+    """What a kernel is given: named arguments, and scratch memory that is its worker's alone."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.scratch_bytes = 0
+
+    def integer(self, name: str) -> Value:
+        if name not in self.names:
+            self.names.append(name)
+        return Pointer(i64, "%arguments")[self.names.index(name)]
+
+    def pointer(self, name: str, type: Type = u8) -> Pointer:
+        return Pointer.at(self.integer(name), type)
+
+    def count(self, name: str) -> Value:
+        """An integer that may change between runs: the argument is an array that holds it."""
+        return self.pointer(name, i64)[0]
+
+    def scratch(self, type: Type, count: int) -> Pointer:
+        start = self.scratch_bytes
+        self.scratch_bytes += -(-count * type.size // CACHE_LINE) * CACHE_LINE
+        return (Pointer(u8, "%scratch") + start).cast(type)
+
+
+class Kernel(Protocol):
+    """A frozen dataclass whose fields are the constants that the code is specialised for."""
+
+    def trace(self, tile: Value, frame: Frame) -> None: ...
+
+    def __hash__(self) -> int: ...
+
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    address: int
+    names: tuple[str, ...]
+    scratch_bytes: int
+
+    def pack(self, arguments: Mapping[str, Argument]) -> list[int]:
+        """The arguments as the kernel reads them. The caller keeps their arrays alive."""
+        if set(arguments) != set(self.names):
+            raise TypeError(f"the kernel takes {sorted(self.names)}, not {sorted(arguments)}")
+        values = (arguments[name] for name in self.names)
+        return [value if isinstance(value, int) else value.ctypes.data for value in values]
+
+    def bind(self, **arguments: Argument) -> Callable[[int], None]:
+        """A function that computes the given tile on the calling thread, without the GIL."""
+        packed = np.array(self.pack(arguments), np.int64)
+        scratch = np.empty(self.scratch_bytes, np.uint8)
+        native, addresses = _SIGNATURE(self.address), (packed.ctypes.data, scratch.ctypes.data)
+
+        def call(tile: int, _kept_alive: object = (arguments, packed, scratch)) -> None:
+            native(addresses[0], tile, addresses[1])
+
+        return call
+
+
+def trace(kernel: Kernel, target: Target) -> tuple[Module, Frame]:
+    module, frame = Module(target), Frame()
+    with module.function("kernel", ["ptr %arguments", "i64 %tile", "ptr %scratch"], exported=True):
+        kernel.trace(Value(i64, 1, "%tile"), frame)
+    return module, frame
+
+
+@cache
+def compile_kernel(kernel: Kernel, target: Target) -> Compiled:
+    module, frame = trace(kernel, target)
+    return Compiled(compiler.load(module, "kernel"), tuple(frame.names), frame.scratch_bytes)

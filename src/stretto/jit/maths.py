@@ -1,0 +1,82 @@
+"""Elementary functions and reductions, written in the vector language so that none is imported."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from stretto.jit.primitives import fma
+from stretto.jit.values import Index, Operand, Value, constant, f32, i32, i64, select
+
+# Adding this leaves a small f32's nearest integer in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+# ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    return select(a > b, a, b)
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    return select(a < b, a, b)
+
+
+def ceil_divide(a: Value, b: Index) -> Value:
+    return (a + b - 1) // b
+
+
+def reduce(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Fold a power of two of lanes by halves: one order on every target."""
+    while x.lanes > 1:
+        x = combine(*x.split(x.lanes // 2))
+    return x
+
+
+def lane_sum(x: Value) -> Value:
+    return reduce(x, operator.add)
+
+
+def lane_max(x: Value) -> Value:
+    return reduce(x, maximum)
+
+
+def nearest(x: Value) -> Value:
+    """The nearest i32, ties to even, for |x| < 2**22."""
+    return (x + _ROUNDER).view(i32) - constant(_ROUNDER, f32).view(i32)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """coefficients[0] + coefficients[1] * x + ..."""
+    result = constant(coefficients[-1], x.type)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Value) -> Value:
+    """e**x, as 2**n * e**r with |r| <= ln(2) / 2. Exactly 1 at 0; 0 below -80; level above 88."""
+    bounded = select(x > 88.0, 88.0, x)
+    shifted = fma(bounded, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, bounded))
+    power_of_two = ((shifted.view(i32) + 127) << 23).view(f32)
+    series = polynomial(r, [1 / math.factorial(k) for k in range(7)])
+    return select(x < -80.0, 0.0, series * power_of_two)
+
+
+def log(x: Value) -> Value:
+    """ln x for a positive normal x, as n ln 2 + 2 artanh((m - 1) / (m + 1)) with m near 1."""
+    n = (x.view(i32) - constant(math.sqrt(0.5), f32).view(i32)) >> 23
+    m = (x.view(i32) - (n << 23)).view(f32)
+    s = (m - 1.0) / (m + 1.0)
+    return fma(n.to(f32), math.log(2), s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)]))
+
+
+def sine_of_turns(turns: Value) -> Value:
+    """sin(2 pi turns) as f32, for f64 `turns` >= 0: a large angle keeps its fraction."""
+    halves = (turns * 2.0 + 0.5).to(i64)
+    angle = ((turns * 2.0 - halves.to(turns.type)) * math.pi).to(f32)  # in [-pi/2, pi/2]
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+    sine = angle * polynomial(angle * angle, series)
+    return select((halves & 1).equals(0), sine, -sine)

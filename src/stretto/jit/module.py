@@ -1,0 +1,80 @@
+"""The LLVM module that a trace writes, as text."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
+
+from stretto.jit.targets import Target
+
+_active: ContextVar["Module"] = ContextVar("module")
+
+
+@dataclass
+class _Body:
+    variables: list[str] = field(default_factory=list)  # first, so that they become registers
+    lines: list[str] = field(default_factory=list)
+
+
+class Module:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.subroutines: dict[Hashable, str] = {}
+        self._declarations: dict[str, None] = {}
+        self._functions: list[str] = []
+        self._body = _Body()
+        self._serial = count()
+
+    @contextmanager
+    def function(self, name: str, parameters: Sequence[str], *, exported: bool) -> Iterator[None]:
+        """Within the block, the vector language writes the body of this function."""
+        outer, self._body = self._body, _Body()
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+        linkage = "" if exported else "internal "
+        header = f"define {linkage}void @{name}({', '.join(parameters)}) #0 {{"
+        lines = [header, *self._body.variables, *self._body.lines, "ret void", "}"]
+        self._functions.append("\n".join(lines))
+        self._body = outer
+
+    def name(self, stem: str) -> str:
+        return f"{stem}{next(self._serial)}"
+
+    def do(self, instruction: str) -> None:
+        self._body.lines.append(instruction)
+
+    def compute(self, instruction: str) -> str:
+        result = self.name("%v")
+        self.do(f"{result} = {instruction}")
+        return result
+
+    def variable(self, ir_type: str) -> str:
+        slot = self.name("%s")
+        self._body.variables.append(f"{slot} = alloca {ir_type}")
+        return slot
+
+    def declare(self, declaration: str) -> None:
+        self._declarations[declaration] = None
+
+    def text(self) -> str:
+        bits = self.target.lanes * 32
+        # "no-builtins" keeps LLVM from turning a loop into a call to the C library.
+        attributes = (
+            f'attributes #0 = {{ nounwind noinline "no-builtins" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
+        )
+        triple = f'target triple = "{self.target.triple}"'
+        return "\n".join([triple, *self._declarations, *self._functions, attributes])
+
+
+def current() -> Module:
+    return _active.get()
+
+
+def target() -> Target:
+    """The target of the kernel that is being traced."""
+    return current().target

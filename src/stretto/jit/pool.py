@@ -1,0 +1,111 @@
+"""The worker pool: runs a list of tasks in one native call."""
+
+import ctypes
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.jit import memory
+from stretto.jit.dispatch import Dismiss, Entry, Follow, Lead, Seat, Shared
+from stretto.jit.kernel import Argument, Kernel, compile_kernel
+from stretto.jit.targets import Target
+
+
+@dataclass(frozen=True)
+class Task:
+    """`units[0] * tiles_per_unit` tiles of a kernel. Units may change between runs."""
+
+    kernel: Kernel
+    arguments: Mapping[str, Argument]
+    tiles_per_unit: int = 1
+    units: NDArray[np.int64] = field(default_factory=lambda: np.ones(1, np.int64))
+    waits: bool = True  # for every earlier task to finish
+
+
+class Pool:
+    """`threads` workers, of which the caller of `run` is the first. One caller at a time."""
+
+    def __init__(self, tasks: Sequence[Task], threads: int, target: Target) -> None:
+        kernels = [compile_kernel(task.kernel, target) for task in tasks]
+        packed = [
+            np.array(k.pack(t.arguments), np.int64) for k, t in zip(kernels, tasks, strict=True)
+        ]
+        table = np.zeros((len(tasks), Entry.SIZE), np.int64)
+        table[:, Entry.KERNEL] = [kernel.address for kernel in kernels]
+        table[:, Entry.ARGUMENTS] = [arguments.ctypes.data for arguments in packed]
+        table[:, Entry.UNITS] = [task.units.ctypes.data for task in tasks]
+        table[:, Entry.TILES_PER_UNIT] = [task.tiles_per_unit for task in tasks]
+        table[:, Entry.WAITS] = [task.waits for task in tasks]
+
+        scratch_bytes = max(kernel.scratch_bytes for kernel in kernels)
+        scratch = [memory.allocate(scratch_bytes) for _ in range(threads)]
+        locks = [_held_lock() for _ in range(threads)]
+        state = memory.allocate(Shared.SEATS + threads * Seat.SIZE, np.int64)
+        state[Shared.WORKERS] = threads
+        state[[Shared.WAIT, Shared.WAKE, Shared.YIELD]] = _system_functions()
+        seats = state[Shared.SEATS :].reshape(threads, Seat.SIZE)
+        seats[:, Seat.LOCK] = locks
+        seats[:, Seat.SCRATCH] = [block.ctypes.data for block in scratch]
+
+        self._lead = compile_kernel(Lead(), target).bind(state=state, tasks=table, count=len(tasks))
+        follow = compile_kernel(Follow(), target).bind(state=state)
+        dismiss = compile_kernel(Dismiss(), target).bind(state=state)
+        followers = [
+            threading.Thread(target=partial(follow, n), name=f"stretto-worker-{n}", daemon=True)
+            for n in range(1, threads)
+        ]
+        for follower in followers:
+            follower.start()
+        # A late follower may still read the tables, so they live until it has been joined.
+        in_use = (tasks, packed, table, scratch)
+        self._close = weakref.finalize(self, _dismiss, dismiss, followers, locks, in_use)
+
+    def run(self) -> None:
+        if not self._close.alive:
+            raise RuntimeError("the pool is closed")
+        self._lead(0)
+
+    def close(self) -> None:
+        self._close()
+
+
+def _dismiss(
+    dismiss: Callable[[int], None],
+    followers: list[threading.Thread],
+    locks: list[int],
+    in_use: object,
+) -> None:
+    dismiss(0)
+    for follower in followers:
+        follower.join()
+    for lock in locks:
+        _python("PyThread_release_lock", None, ctypes.c_void_p)(lock)
+        _python("PyThread_free_lock", None, ctypes.c_void_p)(lock)
+
+
+# Workers sleep on the interpreter's own locks, which exist on every system and need no GIL.
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _held_lock() -> int:
+    lock: int = _python("PyThread_allocate_lock", ctypes.c_void_p)()
+    _python("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
+    return lock
+
+
+def _system_functions() -> list[int | None]:
+    """The addresses of wait, wake and yield."""
+    if sys.platform == "win32":
+        give_way = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
+    wait, wake = ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in (wait, wake, give_way)]

@@ -1,0 +1,236 @@
+"""Operations whose instructions depend on the target."""
+
+from collections.abc import Callable, Sequence
+
+from stretto.jit.module import current, target
+from stretto.jit.targets import Dot, Target
+from stretto.jit.values import (
+    Index,
+    Operand,
+    Pointer,
+    Type,
+    Value,
+    bf16,
+    boolean,
+    coerce,
+    constant,
+    emit,
+    f16,
+    f32,
+    i8,
+    i16,
+    i32,
+    i64,
+    join,
+    select,
+    u8,
+    u16,
+    u32,
+    unify,
+    vector,
+    vector_ir,
+)
+
+CACHE_LINE = 64
+LARGEST_HALF = 65504.0
+_BYTE_SHUFFLES = {
+    16: "aarch64.neon.tbl1.v16i8",
+    32: "x86.avx2.pshuf.b",
+    64: "x86.avx512.pshuf.b.512",
+}
+
+
+def _intrinsic(name: str, type: Type, lanes: int, *arguments: Value) -> Value:
+    result = vector_ir(type.ir, lanes)
+    current().declare(f"declare {result} @llvm.{name}({', '.join(a.ir for a in arguments)})")
+    return emit(type, lanes, f"call {result} @llvm.{name}({', '.join(map(str, arguments))})")
+
+
+def _lanewise(name: str, *arguments: Value) -> Value:
+    first = arguments[0]
+    suffix = first.type.name if first.lanes == 1 else f"v{first.lanes}{first.type.name}"
+    return _intrinsic(f"{name}.{suffix}", first.type, first.lanes, *arguments)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c, rounded once where the target can."""
+    x, y, z = unify(a, b, c)
+    return _lanewise("fma", x, y, z) if target().fused_multiply_add else x * y + z
+
+
+def sqrt(x: Value) -> Value:
+    return _lanewise("sqrt", x)
+
+
+def absolute(x: Value) -> Value:
+    return _lanewise("fabs", x)
+
+
+def any_lane(mask: Value) -> Value:
+    return _intrinsic(f"vector.reduce.or.v{mask.lanes}i1", boolean, 1, mask)
+
+
+def widen(x: Value) -> Value:
+    """f16, bf16 or f32 as f32, exactly."""
+    if x.type == f32:
+        return x
+    if x.type == bf16:
+        return (x.view(u16).to(u32) << 16).view(f32)
+    if target().converts_halves:
+        halves = vector_ir("half", x.lanes)
+        name = current().compute(f"bitcast {x} to {halves}")
+        return emit(f32, x.lanes, f"fpext {halves} {name} to {vector_ir('float', x.lanes)}")
+    bits = x.view(u16).to(u32)
+    magnitude = (bits & 0x7FFF) << 13
+    normal = magnitude + select(magnitude >= 31 << 23, constant(224 << 23, u32), 112 << 23)
+    subnormal = (magnitude + (113 << 23)).view(f32) - 2.0**-14
+    return (select(magnitude < 1 << 23, subnormal.view(u32), normal) | bits >> 15 << 31).view(f32)
+
+
+def to_half(x: Value) -> Value:
+    """The nearest finite f16, ties to even. NaN stays NaN."""
+    x = select(x > LARGEST_HALF, LARGEST_HALF, select(x < -LARGEST_HALF, -LARGEST_HALF, x))
+    if target().converts_halves:
+        halves = vector_ir("half", x.lanes)
+        name = current().compute(f"fptrunc {x} to {halves}")
+        return emit(f16, x.lanes, f"bitcast {halves} {name} to {vector_ir('i16', x.lanes)}")
+    size = absolute(x)
+    bits = size.view(u32)
+    normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
+    subnormal = (size + 0.5).view(u32) & 0x7FF  # the last place of 0.5 is the least f16
+    half = select(size < 2.0**-14, subnormal, select(x.equals(x), normal, 0x7E00))
+    return (half | x.view(u32) >> 31 << 15).to(u16).view(f16)
+
+
+def wants_signed_bytes(target: Target) -> bool:
+    """Whether `ByteDot` takes 8-bit codes as signed. Narrower codes are the same either way."""
+    return target.dot is not Dot.VNNI
+
+
+class ByteDot:
+    """In each 32-bit lane, a running sum of the products of four codes with four signed bytes.
+
+    Codes have `bits` bits. The signed bytes lie in [-127, 127]. The sum is exact.
+    """
+
+    def __init__(self, bits: int, start: Value) -> None:
+        self._bits, self._total = bits, start
+        self._pairs: Value | None = None  # 16-bit sums that have not been widened yet
+        self._pending = 0
+        self._capacity = 32767 // (2 * 127 * min(2**bits - 1, 128))
+
+    def add(self, codes: Value, activations: Value) -> None:
+        activations = activations.broadcast(codes.lanes)
+        if target().dot is Dot.VNNI:
+            self._total = _by_register(_vnni, self._total, codes, activations)
+            return
+        if target().dot is Dot.SIGNED:
+            self._total = _by_register(_sdot, self._total, codes, activations)
+            return
+        pairs = _by_register(self._multiply_pairs, codes, activations).view(i16)
+        self._pairs = pairs if self._pairs is None else self._pairs + pairs
+        self._pending += 1
+        if self._pending == self._capacity:
+            self.total()
+
+    def total(self) -> Value:
+        if self._pairs is not None:
+            self._total += _by_register(_add_pairs, self._pairs.view(i32))
+            self._pairs, self._pending = None, 0
+        return self._total
+
+    def _multiply_pairs(self, codes: Value, activations: Value) -> Value:
+        if target().dot is Dot.PLAIN:
+            c, a = codes.view(i16), activations.view(i16)
+            return ((c << 8 >> 8) * (a << 8 >> 8) + (c >> 8) * (a >> 8)).view(i32)
+        c, a = codes.view(i8), activations.view(i8)
+        if self._bits == 8:  # Offset codes would saturate: move their signs to the activations.
+            c, a = select(c < 0, -c, c), _intrinsic("x86.avx2.psign.b", i8, 32, a, c)
+        return _intrinsic("x86.avx2.pmadd.ub.sw", i16, 16, c, a).view(i32)
+
+
+def _by_register(operation: Callable[..., Value], *operands: Value) -> Value:
+    registers = zip(*(operand.split(target().lanes) for operand in operands), strict=True)
+    return join([operation(*group) for group in registers])
+
+
+def _vnni(total: Value, codes: Value, activations: Value) -> Value:
+    name = f"x86.avx512.vpdpbusd.{32 * total.lanes}"
+    return _intrinsic(name, i32, total.lanes, total, codes.view(i8), activations.view(i8))
+
+
+def _sdot(total: Value, codes: Value, activations: Value) -> Value:
+    name = "aarch64.neon.sdot.v4i32.v16i8"
+    return _intrinsic(name, i32, 4, total, codes.view(i8), activations.view(i8))
+
+
+def _add_pairs(pairs: Value) -> Value:
+    if target().dot is Dot.PLAIN:
+        return (pairs << 16 >> 16) + (pairs >> 16)
+    return _intrinsic("x86.avx2.pmadd.wd", i32, 8, pairs.view(i16), constant(1, i16, 16))
+
+
+def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
+    """Replace each byte of 32-bit lanes by its entry in a table of at most 16."""
+    entries = [*table, *[0] * (16 - len(table))]
+
+    def shuffle(register: Value) -> Value:
+        size = 4 * register.lanes
+        name = _BYTE_SHUFFLES[size]
+        return _intrinsic(name, u8, size, vector(entries * (size // 16), u8), register.view(u8))
+
+    if target().dot is not Dot.PLAIN and indices.lanes % target().lanes == 0:
+        return _by_register(shuffle, indices).view(indices.type)
+    codes = indices.view(u8)
+    choices = [constant(entry, u8, codes.lanes) for entry in entries]
+    for bit in (1, 2, 4, 8):
+        pairs = zip(choices[::2], choices[1::2], strict=True)
+        choices = [select((codes & bit).equals(0), clear, set) for clear, set in pairs]
+    return choices[0].view(indices.type)
+
+
+def look_up_words(table: tuple[int, ...], indices: Value) -> Value:
+    """table[index] in each lane."""
+    name = f"@table{hash(table) % 2**64}"
+    current().declare(f"{name} = private constant {vector(table, u32)}, align 4")
+    return join([Pointer(u32, name)[lane] for lane in indices.split(1)])
+
+
+def prefetch(address: Pointer, size: int = CACHE_LINE, *, level: int = 1) -> None:
+    """Ask for `size` bytes in the cache of that level. Any address is safe."""
+    current().declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+    for offset in range(0, size, CACHE_LINE):
+        line = address.cast(i8) + offset
+        current().do(f"call void @llvm.prefetch.p0({line}, i32 0, i32 {4 - level}, i32 1)")
+
+
+def pause() -> None:
+    """Tell the core that this is a spin loop."""
+    if target().is_x86:
+        current().declare("declare void @llvm.x86.sse2.pause()")
+        current().do("call void @llvm.x86.sse2.pause()")
+    elif target().triple.startswith(("aarch64", "arm64")):
+        current().declare("declare void @llvm.aarch64.hint(i32)")
+        current().do("call void @llvm.aarch64.hint(i32 1)")
+
+
+class Atomic:
+    """A 64-bit integer that threads share, with sequentially consistent operations."""
+
+    def __init__(self, address: Pointer) -> None:
+        self._address = address
+
+    def load(self) -> Value:
+        return emit(i64, 1, f"load atomic i64, {self._address} seq_cst, align 8")
+
+    def exchange(self, value: Index) -> Value:
+        return emit(i64, 1, f"atomicrmw xchg {self._address}, {coerce(value, i64)} seq_cst")
+
+    def add(self, value: Index) -> Value:
+        """Add `value` and return what was there before."""
+        return emit(i64, 1, f"atomicrmw add {self._address}, {coerce(value, i64)} seq_cst")
+
+    def replace(self, expected: Value, value: Value) -> Value:
+        """Store `value` if `expected` is still there, and tell whether it was."""
+        pair = current().compute(f"cmpxchg {self._address}, {expected}, {value} seq_cst seq_cst")
+        return emit(boolean, 1, f"extractvalue {{i64, i1}} {pair}, 1")

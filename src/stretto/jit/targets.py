@@ -1,0 +1,90 @@
+"""Instruction sets: what each offers to a kernel, and which of them this processor runs."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from stretto.base.errors import InputError
+
+
+class Dot(Enum):
+    """The best way that a target has to multiply bytes and add the products."""
+
+    VNNI = auto()  # four unsigned-by-signed products into 32 bits
+    SIGNED = auto()  # four signed-by-signed products into 32 bits
+    PAIRS = auto()  # two unsigned-by-signed products into 16 bits, saturating
+    PLAIN = auto()  # ordinary 16-bit arithmetic
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block of sums that stays in registers."""
+
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    features: tuple[str, ...]
+    lanes: int  # 32-bit values in a register
+    dot: Dot
+    integer_tile: Tile
+    float_tile: Tile
+    fused_multiply_add: bool = True
+    converts_halves: bool = True
+    triple: str = llvm.get_process_triple()
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+# Fastest first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512", _AVX512, 16, Dot.VNNI, Tile(6, 32), Tile(12, 32)),
+        Target("avxvnni", (*_AVX2, "avxvnni"), 8, Dot.VNNI, Tile(6, 16), Tile(6, 16)),
+        Target("avx2", _AVX2, 8, Dot.PAIRS, Tile(4, 16), Tile(6, 16)),
+        Target("neon", ("neon", "dotprod"), 4, Dot.SIGNED, Tile(4, 16), Tile(5, 16)),
+        Target(
+            "generic",
+            (),
+            4,
+            Dot.PLAIN,
+            Tile(4, 8),
+            Tile(4, 8),
+            fused_multiply_add=False,
+            converts_halves=False,
+        ),
+    )
+}
+
+
+@cache
+def _host_features() -> frozenset[str]:
+    try:
+        return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    except RuntimeError:  # LLVM cannot read them on every system.
+        return frozenset()
+
+
+def supported_targets() -> list[Target]:
+    return [target for target in TARGETS.values() if _host_features().issuperset(target.features)]
+
+
+def choose_target(name: str) -> Target:
+    """The target called `name`, or the fastest for "native". Never one that would trap."""
+    supported = supported_targets()
+    for target in supported:
+        if name in ("native", target.name):
+            return target
+    choices = ", ".join(["native", *(target.name for target in supported)])
+    raise InputError(f"CPU target {name!r} cannot run here; choose from {choices}", "cpu_target")

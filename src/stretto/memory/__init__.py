@@ -1,0 +1,1 @@
+"""Who owns which page: indices and policy, never tensors."""

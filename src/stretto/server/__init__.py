@@ -1,0 +1,1 @@
+"""The HTTP server: wire dialects over one request type."""

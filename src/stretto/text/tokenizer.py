@@ -1,0 +1,63 @@
+"""Between text and token ids."""
+
+from collections.abc import Iterable
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+from stretto.base.errors import InputError
+from stretto.formats.metadata import Metadata
+from stretto.text.encoder import Encoder, pre_tokenizer
+from stretto.text.vocabulary import Vocabulary
+
+
+def checked_ids(tokens: Iterable[Any], size: int, field: str) -> list[int]:
+    ids = list(tokens)
+    for token in ids:
+        is_id = type(token) is int or (isinstance(token, Integral) and not isinstance(token, bool))
+        if not (is_id and 0 <= token < size):
+            raise InputError(
+                f"{field}: {token!r:.40} is not a token id from 0 to {size - 1}", field
+            )
+    return [int(token) for token in ids]
+
+
+class Tokenizer:
+    def __init__(self, metadata: Metadata, size: int = 0) -> None:
+        """`size` is the model's count of logits, where that exceeds the vocabulary's."""
+        self.vocabulary = vocabulary = Vocabulary(metadata)
+        self.size = max(size, len(vocabulary.tokens))
+        self.bytes_of = cache(vocabulary.bytes_of)
+        adds_bos = vocabulary.meta.flag("add_bos_token", pre_tokenizer(vocabulary).adds_bos)
+        self._bos = vocabulary.bos if adds_bos else None
+        self._eos = vocabulary.eos if vocabulary.meta.flag("add_eos_token", False) else None
+        self._encoder = Encoder(vocabulary)
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        """Special tokens in `text` are recognised. `add_special` adds what the model expects."""
+        ids = self.encode_prompt(text) if add_special else self._encode(text)
+        return [*ids, self._eos] if add_special and self._eos is not None else ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Ids to be continued: with exactly one BOS if the model wants it, and no EOS."""
+        ids = self._encode(text)
+        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def _encode(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise InputError(f"text must be a string, not {type(text).__name__}", "prompt")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode at {error.start}", "prompt") from None
+        return self._encoder.encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, special tokens included."""
+        pieces, starts_text = [], True
+        for token in checked_ids(ids, self.size, "tokens"):
+            piece = self.bytes_of(token)
+            added_space = starts_text and self.vocabulary.adds_space
+            pieces.append(piece.removeprefix(b" ") if added_space else piece)
+            starts_text = self.vocabulary.is_control(token)
+        return b"".join(pieces).decode(errors="replace")

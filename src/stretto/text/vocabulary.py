@@ -1,0 +1,92 @@
+"""A GGUF file's vocabulary: its tokens, their kinds, and the bytes that each stands for."""
+
+import re
+from functools import cached_property
+
+from gguf import TokenType
+
+from stretto.formats.metadata import Metadata
+
+SPACE = "\u2581"  # how SentencePiece writes a space
+
+_ENDS_OF_TURN = (
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
+    *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|EOT|>", "<EOT>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+)
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# Byte-level vocabularies write each unprintable byte as a letter from U+0100 on.
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+LETTER_OF_BYTE = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
+
+
+class Vocabulary:
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata, self.meta = metadata, metadata.under("tokenizer.ggml")
+        self.extra = metadata.under("stretto.tokenizer")  # what GGUF's own keys cannot say
+        self.model = self.meta.text("model")
+        if self.model not in ("gpt2", "llama", "gemma4"):
+            raise self.meta.error("model", f"is {self.model[:40]!r}, an unknown kind of tokenizer")
+        self.tokens = self.meta.items("tokens", str)
+        self.kinds = list(self.meta.items("token_type", int, [1] * len(self.tokens)))
+        if not self.tokens or len(self.kinds) != len(self.tokens):
+            raise self.meta.error("token_type", f"does not cover the {len(self.tokens)} tokens")
+        self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        defaults = (1, 2, 0) if self.model == "llama" and len(self.tokens) > 2 else (None,) * 3
+        self.bos, self.eos, self.unknown = map(self._id, ("bos", "eos", "unknown"), defaults)
+        self.stops = self._stops()
+
+    def _id(self, name: str, default: int | None = None) -> int | None:
+        key = f"{name}_token_id"
+        if self.meta.get(key) in (None, -1, 2**32 - 1):
+            return default
+        return self.meta.integer(key, least=0, most=len(self.tokens) - 1)
+
+    def _stops(self) -> frozenset[int]:
+        """Every token that ends a turn. A file often names only one of them."""
+        named = [self.ids[name] for name in _ENDS_OF_TURN if name in self.ids]
+        for token in named:
+            self.kinds[token] = TokenType.CONTROL
+        if "</s>" in self.ids and self.kinds[self.ids["</s>"]] == TokenType.CONTROL:
+            named.append(self.ids["</s>"])
+        listed = self.extra.items("stop_token_ids", int, [])
+        found = [self.eos, self._id("eot"), self._id("eom"), *named, *listed]
+        return frozenset(t for t in found if t is not None and 0 <= t < len(self.tokens))
+
+    @property
+    def is_byte_level(self) -> bool:
+        return self.model == "gpt2"
+
+    @cached_property
+    def adds_space(self) -> bool:
+        return self.model == "llama" and self.meta.flag("add_space_prefix", True)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(map(len, self.tokens))
+
+    @cached_property
+    def literal_tokens(self) -> list[int]:
+        """Those that are recognised in text as they are spelled, before any splitting."""
+        literal = {int(TokenType.CONTROL), int(TokenType.USER_DEFINED), int(TokenType.UNKNOWN)}
+        found = (n for n, kind in enumerate(self.kinds) if kind in literal)
+        return [n for n in found if self.tokens[n] and self.ids[self.tokens[n]] == n]
+
+    def is_control(self, token: int) -> bool:
+        return token < len(self.kinds) and self.kinds[token] == TokenType.CONTROL
+
+    def bytes_of(self, token: int) -> bytes:
+        if token >= len(self.tokens) or self.kinds[token] == TokenType.UNUSED:
+            return b""  # An embedding table may have more rows than there are tokens.
+        text, kind = self.tokens[token], self.kinds[token]
+        if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN):
+            return text.encode()
+        if self.is_byte_level:
+            return b"".join(
+                bytes([_BYTE_OF_LETTER[c]]) if c in _BYTE_OF_LETTER else c.encode() for c in text
+            )
+        byte = BYTE_TOKEN.fullmatch(text)
+        return bytes.fromhex(byte[1]) if byte else text.replace(SPACE, " ").encode()
