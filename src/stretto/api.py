@@ -74,7 +74,7 @@ class LLM:
         given = _listed(prompt)
         is_chat = bool(given) and isinstance(given[0], Mapping)
         ids = self._model.chat_prompt(given) if is_chat else self._model.prompt(given)
-        return self._model.engine.stream(self._request(ids, options))
+        return self._pieces(self._request(ids, options))
 
     def tokenize(self, text: str, add_special: bool = False) -> list[int]:
         return self._model.tokenizer.encode(text, add_special)
@@ -95,6 +95,9 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _pieces(self, request: Request) -> Generator[Piece, None, None]:
+        yield from self._model.engine.stream(request)  # Holding `self` keeps the model open.
 
     def _request(self, prompt: Sequence[int], options: Mapping[str, Any]) -> Request:
         request = Request(prompt, self._model.defaults.changed(_renamed(options)))

@@ -43,7 +43,7 @@ def make_plan(file: ModelFile, settings: Settings) -> Plan:
         graph = build_graph(file, context)
         rows = min(settings.rows_per_step, context)
         windows = {cache.window for cache in graph.caches}
-        pages = {window: _pages(window, context, rows, settings.parallel) for window in windows}
+        pages = {window: pool_pages(window, context, rows, settings.parallel) for window in windows}
         limits = Limits(rows, min(rows, max(settings.parallel, _LOGIT_ROWS)), context, pages)
         size = footprint(graph, limits, target)
         roomy = size.total + size.cache <= available
@@ -52,7 +52,7 @@ def make_plan(file: ModelFile, settings: Settings) -> Plan:
         context = max(context // 2, _LEAST_DEFAULT_CONTEXT)
 
 
-def _pages(window: Window, context: int, rows: int, parallel: int) -> int:
+def pool_pages(window: Window, context: int, rows: int, parallel: int) -> int:
     """Sequences share one context's worth of pages. Of a window, each needs only that much."""
     if window is None:
         return pages_for(context)

@@ -9,7 +9,7 @@ on traced vectors in a back end, so one declaration serves them all.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -74,7 +74,7 @@ class BlockFormat:
     name: str
     length: int  # values in a block
     size: int  # its bytes
-    unpack: Callable[[Source], Block]
+    unpack: Callable[[Source], Block] = field(repr=False)
     bits: int  # of a code
     zero: int = 0
     table: tuple[int, ...] = ()

@@ -33,7 +33,10 @@ def _signs(eights: list[Word]) -> list[Word]:
 def _with_parity(seven: Word) -> Word:
     """Seven sign bits and an eighth that makes their count even."""
     seven = seven & 127
-    return seven | (0x6996 >> ((seven ^ seven >> 4) & 15) & 1) << 7
+    parity = seven
+    for shift in (4, 2, 1):
+        parity = parity ^ parity >> shift
+    return seven | (parity & 1) << 7
 
 
 def _packed_signs(words: list[Word]) -> list[Word]:

@@ -1,47 +1,33 @@
-"""From a traced module to loaded machine code, through a cache of objects on disk."""
+"""From LLVM's text to machine code in memory."""
 
-import hashlib
-import logging
 import threading
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from stretto.base.files import cache_folder, read_checked, write_checked
-from stretto.jit.module import Module
 from stretto.jit.targets import Target
 
-log = logging.getLogger(__name__)
-
-# Part of every key: change it when the file's layout or the passes below change.
-CACHE_VERSION = 1
+LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
 _lock = threading.Lock()
-_libraries: dict[str, Any] = {}  # by key; code stays loaded for the life of the process
+_libraries: list[Any] = []  # Code stays loaded for the life of the process.
 
 
-def load(module: Module, name: str) -> int:
-    """The address of the module's exported function."""
-    text = module.text()
-    # The text is what generator source and parameters come to, so no edit can leave a stale hit.
-    identity = (CACHE_VERSION, llvm.llvm_version_info, module.target.features, text)
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+def link(code: bytes, name: str) -> int:
+    """Load an object, and return the address of its function `name`."""
     with _lock:
-        if key not in _libraries:
-            path = cache_folder() / "kernels" / f"{key[:40]}.o"
-            code = read_checked(path)
-            if code is None:
-                code = compile_object(text, module.target)
-                _save(path, code)
-            builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(name)
-            _libraries[key] = builder.link(_linker(), key)
-        return int(_libraries[key][name])
+        builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(name)
+        _libraries.append(builder.link(_linker(), f"library{len(_libraries)}"))
+        return int(_libraries[-1][name])
 
 
 def compile_object(text: str, target: Target) -> bytes:
-    machine = _machine(target)
+    with _lock:
+        return _compile(text, _machine(target))
+
+
+def _compile(text: str, machine: Any) -> bytes:
     module = llvm.parse_assembly(text)
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -56,6 +42,7 @@ def compile_object(text: str, target: Target) -> bytes:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
     features = [f"+{feature}" for feature in target.features]
     if target.triple.startswith("aarch64"):
         features.append("-outline-atomics")  # which would import helpers from the C runtime
@@ -63,8 +50,8 @@ def _machine(target: Target) -> Any:
         cpu="x86-64" if target.is_x86 else "generic",
         features=",".join(features),
         opt=2,
-        reloc="pic",
-        codemodel="small",
+        reloc="static",
+        codemodel="large",  # The loader may put code and constants more than 2 GB apart.
     )
 
 
@@ -73,15 +60,3 @@ def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
-
-
-def _save(path: Path, code: bytes) -> None:
-    try:
-        write_checked(path, code)
-    except OSError as error:
-        _warn_once(f"cannot cache kernels in {path.parent} ({error.strerror}); starts are slower")
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning(message)

@@ -11,12 +11,13 @@ from enum import IntEnum, auto
 
 from stretto.jit.flow import call_address, loop, subroutine, when, while_
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import ceil_divide, maximum
+from stretto.jit.maths import ceil_divide, maximum, minimum
 from stretto.jit.primitives import Atomic, pause
 from stretto.jit.values import Index, Pointer, Value, Var, constant, i32, i64, u8
 
 LINE = 16  # words between fields that different cores write; prefetchers fetch lines in pairs
 
+MOST_TILES_PER_CLAIM = 16
 SPINS_BEFORE_YIELD = 2_000
 SPINS_BEFORE_SLEEP = 40_000  # about a millisecond: longer than the gap between two steps
 
@@ -81,10 +82,13 @@ def _work_on(state: Pointer, worker: Value, task: Pointer, first: Value, tiles: 
             seen = Var(cursor.load())
             with while_(lambda: seen < high):
                 tile = maximum(seen, low)
-                with when(cursor.replace(seen, tile + 1)):
+                # Several at a time while many are left: each claim drains the memory pipeline.
+                end = tile + minimum(ceil_divide(high - tile, 4), MOST_TILES_PER_CLAIM)
+                with when(cursor.replace(seen, end)):
                     arguments = Pointer.at(task[Entry.ARGUMENTS], i64)
-                    call_address(task[Entry.KERNEL], arguments, tile - first, scratch)
-                    finished += 1
+                    for number in loop(tile - first, end - first):
+                        call_address(task[Entry.KERNEL], arguments, number, scratch)
+                    finished += end - tile
                 seen.set(cursor.load())
         with when(finished > 0):
             done.add(finished)

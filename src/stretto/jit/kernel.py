@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.jit import compiler
+from stretto.jit.cache import cached_object
 from stretto.jit.module import Module
 from stretto.jit.primitives import CACHE_LINE
 from stretto.jit.targets import Target
@@ -44,7 +45,7 @@ class Frame:
 
 
 class Kernel(Protocol):
-    """A frozen dataclass whose fields are the constants that the code is specialised for."""
+    """A frozen dataclass of the constants that the code is specialised for. Its repr is its key."""
 
     def trace(self, tile: Value, frame: Frame) -> None: ...
 
@@ -88,5 +89,9 @@ def trace(kernel: Kernel, target: Target) -> tuple[Module, Frame]:
 
 @cache
 def compile_kernel(kernel: Kernel, target: Target) -> Compiled:
-    module, frame = trace(kernel, target)
-    return Compiled(compiler.load(module, "kernel"), tuple(frame.names), frame.scratch_bytes)
+    def build() -> tuple[Any, bytes]:
+        module, frame = trace(kernel, target)
+        return [frame.names, frame.scratch_bytes], compiler.compile_object(module.text(), target)
+
+    (names, scratch_bytes), code = cached_object(kernel, target, build)
+    return Compiled(compiler.link(code, "kernel"), tuple(names), scratch_bytes)

@@ -11,6 +11,15 @@ from stretto.jit.targets import Target
 _active: ContextVar["Module"] = ContextVar("module")
 
 
+# Windows grows a stack only through its guard page, so LLVM calls this with a large frame's size
+# in rax. It touches the frame a page at a time and keeps every register.
+_STACK_PROBE = (
+    'module asm ".text; __chkstk: push %rcx; push %rax; lea 24(%rsp), %rcx; '
+    "1: sub $4096, %rcx; test %rcx, (%rcx); sub $4096, %rax; ja 1b; "
+    'pop %rax; pop %rcx; ret"'
+)
+
+
 @dataclass
 class _Body:
     variables: list[str] = field(default_factory=list)  # first, so that they become registers
@@ -68,7 +77,8 @@ class Module:
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
         )
         triple = f'target triple = "{self.target.triple}"'
-        return "\n".join([triple, *self._declarations, *self._functions, attributes])
+        probe = [_STACK_PROBE] * (self.target.is_x86 and "windows" in self.target.triple)
+        return "\n".join([triple, *probe, *self._declarations, *self._functions, attributes])
 
 
 def current() -> Module:

@@ -204,6 +204,11 @@ def prefetch(address: Pointer, size: int = CACHE_LINE, *, level: int = 1) -> Non
         current().do(f"call void @llvm.prefetch.p0({line}, i32 0, i32 {4 - level}, i32 1)")
 
 
+def keep_order() -> None:
+    """Stop the compiler from moving memory operations past this point. It costs no instruction."""
+    current().do('fence syncscope("singlethread") seq_cst')
+
+
 def pause() -> None:
     """Tell the core that this is a spin loop."""
     if target().is_x86:

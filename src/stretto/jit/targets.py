@@ -9,6 +9,11 @@ import llvmlite.binding as llvm
 from stretto.base.errors import InputError
 
 
+def object_triple(triple: str) -> str:
+    """On Windows, ELF objects with its calling convention: LLVM loads those most reliably."""
+    return f"{triple}-elf" if "windows" in triple else triple
+
+
 class Dot(Enum):
     """The best way that a target has to multiply bytes and add the products."""
 
@@ -36,7 +41,7 @@ class Target:
     float_tile: Tile
     fused_multiply_add: bool = True
     converts_halves: bool = True
-    triple: str = llvm.get_process_triple()
+    triple: str = object_triple(llvm.get_process_triple())
 
     @property
     def is_x86(self) -> bool:

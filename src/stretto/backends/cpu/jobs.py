@@ -18,6 +18,7 @@ from stretto.jit.pool import Task
 class Buffer:
     size: int
     lasting: bool = False  # beyond the step; any other is reused once its last reader is done
+    within: "tuple[Buffer, int] | None" = None  # the lasting buffer that it is part of, and where
 
 
 Operand: TypeAlias = Argument | Buffer | Tensor
@@ -60,7 +61,9 @@ def assign_memory(jobs: Sequence[Job]) -> dict[Buffer, Buffer]:
     for number, run in enumerate(runs):
         used = dict.fromkeys(buffer for job in run for buffer in job.buffers)
         for buffer in used:
-            if buffer not in homes:
+            if buffer.within:
+                homes[buffer] = buffer.within[0]
+            elif buffer not in homes:
                 reusable = free[buffer.size] and not buffer.lasting
                 homes[buffer] = free[buffer.size].pop() if reusable else buffer
         for buffer in used:
@@ -74,7 +77,7 @@ def bind(
 ) -> tuple[list[Task], dict[Buffer, NDArray[np.uint8]]]:
     homes = assign_memory(jobs)
     blocks = {home: memory.allocate(home.size) for home in set(homes.values())}
-    arrays = {buffer: blocks[home] for buffer, home in homes.items()}
+    arrays = {b: blocks[home][b.within[1] if b.within else 0 :] for b, home in homes.items()}
 
     def resolve(value: Operand) -> Argument:
         if isinstance(value, Buffer):

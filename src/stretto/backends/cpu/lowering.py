@@ -6,6 +6,8 @@ computes that input itself; an op that nobody has asked for has been fused away.
 
 import math
 from collections import Counter, defaultdict
+from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,15 +25,25 @@ from stretto.backends.cpu.tables import StepTables
 from stretto.graph import ops
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
-from stretto.graph.step import PAGE, Limits
+from stretto.graph.step import PAGE, Limits, Window
 from stretto.jit.kernel import Kernel
 from stretto.jit.targets import Target
 
 Arguments = dict[str, Operand]
 
 
-def page_layout(cache: ops.KeyValues) -> PageLayout:
-    return PageLayout(cache.heads, cache.key_size, cache.value_size)
+def _lay_out_pages(
+    caches: list[ops.KeyValues], pages: int
+) -> tuple[Buffer, dict[Op, tuple[PageLayout, Buffer]]]:
+    """One buffer for the layers that share page numbers, and each layer's place in it."""
+    layouts = [PageLayout(op.heads, op.key_size, op.value_size) for op in caches]
+    offsets = [0, *accumulate(layout.layer_bytes for layout in layouts)]
+    stride = (-(-offsets[-1] // 4096) | 1) * 4096  # odd, or a head's pages would share cache sets
+    whole = Buffer(pages * stride, lasting=True)
+    return whole, {
+        op: (replace(layout, page_stride=stride), Buffer(0, lasting=True, within=(whole, offset)))
+        for op, layout, offset in zip(caches, layouts, offsets, strict=False)
+    }
 
 
 def _padded(values: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -43,10 +55,12 @@ class Lowering:
         self._limits, self._tables, self._target = limits, tables, target
         self._wishes: dict[Op, dict[Form, Buffer]] = defaultdict(dict)
         self._readers = Counter(each for op in graph.ops for each in op.inputs)
-        self.caches = {
-            op: Buffer(tables.caches[op.window].pages * page_layout(op).page_bytes, lasting=True)
-            for op in graph.caches
-        }
+        self.pages: dict[Window, Buffer] = {}
+        self._caches: dict[Op, tuple[PageLayout, Buffer]] = {}
+        for window in {op.window for op in graph.caches}:
+            layers = [op for op in graph.caches if op.window == window]
+            self.pages[window], places = _lay_out_pages(layers, tables.caches[window].pages)
+            self._caches |= places
         # What the caller reads and writes.
         self.ends = {
             op: self._buffer(op, FLOATS, lasting=True)
@@ -162,7 +176,7 @@ class Lowering:
         return Heads(name, op.width // size, size, epsilon, rotated, adjacent)
 
     def _store(self, op: ops.KeyValues) -> list[Job]:
-        tables, cache, layout = self._tables.caches[op.window], self.caches[op], page_layout(op)
+        tables, (layout, cache) = self._tables.caches[op.window], self._caches[op]
         groups = self._tables.count(False, PAGE)
         arguments: Arguments = {"cache": cache, "slots": tables.slots, "groups": groups}
         arguments["rows"] = self._tables.count(False)
@@ -175,10 +189,10 @@ class Lowering:
         return jobs
 
     def _attend(self, op: ops.Attention) -> Job:
-        tables, layout = self._tables.caches[op.cache.window], page_layout(op.cache)
+        tables, (layout, cache) = self._tables.caches[op.cache.window], self._caches[op.cache]
         partials = Buffer(4 * tables.partials * op.heads * Partial.size(layout.value_blocks))
         arguments: Arguments = {
-            "cache": self.caches[op.cache],
+            "cache": cache,
             "items": tables.items,
             "item_count": tables.item_count,
             "tables": tables.tables,

@@ -34,7 +34,7 @@ def footprint(graph: Graph, limits: Limits, target: Target) -> Footprint:
     lowered = Lowering(graph, limits, StepTables(limits, 0), target)
     weights = sum(packed_size(tensor, target) for tensor in set(jobs.matrices(lowered.jobs)))
     buffers = sum(home.size for home in set(jobs.assign_memory(lowered.jobs).values()))
-    cache = sum(buffer.size for buffer in lowered.caches.values())
+    cache = sum(buffer.size for buffer in lowered.pages.values())
     return Footprint(weights, cache, buffers - cache)
 
 

@@ -20,7 +20,7 @@ from stretto.jit.primitives import prefetch
 from stretto.jit.values import Pointer, Value, Var, constant, f32, select
 
 ROWS_PER_TILE = 192  # whose activations stay in the second-level cache while panels stream by
-PREFETCH_DISTANCE = 2048
+PREFETCH_DISTANCE = 6144  # bytes: what one core streams while a miss is served
 
 FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "add": operator.add,

@@ -51,7 +51,7 @@ class Heads:
 
 @dataclass(frozen=True)
 class PageLayout:
-    """[page][head] of f16: keys[value][position], then values[block][position][value in block].
+    """For each head, f16 keys[value][position] and then values[block][position][value in block].
 
     Both are panels, so scores and weighted values are ordinary matrix products.
     """
@@ -59,6 +59,7 @@ class PageLayout:
     heads: int
     key_size: int
     value_size: int
+    page_stride: int = 0  # bytes; a page holds all layers, so it is resident only while in use
 
     @property
     def value_blocks(self) -> int:
@@ -69,11 +70,11 @@ class PageLayout:
         return (self.key_size + self.value_blocks * BLOCK) * PAGE
 
     @property
-    def page_bytes(self) -> int:
+    def layer_bytes(self) -> int:
         return 2 * self.heads * self.head_halves
 
     def keys(self, cache: Pointer, page: Value, head: Value) -> Pointer:
-        return cache + (page.to(i64) * self.heads + head) * self.head_halves
+        return cache + page.to(i64) * (self.page_stride // 2) + head * self.head_halves
 
     def values(self, cache: Pointer, page: Value, head: Value, block: Index) -> Pointer:
         return self.keys(cache, page, head) + (self.key_size + block * BLOCK) * PAGE

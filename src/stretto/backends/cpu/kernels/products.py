@@ -10,7 +10,7 @@ from stretto.backends.cpu.forms import BLOCK
 from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, IntegerPanels, Panels, Strip
 from stretto.jit.flow import loop, subroutine
 from stretto.jit.module import target
-from stretto.jit.primitives import ByteDot, fma, prefetch, widen
+from stretto.jit.primitives import CACHE_LINE, ByteDot, fma, keep_order, prefetch, widen
 from stretto.jit.targets import Target, Tile
 from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32
 
@@ -65,9 +65,14 @@ class Lookahead:
         self._start, self._size, self._offset = start, size, Var(0)
         self._step = (size + passes - 1) // passes
 
-    def advance(self) -> None:
-        prefetch(self._start + self._offset, self._size)
-        self._offset += self._step
+    def advance(self, piece: int = 0, pieces: int = 1) -> None:
+        """Call it for each piece of `size` bytes. Prefetches in one burst hold up the loads."""
+        lines = -(-self._size // CACHE_LINE)
+        first, end = (lines * n // pieces * CACHE_LINE for n in (piece, piece + 1))
+        prefetch(self._start + self._offset + first, end - first)
+        keep_order()
+        if piece + 1 == pieces:
+            self._offset += self._step
 
 
 @subroutine
@@ -95,14 +100,18 @@ def multiply(
         for block in loop(product.depth // layout.format.length):
             strip = Strip(layout, panel + block * layout.block_bytes, first, sums[0].lanes)
             for part in loop(layout.parts):
-                lookahead.advance()
                 record = x + (block * layout.parts + part) * layout.form.block_bytes
                 records = [record + row * product.stride for row in range(rows)]
-                _add_part(layout, sums, records, strip, part)
+                _add_part(layout, sums, records, strip, part, lookahead)
 
 
 def _add_part(
-    layout: IntegerPanels, sums: list[Var], records: list[Pointer], strip: Strip, part: Index
+    layout: IntegerPanels,
+    sums: list[Var],
+    records: list[Pointer],
+    strip: Strip,
+    part: Index,
+    lookahead: Lookahead,
 ) -> None:
     """sum += scales * (codes . x - zero * sum(x)) + minimum * sum(x), for each group."""
     form = layout.form
@@ -110,6 +119,7 @@ def _add_part(
         starts = [form.starts(x)[group] if form.zero else constant(0, i32) for x in records]
         dots = [ByteDot(layout.dot_bits, start.broadcast(strip.lanes)) for start in starts]
         for quad in range(QUADS)[group * form.group // 4 :][: form.group // 4]:
+            lookahead.advance(quad, QUADS)
             codes = strip.codes(part, quad)
             for dot, x in zip(dots, records, strict=True):
                 dot.add(codes, x.cast(i32)[quad])

@@ -1,0 +1,52 @@
+"""Compiled objects on disk, keyed by generator source, parameters, target and LLVM version."""
+
+import hashlib
+import inspect
+import json
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from stretto.base.files import cache_folder, read_checked, write_checked
+from stretto.jit.compiler import LLVM_VERSION
+from stretto.jit.targets import Target
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parents[1]
+_GENERATORS = ("base/settings.py", "formats/*.py", "jit/*.py", "graph/*.py", "backends/cpu/**/*.py")
+
+
+def cached_object(
+    kernel: object, target: Target, build: Callable[[], tuple[Any, bytes]]
+) -> tuple[Any, bytes]:
+    """What `build` returns: facts that JSON can hold, and code. A damaged file is built anew."""
+    identity = (_source_digest(inspect.getfile(type(kernel))), kernel, target, LLVM_VERSION)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()
+    path = cache_folder() / "kernels" / f"{key[:40]}.o"
+    if stored := read_checked(path):
+        line, _, code = stored.partition(b"\n")
+        return json.loads(line), code
+    facts, code = build()
+    try:
+        write_checked(path, json.dumps(facts).encode() + b"\n" + code)
+    except OSError as error:
+        _warn_once(f"cannot cache kernels in {path.parent} ({error.strerror}); starts are slower")
+    return facts, code
+
+
+@cache
+def _source_digest(own_file: str) -> str:
+    """This file is among the sources, so a new layout of the cache never meets an old one."""
+    shared = sorted(path for pattern in _GENERATORS for path in _PACKAGE.glob(pattern))
+    return hashlib.sha256(b"".join(map(_source, [Path(own_file), *shared]))).hexdigest()
+
+
+_source = cache(Path.read_bytes)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,26 @@
+"""Running the `stretto` command as a user does."""
+
+import os
+import subprocess
+import sys
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "stretto", *map(str, arguments)]
+
+
+def stretto(*arguments, input="", status=0, **environment):
+    options = {"capture_output": True, "encoding": "utf-8", "timeout": 300}
+    environment = os.environ | {"PYTHONUTF8": "1"} | {k: str(v) for k, v in environment.items()}
+    done = subprocess.run(command(*arguments), input=input, env=environment, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def refusal(*arguments, status=1, **options):
+    """The one line that a mistake earns."""
+    done = stretto(*arguments, status=status, **options)
+    assert done.stdout == ""
+    (line,) = [line for line in done.stderr.splitlines() if "% of " not in line]
+    assert "--verbose shows where" not in line
+    return line

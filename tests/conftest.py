@@ -1,0 +1,101 @@
+import ctypes
+import mmap
+import os
+import shutil
+import sys
+
+import emulator
+import numpy as np
+import pytest
+import tiny
+from hypothesis import HealthCheck, settings
+
+from stretto import LLM
+from stretto.jit import memory
+from stretto.jit.targets import TARGETS, supported_targets
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def require(*programs):
+    """Skip without these system programs, but never in CI."""
+    for program in programs:
+        if not shutil.which(program):
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {program}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STRETTO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def qemu(tmp_path_factory):
+    require(*emulator.PROGRAMS)
+    return emulator.Emulator(tmp_path_factory.mktemp("aarch64"))
+
+
+@pytest.fixture(params=list(TARGETS))
+def target(request, monkeypatch):
+    """Each target: on this processor if it can, and NEON otherwise under emulation."""
+    chosen = TARGETS[request.param]
+    if chosen in supported_targets():
+        return chosen
+    if chosen.name != "neon":
+        pytest.skip(f"this processor lacks {chosen.name}")
+    qemu = request.getfixturevalue("qemu")
+    monkeypatch.setattr("stretto.jit.kernel.compile_kernel", qemu.compile_kernel)
+    monkeypatch.setattr("stretto.backends.cpu.weights.compile_kernel", qemu.compile_kernel)
+    monkeypatch.setattr("stretto.backends.cpu.program.Pool", qemu.pool)
+    return emulator.NEON
+
+
+@pytest.fixture
+def guard_pages(monkeypatch):
+    """Every buffer ends at a page that kills the process when it is touched."""
+    if sys.platform == "win32":
+        return
+
+    def guarded(size):
+        end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        whole = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE), np.uint8)
+        guard = ctypes.c_void_p(whole.ctypes.data + end)
+        assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        return whole[end - size : end]
+
+    monkeypatch.setattr(memory, "_map", guarded)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def model_path(tmp_path_factory, private_folders):
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def windowed_path(tmp_path_factory, private_folders):
+    """One layer sees 40 positions, and the other all."""
+    kinds = ["sliding_attention", "full_attention"]
+    folder = tmp_path_factory.mktemp("windowed")
+    return tiny.write_model(folder, model_type="mistral", sliding_window=40, layer_types=kinds)
+
+
+@pytest.fixture(scope="session")
+def llm(model_path):
+    with LLM(model_path, threads=2) as loaded:
+        yield loaded

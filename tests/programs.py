@@ -1,0 +1,53 @@
+"""Running graphs and steps by hand."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+
+from stretto.backends.cpu.program import CpuProgram
+from stretto.backends.reference import ReferenceProgram
+from stretto.graph.ops import Op
+from stretto.graph.sampling import Draw
+from stretto.graph.step import Limits, Span, pages_for
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Given(Op):
+    """Rows that a test supplies."""
+
+    columns: int
+    wanted: bool = False
+
+    @cached_property
+    def width(self):
+        return self.columns
+
+    @cached_property
+    def only_wanted(self):
+        return self.wanted
+
+
+def limits_for(graph, rows, context=None, sequences=1, **more):
+    context = context or rows
+    pages = {cache.window: sequences * pages_for(context) for cache in graph.caches}
+    return Limits(rows, rows, context, pages, **more)
+
+
+def span(limits, tokens, start=0, sequence=0, wanted=None, parents=None):
+    """Its pages descend, so that position and memory order differ."""
+    count = pages_for(limits.context)
+    pages = list(range(sequence * count, (sequence + 1) * count))[::-1]
+    wanted = dict.fromkeys(range(len(tokens)), Draw()) if wanted is None else wanted
+    return Span(list(tokens), start, dict.fromkeys(limits.pages, pages), wanted, parents)
+
+
+def run(program, steps):
+    """Copies of the outputs of each (step, inputs)."""
+    with closing(program):
+        return [{name: rows.copy() for name, rows in program.run(*s).items()} for s in steps]
+
+
+def run_both(graph, limits, target, steps):
+    """For each step, the CPU's outputs and the reference's."""
+    actual = run(CpuProgram(graph, limits, target, 2), steps)
+    return list(zip(actual, run(ReferenceProgram(graph, limits), steps), strict=True))

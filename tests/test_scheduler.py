@@ -1,0 +1,111 @@
+"""Scheduling and page ownership, with no model: a page holds the tokens that led up to it."""
+
+from dataclasses import dataclass
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stretto.engine.plan import pool_pages
+from stretto.engine.scheduler import ROWS_BESIDE_DECODING, Scheduler
+from stretto.graph.step import PAGE, Limits, first_visible
+from stretto.memory.pool import PagePool
+from stretto.memory.sequence import Sequence
+
+
+@dataclass(eq=False)
+class Work:
+    sequence: Sequence
+    length: int
+    is_over: bool = False
+    wants_all_logits: bool = False
+    computed: int = 0
+
+    def reuse(self):
+        self.sequence.reuse()
+
+
+class Bench:
+    def __init__(self, context=1024, rows=128, parallel=4, windows=(None,)):
+        pages = {window: pool_pages(window, context, rows, parallel) for window in windows}
+        self.pools = {window: PagePool(size) for window, size in pages.items()}
+        self.scheduler = Scheduler(Limits(rows, rows, context, pages), self.pools, parallel)
+        self.slots = {}
+
+    def add(self, tokens, generated=1):
+        work = Work(Sequence(list(tokens), self.pools, shares=True), len(tokens) + generated)
+        self.scheduler.waiting.append(work)
+        return work
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        for work, rows in plan:
+            sequence, end = work.sequence, work.sequence.stored + rows
+            for window, table in sequence.tables.items():
+                for i in range(first_visible(sequence.stored, window), end):
+                    slot, content = (
+                        (window, table[i // PAGE], i % PAGE),
+                        hash(tuple(sequence.tokens[: i + 1])),
+                    )
+                    if i >= sequence.stored:
+                        self.slots[slot] = content
+                    assert self.slots[slot] == content
+            sequence.advance(rows)
+            work.computed += rows
+            if not sequence.pending:
+                sequence.tokens.append(len(sequence.tokens) % 7)
+                work.is_over = len(sequence.tokens) >= work.length
+        return plan
+
+    def finish(self):
+        for _ in range(5000):
+            if not self.step():
+                break
+        assert not self.scheduler.running
+        assert not self.scheduler.waiting
+        assert all(pool.available == pool.size and not pool.held for pool in self.pools.values())
+
+
+requests = st.tuples(
+    st.integers(0, 150), st.integers(1, 60), st.integers(1, 40), st.integers(0, 5), st.booleans()
+)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(requests, max_size=9),
+    st.sampled_from([(None,), (None, 40), (33,)]),
+    st.sampled_from([3, 64]),
+)
+def test_every_row_sees_its_own_past_and_no_page_leaks(works, windows, rows):
+    bench = Bench(256, rows, 3, windows)
+    for number, (shared, own, generated, steps, cancelled) in enumerate(works):
+        work = bench.add([1] * shared + [number] * own, generated)
+        for _ in range(steps):
+            bench.step()
+        work.is_over |= cancelled
+    bench.finish()
+
+
+def test_simultaneous_requests_compute_their_prefix_once():
+    bench = Bench(rows=512)
+    works = [bench.add([1] * 320 + [n] * 5) for n in range(2, 6)]
+    bench.finish()
+    assert sum(work.computed for work in works) == 320 + 4 * 5
+
+
+def test_a_long_prompt_does_not_freeze_a_stream():
+    bench = Bench(rows=512)
+    stream = bench.add([1], 50)
+    bench.step()
+    prompt = bench.add([2] * 900)
+    assert bench.step() == [(stream, 1), (prompt, ROWS_BESIDE_DECODING)]
+
+
+def test_a_windowed_layer_holds_only_its_window_and_the_next_turn_is_still_cached():
+    bench = Bench(4096, 64, 1, (None, 64))
+    first = bench.add(range(2000), 10)
+    while bench.step():
+        assert bench.pools[64].held <= 3
+    second = bench.add([*first.sequence.tokens, 1, 2, 3])
+    bench.finish()
+    assert second.computed < PAGE + 3
