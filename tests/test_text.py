@@ -146,7 +146,8 @@ def test_exactly_one_bos_and_every_end_of_turn():
 )
 def test_llama_cpps_vocabulary_files(name):
     path = f"{os.environ['LLAMA_CPP_SOURCE']}/models/ggml-vocab-{name}.gguf"
-    cases = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    cases = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [
         list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
     ]

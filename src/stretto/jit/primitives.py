@@ -127,15 +127,16 @@ class ByteDot:
         if target().dot is Dot.SIGNED:
             self._total = _by_register(_sdot, self._total, codes, activations)
             return
-        pairs = _by_register(self._multiply_pairs, codes, activations).view(i16)
-        self._pairs = pairs if self._pairs is None else self._pairs + pairs
-        self._pending += 1
+        pairs = _by_register(self._multiply_pairs, codes, activations)
+        if self._pairs is not None:
+            pairs = _by_register(_pin, (self._pairs.view(i16) + pairs.view(i16)).view(i32))
+        self._pairs, self._pending = pairs, self._pending + 1
         if self._pending == self._capacity:
             self.total()
 
     def total(self) -> Value:
         if self._pairs is not None:
-            self._total += _by_register(_add_pairs, self._pairs.view(i32))
+            self._total = _by_register(_pin, self._total + _by_register(_add_pairs, self._pairs))
             self._pairs, self._pending = None, 0
         return self._total
 
@@ -152,6 +153,13 @@ class ByteDot:
 def _by_register(operation: Callable[..., Value], *operands: Value) -> Value:
     registers = zip(*(operand.split(target().lanes) for operand in operands), strict=True)
     return join([operation(*group) for group in registers])
+
+
+def _pin(register: Value) -> Value:
+    """Have this sum computed here. Left alone, LLVM defers the additions and spills the terms."""
+    kind = "x" if target().is_x86 else "w"
+    call = f'call {register.ir} asm sideeffect "", "={kind},0"({register})'
+    return emit(register.type, register.lanes, call)
 
 
 def _vnni(total: Value, codes: Value, activations: Value) -> Value:
