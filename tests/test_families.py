@@ -35,7 +35,7 @@ def on_back_end(name, make_program):
 
 @pytest.mark.parametrize("name", OURS + PEERS)
 def test_the_engine(name):
-    with LLM(FIXTURES / name, threads=2, ubatch_size=19) as llm:
+    with LLM(FIXTURES / name, threads=2, ubatch_size=19, ctx_size=128) as llm:
         check(name, llm.logits)
 
 

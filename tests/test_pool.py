@@ -151,6 +151,18 @@ def test_default_threads(system, files, allowed, threads):
     assert machine.default_threads() == threads
 
 
+@pytest.mark.parametrize(
+    ("features", "name"), [("fp asimd asimddp", "neon"), ("fp asimd", "generic")]
+)
+def test_arm_processors_are_recognised(system, monkeypatch, features, name):
+    system({"proc/cpuinfo": f"Features\t: {features}"})
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr(targets.llvm, "get_host_cpu_features", lambda: {"neon": True})
+    monkeypatch.setattr(targets, "_host_features", targets._host_features.__wrapped__)
+    assert targets.choose_target("native").name == name
+
+
 def test_a_containers_page_cache_counts_as_available(system):
     group = {"memory.max": "1000", "memory.current": "900", "memory.stat": "inactive_file 300"}
     system(V2 | {f"sys/fs/cgroup/a/{name}": text for name, text in group.items()})

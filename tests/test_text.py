@@ -100,6 +100,16 @@ def test_a_converted_tokenizer_equals_its_json(name, tmp_path):
     check()
 
 
+def test_gemmas_runs_of_spaces_decode_as_spaces_without_any_weights(tmp_path):
+    pipeline = sentence_pieces(normalizer=SPACES)
+    run = pipeline["model"]["vocab"]["▁▁"]
+    pipeline["added_tokens"].append(tiny.added_token(run, "▁▁", special=False))
+    tiny.write_tokenizer(tmp_path, pipeline)
+    tokenizer = load_tokenizer(tmp_path)
+    assert run in tokenizer.encode("a  l")
+    assert tokenizer.decode([run]) == "  "
+
+
 def test_an_unknown_pre_tokenizer_is_named(tmp_path):
     steps = {"type": "Sequence", "pretokenizers": [{"type": "Whitespace"}, BYTES]}
     with pytest.raises(StrettoError, match=r"unknown pre-tokenizer.*Whitespace"):
@@ -170,6 +180,15 @@ def test_what_templates_use():
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        (
+            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+            "ran for",
+        ),
+        (
+            "{% set n = namespace(s='x') %}{% for a in range(60) %}"
+            "{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "characters",
+        ),
         ("{% if %}", "does not parse"),
         ("{{ 'x' * 10**12 }}", "characters"),
         ("{% for a in range(99999) %}{{ 'x' * 9999 }}{% endfor %}", "characters"),

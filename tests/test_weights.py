@@ -44,7 +44,7 @@ def test_rows_and_products(name, target, tmp_path, rng, guard_pages):
     limits = limits_for(graph, 205)
     x = rng.standard_normal((205, columns)).astype(np.float32)
     x[0], x[1], x[2] = 1, -1, 0  # the extremes of every integer sum
-    counts = [205, *range(1, 14)]
+    counts = [205, *range(1, 14), 29, 43]
     steps = [([span(limits, np.arange(n) % rows)], {"x": x[:n]}) for n in counts]
     whole, *parts = run(CpuProgram(graph, limits, target, 2), steps)
 

@@ -32,6 +32,9 @@ LLAMA = {
 }
 
 
+THINKING = CHATML + "{% if enable_thinking %}<think>\n{% endif %}{# </think> #}"
+
+
 def added_token(number, content, **flags):
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {"id": number, "content": content, "special": True, **plain, **flags}

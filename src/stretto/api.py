@@ -12,8 +12,7 @@ from stretto.base.errors import InputError
 from stretto.base.settings import Options, Settings, refuse_unknown
 from stretto.engine.model import Model
 from stretto.engine.request import Completion, Piece, Request
-from stretto.formats.model_file import read_metadata
-from stretto.store.resolve import resolve
+from stretto.store.resolve import resolve, tokenizer_keys
 from stretto.text.tokenizer import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
@@ -41,7 +40,7 @@ def load_model(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Mo
 
 def load_tokenizer(model: str | os.PathLike[str]) -> Tokenizer:
     """The model's tokenizer, with `encode` and `decode`. No weights are read."""
-    return Tokenizer(read_metadata(resolve(model)))
+    return Tokenizer(tokenizer_keys(model))
 
 
 class LLM:

@@ -18,7 +18,15 @@ class InputError(StrettoError, ValueError):
 
 
 class ContextError(InputError):
-    """A prompt does not fit the context."""
+    """A prompt of at least `tokens` tokens exceeds the `limit` that the context leaves it."""
+
+    def __init__(self, size: str, tokens: int, context: int) -> None:
+        super().__init__(
+            f"the prompt has {size} and the context holds {context} tokens, the answer included; "
+            "shorten the prompt or raise --ctx-size",
+            "prompt",
+        )
+        self.tokens, self.limit = tokens, context - 1
 
 
 class BusyError(StrettoError):

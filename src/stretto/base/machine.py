@@ -39,6 +39,12 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def has_arm_dot_product() -> bool:
+    if platform.machine().lower() not in ("aarch64", "arm64"):
+        return False
+    return platform.system() == "Darwin" or "asimddp" in _read(ROOT / "proc/cpuinfo").split()
+
+
 def _physical_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1

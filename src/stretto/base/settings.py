@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
@@ -38,6 +39,10 @@ class _Checked:
                 continue
             if "choices" in rule:
                 value = _choose(each.name, value, rule["choices"])
+            elif "path" in rule:
+                if not isinstance(value, str | os.PathLike):
+                    raise InputError(f"{each.name} must be a path", each.name)
+                value = os.fspath(value)
             elif "kind" in rule:
                 value = _number(each.name, value, rule["kind"], *rule["range"])
             object.__setattr__(self, each.name, value)
@@ -91,6 +96,13 @@ class Settings(_Checked):
     cache_type_k: str = _one_of("f16")
     cache_type_v: str = _one_of("f16")
     offline: bool = _one_of(False, True)
+    max_queue: int = _whole(1024, 1)  # requests that may wait
+    cache_ram: int = _whole(-1, -1)  # MiB for prefixes; -1: whatever the context's pages have spare
+    ctx_checkpoints: int = _whole(8, 0, 1024)  # windows kept for prefixes of windowed layers
+    prefix_cache_slots: int = _whole(-1, -1)  # finished requests whose prefix is kept; -1: any
+    prefill_cache_slots: int = _whole(4, 0, 1024)  # whole prompts kept to their last token
+    kv_cache_dir: str | os.PathLike[str] | None = field(default=None, metadata={"path": True})
+    kv_cache_budget: int = _whole(4096, 0)  # MiB
 
     @property
     def workers(self) -> int:

@@ -14,7 +14,7 @@ from stretto.base.settings import CPU_TARGETS, Options, Settings
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _all(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+def flag_group(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(command: F) -> F:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -64,12 +64,12 @@ model_flag = click.option(
     "-m", "--model", "named", metavar="MODEL", help="In place of the argument."
 )
 
-device_flags = _all(
+device_flags = flag_group(
     _flag("--device -dev", "device", str, "Where the model runs.", metavar="auto|cpu"),
     _flag("--cpu-target", "cpu_target", str, f"One of {', '.join(CPU_TARGETS)}.", metavar="NAME"),
     offline_flag,
 )
-engine_flags = _all(
+engine_flags = flag_group(
     _flag("-t --threads", "threads", int, "Default: one for each physical core."),
     _flag("-c --ctx-size", "ctx_size", int, "Tokens of context. Default: the model's, if it fits."),
     _flag("-b --batch-size", "batch_size", int, "A step has at most this many rows."),
@@ -80,7 +80,18 @@ engine_flags = _all(
     _flag("--spec-type", "spec_type", str, "No effect: there is no drafter.", metavar="auto|none"),
     device_flags,
 )
-sampling_flags = _all(
+cache_flags = flag_group(
+    _flag("--max-queue", "max_queue", int, "Requests that may wait."),
+    _flag("--cache-ram -cram", "cache_ram", int, "MiB of prefixes. Default: the context's spare."),
+    _flag("--ctx-checkpoints --swa-checkpoints", "ctx_checkpoints", int, "Windows kept for reuse."),
+    _flag(
+        "--prefix-cache-slots", "prefix_cache_slots", int, "Prefixes kept. Default: all that fit."
+    ),
+    _flag("--prefill-cache-slots", "prefill_cache_slots", int, "Prompts kept to their last token."),
+    _flag("--kv-cache-dir", "kv_cache_dir", str, "Keep prefixes across restarts.", metavar="DIR"),
+    _flag("--kv-cache-budget", "kv_cache_budget", int, "MiB that they may take there."),
+)
+sampling_flags = flag_group(
     _flag("-n --n-predict --predict --max-tokens", "max_tokens", int, "Tokens in an answer."),
     _flag("--temp --temperature", "temperature", float, "0 always takes the best token."),
     _flag("--top-k", "top_k", int, "Keep this many tokens; 0 keeps all."),

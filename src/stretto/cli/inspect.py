@@ -1,7 +1,6 @@
 """`stretto inspect`: what a model is, and how it would run here."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -55,8 +54,11 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "formats": file.bytes_by_format,
         "trained_context": models.trained_context(file),
         "ctx_size": plan.limits.context,
-        "memory": asdict(plan.footprint)
-        | {"total": plan.footprint.total, "available": plan.available},
+        "memory": {
+            name: getattr(plan.footprint, name)
+            for name in ("weights", "cache", "workspace", "total")
+        }
+        | {"available": plan.available},
         "fits": plan.fits,
         "device": "cpu",
         "cpu_target": plan.target.name,

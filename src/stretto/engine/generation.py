@@ -4,9 +4,13 @@ import math
 import secrets
 import time
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from stretto.base.errors import ModelError, StrettoError
+from stretto.engine.prefixes import Prefixes
 from stretto.engine.request import Completion, Logprob, Piece, Request, Sink, Timings, Usage
+from stretto.engine.steering import Steering
 from stretto.graph.ops import Rows
 from stretto.graph.sampling import Draw, Slot, noise_key
 from stretto.graph.step import Span
@@ -14,22 +18,49 @@ from stretto.memory.sequence import Sequence
 from stretto.text.stream import TextStream
 from stretto.text.tokenizer import Tokenizer
 
+_CERTAIN = 1e30  # added to a logit, it decides the draw
+
+
+@dataclass
+class Totals:
+    """Since the engine started."""
+
+    prompt: int = 0  # tokens computed
+    cached: int = 0
+    generated: int = 0
+    finished: int = 0  # requests
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of an engine's generations use."""
+
+    tokenizer: Tokenizer
+    context: int
+    prefixes: Prefixes
+    totals: Totals
+
 
 class Generation:
-    def __init__(
-        self, request: Request, sequence: Sequence, tokenizer: Tokenizer, context: int, sink: Sink
-    ) -> None:
+    def __init__(self, request: Request, sequence: Sequence, shared: Shared, sink: Sink) -> None:
         self.sequence, self.is_over = sequence, False
-        self.wants_all_logits = request.on_logits is not None
+        self.wants_all_logits = request.wants_all_rows
         self.cached = 0  # prompt tokens that it did not have to compute
-        self._request, self._options, self._tokenizer = request, request.options, tokenizer
+        self._request, self._options, self._shared = request, request.options, shared
+        self._tokenizer = tokenizer = shared.tokenizer
         self._sink, self._prompt_length = sink, len(request.prompt)
-        room, asked = context - self._prompt_length, self._options.max_tokens
+        self._steering = Steering(request.guidance, tokenizer)
+        self._prompt_logprobs: list[Logprob] = []
+        room, asked = shared.context - self._prompt_length, self._options.max_tokens
         self._limit = room if asked < 0 else min(asked, room)
         self._seed = secrets.randbits(64) if self._options.seed == -1 else self._options.seed
-        banned = tokenizer.vocabulary.stops if self._options.ignore_eos else ()
+        banned = (
+            tokenizer.vocabulary.stops
+            if self._options.ignore_eos and not request.guidance.matcher
+            else ()
+        )
         self._biases = {**self._options.logit_bias, **dict.fromkeys(banned, -math.inf)}
-        self._text = TextStream(self._options.stop)
+        self._text = TextStream(self._options.stop, request.least_indent)
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] = []
         self._counts: Counter[int] = Counter()
@@ -46,14 +77,19 @@ class Generation:
             self._sink(error)
 
     def reuse(self) -> None:
-        skipped = self.sequence.reuse()
+        skipped = self._shared.prefixes.restore(self.sequence)
         if not self._first_token:
             self.cached = min(self.cached + skipped, self.sequence.stored)
 
     def span(self, rows: int) -> Span:
-        sequence, start = self.sequence, self.sequence.stored
+        sequence, start, wanted = self.sequence, self.sequence.stored, {}
         self._started = self._started or time.perf_counter()
-        wanted = dict.fromkeys(range(rows), Draw()) if self.wants_all_logits else {}
+        if (
+            self.wants_all_logits
+        ):  # Each row is made to draw the prompt's next token, and so scores it.
+            alternatives = (self._options.logprobs or 0) if self._request.scores_prompt else None
+            for row, token in enumerate(sequence.tokens[start + 1 : start + rows + 1]):
+                wanted[row] = Draw({token: (1, _CERTAIN)}, alternatives=alternatives)
         if rows == sequence.pending:
             wanted[rows - 1] = self._draw()
         return Span(sequence.tokens[start : start + rows], start, sequence.tables, wanted)
@@ -77,14 +113,31 @@ class Generation:
             options.temperature,
             noise_key(self._seed, len(tokens)),
             options.logprobs,
+            self._steering.allowed(),
         )
 
-    def accept(self, span: Span, logits: Rows, samples: Rows) -> None:
+    def accept(self, span: Span, outputs: Mapping[str, Rows]) -> None:
         """Take this span's wanted rows of a step's outputs."""
-        self.sequence.advance(len(span.tokens))
-        if self._request.on_logits:
-            for position, row in zip(range(span.start, self._prompt_length), logits, strict=False):
-                self._request.on_logits(position, row)
+        rows, samples = len(span.tokens), outputs["sample"]
+        ends_prompt = rows == self.sequence.pending and not self._first_token
+        self._shared.prefixes.remember(self.sequence, rows, ends_prompt=ends_prompt)
+        self.sequence.advance(rows)
+        if self.wants_all_logits:
+            for row, position in enumerate(
+                range(span.start, min(span.start + rows, self._prompt_length))
+            ):
+                if self._request.on_row:
+                    self._request.on_row(
+                        position, {name: each[row] for name, each in outputs.items()}
+                    )
+                if (
+                    self._request.scores_prompt
+                    and position == len(self._prompt_logprobs) < self._prompt_length - 1
+                ):
+                    self._prompt_logprobs.append(self._logprob(samples[row].tolist()))
+        if ends_prompt:
+            self._shared.totals.prompt += self._prompt_length - self.cached
+            self._shared.totals.cached += self.cached
         if self.sequence.pending or self.is_over:
             return
         self._steps += bool(self._first_token)
@@ -102,25 +155,47 @@ class Generation:
         else:
             self._append(token, sample)
 
+    def _logprob(self, sample: list[float]) -> Logprob:
+        count = min(self._options.logprobs or 0, self._tokenizer.size)
+        best = map(int, sample[Slot.BEST_TOKENS :][:count])
+        top = list(zip(best, sample[Slot.BEST_LOGPROBS :], strict=False))
+        return Logprob(int(sample[Slot.TOKEN]), sample[Slot.LOGPROB], top)
+
+    def _send(
+        self, text: str, tokens: list[int], logprobs: list[Logprob], done: Completion | None = None
+    ) -> None:
+        self._sink(
+            Piece(text, tokens, logprobs, done, () if self._pieces else self._prompt_logprobs)
+        )
+        self._pieces.append(text)
+
     def _append(self, token: int, sample: list[float]) -> None:
         self.sequence.tokens.append(token)
         self._counts[token] += 1
-        logprobs = []
-        if (count := self._options.logprobs) is not None:
-            best = map(int, sample[Slot.BEST_TOKENS :][: min(count, self._tokenizer.size)])
-            top = list(zip(best, sample[Slot.BEST_LOGPROBS :], strict=False))
-            logprobs = [Logprob(token, sample[Slot.LOGPROB], top)]
-            self._logprobs += logprobs
-        hidden = self._tokenizer.vocabulary.is_control(token)
+        self._shared.totals.generated += 1
+        self._steering.accept(token)
+        logprobs = [] if self._options.logprobs is None else [self._logprob(sample)]
+        self._logprobs += logprobs
+        hidden = (
+            self._tokenizer.vocabulary.is_control(token)
+            and token not in self._request.guidance.shown
+        )
         text = self._text.add(b"" if hidden else self._tokenizer.bytes_of(token))
-        if self._text.stopped_by or len(self.sequence.tokens) - self._prompt_length == self._limit:
+        deadline = self._request.line_deadline
+        is_late = (
+            deadline > 0 and "\n" in text and time.perf_counter() - self._first_token > deadline
+        )
+        if (
+            self._text.is_over
+            or is_late
+            or len(self.sequence.tokens) - self._prompt_length == self._limit
+        ):
             self._finish(text, [token], logprobs, "length")
         else:
-            self._pieces.append(text)
-            self._sink(Piece(text, [token], logprobs))
+            self._send(text, [token], logprobs)
 
     def _finish(self, text: str, last: list[int], logprobs: list[Logprob], reason: str) -> None:
-        if not self._text.stopped_by:
+        if not self._text.is_over:
             text += self._text.add(b"", last=True)
         tokens = self.sequence.tokens[self._prompt_length :]
         completion = Completion(
@@ -131,9 +206,12 @@ class Generation:
             self._timings(len(tokens)),
             self._logprobs,
             self._text.stopped_by,
+            self._steering.reasoning_tokens,
+            self._steering.was_forced,
         )
         self.is_over = True
-        self._sink(Piece(text, last, logprobs, completion))
+        self._shared.totals.finished += 1
+        self._send(text, last, logprobs, completion)
 
     def _timings(self, generated: int) -> Timings:
         computed = self._prompt_length - self.cached

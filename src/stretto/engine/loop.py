@@ -3,44 +3,51 @@
 import logging
 import queue
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 
 from stretto.base.errors import BusyError, ContextError, InputError, StrettoError
-from stretto.engine.generation import Generation
+from stretto.base.settings import Settings
+from stretto.engine.generation import Generation, Shared
 from stretto.engine.request import Completion, Event, Piece, Request, Sink
 from stretto.engine.scheduler import Scheduler
 from stretto.graph.program import Program
-from stretto.graph.step import Limits
+from stretto.graph.step import Limits, Span, Window
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
-from stretto.text.tokenizer import Tokenizer, checked_ids
+from stretto.text.tokenizer import checked_ids
 
 log = logging.getLogger(__name__)
-
-MAX_WAITING = 1024
 
 
 class Engine:
     def __init__(
-        self, program: Program, limits: Limits, tokenizer: Tokenizer, parallel: int
+        self,
+        program: Program,
+        limits: Limits,
+        pools: Mapping[Window, PagePool],
+        shared: Shared,
+        settings: Settings,
     ) -> None:
-        self._program, self.limits, self._tokenizer = program, limits, tokenizer
-        self.pools = {window: PagePool(size) for window, size in limits.pages.items()}
-        self._scheduler = Scheduler[Generation](limits, self.pools, parallel)
+        self._program, self.limits, self.pools = program, limits, pools
+        self._shared, self._tokenizer, self._settings = shared, shared.tokenizer, settings
+        self.totals, self.scheduler = (
+            shared.totals,
+            Scheduler[Generation](limits, pools, settings.parallel),
+        )
         self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
         self._door, self._is_open = threading.Lock(), True
         self._thread = threading.Thread(target=self._serve, name="stretto-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def waiting(self) -> int:
+        return self._inbox.qsize() + len(self.scheduler.waiting)
+
     def check(self, request: Request) -> list[int]:
         """The prompt's ids, if the request can be served."""
         length, context = len(request.prompt), self.limits.context
         if length + (request.options.max_tokens != 0) > context:
-            raise ContextError(
-                f"the prompt has {length} tokens and the context holds {context}, the answer "
-                "included; shorten the prompt or raise --ctx-size",
-                "prompt",
-            )
+            raise ContextError(f"{length} tokens", length, context)
         if not length:
             raise InputError("the prompt is empty", "prompt")
         checked_ids(request.options.logit_bias, self._tokenizer.size, "logit_bias")
@@ -48,14 +55,19 @@ class Engine:
 
     def submit(self, request: Request, sink: Sink) -> Generation:
         """Safe from any thread. `sink` gets pieces up to a final one, or else an error."""
-        shares = request.options.cache_prompt and request.on_logits is None
+        shares = request.options.cache_prompt and not request.wants_all_rows
         sequence = Sequence(self.check(request), self.pools, shares=shares)
-        generation = Generation(request, sequence, self._tokenizer, self.limits.context, sink)
+        generation = Generation(request, sequence, self._shared, sink)
         with self._door:
             if not self._is_open:
                 raise BusyError("the model has been closed")
-            if self._inbox.qsize() + len(self._scheduler.waiting) >= MAX_WAITING:
-                raise BusyError(f"{MAX_WAITING} requests are waiting already; try again later")
+            if (
+                self.waiting + len(self.scheduler.running)
+                >= self._settings.max_queue + self._settings.parallel
+            ):
+                raise BusyError(
+                    f"{self._settings.max_queue} requests are waiting already; try again later"
+                )
             self._inbox.put(generation)
         return generation
 
@@ -90,7 +102,7 @@ class Engine:
             self._thread.join()
 
     def _serve(self) -> None:
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         while self._receive(wait=not (scheduler.running or scheduler.waiting)):
             try:
                 self._step()
@@ -100,6 +112,7 @@ class Engine:
                     generation.fail(StrettoError(f"a step failed: {error!r}"))
         for generation in (*scheduler.running, *scheduler.waiting):
             generation.fail(BusyError("the model has been closed"))
+        self._shared.prefixes.close()
         self._program.close()
 
     def _receive(self, *, wait: bool) -> bool:
@@ -107,16 +120,19 @@ class Engine:
             generation, wait = self._inbox.get(), False
             if generation is None:
                 return False
-            self._scheduler.waiting.append(generation)
+            self.scheduler.waiting.append(generation)
         return True
 
     def _step(self) -> None:
-        plan = self._scheduler.schedule()
-        if not plan:
+        spans: dict[Generation, Span] = {}
+        for generation, count in self.scheduler.schedule():
+            try:
+                spans[generation] = generation.span(count)
+            except StrettoError as error:  # of its grammar
+                generation.fail(error)
+        if not spans:
             return
-        spans = [generation.span(rows) for generation, rows in plan]
-        outputs = self._program.run(spans)
-        first = 0
-        for (generation, _), span in zip(plan, spans, strict=True):
+        outputs, first = self._program.run(list(spans.values())), 0
+        for generation, span in spans.items():
             rows = slice(first, first := first + len(span.wanted))
-            generation.accept(span, outputs["logits"][rows], outputs["sample"][rows])
+            generation.accept(span, {name: output[rows] for name, output in outputs.items()})

@@ -12,14 +12,22 @@ from numpy.typing import NDArray
 from stretto.backends.cpu.program import CpuProgram
 from stretto.base.errors import ContextError, InputError, ModelError
 from stretto.base.settings import Options, Settings
+from stretto.engine.generation import Shared, Totals
 from stretto.engine.loop import Engine
-from stretto.engine.plan import approve, make_plan
+from stretto.engine.plan import Plan, approve, make_plan
+from stretto.engine.prefixes import Prefixes
 from stretto.engine.request import Request
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Rows
+from stretto.graph.step import Window
+from stretto.memory.pool import PagePool
+from stretto.text.chat import ChatFormat
+from stretto.text.grammar import Grammars
 from stretto.text.template import ChatTemplate
 from stretto.text.tokenizer import Tokenizer
+
+DEFAULT_CACHE_BYTES = 4 << 30  # of idle prefixes, where the context has that much to spare
 
 _RECOMMENDED = {
     "temp": "temperature",
@@ -39,11 +47,21 @@ def recommended_options(metadata: Metadata) -> Options:
     return options
 
 
+def _pool(window: Window, plan: Plan, settings: Settings) -> PagePool:
+    most_idle = DEFAULT_CACHE_BYTES // plan.footprint.page_bytes[window]
+    if settings.cache_ram >= 0:
+        most_idle = (settings.cache_ram << 20) // plan.footprint.page_bytes[window]
+    if window is not None and not settings.ctx_checkpoints:
+        most_idle = 0
+    slots = settings.prefix_cache_slots
+    return PagePool(plan.limits.pages[window], most_idle, None if slots < 0 else slots)
+
+
 class Model:
     def __init__(self, path: Path, settings: Settings, defaults: Mapping[str, Any]) -> None:
         self.file, self.settings = open_model(path), settings
         self.plan = plan = make_plan(self.file, settings)
-        approve(plan, self.file)
+        approve(plan, self.file, settings)
         self.defaults = recommended_options(self.file.metadata).changed(defaults)
         self.tokenizer = Tokenizer(self.file.metadata, plan.graph.vocabulary)
         if self.tokenizer.size > plan.graph.vocabulary:
@@ -51,27 +69,33 @@ class Model:
                 f"{path} has {self.tokenizer.size} tokens but {plan.graph.vocabulary} embeddings"
             )
         self.template = ChatTemplate(self.tokenizer.vocabulary)
+        self.chat, self.grammars = ChatFormat(self.template), Grammars(self.tokenizer)
+        disk = Prefixes.open_disk(self.file, plan, settings)
         try:
             program = CpuProgram(plan.graph, plan.limits, plan.target, plan.threads)
         except MemoryError as error:
             raise ModelError(f"{path.name} does not fit in memory: {error}") from error
-        self.engine = Engine(program, plan.limits, self.tokenizer, settings.parallel)
+        pools = {window: _pool(window, plan, settings) for window in plan.limits.pages}
+        keeps_prompts = settings.cache_ram and settings.prefix_cache_slots
+        prefixes = Prefixes(
+            program.pages, pools, settings.prefill_cache_slots if keeps_prompts else 0, disk
+        )
+        shared = Shared(self.tokenizer, plan.limits.context, prefixes, Totals())
+        self.engine = Engine(program, plan.limits, pools, shared, settings)
         atexit.register(self.close)  # before the interpreter unloads the kernels
 
     def prompt(self, prompt: str | Sequence[int]) -> Sequence[int]:
         if not isinstance(prompt, str):
             return prompt
         context = self.plan.limits.context
-        if len(prompt) > context * self.tokenizer.vocabulary.longest:  # not worth tokenising
-            raise ContextError(
-                f"the prompt has {len(prompt)} characters and the context holds {context} tokens; "
-                "shorten the prompt or raise --ctx-size",
-                "prompt",
-            )
+        if (
+            least := len(prompt) // self.tokenizer.vocabulary.longest
+        ) > context:  # so skip the work
+            raise ContextError(f"{len(prompt)} characters", least, context)
         return self.tokenizer.encode_prompt(prompt)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> Sequence[int]:
-        return self.prompt(self.template.render(messages))
+        return self.prompt("".join(self.chat.render(messages)))
 
     def logits(self, ids: Sequence[int], first: int = 0) -> NDArray[np.float32]:
         """For each position from `first` on, the prediction of the token after it."""
@@ -79,11 +103,11 @@ class Model:
         self.engine.check(Request(ids, options))
         result = np.empty((len(ids) - first, self.tokenizer.size), np.float32)
 
-        def keep(position: int, row: Rows) -> None:
+        def keep(position: int, row: Mapping[str, Rows]) -> None:
             if position >= first:
-                result[position - first] = row
+                result[position - first] = row["logits"]
 
-        self.engine.complete(Request(ids, options, keep))
+        self.engine.complete(Request(ids, options, on_row=keep))
         return result
 
     def close(self) -> None:

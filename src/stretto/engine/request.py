@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from stretto.base.errors import StrettoError
 from stretto.base.settings import Options
+from stretto.engine.steering import Guidance
 from stretto.graph.ops import Rows
 
 
@@ -13,8 +14,17 @@ from stretto.graph.ops import Rows
 class Request:
     prompt: Sequence[int]
     options: Options
-    # Given each prompt position with its logits; once more, if the request was preempted.
-    on_logits: Callable[[int, Rows], None] | None = None
+    guidance: Guidance = field(default_factory=Guidance)
+    # Given each prompt position with its row of each output; once more after a preemption.
+    on_row: Callable[[int, Mapping[str, Rows]], None] | None = None
+    scores_prompt: bool = False  # whether the prompt's own tokens get log-probabilities
+    # For code completion: stop at a line indented less, or at a line's end after these seconds.
+    least_indent: int = 0
+    line_deadline: float = 0
+
+    @property
+    def wants_all_rows(self) -> bool:
+        return self.scores_prompt or self.on_row is not None
 
 
 class _Figures(Mapping[str, Any]):
@@ -68,6 +78,8 @@ class Completion:
     timings: Timings
     logprobs: list[Logprob] = field(default_factory=list)
     stop: str | None = None  # the stop string that ended it
+    reasoning_tokens: int = 0
+    reasoning_was_cut: bool = False  # by the thinking budget
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,7 @@ class Piece:
     tokens: list[int]
     logprobs: list[Logprob] = field(default_factory=list)
     completion: Completion | None = None
+    prompt_logprobs: Sequence[Logprob] = ()  # in the first piece; from the second token on
 
     @staticmethod
     def joined(pieces: Sequence["Piece"]) -> "Piece":
@@ -86,6 +99,7 @@ class Piece:
             [token for piece in pieces for token in piece.tokens],
             [logprob for piece in pieces for logprob in piece.logprobs],
             pieces[-1].completion,
+            pieces[0].prompt_logprobs,
         )
 
 

@@ -28,6 +28,7 @@ class Scheduler(Generic[W]):
         self._limits, self._pools, self._parallel = limits, pools, parallel
         self.waiting: deque[W] = deque()
         self.running: list[W] = []  # oldest first
+        self.preemptions = 0
 
     def schedule(self) -> list[tuple[W, int]]:
         """Each work that takes part in the next step, and its rows, whose pages are reserved."""
@@ -39,6 +40,7 @@ class Scheduler(Generic[W]):
                 return plan
             # The youngest makes way. Its rows give the same bits when they are run again.
             victim = self.running.pop()
+            self.preemptions += 1
             victim.sequence.release()
             self.waiting.appendleft(victim)
 

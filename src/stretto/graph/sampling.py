@@ -28,6 +28,7 @@ class Draw:
     temperature: float = 0.0  # 0 takes the best token, and the lowest id among equals
     key: int = 0  # 64 bits that seed the noise
     alternatives: int | None = None  # None skips log-probabilities
+    allowed: bytes | None = None  # one bit for each token, lowest first; it applies before top_k
 
     def __post_init__(self) -> None:
         if self.top_k < 0 or not 0 <= (self.alternatives or 0) <= MAX_LOGPROBS:
@@ -78,6 +79,9 @@ def sample(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
         scores[token] = (
             logits[token] / penalty if logits[token] > 0 else logits[token] * penalty
         ) + shift
+    if draw.allowed is not None:
+        bits = np.frombuffer(draw.allowed, np.uint8)
+        scores[np.unpackbits(bits, count=len(scores), bitorder="little") == 0] = -np.inf
     if not (np.isfinite(logits).all() and np.isfinite(scores.max())):
         row[Slot.TOKEN] = -1
         return row

@@ -6,6 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from stretto.base import machine
 from stretto.base.errors import InputError
 
 
@@ -75,6 +76,8 @@ TARGETS = {
 
 @cache
 def _host_features() -> frozenset[str]:
+    if machine.has_arm_dot_product():  # which LLVM does not report
+        return frozenset(TARGETS["neon"].features)
     try:
         return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
     except RuntimeError:  # LLVM cannot read them on every system.

@@ -1,14 +1,20 @@
 """A pool of page numbers. Each page is free, held by sequences, or idle and findable by its key."""
 
 import heapq
+from collections import OrderedDict
 
 
 class PagePool:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(
+        self, size: int, most_idle: int | None = None, most_prefixes: int | None = None
+    ) -> None:
+        self.size, self._most_idle, self._most_prefixes = size, most_idle, most_prefixes
         self._free = list(range(size))  # a heap: reusing low pages keeps the rest untouched
         self._holders: dict[int, int] = {}
-        self._idle: dict[int, None] = {}  # least recently used first
+        self._idle: OrderedDict[int, int] = (
+            OrderedDict()
+        )  # next to go first; with its prefix's number
+        self._prefix = 0
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -26,13 +32,15 @@ class PagePool:
 
     def take(self) -> int:
         """A page to write to, which evicts the oldest idle one if none is free."""
-        if self._free:
-            page = heapq.heappop(self._free)
-        else:
-            page = next(iter(self._idle))
-            del self._page_of[self._key_of.pop(page)]
-        self.hold(page)
+        if not self._free:
+            self._evict()
+        self.hold(page := heapq.heappop(self._free))
         return page
+
+    def _evict(self) -> None:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._key_of.pop(page)]
+        heapq.heappush(self._free, page)
 
     def publish(self, page: int, key: bytes) -> None:
         """Make a full page findable. Nobody writes to it from now on."""
@@ -47,11 +55,24 @@ class PagePool:
         self._idle.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, *, likely_wanted: bool = True) -> None:
         self._holders[page] -= 1
-        if not self._holders[page]:
-            del self._holders[page]
-            if page in self._key_of:
-                self._idle[page] = None
-            else:
-                heapq.heappush(self._free, page)
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page in self._key_of:
+            self._idle[page] = self._prefix
+            self._idle.move_to_end(page, last=likely_wanted)
+        else:
+            heapq.heappush(self._free, page)
+
+    def end_prefix(self) -> None:
+        """The pages released since the last call are one prefix. Evict what exceeds the limits."""
+        self._prefix += 1
+        while self._most_idle is not None and len(self._idle) > self._most_idle:
+            self._evict()
+        if self._most_prefixes is not None:
+            kept = set(sorted(set(self._idle.values()), reverse=True)[: self._most_prefixes])
+            for page in [page for page, prefix in self._idle.items() if prefix not in kept]:
+                self._idle.move_to_end(page, last=False)
+                self._evict()

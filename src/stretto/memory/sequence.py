@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from stretto.graph.step import PAGE, Window, first_visible, pages_for
 from stretto.memory.pool import PagePool
@@ -17,14 +17,16 @@ class Sequence:
         self.tokens = tokens
         self.stored = 0  # leading tokens whose keys and values are in the pages
         self.tables: dict[Window, list[int]] = {window: [] for window in pools}
-        self._pools, self._shares = pools, shares
+        self._pools, self.shares = pools, shares
+        # Positions from which a later request is likely to go on: their windows are kept longest.
+        self._checkpoints = {(len(tokens) - 1) // PAGE * PAGE, len(tokens) // PAGE * PAGE - PAGE}
         self._keys: list[bytes] = []
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.stored
 
-    def _key(self, page: int) -> bytes:
+    def key(self, page: int) -> bytes:
         for number in range(len(self._keys), page + 1):
             content = array("I", self.tokens[number * PAGE : (number + 1) * PAGE]).tobytes()
             before = self._keys[-1] if self._keys else b""
@@ -33,30 +35,39 @@ class Sequence:
 
     def _shareable(self) -> range:
         """The pages to come that another sequence could supply. The last token must be run."""
-        return range(self.stored // PAGE, (len(self.tokens) - 1) // PAGE if self._shares else 0)
+        return range(self.stored // PAGE, (len(self.tokens) - 1) // PAGE if self.shares else 0)
 
     def keys_within(self, rows: int) -> list[bytes]:
         """The keys of the shareable pages that the next `rows` rows touch."""
         pages = self._shareable()
-        return [self._key(page) for page in pages[: pages_for(self.stored + rows) - pages.start]]
+        return [self.key(page) for page in pages[: pages_for(self.stored + rows) - pages.start]]
 
-    def reuse(self) -> int:
-        """Skip ahead over pages that are already computed, and return the tokens skipped."""
+    def key_of_all(self) -> bytes:
+        return hashlib.blake2b(array("I", self.tokens).tobytes(), digest_size=16).digest()
+
+    def reusable_pages(self, exists: Callable[[Window, bytes], bool]) -> int:
+        """The furthest page from which it could go on with the pages that exist; 0 for none."""
         end, missing = 0, dict.fromkeys(self._pools, -1)
         for page in self._shareable():
-            for window, pool in self._pools.items():
-                if pool.find(self._key(page)) is None:
-                    missing[window] = page
+            missing |= {
+                window: page for window in self._pools if not exists(window, self.key(page))
+            }
             if missing.get(None) == page:
+                self._checkpoints.add(page * PAGE)  # Two requests have parted ways here.
                 break
             if all(last < _first_page((page + 1) * PAGE, w) for w, last in missing.items()):
                 end = page + 1
+        return end
+
+    def reuse(self) -> int:
+        """Skip ahead over pages that are already computed, and return the tokens skipped."""
+        end = self.reusable_pages(lambda window, key: self._pools[window].find(key) is not None)
         if not end:
             return 0
         for window, pool in self._pools.items():
             table, first = self.tables[window], _first_page(end * PAGE, window)
             kept = max(first, self.stored // PAGE)
-            found = [pool.find(self._key(page)) for page in range(kept, end)]
+            found = [pool.find(self.key(page)) for page in range(kept, end)]
             pages = [page for page in found if page is not None]
             for page in pages:
                 pool.hold(page)
@@ -81,8 +92,8 @@ class Sequence:
         """Those rows have been run: publish the pages they filled, and drop what left a window."""
         before, self.stored = self.stored, self.stored + rows
         for window, pool in self._pools.items():
-            for page in range(before // PAGE, self.stored // PAGE if self._shares else 0):
-                pool.publish(self.tables[window][page], self._key(page))
+            for page in range(before // PAGE, self.stored // PAGE if self.shares else 0):
+                pool.publish(self.tables[window][page], self.key(page))
             self._give_back(
                 window, range(_first_page(before, window), _first_page(self.stored, window))
             )
@@ -90,15 +101,19 @@ class Sequence:
     def release(self) -> None:
         """Give back every page, last first, so that a prefix outlives what follows it."""
         for window, table in self.tables.items():
-            self._give_back(window, range(len(table))[::-1])
+            self._give_back(window, range(len(table))[::-1], is_last=True)
+            self._pools[window].end_prefix()
             table.clear()
         self.stored = 0
 
-    def _give_back(self, window: Window, places: range) -> None:
+    def _give_back(self, window: Window, places: range, *, is_last: bool = False) -> None:
         table = self.tables[window]
         for place in places:
             if table[place] != GONE:
-                self._pools[window].release(table[place])
+                seen_from = (
+                    c for c in self._checkpoints if _first_page(c, window) <= place < c // PAGE
+                )
+                self._pools[window].release(table[place], likely_wanted=is_last or any(seen_from))
                 table[place] = GONE
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
-from stretto.graph.ops import Op, Sample
+from stretto.graph.ops import Linear, Op, Sample
 from stretto.graph.program import Graph
 from stretto.models import gemma3, granite, llama, mistral3
 from stretto.models.layers import Config
@@ -41,6 +41,12 @@ def trained_context(file: ModelFile) -> int:
     return _settings(file).integer("context_length")
 
 
+def short_rope_context(file: ModelFile) -> int:
+    """The context beyond which LongRoPE changes its factors; 0 for any other model."""
+    has_two = "rope_factors_short.weight" in file.tensors
+    return _settings(file).integer("rope.scaling.original_context_length", 0) if has_two else 0
+
+
 def config(file: ModelFile, context: int) -> Config:
     return Config.read(_settings(file), context)
 
@@ -53,10 +59,11 @@ def describe(file: ModelFile) -> str:
 
 
 def build_graph(file: ModelFile, context: int) -> Graph:
-    """The whole model, with the outputs `logits` and `sample`."""
+    """The whole model. Its outputs are `hidden`, which the last layer reads, `logits`, `sample`."""
     meta, weights = _settings(file), Weights(file)
     if meta.integer("expert_count", 0, least=0):
         raise meta.error("expert_count", "is set: Stretto does not run mixtures of experts")
     logits = FAMILIES[architecture(file)](config(file, context), weights)
     weights.check_all_used()
-    return Graph({"logits": logits, "sample": Sample(logits)})
+    head = next(op for op in reversed(Graph({"logits": logits}).ops) if isinstance(op, Linear))
+    return Graph({"hidden": head.x, "logits": logits, "sample": Sample(logits)})

@@ -1,6 +1,6 @@
 """The sizes and layers that families share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stretto.formats.metadata import Metadata
 from stretto.graph.ops import Attention, Embed, KeyValues, Linear, Map, Norm, Op, Rope, Rotations
@@ -9,6 +9,7 @@ from stretto.graph.step import Window
 from stretto.models.rope import scaled_rotations
 from stretto.models.weights import Weights
 
+_SIZES = ("head_count", "head_count_kv", "feed_forward_length")
 MAX_VOCABULARY = 1 << 24  # an f32 holds every id
 
 
@@ -28,6 +29,13 @@ class Config:
 
     @staticmethod
     def read(meta: Metadata, context: int) -> "Config":
+        # Some files list for each layer what is the same in all.
+        alike = {
+            k: v[0]
+            for k, v in meta.values.items()
+            if k.endswith(_SIZES) and isinstance(v, list) and len(set(v)) == 1
+        }
+        meta = replace(meta, values={**meta.values, **alike})
         width, attention = meta.integer("embedding_length"), meta.under("attention")
         heads = attention.integer("head_count", most=1024)
         kv_heads = attention.integer("head_count_kv", heads)

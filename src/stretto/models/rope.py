@@ -37,7 +37,10 @@ def scaled_rotations(meta: Metadata, w: Weights, dimensions: int, context: int) 
         case "yarn":
             stretched = _yarn_ramp(scaling, base, dimensions, original)
             frequencies = frequencies * (1 - stretched + stretched / factor)
-            magnitude *= scaling.number("yarn_attn_factor", _yarn_magnitude(scaling, factor))
+            usual = _yarn_magnitude(scaling, factor)
+            stated = scaling.number("yarn_attn_factor", usual)
+            # Some files put the inverse there, as a factor that neither of their own engines reads.
+            magnitude *= usual if math.isclose(stated * usual, 1, rel_tol=1e-3) else stated
         case "none" | "longrope":
             pass
         case other:

@@ -1,38 +1,58 @@
-"""The bridge from the engine's thread to the event loop."""
+"""The one event stream: from the engine's thread to the event loop, parsed on the way."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from fastapi import Request as HttpRequest
 
 from stretto.base.errors import StrettoError
 from stretto.engine.generation import Generation
-from stretto.engine.loop import Engine
-from stretto.engine.request import Completion, Event, Piece, Request
+from stretto.engine.request import Completion, Event, Piece
+from stretto.server.conversation import Prepared
+from stretto.server.wire import service_of
+from stretto.text.reply import Delta, Reply
 
 # Each wake-up of the event loop takes a core from the workers, so fast tokens travel together.
 COALESCE_SECONDS = 0.04
 KEEP_ALIVE_SECONDS = 5.0
 
 
+@dataclass(frozen=True)
+class Update:
+    index: int  # of the answer
+    piece: Piece
+    deltas: list[Delta]
+    reply: Reply  # so far
+
+    @property
+    def done(self) -> Completion:
+        assert self.piece.completion is not None
+        return self.piece.completion
+
+    @property
+    def ends_in_calls(self) -> bool:
+        return bool(self.reply.calls) and self.done.finish_reason == "stop"
+
+
 class Answers:
     """The answers to one HTTP request. They start at once and end when its client leaves."""
 
-    def __init__(
-        self, engine: Engine, requests: Sequence[Request], http: HttpRequest, *, streams: bool
-    ) -> None:
+    def __init__(self, http: HttpRequest, prepared: Sequence[Prepared], *, streams: bool) -> None:
         self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
         self._events: deque[tuple[int, Event]] = deque()
         self._next_wake = 0.0 if streams else float("inf")
+        self._replies = [each.new_reply() for each in prepared]
         self._generations: list[Generation] = []
         self._watcher = asyncio.create_task(self._watch(http))
+        engine = service_of(http).model.engine
         try:
-            for index, request in enumerate(requests):
-                self._generations.append(engine.submit(request, partial(self._deliver, index)))
+            for index, each in enumerate(prepared):
+                self._generations.append(engine.submit(each.request, partial(self._deliver, index)))
         except StrettoError:
             self._close()
             raise
@@ -56,8 +76,8 @@ class Answers:
         for generation in self._generations:
             generation.cancel()
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Piece] | None]:
-        """Each answer's pieces with its index, and None after each long silence."""
+    async def updates(self) -> AsyncIterator[Update | None]:
+        """None stands for a long silence, which a stream should fill."""
         unfinished = len(self._generations)
         try:
             while unfinished:
@@ -68,8 +88,9 @@ class Answers:
                     yield None
                 self._ready.clear()
                 for index, piece in self._drain().items():
-                    unfinished -= piece.completion is not None
-                    yield index, piece
+                    reply, is_last = self._replies[index], piece.completion is not None
+                    unfinished -= is_last
+                    yield Update(index, piece, reply.feed(piece.text, last=is_last), reply)
         finally:
             self._close()
 
@@ -82,6 +103,18 @@ class Answers:
             gathered.setdefault(index, []).append(event)
         return {index: Piece.joined(pieces) for index, pieces in gathered.items()}
 
-    async def completions(self) -> list[Completion]:
-        done = {each[0]: each[1].completion async for each in self.pieces() if each}
-        return [completion for _, completion in sorted(done.items()) if completion]
+    async def whole(self) -> list[Update]:
+        """Each answer as one update."""
+        gathered: list[list[Update]] = [[] for _ in self._replies]
+        async for update in self.updates():
+            if update:
+                gathered[update.index].append(update)
+        return [
+            Update(
+                index,
+                Piece.joined([u.piece for u in each]),
+                [d for u in each for d in u.deltas],
+                each[0].reply,
+            )
+            for index, each in enumerate(gathered)
+        ]

@@ -1,6 +1,9 @@
 """From a request's bytes to a typed body, within limits."""
 
 import json
+import logging
+import re
+from functools import cache, lru_cache
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import Request
@@ -9,35 +12,56 @@ from starlette.requests import ClientDisconnect
 
 from stretto.base.errors import InputError
 
+log = logging.getLogger(__name__)
+
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]|\x00")
 
 
 class TooLargeError(InputError):
     pass
 
 
+@lru_cache(maxsize=1024)
+def announce(what: str) -> None:
+    log.warning("requests give %s, which has no effect here", ascii(what[:80])[1:-1])
+
+
 class Body(BaseModel):
-    """Every field is implemented, listed as having no effect, or refused. Null means absent."""
+    """A field is implemented, refused, or announced as having no effect. Null means absent.
 
-    model_config = ConfigDict(strict=True, extra="forbid")
+    Clients add fields all the time, so one that is unknown is announced in the log.
+    """
 
-    without_effect: ClassVar[frozenset[str]] = frozenset()
+    model_config = ConfigDict(strict=True)
+
+    without_effect: ClassVar[frozenset[str]] = frozenset()  # as the docs say
     # Fields that are not implemented, with the values for which that makes no difference.
     only_neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_changes_nothing(cls, data: Any) -> Any:
+    def _sort_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {
-            name: value
-            for name, value in data.items()
-            if value is not None
-            and name not in cls.without_effect
-            and value not in cls.only_neutral.get(name, ())
-        }
+        data = {name: value for name, value in data.items() if value is not None}
+        for name in data.keys() - _spellings(cls) - cls.without_effect:
+            if name not in cls.only_neutral:
+                announce(f"the field {name}")
+            elif data[name] not in cls.only_neutral[name]:
+                raise _UnsupportedError(name)
+        return data
+
+
+class _UnsupportedError(Exception):
+    """Not a ValueError, which pydantic would wrap."""
+
+
+@cache
+def _spellings(kind: type[Body]) -> set[Any]:
+    aliases = ((name, field.validation_alias) for name, field in kind.model_fields.items())
+    return {each for name, alias in aliases for each in getattr(alias, "choices", [alias or name])}
 
 
 B = TypeVar("B", bound=Body)
@@ -47,15 +71,14 @@ async def read_body(request: Request, kind: type[B]) -> B:
     data = await _read_json(request)
     try:
         return kind.model_validate(data)
+    except _UnsupportedError as error:
+        raise InputError(
+            f"{error} is not supported, except at its neutral value", str(error)
+        ) from None
     except ValidationError as error:
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
         field = _field_name(data, problem["loc"], is_missing=problem["type"] == "missing")
-        reason = (
-            "this field is not supported"
-            if problem["type"] == "extra_forbidden"
-            else problem["msg"]
-        )
-        raise InputError(f"{field}: {reason}", field) from None
+        raise InputError(f"{field}: {problem['msg']}", field) from None
 
 
 def _field_name(data: Any, location: tuple[int | str, ...], *, is_missing: bool) -> str:
@@ -79,7 +102,9 @@ async def _read_json(request: Request) -> dict[str, Any]:
             raw += chunk
             if len(raw) > MAX_BODY_BYTES:
                 raise too_large
-        data = json.loads(raw)
+        data = json.loads(raw, parse_constant=_refuse_constant)
+        if _SURROGATE.search(raw):
+            json.dumps(data, ensure_ascii=False).encode()  # Half of a pair is no character.
     except RecursionError:
         data = None
     except (ValueError, ClientDisconnect) as error:
@@ -87,6 +112,10 @@ async def _read_json(request: Request) -> dict[str, Any]:
     if not isinstance(data, dict) or _is_too_deep(data):
         raise InputError(f"the body must be a JSON object, nested at most {MAX_NESTING} deep")
     return data
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
 
 
 def _is_too_deep(data: Any) -> bool:

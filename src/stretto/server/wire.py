@@ -1,18 +1,22 @@
 """What every dialect shares: the served model, JSON, event streams and error statuses."""
 
 import json
+import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from stretto.base.errors import BusyError, InputError
+from stretto.base.errors import BusyError, InputError, StrettoError
 from stretto.engine.model import Model
+from stretto.engine.thinking import Budgets
 from stretto.server.body import TooLargeError
+from stretto.text.reply import Markers
 
+Json = dict[str, Any]
 KEEP_ALIVE = ": keep-alive\n\n"
 
 
@@ -20,12 +24,20 @@ KEEP_ALIVE = ": keep-alive\n\n"
 class Service:
     model: Model
     name: str
+    budgets: Budgets
+    markers: Markers
+    terminator: str  # which closes reasoning by force
+    pooling: str
     started: int = field(default_factory=lambda: int(time.time()))
 
 
 def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def to_json(value: Any) -> str:
@@ -42,9 +54,26 @@ def event(value: Any) -> str:
     return f"data: {to_json(value)}\n\n"
 
 
-def event_stream(events: AsyncIterator[str]) -> Response:
+def named_event(type: str, **fields: Any) -> str:
+    return f"event: {type}\n{event({'type': type, **fields})}"
+
+
+def streamed(
+    events: AsyncIterator[str],
+    on_error: Callable[[StrettoError], str],
+    media_type: str = "text/event-stream",
+) -> Response:
+    """Once a stream has begun, an error can only be its last event."""
+
+    async def guarded() -> AsyncIterator[str]:
+        try:
+            async for each in events:
+                yield each
+        except StrettoError as error:
+            yield on_error(error)
+
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    return StreamingResponse(guarded(), headers=headers, media_type=media_type)
 
 
 def status_of(error: Exception) -> int:

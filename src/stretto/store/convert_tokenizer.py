@@ -12,8 +12,8 @@ from stretto.text.pretokenizers import DIGIT, DIGITS, GPT2, PRE_TOKENIZERS
 from stretto.text.vocabulary import BYTE_TOKEN, SPACE
 
 
-def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int) -> dict[str, Any]:
-    """`rows` is the height of the embedding table, to which the vocabulary is padded."""
+def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int = 0) -> dict[str, Any]:
+    """`rows` is the height of the embedding table, to which the vocabulary is padded or cut."""
     pipeline = checkpoint.json("tokenizer.json", required=True)
     model, added = pipeline.mapping("model"), pipeline.mappings("added_tokens")
     if model.text("type", "BPE") != "BPE" or any(map(model.get, _AFFIXES)):
@@ -21,6 +21,7 @@ def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int) -> d
     vocabulary = model.mapping("vocab")
     ids = {token: vocabulary.integer(token, least=0) for token in vocabulary.values}
     ids |= {token.text("content"): token.integer("id", least=0) for token in added}
+    rows = rows or min(max(ids.values(), default=0) + 1, 2 * len(ids))
     ids = {token: n for token, n in ids.items() if n < rows or token in vocabulary.values}
     if max(ids.values(), default=rows) >= rows:
         raise model.error("vocab", f"is empty, or has more tokens than the model's {rows} rows")
@@ -38,6 +39,11 @@ def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int) -> d
         kinds[entry.get("id")] = (
             TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED
         )
+
+    for entry in added:
+        if not (is_byte_level or entry.get("special")) and not entry.get("content").strip(SPACE):
+            # Gemma's runs of spaces. Found in raw text, they would never match; they merge instead.
+            kinds[entry.get("id")] = TokenType.NORMAL
 
     listed: list[Any] = model.get("merges") or []
     merges = [" ".join(map(str, pair)) if isinstance(pair, list) else str(pair) for pair in listed]

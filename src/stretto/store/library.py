@@ -72,7 +72,11 @@ def entries(source: str | None = None) -> list[Entry]:
 
 
 def find(source: str, quant: str | None) -> Entry | None:
-    matches = (e for e in entries(source) if (e.quant == quant if quant else e.is_default))
+    matches = (
+        e
+        for e in entries(source)
+        if (quant in (e.quant, e.quant.removeprefix("UD-")) if quant else e.is_default)
+    )
     return next(matches, None)
 
 
@@ -95,7 +99,8 @@ def locked(source: str) -> Iterator[None]:
 
 def remove(source: str, quant: str | None) -> int:
     """Delete one quantisation, or all and any unfinished download. Returns the bytes freed."""
-    folder = folder_of(source, quant or "")
+    entry = find(source, quant) if quant else None
+    folder = folder_of(source, entry.quant if entry else quant or "")
     if not folder.is_dir():
         name = f"{source}:{quant}" if quant else source
         raise ModelError(f"{name} is not in the cache; `stretto list` shows what is")

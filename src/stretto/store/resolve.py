@@ -10,10 +10,12 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from stretto.base.errors import ModelError
-from stretto.formats.model_file import SHARD, open_model, shard_paths
+from stretto.formats.metadata import Metadata
+from stretto.formats.model_file import SHARD, open_model, read_metadata, shard_paths
 from stretto.store import checkpoint, library
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import DEFAULT_TYPE, check_type, convert, inspect_checkpoint
+from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.library import Entry
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_QUANT = "Q4_K_M"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_QUANT = re.compile(r"(?<![A-Z0-9])((UD-)?[IT]?Q\d(_[A-Z0-9]+)+|B?F16|F32|MXFP4(_MOE)?)$")
+_QUANT = re.compile(r"(?<![A-Z0-9])((UD-)?[IT]?Q\d(_[A-Z0-9]+)*|B?F16|F32|MXFP4(_MOE)?)$")
 
 
 def parse(model: str | os.PathLike[str]) -> tuple[str, str | None]:
@@ -69,6 +71,22 @@ def resolve(model: str | os.PathLike[str], *, offline: bool = False) -> Path:
     if quant:
         raise ModelError(f"{source} is a file, so :{quant} cannot apply to it")
     return Path(source)
+
+
+def tokenizer_keys(model: str | os.PathLike[str]) -> Metadata:
+    """A checkpoint's come from its small files, so that no weights are fetched or converted."""
+    source, quant = parse(model)
+    found = None
+    if _is_repository(source) and not library.find(source, quant):
+        repository = _look_up(source, offline=False)
+        if "tokenizer.json" in repository.files:
+            with library.locked(source):
+                found = _download_small_files(repository)
+    elif Path(source, "tokenizer.json").exists():
+        found = Checkpoint.in_folder(Path(source))
+    if found is None:
+        return read_metadata(resolve(model))
+    return Metadata(source, tokenizer_metadata(found, found.json("config.json")))
 
 
 @contextmanager
@@ -151,10 +169,16 @@ def _download_checkpoint(repository: "Repository") -> Checkpoint:
     folder, weights = _downloads(repository), checkpoint.weight_files(repository.files)
     if not weights:
         raise ModelError(f"{repository.name} has no safetensors to convert")
-    small = [name for name in checkpoint.SMALL_FILES if name in repository.files]
-    files = {name: repository.fetch(name, folder) for name in small}
-    inspect_checkpoint(Checkpoint(repository.name, files))  # before gigabytes are spent on it
-    return Checkpoint(repository.name, files | {n: repository.fetch(n, folder) for n in weights})
+    small = _download_small_files(repository)
+    inspect_checkpoint(small)  # before gigabytes are spent on it
+    return Checkpoint(
+        small.name, {**small.files, **{n: repository.fetch(n, folder) for n in weights}}
+    )
+
+
+def _download_small_files(repository: "Repository") -> Checkpoint:
+    names, folder = set(checkpoint.SMALL_FILES) & set(repository.files), _downloads(repository)
+    return Checkpoint(repository.name, {name: repository.fetch(name, folder) for name in names})
 
 
 def _download_gguf(repository: "Repository", wanted: str | None) -> Entry:
@@ -181,7 +205,7 @@ def _ggufs(files: list[str]) -> dict[str, str]:
     """For each quantisation, its file or first shard. The shortest name wins."""
     found: dict[str, str] = {}
     for file in sorted(files, key=lambda file: (len(file), file)):
-        name = PurePosixPath(file).name.upper()
+        name = PurePosixPath(file).name.upper().replace("FP16", "F16")
         if name.endswith(".GGUF") and "MMPROJ" not in name and "IMATRIX.GGUF" not in name[:12]:
             stem = shard[1] if (shard := SHARD.fullmatch(name)) else name.removesuffix(".GGUF")
             label = _QUANT.search(stem) or _QUANT.search(re.sub(r"[-.][A-Z]+$", "", stem))

@@ -1,5 +1,6 @@
 """From text to token ids: literal tokens are cut out, the rest into words, and each is merged."""
 
+import logging
 import re
 import unicodedata
 from collections import defaultdict
@@ -11,6 +12,8 @@ import regex
 from stretto.text.merging import merge, ranking
 from stretto.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from stretto.text.vocabulary import LETTER_OF_BYTE, SPACE, Vocabulary
+
+log = logging.getLogger(__name__)
 
 _REMEMBERED_WORDS, _LONGEST_REMEMBERED = 1 << 15, 64
 
@@ -24,11 +27,11 @@ def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
-class _Literals:
+class Literals:
     """Finds the tokens that stand in text as they are spelled: leftmost, then longest."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._ids = {vocabulary.tokens[token]: token for token in vocabulary.literal_tokens}
+    def __init__(self, vocabulary: Vocabulary, tokens: list[int]) -> None:
+        self._ids = {vocabulary.tokens[token]: token for token in tokens}
         lengths = defaultdict(set)
         for text in self._ids:
             lengths[text[0]].add(len(text))
@@ -59,7 +62,11 @@ class _Literals:
 
 class Encoder:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._literals = vocabulary, _Literals(vocabulary)
+        self._vocabulary = vocabulary
+        if vocabulary.is_byte_level and "pre" not in vocabulary.meta:
+            log.warning(
+                "this old file names no pre-tokenizer, so answers may be worse; get a newer one"
+            )
         pre, extra = pre_tokenizer(vocabulary), vocabulary.extra
         self._rank, self._whole_words = (
             ranking(vocabulary),
@@ -73,13 +80,16 @@ class Encoder:
             self._splits = [regex.compile(f"(?<![{re.escape(''.join(joined))}\0])(?={SPACE})")]
         self._remembered = lru_cache(_REMEMBERED_WORDS)(self._word)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, literals: Literals, *, continues: bool = False) -> list[int]:
+        """If it `continues` other text, it is spelled exactly: nothing is added or normalised."""
         ids: list[int] = []
-        for part in self._literals.split(text):
+        for part in literals.split(text):
             if isinstance(part, int):
                 ids.append(part)
             elif part:
-                words = [self._normalise(part, is_first=not ids)]
+                words = [
+                    self._spaced(part) if continues else self._normalise(part, is_first=not ids)
+                ]
                 for pattern in self._splits:
                     words = [piece for word in words for piece in pattern.split(word) if piece]
                 for word in words:
@@ -88,11 +98,14 @@ class Encoder:
                     )
         return ids
 
+    def _spaced(self, text: str) -> str:
+        return text if self._vocabulary.is_byte_level else text.replace(" ", SPACE)
+
     def _normalise(self, text: str, *, is_first: bool) -> str:
         text = unicodedata.normalize("NFC", text) if self._nfc else text
         if self._vocabulary.is_byte_level:
             return text
-        text = text.replace(" ", SPACE)
+        text = self._spaced(text)
         spared = text.startswith(SPACE) or (self._metaspace == "first" and not is_first)
         return SPACE * (self._vocabulary.adds_space and not (self._metaspace and spared)) + text
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ import jinja2
 import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.visitor
 
 from stretto.base.errors import InputError, ModelError, StrettoError
 from stretto.text.vocabulary import Vocabulary
@@ -30,21 +32,48 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(("*", "**"))
+    intercepted_binops = frozenset(("+", "*", "**"))
 
     def call(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if time.monotonic() > _deadline.get():
-            raise ModelError(f"the model's chat template ran for more than {MAX_SECONDS:.0f} s")
-        return super().call(*arguments, **keywords)
+        _check_time()
+        return _bounded(super().call(*arguments, **keywords))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(x) if isinstance(x, Sequence) else abs(x) for x in (left, right)]
-        repeats = isinstance(left, Sequence) or isinstance(right, Sequence)
-        if (repeats and sizes[0] * sizes[1] > MAX_CHARACTERS) or (
-            operator == "**" and sizes[1] > 64
-        ):
-            raise _too_large()
-        return super().call_binop(context, operator, left, right)
+        if operator != "+":
+            sizes = [len(x) if isinstance(x, Sequence) else abs(x) for x in (left, right)]
+            if sizes[0] * sizes[1] > MAX_CHARACTERS or (operator == "**" and sizes[1] > 64):
+                raise _too_large()
+        return _bounded(super().call_binop(context, operator, left, right))
+
+
+class _Limiter(jinja2.visitor.NodeTransformer):
+    """Sends each loop and each `~`, which the sandbox does not see, through a check."""
+
+    def generic_visit(
+        self, node: jinja2.nodes.Node, *arguments: Any, **keywords: Any
+    ) -> jinja2.nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, jinja2.nodes.For):
+            node.iter = jinja2.nodes.Filter(node.iter, "timed", [], [], None, None)
+        if isinstance(node, jinja2.nodes.Concat):
+            return jinja2.nodes.Filter(node, "bounded", [], [], None, None)
+        return node
+
+
+def _check_time() -> None:
+    if time.monotonic() > _deadline.get(math.inf):
+        raise ModelError(f"the model's chat template ran for more than {MAX_SECONDS:.0f} s")
+
+
+def _timed(items: Any) -> Any:
+    _check_time()
+    return items
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | list | tuple) and len(value) > MAX_CHARACTERS:
+        raise _too_large()
+    return value
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -85,17 +114,24 @@ class ChatTemplate:
             log.warning("this model has no chat template: using ChatML")
         extensions = [jinja2.ext.loopcontrols, _GenerationTag]
         sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        sandbox.filters["tojson"] = _to_json
+        sandbox.filters |= {"tojson": _to_json, "timed": _timed, "bounded": _bounded}
         sandbox.globals["raise_exception"] = _refuse
         sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         try:
-            return sandbox.from_string(self.source or _CHATML)
+            tree = _Limiter().visit(sandbox.parse(self.source or _CHATML))
+            return sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise ModelError(f"the model's chat template does not parse: {error!s:.200}") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """The prompt to which the assistant's next turn is the continuation."""
-        variables = {"messages": plain_messages(messages), "add_generation_prompt": True}
+        variables = {"add_generation_prompt": True, **(variables or {})}
+        variables |= {"messages": plain_messages(messages)} | ({"tools": tools} if tools else {})
         pieces, length = [], 0
         _deadline.set(time.monotonic() + MAX_SECONDS)
         try:
@@ -124,7 +160,7 @@ def _plain(message: Any, field: str) -> dict[str, Any]:
     role = "system" if message["role"] == "developer" else message["role"]
     content = message.get("content")
     parts: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    if content is None and role == "assistant":
+    if content is None and role in ("assistant", "tool"):
         parts = []
     for part in parts:
         if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from stretto.base.errors import InputError
 from stretto.formats.metadata import Metadata
-from stretto.text.encoder import Encoder, pre_tokenizer
+from stretto.text.encoder import Encoder, Literals, pre_tokenizer
 from stretto.text.vocabulary import Vocabulary
 
 
@@ -30,27 +30,44 @@ class Tokenizer:
         self.bytes_of = cache(vocabulary.bytes_of)
         adds_bos = vocabulary.meta.flag("add_bos_token", pre_tokenizer(vocabulary).adds_bos)
         self._bos = vocabulary.bos if adds_bos else None
-        self._eos = vocabulary.eos if vocabulary.meta.flag("add_eos_token", False) else None
-        self._encoder = Encoder(vocabulary)
+        adds_eos = vocabulary.meta.flag("add_eos_token", False)
+        self.ending = [vocabulary.eos] if adds_eos and vocabulary.eos is not None else []
+        self._encoder, literal = Encoder(vocabulary), vocabulary.literal_tokens
+        self._literals = Literals(vocabulary, literal)
+        self._controls = Literals(vocabulary, [t for t in literal if vocabulary.is_control(t)])
+        self._visible = Literals(vocabulary, [t for t in literal if not vocabulary.is_control(t)])
 
-    def encode(self, text: str, add_special: bool = False) -> list[int]:
+    def encode(
+        self, text: str, add_special: bool = False, *, parse_special: bool = True
+    ) -> list[int]:
         """Special tokens in `text` are recognised. `add_special` adds what the model expects."""
-        ids = self.encode_prompt(text) if add_special else self._encode(text)
-        return [*ids, self._eos] if add_special and self._eos is not None else ids
+        ids = self._encode(text, self._literals if parse_special else self._visible)
+        return [*self._with_bos(ids), *self.ending] if add_special else ids
 
     def encode_prompt(self, text: str) -> list[int]:
         """Ids to be continued: with exactly one BOS if the model wants it, and no EOS."""
-        ids = self._encode(text)
+        return self._with_bos(self._encode(text, self._literals))
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
-    def _encode(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str, *, controls: bool = True) -> list[int]:
+        """Ids that spell exactly `text` in the middle of an answer."""
+        return self._encoder.encode(
+            text, self._literals if controls else self._visible, continues=True
+        )
+
+    def split_at_controls(self, text: str) -> list[str | int]:
+        return list(self._controls.split(text))
+
+    def _encode(self, text: str, literals: Literals) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"text must be a string, not {type(text).__name__}", "prompt")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode at {error.start}", "prompt") from None
-        return self._encoder.encode(text)
+        return self._encoder.encode(text, literals)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, special tokens included."""

@@ -36,10 +36,10 @@ class Vocabulary:
             raise self.meta.error("token_type", f"does not cover the {len(self.tokens)} tokens")
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         defaults = (1, 2, 0) if self.model == "llama" and len(self.tokens) > 2 else (None,) * 3
-        self.bos, self.eos, self.unknown = map(self._id, ("bos", "eos", "unknown"), defaults)
+        self.bos, self.eos, self.unknown = map(self.special_id, ("bos", "eos", "unknown"), defaults)
         self.stops = self._stops()
 
-    def _id(self, name: str, default: int | None = None) -> int | None:
+    def special_id(self, name: str, default: int | None = None) -> int | None:
         key = f"{name}_token_id"
         if self.meta.get(key) in (None, -1, 2**32 - 1):
             return default
@@ -53,7 +53,7 @@ class Vocabulary:
         if "</s>" in self.ids and self.kinds[self.ids["</s>"]] == TokenType.CONTROL:
             named.append(self.ids["</s>"])
         listed = self.extra.items("stop_token_ids", int, [])
-        found = [self.eos, self._id("eot"), self._id("eom"), *named, *listed]
+        found = [self.eos, self.special_id("eot"), self.special_id("eom"), *named, *listed]
         return frozenset(t for t in found if t is not None and 0 <= t < len(self.tokens))
 
     @property

@@ -84,6 +84,7 @@ def bind(
             return arrays[value]
         return panels[value] if isinstance(value, Tensor) else value
 
+    arrays |= blocks
     tasks = []
     for run in phases(jobs):
         for job in run:

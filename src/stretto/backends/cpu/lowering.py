@@ -120,7 +120,11 @@ class Lowering:
             case ops.Wanted():
                 return by_row(PickRow(op.width, form), x=self._buffer(op.x), rows=tables.wanted)
             case ops.Sample():
-                draws = {"draws": tables.draws, "adjustments": tables.adjustments}
+                draws = {
+                    "draws": tables.draws,
+                    "adjustments": tables.adjustments,
+                    "masks": tables.masks,
+                }
                 return by_row(SampleRow(op.logits.width), logits=self._buffer(op.logits), **draws)
             case ops.Attention():
                 attend, finish = self._attend(op), Finish(op.heads, op.cache.value_size, form)

@@ -153,23 +153,64 @@ class Strip:
             return codes
         return look_up_bytes([level + layout.form.zero for level in layout.format.table], codes)
 
-    def scale(self) -> Value:
+    def scale(self, group: Index) -> Value:
+        """Of one of the block's groups."""
         format = self.layout.format
         scale = widen(self._halves(FLOAT_TYPES[format.scale_kind]).load(0, self.lanes))
-        return scale if format.factor == 1 else scale * format.factor
+        return self._times_small(scale if format.factor == 1 else scale * format.factor, group, 0)
 
-    def minimum(self) -> Value:
-        return widen(self._halves(f16).load(PANEL, self.lanes))
+    def minimum(self, group: Index) -> Value:
+        return self._times_small(widen(self._halves(f16).load(PANEL, self.lanes)), group, 1)
 
-    def times_small(self, whole: Value, group: Index, *, minimum: bool = False) -> Value:
-        """The block's scale times a group's subscale, or its minimum times the subminimum."""
+    def _times_small(self, whole: Value, group: Index, which: int) -> Value:
         bits = self.layout.format.subscale_bits
         if bits == 4:
-            both = self._group(group).load(0, self.lanes).to(u32)
-            return whole * (both >> 4 if minimum else both & 15).to(f32)
+            return whole * (self._group(group).load(0, self.lanes).to(u32) >> 4 * which & 15).to(
+                f32
+            )
         if bits == 8:
-            return whole * self._group(group).cast(i8).load(minimum * PANEL, self.lanes).to(f32)
+            return whole * self._group(group).cast(i8).load(which * PANEL, self.lanes).to(f32)
         return whole
+
+
+@dataclass(frozen=True)
+class OpenStrip:
+    """What a `Strip` yields, written out in full: word[quad][row], then f32 scales and minima.
+
+    Many rows of activations then share the cost of unpacking, and get the very same numbers.
+    """
+
+    layout: IntegerPanels
+    block: Pointer
+    row: Index
+    lanes: int
+
+    @staticmethod
+    def block_bytes(layout: IntegerPanels) -> int:
+        return layout.parts * (QUADS + layout.form.groups * layout.halves) * PANEL * 4
+
+    def _vector(self, type: Type, number: Index) -> Pointer:
+        return self.block.cast(type) + self.row + number * PANEL
+
+    def _factor(self, group: Index, which: int) -> Pointer:
+        return self._vector(f32, self.layout.parts * QUADS + group * self.layout.halves + which)
+
+    def fill(self, part: Index, strip: Strip) -> None:
+        for quad in range(QUADS):
+            self._vector(u32, part * QUADS + quad)[0] = strip.codes(part, quad)
+        for group in (part * self.layout.form.groups + n for n in range(self.layout.form.groups)):
+            self._factor(group, 0)[0] = strip.scale(group)
+            if self.layout.format.has_minimum:
+                self._factor(group, 1)[0] = strip.minimum(group)
+
+    def codes(self, part: Index, quad: int) -> Value:
+        return self._vector(u32, part * QUADS + quad).load(0, self.lanes)
+
+    def scale(self, group: Index) -> Value:
+        return self._factor(group, 0).load(0, self.lanes)
+
+    def minimum(self, group: Index) -> Value:
+        return self._factor(group, 1).load(0, self.lanes)
 
 
 Panels: TypeAlias = FloatPanels | IntegerPanels

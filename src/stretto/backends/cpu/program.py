@@ -12,7 +12,7 @@ from stretto.backends.cpu.tables import StepTables
 from stretto.backends.cpu.weights import load_panels, packed_size
 from stretto.graph.ops import Rows, Sample
 from stretto.graph.program import Graph
-from stretto.graph.step import Limits, Step
+from stretto.graph.step import Limits, Step, Window
 from stretto.jit.pool import Pool
 from stretto.jit.targets import Target
 
@@ -24,6 +24,7 @@ class Footprint:
     weights: int
     cache: int
     workspace: int
+    page_bytes: Mapping[Window, int]
 
     @property
     def total(self) -> int:
@@ -31,11 +32,13 @@ class Footprint:
 
 
 def footprint(graph: Graph, limits: Limits, target: Target) -> Footprint:
-    lowered = Lowering(graph, limits, StepTables(limits, 0), target)
+    tables = StepTables(limits, 0)
+    lowered = Lowering(graph, limits, tables, target)
     weights = sum(packed_size(tensor, target) for tensor in set(jobs.matrices(lowered.jobs)))
     buffers = sum(home.size for home in set(jobs.assign_memory(lowered.jobs).values()))
     cache = sum(buffer.size for buffer in lowered.pages.values())
-    return Footprint(weights, cache, buffers - cache)
+    page_bytes = {w: whole.size // tables.caches[w].pages for w, whole in lowered.pages.items()}
+    return Footprint(weights, cache, buffers - cache, page_bytes)
 
 
 class CpuProgram:
@@ -47,6 +50,11 @@ class CpuProgram:
         # A tied table goes where the output layer will stream it.
         matrices = list(dict.fromkeys(reversed(jobs.matrices(lowered.jobs))))[::-1]
         tasks, arrays = jobs.bind(lowered.jobs, load_panels(matrices, target, threads))
+        # For each window, a row of bytes for each page. They may be copied between steps.
+        self.pages = {
+            window: arrays[whole].reshape(self._tables.caches[window].pages, -1)
+            for window, whole in lowered.pages.items()
+        }
         self._pool = Pool(tasks, threads, target)
         self._ends = {
             op: arrays[buffer]
@@ -66,4 +74,4 @@ class CpuProgram:
 
     def close(self) -> None:
         self._pool.close()
-        self._ends = {}
+        self._ends, self.pages = {}, {}

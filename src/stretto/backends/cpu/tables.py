@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.kernels.attention import ROWS_PER_ITEM, SEGMENT, Item
-from stretto.backends.cpu.kernels.sample import Field
+from stretto.backends.cpu.kernels.sample import Field, mask_words
 from stretto.graph.sampling import Draw
 from stretto.graph.step import PAGE, Limits, Span, Step, Window, first_visible, pages_for
 from stretto.jit import memory
@@ -99,6 +99,7 @@ class StepTables:
         self.wanted = memory.allocate(limits.wanted, np.int32)
         self.draws = memory.allocate(limits.wanted * Field.SIZE, np.float64)
         self.adjustments = memory.allocate(3 * limits.wanted * vocabulary, np.float32)
+        self.masks = memory.allocate((limits.wanted, 4 * mask_words(vocabulary)))
         self.caches = {window: CacheTables(limits, window) for window in limits.pages}
         self._counts: dict[tuple[bool, int], NDArray[np.int64]] = {}
 
@@ -115,6 +116,11 @@ class StepTables:
         adjustments: list[float] = []
         for span in step:
             for row, draw in span.wanted.items():
+                if draw.allowed is not None:
+                    mask = self.masks[len(wanted)]
+                    mask[:] = np.frombuffer(
+                        draw.allowed.ljust(len(mask), b"\0"), np.uint8, len(mask)
+                    )
                 wanted.append(len(tokens) + row)
                 draws += _fields(draw, len(adjustments) // 3)
                 for token, change in draw.adjustments.items():
@@ -149,4 +155,5 @@ def _fields(draw: Draw, first_adjustment: int) -> tuple[float, ...]:
         draw.key % 2**32,
         draw.key >> 32,
         -1 if draw.alternatives is None else draw.alternatives,
+        draw.allowed is not None,
     )

@@ -5,21 +5,22 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from stretto.backends.cpu.forms import BLOCK, Form
-from stretto.backends.cpu.kernels.products import Product, multiply, strip_width
+from stretto.backends.cpu.kernels.products import Product, multiply, open_panel, strip_width
 from stretto.backends.cpu.panels import PANEL
 from stretto.graph.ops import GELU_CUBIC, GELU_SLOPE
-from stretto.jit.flow import cases, loop
+from stretto.jit.flow import cases, loop, when
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import ceil_divide, exp, minimum
 from stretto.jit.module import target
 from stretto.jit.primitives import prefetch
-from stretto.jit.values import Pointer, Value, Var, constant, f32, select
+from stretto.jit.values import Pointer, Value, Var, constant, f32, select, u8
 
 ROWS_PER_TILE = 192  # whose activations stay in the second-level cache while panels stream by
+PASSES_WORTH_OPENING = 8  # over a panel, before unpacking it once is quicker
 PREFETCH_DISTANCE = 6144  # bytes: what one core streams while a miss is served
 
 FUNCTIONS: Mapping[str, Callable[..., Value]] = {
@@ -63,6 +64,49 @@ def _leaves(term: Term) -> Iterator[Term]:
         yield term
 
 
+class _Multiplier:
+    """One product within a tile, which takes `passes` passes of up to `most` rows."""
+
+    def __init__(self, times: Times, frame: Frame, block: Value, most: int, passes: Value) -> None:
+        self._product, self._most, self._passes = times.product, most, passes
+        self._x = frame.pointer(f"x{times.name}")
+        self._panel = frame.pointer(f"w{times.name}") + block * self._product.panel_bytes
+        self.results = frame.scratch(f32, most * PANEL)
+        self._opened = frame.scratch(u8, self._product.open_bytes)
+        self._opens = passes >= PASSES_WORTH_OPENING
+        if self._product.open_bytes:
+            with when(self._opens):
+                open_panel(self._product, self._panel, self._opened)
+
+    def run(self, row: Value, count: Value, number: Value) -> None:
+        product, most, passes = self._product, self._most, self._passes
+
+        def run_with(product: Product, panel: Pointer, least: int) -> None:
+            for height in cases(count, range(least, most + 1)):
+                # One pass follows the stream closely. Several share fetching the next panel.
+                reads = passes * (PANEL // strip_width(product.tile(target()), height))
+                share = product.panel_bytes + product.panel_bytes * number // passes
+                ahead = self._panel + select(reads > 1, share, PREFETCH_DISTANCE)
+                multiply(
+                    product,
+                    height,
+                    self._x + row * product.stride,
+                    panel,
+                    self.results,
+                    ahead,
+                    reads,
+                )
+
+        if not product.open_bytes:
+            run_with(product, self._panel, 1)
+            return
+        with when(self._opens):  # Passes are of even heights, so none is much lower than `most`.
+            least = (most * (PASSES_WORTH_OPENING - 1) + 1) // PASSES_WORTH_OPENING
+            run_with(replace(product, is_open=True), self._opened, least)
+        with when(~self._opens):
+            run_with(product, self._panel, 1)
+
+
 @dataclass(frozen=True)
 class Formula:
     """A tile is one block of columns for up to `ROWS_PER_TILE` rows."""
@@ -76,7 +120,8 @@ class Formula:
         rows = minimum(frame.count("rows") - first, ROWS_PER_TILE)
         products = [leaf for leaf in _leaves(self.term) if isinstance(leaf, Times)]
         most = min((each.product.tile(target()).rows for each in products), default=ROWS_PER_TILE)
-        results = {each: frame.scratch(f32, most * PANEL) for each in products}
+        passes, row = ceil_divide(rows, most), Var(first)
+        multipliers = {each: _Multiplier(each, frame, block, most, passes) for each in products}
         out, stride = frame.pointer("out"), frame.integer("stride")
 
         def address(load: Load, row: Value) -> Pointer:
@@ -88,28 +133,19 @@ class Formula:
                 case Apply(function, operands):
                     return FUNCTIONS[function](*(evaluate(t, row, offset) for t in operands))
                 case Times():
-                    return results[term].load(offset * PANEL, PANEL)
+                    return multipliers[term].results.load(offset * PANEL, PANEL)
                 case Load():
                     return address(term, row + offset).load(0, BLOCK)
             return constant(term, f32)
 
-        passes, row = ceil_divide(rows, most), Var(first)
         for number in loop(passes):
             count = ceil_divide(first + rows - row, passes - number)
             for offset in loop(count):
                 for leaf in _leaves(self.term):
                     if isinstance(leaf, Load):
                         prefetch(address(leaf, row + offset), 4 * BLOCK)
-            for each in products:
-                product = each.product
-                x = frame.pointer(f"x{each.name}") + row * product.stride
-                panel = frame.pointer(f"w{each.name}") + block * product.panel_bytes
-                for height in cases(count, range(1, most + 1)):
-                    # One pass follows the stream closely. Several share fetching the next panel.
-                    reads = passes * (PANEL // strip_width(product.tile(target()), height))
-                    share = product.panel_bytes + product.panel_bytes * number // passes
-                    ahead = panel + select(reads > 1, share, PREFETCH_DISTANCE)
-                    multiply(product, height, x, panel, results[each], ahead, reads)
+            for multiplier in multipliers.values():
+                multiplier.run(row.get(), count, number)
             for offset in loop(count):
                 values = evaluate(self.term, row.get(), offset)
                 self.form.write(out + (row + offset) * stride, block, values)

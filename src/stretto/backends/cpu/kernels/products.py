@@ -7,7 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stretto.backends.cpu.forms import BLOCK
-from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, IntegerPanels, Panels, Strip
+from stretto.backends.cpu.panels import (
+    PANEL,
+    QUADS,
+    FloatPanels,
+    IntegerPanels,
+    OpenStrip,
+    Panels,
+    Strip,
+)
 from stretto.jit.flow import loop, subroutine
 from stretto.jit.module import target
 from stretto.jit.primitives import CACHE_LINE, ByteDot, fma, keep_order, prefetch, widen
@@ -19,6 +27,7 @@ from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32
 class Product:
     layout: Panels
     depth: int  # columns of the weights
+    is_open: bool = False  # whether it reads a panel that `open_panel` has written out
 
     @property
     def panel_bytes(self) -> int:
@@ -28,6 +37,14 @@ class Product:
     def stride(self) -> int:
         """Bytes from one row of activations to the next."""
         return self.layout.form.stride(self.depth)
+
+    @property
+    def open_bytes(self) -> int:
+        """Of a panel written out; 0 if its format has nothing to unpack."""
+        layout = self.layout
+        if isinstance(layout, FloatPanels) or layout.format.bits == 8:
+            return 0
+        return self.depth // layout.format.length * OpenStrip.block_bytes(layout)
 
     def tile(self, target: Target) -> Tile:
         return target.float_tile if isinstance(self.layout, FloatPanels) else target.integer_tile
@@ -98,18 +115,33 @@ def multiply(
     lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts)
     for first, sums in strips(tile, rows, out, PANEL):
         for block in loop(product.depth // layout.format.length):
-            strip = Strip(layout, panel + block * layout.block_bytes, first, sums[0].lanes)
+            size = OpenStrip.block_bytes(layout) if product.is_open else layout.block_bytes
+            kind = OpenStrip if product.is_open else Strip
+            strip = kind(layout, panel + block * size, first, sums[0].lanes)
             for part in loop(layout.parts):
                 record = x + (block * layout.parts + part) * layout.form.block_bytes
                 records = [record + row * product.stride for row in range(rows)]
                 _add_part(layout, sums, records, strip, part, lookahead)
 
 
+@subroutine
+def open_panel(product: Product, panel: Pointer, out: Pointer) -> None:
+    layout, lanes = product.layout, target().integer_tile.columns
+    assert isinstance(layout, IntegerPanels)
+    for block in loop(product.depth // layout.format.length):
+        for part in loop(layout.parts):
+            for first in loop(0, PANEL, lanes):
+                packed = Strip(layout, panel + block * layout.block_bytes, first, lanes)
+                OpenStrip(layout, out + block * OpenStrip.block_bytes(layout), first, lanes).fill(
+                    part, packed
+                )
+
+
 def _add_part(
     layout: IntegerPanels,
     sums: list[Var],
     records: list[Pointer],
-    strip: Strip,
+    strip: Strip | OpenStrip,
     part: Index,
     lookahead: Lookahead,
 ) -> None:
@@ -124,10 +156,10 @@ def _add_part(
             for dot, x in zip(dots, records, strict=True):
                 dot.add(codes, x.cast(i32)[quad])
         number = part * (BLOCK // form.group) + group
-        scale = strip.times_small(strip.scale(), number)
+        scale = strip.scale(number)
         for total, dot, x in zip(sums, dots, records, strict=True):
             total.set(fma(dot.total().to(f32), scale * form.scale(x)[0], total))
         if form.sums:
-            minimum = strip.times_small(strip.minimum(), number, minimum=True)
+            minimum = strip.minimum(number)
             for total, x in zip(sums, records, strict=True):
                 total.set(fma(minimum, form.scaled_sums(x)[group], total))

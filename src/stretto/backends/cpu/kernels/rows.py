@@ -86,9 +86,9 @@ class EmbedRow:
             levels = codes.view(i8 if layout.is_signed else u8).to(i32) - form.zero
             for offset, group_levels in enumerate(levels.split(form.group)):
                 group = part * form.groups + offset
-                values = strip.times_small(strip.scale(), group) * group_levels.to(f32)
+                values = strip.scale(group) * group_levels.to(f32)
                 if form.sums:
-                    values += strip.times_small(strip.minimum(), group, minimum=True)
+                    values += strip.minimum(group)
                 out[number * BLOCK + offset * form.group] = values
 
 

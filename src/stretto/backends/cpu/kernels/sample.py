@@ -44,7 +44,12 @@ class Field(IntEnum):
     KEY_LOW = auto()
     KEY_HIGH = auto()
     ALTERNATIVES = auto()  # -1 for no log-probabilities
+    IS_MASKED = auto()
     SIZE = auto()
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // LANES)
 
 
 def _threshold(scores: Pointer, weights: Pointer | None, count: Index, goal: Value) -> Value:
@@ -149,6 +154,11 @@ class SampleRow:
             logit = logits[token.to(i64)]
             penalised = select(logit > 0.0, logit / penalty, logit * penalty)
             candidates.scores[token.to(i64)] = penalised + shift
+        with when(draw[Field.IS_MASKED] > 0.0):
+            mask = frame.pointer("masks", u32) + tile * mask_words(self.width)
+            for at, scores in candidates.vectors():
+                allowed = (mask[at // LANES] & vector([1 << n for n in range(LANES)], u32)) > 0
+                candidates.scores[at] = select(allowed, scores, -math.inf)
         top, place = candidates.best()
 
         out[Slot.TOKEN] = -1.0

@@ -1,0 +1,139 @@
+"""Copies of pages outside the pools: on disk, and the unfinished last pages of whole prompts."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.base.settings import Settings
+from stretto.engine.plan import Plan
+from stretto.formats.model_file import ModelFile
+from stretto.graph.ops import Rotations
+from stretto.graph.step import PAGE, Window, first_visible
+from stretto.memory.disk import DiskTier
+from stretto.memory.pool import PagePool
+from stretto.memory.sequence import GONE, Sequence
+
+# Of the bytes in a saved page: their layout, and the arithmetic that made them.
+PAGE_VERSION = 1
+
+
+def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
+    """Everything that a page's bytes depend on."""
+    digest = hashlib.sha256(repr(sorted(file.metadata.values.items())).encode())
+    for tensor in file.tensors.values():
+        first_row = np.empty(tensor.row_bytes, np.uint8)
+        tensor.slice(0, 1).read_into(first_row)
+        facts = (tensor.name, tensor.shape, tensor.format.name, tensor.path.stat().st_mtime_ns)
+        digest.update(repr(facts).encode() + first_row.tobytes())
+    angles = [op.frequencies.tolist() for op in plan.graph.ops if isinstance(op, Rotations)]
+    windows = [cache.window for cache in plan.graph.caches]
+    types = (settings.cache_type_k, settings.cache_type_v)
+    digest.update(repr((angles, windows, plan.target.name, types)).encode())
+    return f"v{PAGE_VERSION}-{digest.hexdigest()[:32]}"
+
+
+class Prefixes:
+    def __init__(
+        self,
+        pages: Mapping[Window, NDArray[np.uint8]],
+        pools: Mapping[Window, PagePool],
+        prompt_slots: int,
+        disk: DiskTier | None,
+    ) -> None:
+        self._pages, self._pools, self._slots, self._disk = pages, pools, prompt_slots, disk
+        self._tails: dict[bytes, dict[Window, NDArray[np.uint8]]] = {}  # oldest first
+
+    @staticmethod
+    def open_disk(file: ModelFile, plan: Plan, settings: Settings) -> DiskTier | None:
+        if not settings.kv_cache_dir:
+            return None
+        folder = Path(settings.kv_cache_dir).expanduser()
+        return DiskTier(folder, fingerprint(file, plan, settings), settings.kv_cache_budget << 20)
+
+    def restore(self, sequence: Sequence) -> int:
+        """Reuse what pools, disk and prompt slots hold, and return the tokens skipped."""
+        skipped = sequence.reuse()
+        if self._disk:
+            loaded = self._load(self._disk, sequence)
+            skipped += sequence.reuse()
+            for pool, page in loaded:
+                pool.release(page)
+        rows = sequence.pending - 1
+        tail = (
+            self._tails.get(sequence.key_of_all()) if 0 < rows < PAGE and sequence.shares else None
+        )
+        if tail and sequence.stored % PAGE == 0 and sequence.reserve(rows):
+            for window, data in tail.items():
+                self._pages[window][sequence.tables[window][-1]] = data
+            sequence.advance(rows)
+            skipped += rows
+        return skipped
+
+    def _load(self, disk: DiskTier, sequence: Sequence) -> list[tuple[PagePool, int]]:
+        def exists(window: Window, key: bytes) -> bool:
+            return self._pools[window].find(key) is not None or _name(window, key) in disk
+
+        end, held = sequence.reusable_pages(exists), []
+        for window, pool in self._pools.items():
+            for number in range(
+                max(sequence.stored, first_visible(end * PAGE, window)) // PAGE, end
+            ):
+                key, rows = sequence.key(number), self._pages[window]
+                if (page := pool.find(key)) is not None:
+                    pool.hold(page)
+                elif (
+                    pool.available
+                    and len(data := disk.read(_name(window, key)) or b"") == rows.shape[1]
+                ):
+                    rows[page := pool.take()] = np.frombuffer(data, np.uint8)
+                    pool.publish(page, key)
+                else:
+                    continue  # Reading on finds any other damaged file, to be written again.
+                held.append((pool, page))
+        return held
+
+    def remember(self, sequence: Sequence, rows: int, *, ends_prompt: bool) -> None:
+        """Call it when `rows` rows have been run, before the sequence advances over them."""
+        if not sequence.shares:
+            return
+        end = sequence.stored + rows
+        if ends_prompt and self._slots and (end - 1) % PAGE:
+            key, tables = sequence.key_of_all(), sequence.tables.items()
+            tail = self._tails.pop(key, None)
+            self._tails[key] = tail or {
+                w: self._pages[w][table[(end - 1) // PAGE]].copy() for w, table in tables
+            }
+            if len(self._tails) > self._slots:
+                del self._tails[next(iter(self._tails))]
+        if not self._disk:
+            return
+        for number in range(sequence.stored // PAGE, end // PAGE):
+            for window, table in sequence.tables.items():
+                name = _name(window, sequence.key(number))
+                if table[number] != GONE and name not in self._disk:
+                    self._disk.write(
+                        name, self._pages[window][table[number]].tobytes(), _chain(sequence, number)
+                    )
+        if ends_prompt:
+            self._disk.touch(_chain(sequence, end // PAGE))
+
+    def close(self) -> None:
+        if self._disk:
+            self._disk.close()
+        self._pages, self._tails = {}, {}
+
+
+def _name(window: Window, key: bytes) -> str:
+    return f"{key.hex()}-{window or 0}"
+
+
+def _chain(sequence: Sequence, end: int) -> list[str]:
+    """The names of the pages that a position at the start of page `end` sees."""
+    return [
+        _name(window, sequence.key(number))
+        for window in sequence.tables
+        for number in range(first_visible(end * PAGE, window) // PAGE, end)
+    ]

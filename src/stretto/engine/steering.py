@@ -1,0 +1,98 @@
+"""Which tokens an answer may take next: its grammar, and the end of its thinking budget."""
+
+from collections import deque
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from stretto.base.errors import InputError
+from stretto.text.grammar import Matcher
+from stretto.text.reply import Markers
+from stretto.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Guidance:
+    shown: frozenset[int] = frozenset()  # control tokens that a parser needs to see spelled
+    matcher: Matcher | None = None  # for the answer after any reasoning
+    trigger: str = ""  # if set, the grammar starts with it and applies once it has been written
+    markers: Markers | None = None
+    is_reasoning: bool = False  # at the end of the prompt
+    budget: int | None = None  # tokens of reasoning before it is closed by force
+    terminator: str = ""  # what closes it then
+
+
+class Phase(Enum):
+    UNDECIDED = auto()
+    REASONING = auto()
+    ANSWER = auto()
+
+
+class Steering:
+    def __init__(self, guidance: Guidance, tokenizer: Tokenizer) -> None:
+        self._guidance, self._tokenizer = guidance, tokenizer
+        self._matcher: Matcher | None = None
+        self._forced: deque[int] = deque()
+        self._recent = b""  # enough of this phase's text to find a marker in
+        self.reasoning_tokens, self.was_forced = 0, False
+        may_reason = guidance.markers and (guidance.trigger or not guidance.matcher)
+        self._enter(
+            Phase.REASONING
+            if guidance.is_reasoning
+            else Phase.UNDECIDED
+            if may_reason
+            else Phase.ANSWER
+        )
+
+    def _enter(self, phase: Phase) -> None:
+        self._phase, self._recent, guidance = phase, b"", self._guidance
+        if phase is Phase.ANSWER and guidance.matcher and not guidance.trigger:
+            self._matcher = guidance.matcher.copy()
+        self._check_budget()
+
+    def _check_budget(self) -> None:
+        budget = self._guidance.budget
+        is_spent = budget is not None and self.reasoning_tokens >= budget
+        if self._phase is Phase.REASONING and is_spent and not self.was_forced:
+            self._forced.extend(self._tokenizer.encode_continuation(self._guidance.terminator))
+            self.was_forced = True
+
+    def allowed(self) -> bytes | None:
+        """One bit for each token; None allows all."""
+        if self._forced:
+            return (1 << self._forced[0]).to_bytes(-(-self._tokenizer.size // 8), "little")
+        if self._matcher is None:
+            return None
+        mask = self._matcher.allowed()
+        if self._matcher.error:
+            raise InputError(f"the grammar cannot be enforced: {self._matcher.error}", "grammar")
+        return mask
+
+    def accept(self, token: int) -> None:
+        guidance = self._guidance
+        if self._forced:
+            self._forced.popleft()
+        if self._matcher:
+            self._matcher.consume([token])
+            return
+        self._recent = self._recent[-256:] + self._tokenizer.bytes_of(token)
+        if guidance.markers and self._phase is Phase.UNDECIDED:
+            opening, text = guidance.markers.opening.encode(), self._recent.lstrip()
+            if text.startswith(opening):
+                self._enter(Phase.REASONING)
+            elif not opening.startswith(text):
+                self._phase = Phase.ANSWER
+        elif guidance.markers and self._phase is Phase.REASONING:
+            self.reasoning_tokens += 1
+            if guidance.markers.closing.encode() in self._recent and not self._forced:
+                self._enter(Phase.ANSWER)
+            self._check_budget()
+        if self._phase is Phase.ANSWER and guidance.matcher and guidance.trigger:
+            _, found, rest = self._recent.partition(guidance.trigger.encode())
+            if found:
+                matcher, self._recent = guidance.matcher.copy(), b""
+                matcher.consume(
+                    self._tokenizer.encode_continuation((found + rest).decode(errors="ignore"))
+                )
+                self._matcher = (
+                    None if matcher.error else matcher
+                )  # The parser copes with the rest.

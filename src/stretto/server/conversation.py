@@ -1,0 +1,153 @@
+"""The one form of a chat request, and how it becomes the engine's request and a reply parser."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from stretto.base.errors import InputError
+from stretto.engine.request import Request
+from stretto.engine.steering import Guidance
+from stretto.engine.thinking import Thinking
+from stretto.server.wire import Service
+from stretto.text.grammar import Lark, Matcher
+from stretto.text.reply import Reply
+from stretto.text.tools.form import Tool
+
+MAX_TOOLS = 512
+
+
+@dataclass(frozen=True)
+class Constraint:
+    grammar: str
+    field: str  # of the request, to be named if the grammar is at fault
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Any  # in OpenAI's form
+    options: Mapping[str, Any] = field(default_factory=dict)  # None leaves the server's default
+    tools: Sequence[Tool] = ()
+    tool_choice: str = "auto"  # or "none" or "required"
+    only_tools: Sequence[str] | None = None  # the names that may be called
+    parallel_calls: bool = True
+    constraint: Constraint | None = None
+    thinking: Thinking = field(default_factory=Thinking)
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    new_reply: Callable[[], Reply] = Reply
+
+
+def render(service: Service, conversation: Conversation) -> tuple[str, bool]:
+    """The prompt, and whether it ends in the middle of reasoning."""
+    thinking, markers = conversation.thinking, service.markers
+    variables = {"enable_thinking": thinking.enabled, "thinking": thinking.enabled}
+    variables = {name: value for name, value in variables.items() if value is not None}
+    if len(conversation.tools) > MAX_TOOLS:
+        raise InputError(f"tools: a request may have {MAX_TOOLS} tools", "tools")
+    chat = service.model.chat
+    prompt, prefill = chat.render(
+        conversation.messages, conversation.tools, {**variables, **conversation.variables}
+    )
+    is_constrained = conversation.constraint or conversation.tool_choice == "required"
+    if prefill and is_constrained:
+        raise InputError("messages: a prefilled answer cannot also follow a grammar", "messages")
+    is_open = prompt.rstrip().endswith(markers.opening) or prefill.lstrip().startswith(
+        markers.opening
+    )
+    if is_constrained and thinking.enabled and chat.reasons and not is_open:
+        prompt, is_open = f"{prompt}{markers.opening}\n", True  # The grammar would forbid it.
+    return prompt + prefill, is_open and markers.closing not in prefill
+
+
+def prepare(service: Service, conversation: Conversation) -> Prepared:
+    """Slow for long prompts and large schemas, so call it off the event loop."""
+    model, markers = service.model, service.markers
+    text, is_reasoning = render(service, conversation)
+    prompt, options = model.prompt(text), model.defaults.changed(conversation.options)
+    requested = None if conversation.options.get("max_tokens") is None else options.max_tokens
+    room = model.plan.limits.context - len(prompt)
+    budget, limit = service.budgets.allot(
+        conversation.thinking, model.defaults.max_tokens, requested, room
+    )
+    options = options.changed({"max_tokens": limit})
+    if budget is not None:  # However little room there is, the terminator must fit.
+        closing = len(model.tokenizer.encode_continuation(service.terminator))
+        budget = max(0, min(budget, (room if limit < 0 else min(limit, room)) - closing - 1))
+
+    tools = _callable(conversation)
+    form = model.chat.form if tools else None
+    spelled = [markers.opening, markers.closing, *(form.openings + form.markers if form else ())]
+    parts = (part for marker in spelled for part in model.tokenizer.split_at_controls(marker))
+    shown = frozenset(part for part in parts if isinstance(part, int))
+    guidance = Guidance(shown, None, "", markers, is_reasoning, budget, service.terminator)
+    if tools or conversation.constraint:
+        matcher, trigger = _grammar(service, conversation, tools)
+        guidance = replace(guidance, matcher=matcher, trigger=trigger)
+    if conversation.tools and not tools:
+        opening = model.tokenizer.encode_continuation(model.chat.form.openings[0])
+        if len(opening) == 1 and not model.chat.form.leads_answer:
+            options = options.changed({"logit_bias": {**options.logit_bias, opening[0]: -math.inf}})
+    is_pure = conversation.constraint and not is_reasoning  # Then nothing in it is a marker.
+    new_reply = partial(Reply, None if is_pure else markers, is_reasoning, form, tools)
+    return Prepared(Request(prompt, options, guidance), new_reply)
+
+
+def prepare_raw(
+    service: Service,
+    prompt: str | Sequence[int],
+    options: Mapping[str, Any],
+    constraint: Constraint | None,
+) -> Prepared:
+    model = service.model
+    matcher = model.grammars.compile(constraint.grammar, constraint.field) if constraint else None
+    request = Request(
+        model.prompt(prompt), model.defaults.changed(options), Guidance(matcher=matcher)
+    )
+    return Prepared(request)
+
+
+def _callable(conversation: Conversation) -> list[Tool]:
+    names, tools = conversation.only_tools, list(conversation.tools)
+    if unknown := sorted(set(names or ()) - {tool.name for tool in tools}):
+        raise InputError(
+            f"tool_choice names {unknown[0]!r:.80}, which is not in tools", "tool_choice"
+        )
+    tools = [tool for tool in tools if names is None or tool.name in names]
+    if conversation.tool_choice == "required" and not tools:
+        raise InputError("tool_choice requires a call, but there are no tools", "tool_choice")
+    return [] if conversation.tool_choice == "none" else tools
+
+
+def _grammar(
+    service: Service, conversation: Conversation, tools: list[Tool]
+) -> tuple[Matcher | None, str]:
+    """The matcher, and the text that sets it off if the model may choose not to call."""
+    model, constraint = service.model, conversation.constraint
+
+    def compiled(tools: Sequence[Tool], otherwise: Constraint | None = None) -> Matcher:
+        lark = Lark(model.tokenizer)
+        try:
+            calls = model.chat.form.grammar(lark, tools, parallel=conversation.parallel_calls)
+        except TypeError as error:  # such as a length that is not a number
+            raise InputError(f"tools: a schema is not valid: {error}", "tools") from error
+        either = f"({calls}) | {lark.nested(otherwise.grammar)}" if otherwise else calls
+        return model.grammars.compile(lark.source(either), "tools")
+
+    if conversation.tool_choice == "required":
+        return compiled(tools), ""
+    if constraint:
+        alone = model.grammars.compile(constraint.grammar, constraint.field)
+        return compiled(tools, constraint) if tools else alone, ""
+    if model.chat.form.leads_answer:
+        return None, ""
+    # Nothing was demanded, so a schema that no grammar can express is no reason to refuse.
+    with suppress(InputError):
+        return compiled(tools), model.chat.form.openings[0]
+    return None, ""

@@ -1,0 +1,1 @@
+"""One module for each wire dialect: a translation onto conversations and updates."""

@@ -1,0 +1,74 @@
+"""What the server is doing, as JSON for the status page and as Prometheus metrics."""
+
+import time
+from collections.abc import Iterator
+
+import psutil
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from stretto.server.wire import Json, Service, json_response, service_of
+
+router = APIRouter()
+
+_METRICS = (
+    (GaugeMetricFamily, "requests", "running", "Requests that take part in steps"),
+    (GaugeMetricFamily, "requests", "waiting", "Requests in the queue"),
+    (CounterMetricFamily, "requests", "finished", "Requests answered"),
+    (CounterMetricFamily, "requests", "preempted", "Times that a request gave up its pages"),
+    (CounterMetricFamily, "tokens", "prompt", "Prompt tokens computed"),
+    (CounterMetricFamily, "tokens", "cached", "Prompt tokens taken from a cache"),
+    (CounterMetricFamily, "tokens", "generated", "Tokens generated"),
+    (GaugeMetricFamily, "memory", "resident", "Bytes of the whole process"),
+    (GaugeMetricFamily, "memory", "weights", "Bytes of weights"),
+    (GaugeMetricFamily, "memory", "cache_held", "Bytes of pages that requests hold"),
+    (GaugeMetricFamily, "memory", "cache_idle", "Bytes of pages kept for later requests"),
+    (GaugeMetricFamily, "memory", "cache_total", "Bytes of all pages"),
+)
+
+
+def snapshot(service: Service) -> Json:
+    engine, plan = service.model.engine, service.model.plan
+    totals, sizes = engine.totals, plan.footprint.page_bytes
+    return {
+        "model": service.name,
+        "uptime_seconds": int(time.time()) - service.started,
+        "requests": {
+            "running": len(engine.scheduler.running),
+            "waiting": engine.waiting,
+            "finished": totals.finished,
+            "preempted": engine.scheduler.preemptions,
+        },
+        "tokens": {"prompt": totals.prompt, "cached": totals.cached, "generated": totals.generated},
+        "cache_hit_rate": totals.cached / max(1, totals.cached + totals.prompt),
+        "memory": {
+            "resident": psutil.Process().memory_info().rss,
+            "weights": plan.footprint.weights,
+            "cache_held": sum(pool.held * sizes[window] for window, pool in engine.pools.items()),
+            "cache_idle": sum(pool.idle * sizes[window] for window, pool in engine.pools.items()),
+            "cache_total": plan.footprint.cache,
+        },
+        "context": plan.limits.context,
+        "threads": plan.threads,
+        "cpu_target": plan.target.name,
+    }
+
+
+@router.get("/status/json")
+async def status(http: Request) -> Response:
+    return json_response(snapshot(service_of(http)))
+
+
+@router.get("/metrics")
+async def metrics(http: Request) -> Response:
+    now = snapshot(service_of(http))
+
+    class Figures(Collector):
+        def collect(self) -> Iterator[Metric]:
+            for family, group, name, meaning in _METRICS:
+                unit = "_bytes" if group == "memory" else ""
+                yield family(f"stretto_{group}_{name}{unit}", meaning, now[group][name])
+
+    return Response(generate_latest(Figures()), media_type=CONTENT_TYPE_LATEST)

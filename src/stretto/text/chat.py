@@ -1,0 +1,177 @@
+"""A conversation, fitted to what a model's template can render.
+
+Templates differ in what they take: system messages, tools, earlier calls, results. Each ability is
+found by rendering a probe, and what a template lacks is written into ordinary messages.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from stretto.base.errors import InputError
+from stretto.text.reply import Markers
+from stretto.text.template import ChatTemplate, plain_messages
+from stretto.text.tools.choice import GENERIC, form_of
+from stretto.text.tools.form import Tool, ToolForm, compact, loads_or_text
+
+Message = dict[str, Any]
+
+# Claude Code starts its system prompt with a line that changes in every request.
+_BILLING_HEADER = re.compile(r"(?m)^x-anthropic-billing-header:.*\n?")
+_REASONING = (
+    Markers("<|channel>thought", "<channel|>"),
+    Markers("[THINK]", "[/THINK]"),
+    Markers("<seed:think>", "</seed:think>"),
+    Markers("<think>", "</think>"),
+)
+_TOOLS_NOTICE = (
+    "You can call these functions:\n{tools}\n\nTo call one, write this and nothing after it:\n"
+    '<tool_call>\n{{"name": "NAME", "arguments": {{...}}}}\n</tool_call>\n'
+    "Its result comes back between <tool_response> tags."
+)
+
+
+def _say(role: str, content: str, **more: Any) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+def _probe_call(number: int) -> Message:
+    function = {"name": "probe", "arguments": {"key": f"PROBE{number}"}}
+    return {"id": f"{number:09}", "type": "function", "function": function}
+
+
+class ChatFormat:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        found = (markers for markers in _REASONING if markers.closing in template.source)
+        self.markers = next(found, _REASONING[-1])
+        self.reasons = self.markers.closing in template.source
+
+    def _renders(self, *messages: Message, tools: Sequence[Tool] = ()) -> bool:
+        """Whether every numbered word in the probe appears, in order."""
+        try:
+            text = self._template.render(list(messages), [tool.for_template() for tool in tools])
+        except InputError:
+            return False
+        expected = sorted(set(re.findall(r"PROBE\d", repr((messages, tools)))))
+        return list(dict.fromkeys(re.findall(r"PROBE\d", text))) == expected
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return self._renders(_say("system", "PROBE1"), _say("user", "PROBE2"))
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        before = _say("user", "PROBE1"), _say("assistant", "PROBE2")
+        return self._renders(*before, _say("system", "PROBE3"), _say("user", "PROBE4"))
+
+    @cached_property
+    def _native_form(self) -> ToolForm | None:
+        shows_tools = self._renders(_say("user", "Hi"), tools=[Tool("probe", "PROBE1")])
+        return form_of(self._template.source) if shows_tools else None
+
+    @cached_property
+    def _most_calls(self) -> int:
+        """In one message: 0, 1, or 2 for any number."""
+        turns = (_say("assistant", "", tool_calls=list(map(_probe_call, range(n)))) for n in (1, 2))
+        renders = (self._renders(_say("user", "Hi"), turn, tools=[Tool("probe")]) for turn in turns)
+        return sum(renders) if self._native_form else 0
+
+    @cached_property
+    def _takes_results(self) -> bool:
+        turn = _say(
+            "assistant",
+            "",
+            tool_calls=[{**_probe_call(1), "function": {"name": "f", "arguments": {}}}],
+        )
+        result = _say("tool", "PROBE1", tool_call_id=f"{1:09}", name="f")
+        return bool(self._native_form) and self._renders(
+            _say("user", "Hi"), turn, result, tools=[Tool("f")]
+        )
+
+    @property
+    def form(self) -> ToolForm:
+        return self._native_form or GENERIC
+
+    def render(
+        self, messages: Any, tools: Sequence[Tool] = (), variables: Mapping[str, Any] | None = None
+    ) -> tuple[str, str]:
+        """The prompt up to the assistant's turn, and any start of it that the caller wrote."""
+        turns, prefill = plain_messages(messages), ""
+        if len(turns) > 1 and turns[-1]["role"] == "assistant" and not turns[-1].get("tool_calls"):
+            prefill = turns.pop()["content"]
+        listed = [tool.for_template() for tool in tools]
+        if listed and not self._native_form:
+            notice = _TOOLS_NOTICE.format(tools="\n".join(compact(t["function"]) for t in listed))
+            turns.insert(int(turns[0]["role"] == "system"), _say("system", notice))
+            listed = []
+        return self._template.render(self._fitted(turns), listed, variables), prefill
+
+    def _fitted(self, turns: list[Message]) -> list[Message]:
+        fitted: list[Message] = []
+        names: dict[str, str] = {}
+        joins = False  # Whether the last message stands in for one of another role.
+        for number, turn in enumerate(turns):
+            role, is_first = (
+                turn["role"],
+                all(each["role"] == "system" for each in fitted[-1:]) and len(fitted) < 2,
+            )
+            if role == "system":
+                turn = turn | {"content": _BILLING_HEADER.sub("", turn["content"])}
+                if not turn["content"] and turns[number]["content"]:
+                    continue
+                if not (self._takes_system if is_first else self._takes_late_system):
+                    turn = _say("user", turn["content"])
+            elif role == "tool":
+                turn = self._result(turn, names)
+            elif turn.get("tool_calls"):
+                turn = self._calling(turn, names, f"messages[{number}].tool_calls")
+            stands_in = turn["role"] != role
+            if (
+                fitted
+                and fitted[-1]["role"] == turn["role"]
+                and (stands_in or joins or (is_first and role == "system"))
+            ):
+                fitted[-1] = fitted[-1] | {
+                    "content": f"{fitted[-1]['content']}\n\n{turn['content']}"
+                }
+            else:
+                fitted.append(turn)
+            joins = stands_in
+        return fitted
+
+    def _calling(self, turn: Message, names: dict[str, str], field: str) -> Message:
+        calls: list[Message] = []
+        listed: list[Any] = turn["tool_calls"] if isinstance(turn["tool_calls"], list) else [None]
+        for call in listed:
+            function = call.get("function") if isinstance(call, Mapping) else None
+            if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+                raise InputError(f"{field} must each have a function with a name", field)
+            given = function.get("arguments") or {}
+            given = loads_or_text(given) if isinstance(given, str) else given
+            arguments = given if isinstance(given, Mapping) else {"arguments": given}
+            names[short := _short_id(call.get("id"))] = function["name"]
+            calls.append(
+                {
+                    "id": short,
+                    "type": "function",
+                    "function": {"name": function["name"], "arguments": arguments},
+                }
+            )
+        if min(len(calls), 2) <= self._most_calls:
+            return turn | {"tool_calls": calls}
+        spelled = self.form.spell([call["function"] for call in calls])
+        return _say("assistant", "\n".join(filter(None, (turn["content"], spelled))))
+
+    def _result(self, turn: Message, names: dict[str, str]) -> Message:
+        if not self._takes_results:
+            return _say("user", f"<tool_response>\n{turn['content']}\n</tool_response>")
+        short = _short_id(turn.get("tool_call_id"))
+        return {"name": names.get(short, ""), **turn, "tool_call_id": short}
+
+
+def _short_id(given: Any) -> str:
+    """Mistral's templates insist on nine letters and digits."""
+    return hashlib.sha256(repr(given).encode()).hexdigest()[:9]

@@ -1,0 +1,167 @@
+"""Constraints on an answer, through llguidance: JSON schemas, regular expressions and GBNF."""
+
+import json
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from stretto.base.errors import InputError
+from stretto.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS, MAX_RULES = 1 << 20, 20_000
+# As models write JSON on one line. Free white space would let one stall for ever.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def json_rule(schema: Any) -> str:
+    """A JSON schema as an expression of a Lark grammar."""
+    schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+
+
+def json_grammar(schema: Any) -> str:
+    return f"start: {json_rule(schema)}"
+
+
+def _regex(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, '')}/"
+
+
+def regex_grammar(pattern: str) -> str:
+    return f"start: {_regex(pattern)}"
+
+
+def gbnf_grammar(source: str, field: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(source) if len(source) <= MAX_GRAMMAR_CHARACTERS else source
+    except Exception as error:  # The converter raises plain Exception.
+        raise InputError(f"{field} is not valid GBNF: {error!s:.300}", field) from None
+
+
+class Matcher:
+    """Where one answer stands in its grammar."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._state.deep_copy())
+
+    def allowed(self) -> bytes:
+        """One bit for each token, lowest first."""
+        return bytes(self._state.compute_bitmask())
+
+    def consume(self, tokens: list[int]) -> None:
+        self._state.consume_tokens(tokens)
+
+    @property
+    def error(self) -> str:
+        return str(self._state.get_error()).partition("\n")[0][:300]
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary, whose index is built on first use."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._lock = tokenizer, threading.Lock()
+
+    @cached_property
+    def _index(self) -> Any:
+        import llguidance
+
+        tokenizer, vocabulary = self._tokenizer, self._tokenizer.vocabulary
+        if not vocabulary.stops:
+            raise InputError("this model has no token that ends a turn, which a grammar needs")
+
+        spellings = list(map(vocabulary.bytes_of, range(tokenizer.size)))
+        controls = list(filter(vocabulary.is_control, range(tokenizer.size)))
+
+        class Adapter:
+            eos_token_id, bos_token_id = min(vocabulary.stops), vocabulary.bos
+            tokens, special_token_ids = spellings, controls
+
+            def __call__(self, text: bytes) -> list[int]:
+                return tokenizer.encode_continuation(text.decode(), controls=False)
+
+        wrapper = llguidance.TokenizerWrapper(Adapter())
+        return llguidance.LLTokenizer(wrapper, tokenizer.size, sorted(vocabulary.stops))
+
+    def compile(self, grammar: str, field: str) -> Matcher:
+        import llguidance
+
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(f"{field} is longer than {MAX_GRAMMAR_CHARACTERS} characters", field)
+        with self._lock:
+            index = self._index
+        try:
+            matcher = Matcher(llguidance.LLMatcher(index, grammar, log_level=0))
+            matcher.allowed()
+            problem = matcher.error
+        except ValueError as error:
+            problem = str(error)[:300]
+        if problem:
+            raise InputError(f"{field} cannot be enforced: {problem}", field)
+        return matcher
+
+
+class Lark:
+    """A grammar in the making. Control tokens have no spelling, so they are named by id."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._rules: list[str] = []
+
+    def literal(self, text: str) -> str:
+        parts = self._tokenizer.split_at_controls(text)
+        return " ".join(
+            f"<[{p}]>" if isinstance(p, int) else json.dumps(p, ensure_ascii=False)
+            for p in parts
+            if p != ""
+        )
+
+    @property
+    def next_name(self) -> str:
+        """Of the next rule, so that it can refer to itself."""
+        return f"rule{len(self._rules)}"
+
+    def rule(self, expression: str, attributes: str = "") -> str:
+        if len(self._rules) > MAX_RULES:
+            raise InputError(f"tools: their schemas need more than {MAX_RULES} rules", "tools")
+        name = self.next_name
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
+
+    def json(self, schema: Any) -> str:
+        return self.rule(json_rule(schema))
+
+    def nested(self, grammar: str) -> str:
+        return self.rule(f"%lark {{\n{grammar}\n}}")
+
+    def text_through(self, marker: str, schema: Mapping[str, Any]) -> str:
+        """A string of this schema, unquoted, and then the first `marker`."""
+        ending, pattern = self.literal(marker), schema.get("pattern")
+        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        if (
+            pattern or most != ""
+        ):  # Without the marker's first character, it cannot hold the marker.
+            parts = [f"[^\\x{ord(marker[0]):02x}]{{{least},{most}}}"]
+            if isinstance(pattern, str):
+                before, after = (
+                    ".*" * (not pattern.startswith("^")),
+                    ".*" * (not pattern.endswith("$")),
+                )
+                parts.append(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
+            name = self.next_name.upper()
+            self._rules.append(f"{name}: {' & '.join(map(_regex, parts))}")
+            return self.rule(f"{name} {ending}")
+        if "<[" in ending:
+            return self.rule(f"/(?s:.{{{least},}})/ {ending}")
+        return self.rule(f"/(?s:.{{{least},}})/ {ending}", "[lazy]")
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])

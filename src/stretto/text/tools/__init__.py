@@ -1,0 +1,1 @@
+"""Tool calls: the forms that models write them in, as parsers and as grammars."""

@@ -1,0 +1,205 @@
+"""Calls whose strings stand unquoted between markers: Qwen's XML, and Gemma's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stretto.base.errors import InputError
+from stretto.text.grammar import Lark
+from stretto.text.reader import Parsing, Reader
+from stretto.text.tools.form import Calls, Tool, ToolForm, compact, loads_or_text, repeated
+
+_MAX_DEPTH, _MAX_SCHEMA_DEPTH = 32, 12
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def _stream_string(reader: Reader, endings: Sequence[str], calls: Calls) -> Parsing[None]:
+    calls.arguments('"')
+    yield from reader.until(endings, lambda text: calls.arguments(compact(text)[1:-1]))
+    calls.arguments('"')
+
+
+def _choices(schema: Any) -> list[Any]:
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed if isinstance(listed, list) else []
+
+
+def _alternatives(tool: Tool, schema: Any) -> list[Any]:
+    """The simpler schemas that this one is a choice of, or a reference to."""
+    if isinstance(kinds := schema.get("type"), list):
+        return [schema | {"type": kind} for kind in kinds]
+    if isinstance(reference := schema.get("$ref"), str):
+        found: Any = tool.parameters
+        for key in reference.split("/")[1:]:
+            found = found.get(key) if isinstance(found, dict) else None
+        return [found]
+    options = schema.get("anyOf") or schema.get("oneOf")
+    return options if isinstance(options, list) else []
+
+
+def _is_free_text(schema: Any) -> bool:
+    return schema.get("type") == "string" and not _choices(schema)
+
+
+def _may_be_text(schema: Any) -> bool:
+    options = [each for each in schema.get("anyOf") or [] if isinstance(each, dict)]
+    kinds = [each.get("type") for each in (schema, *options)]
+    return any(kind == "string" or (isinstance(kind, list) and "string" in kind) for kind in kinds)
+
+
+class QwenXml(ToolForm):
+    """A value's type is not written, so the tool's schema says whether it is a string."""
+
+    openings, markers = ("<tool_call>", "<function="), ("</tool_call>",)
+
+    def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
+        yield from reader.accept("<tool_call>")  # which models sometimes forget
+        if not (yield from reader.token("<function=")):
+            return
+        name = yield from reader.text_before(">")
+        if not (yield from reader.accept(">")):
+            return
+        calls.begin(name)
+        schemas = {key: schema for key, schema, _ in calls.tools.get(name, Tool(name)).properties()}
+        separator, endings = "{", ("\n</parameter>", "</parameter>")
+        while (yield from reader.token("<parameter=")):
+            key = yield from reader.text_before(">")
+            yield from reader.accept(">")
+            yield from reader.accept("\n")
+            calls.arguments(f"{separator}{compact(key)}: ")
+            separator, schema = ", ", schemas.get(key, {})
+            if schema.get("type") == "string":
+                yield from _stream_string(reader, endings, calls)
+            else:
+                text = yield from reader.text_before(*endings)
+                value = loads_or_text(_PYTHON_WORDS.get(text.strip(), text))
+                is_text = _may_be_text(schema) and value is not None and not isinstance(value, str)
+                calls.arguments(compact(text if is_text else value))
+            yield from reader.token("</parameter>")
+        calls.arguments("}" if separator == ", " else "{}")
+        yield from reader.token("</function>")
+        yield from reader.token("</tool_call>")
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        ending = "\n</parameter>\n"
+
+        def value(schema: Any) -> str:
+            if _is_free_text(schema):
+                return lark.text_through(ending, schema)
+            words = [each if isinstance(each, str) else compact(each) for each in _choices(schema)]
+            listed = " | ".join(lark.literal(word + ending) for word in words)
+            return f"({listed})" if words else f"{lark.json(schema)} {lark.literal(ending)}"
+
+        def function(tool: Tool) -> str:
+            parts = [lark.literal(f"<function={tool.name}>\n")]
+            for name, schema, required in tool.properties():
+                opening = lark.literal(f"<parameter={name}>\n")
+                parts.append(f"({opening} {value(schema)})" + "?" * (not required))
+            return " ".join(parts)
+
+        opening, closing = lark.literal("<tool_call>\n"), lark.literal("</function>\n</tool_call>")
+        call = f"{opening} {lark.rule(' | '.join(map(function, tools)))} {closing}"
+        return repeated(call, '"\\n"', parallel=parallel)
+
+
+@dataclass(frozen=True)
+class Gemma(ToolForm):
+    """call:name{key:value,...}, with bare keys and a marker for each quotation mark."""
+
+    openings: tuple[str, ...]
+    markers: tuple[str, ...]  # the end of a call, and the quotation mark
+
+    def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
+        yield from reader.accept(self.openings[0])
+        yield from reader.token("call:")
+        name = yield from reader.text_before("{")
+        if (yield from reader.sees("{")):
+            calls.begin(name.strip())
+            yield from self._read_value(reader, calls, _MAX_DEPTH)
+            yield from reader.token(self.markers[0])
+
+    def _read_value(self, reader: Reader, calls: Calls, depth: int) -> Parsing[None]:
+        closing, quote = self.markers
+        if (yield from reader.token(quote)):
+            yield from _stream_string(reader, [quote], calls)
+            yield from reader.accept(quote)
+            return
+        bracket = yield from reader.peek()
+        if not (depth and bracket and bracket in "{["):
+            word = (yield from reader.text_before(",", "}", "]", closing)).strip()
+            calls.arguments(compact(loads_or_text(_PYTHON_WORDS.get(word, word))))
+            return
+        yield from reader.accept(bracket)
+        calls.arguments(bracket)
+        end, separator = "}" if bracket == "{" else "]", ""
+        while not (yield from reader.token(end)) and (
+            not separator or (yield from reader.token(","))
+        ):
+            calls.arguments(separator)
+            separator = ", "
+            if bracket == "{":
+                key = yield from reader.text_before(":")
+                yield from reader.accept(":")
+                calls.arguments(compact(key.replace(quote, "").strip(' "')) + ": ")
+            yield from self._read_value(reader, calls, depth - 1)
+        calls.arguments(end)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        closing, quote = self.markers
+
+        def string(schema: Any) -> str:
+            return lark.rule(f"{lark.literal(quote)} {lark.text_through(quote, schema)}")
+
+        text = string({})
+        scalar = lark.json({"type": ["number", "boolean", "null"]})
+        anything = lark.next_name
+        pair = f'/[^:,{{}}]+/ ":" {anything}'
+        array, mapping = (
+            f'"[" ({anything} ("," {anything})*)? "]"',
+            f'"{{" ({pair} ("," {pair})*)? "}}"',
+        )
+        lark.rule(f"{text} | {scalar} | {array} | {mapping}")
+
+        def spelled(choice: Any) -> str:
+            return lark.literal(
+                quote + choice + quote if isinstance(choice, str) else compact(choice)
+            )
+
+        def value(tool: Tool, schema: Any, depth: int) -> str:
+            if not isinstance(schema, dict):
+                return anything
+            if depth > _MAX_SCHEMA_DEPTH:
+                raise InputError(
+                    f"tools: the schema of {tool.name} is recursive or too deep", "tools"
+                )
+            kind, options = schema.get("type"), _alternatives(tool, schema)
+            if _choices(schema):
+                return lark.rule(" | ".join(map(spelled, _choices(schema))))
+            if options:
+                return lark.rule(" | ".join(value(tool, each, depth + 1) for each in options))
+            if kind == "array":
+                item = value(tool, schema.get("items"), depth + 1)
+                least, most = schema.get("minItems", 0), schema.get("maxItems")
+                more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+                listed = "" if most == 0 else f'({item} ("," {item}){more})' if most != 1 else item
+                return lark.rule(f'"[" {listed}{"?" * bool(listed and not least)} "]"')
+            if kind == "object" and "properties" in schema:
+                return members(tool, schema, depth + 1)
+            if kind in ("number", "integer", "boolean", "null"):
+                return lark.json(schema)
+            return string(schema) if kind == "string" else mapping if kind == "object" else anything
+
+        def members(tool: Tool, schema: Any, depth: int = 0) -> str:
+            """In the template's order, which is the alphabet's. `rest` follows some member."""
+            first, rest = '"}"', '"}"'
+            for name, each, required in sorted(tool.properties(schema), key=lambda p: p[0])[::-1]:
+                member = f"{lark.literal(name + ':')} {value(tool, each, depth)} {rest}"
+                first = lark.rule(member if required else f"{member} | {first}")
+                rest = lark.rule(f'"," {member}' if required else f'"," {member} | {rest}')
+            return f'"{{" {first}'
+
+        each = " | ".join(f"{lark.literal(t.name)} {members(t, t.parameters)}" for t in tools)
+        call = (
+            f"{lark.literal(self.openings[0] + 'call:')} {lark.rule(each)} {lark.literal(closing)}"
+        )
+        return repeated(call, "", parallel=parallel)
