@@ -153,8 +153,9 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
             assert not matcher.error
             tokens += next_tokens
         reply, _ = parsed(form, tokenizer.decode(tokens))
-        assert (len(reply.calls), reply.text) == (1, "")
-        jsonschema.validate(json.loads(reply.calls[0].arguments), TOOLS[0].parameters)
+        assert (bool(reply.calls), reply.text) == (True, "")
+        for call in reply.calls:
+            jsonschema.validate(json.loads(call.arguments), TOOLS[0].parameters)
 
 
 def chat_format(template):

@@ -32,6 +32,7 @@ from stretto.jit.values import (
 )
 
 CACHE_LINE = 64
+NO_CACHE = 4  # as a level of prefetch: fetch for one use, and displace nothing
 LARGEST_HALF = 65504.0
 _BYTE_SHUFFLES = {
     16: "aarch64.neon.tbl1.v16i8",

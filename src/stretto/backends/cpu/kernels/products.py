@@ -18,7 +18,7 @@ from stretto.backends.cpu.panels import (
 )
 from stretto.jit.flow import loop, subroutine
 from stretto.jit.module import target
-from stretto.jit.primitives import CACHE_LINE, ByteDot, fma, keep_order, prefetch, widen
+from stretto.jit.primitives import CACHE_LINE, NO_CACHE, ByteDot, fma, keep_order, prefetch, widen
 from stretto.jit.targets import Target, Tile
 from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32
 
@@ -78,15 +78,16 @@ def add_outer_product(sums: Sequence[Var], x: Pointer, stride: int, weights: Poi
 class Lookahead:
     """Prefetches `1 / passes` bytes from `start` on for each byte of weights that is read."""
 
-    def __init__(self, start: Pointer, passes: Value, size: int) -> None:
+    def __init__(self, start: Pointer, passes: Value, size: int, rows: int) -> None:
         self._start, self._size, self._offset = start, size, Var(0)
+        self._level = NO_CACHE if rows == 1 else 1  # One row reads each weight just once.
         self._step = (size + passes - 1) // passes
 
     def advance(self, piece: int = 0, pieces: int = 1) -> None:
         """Call it for each piece of `size` bytes. Prefetches in one burst hold up the loads."""
         lines = -(-self._size // CACHE_LINE)
         first, end = (lines * n // pieces * CACHE_LINE for n in (piece, piece + 1))
-        prefetch(self._start + self._offset + first, end - first)
+        prefetch(self._start + self._offset + first, end - first, level=self._level)
         keep_order()
         if piece + 1 == pieces:
             self._offset += self._step
@@ -105,14 +106,14 @@ def multiply(
     """out[row][lane] = x[row] . panel[lane]. The panel is read `passes` times in all."""
     layout, tile = product.layout, product.tile(target())
     if isinstance(layout, FloatPanels):
-        lookahead = Lookahead(ahead, passes, layout.panel_bytes(1))
+        lookahead = Lookahead(ahead, passes, layout.panel_bytes(1), rows)
         for first, sums in strips(tile, rows, out, PANEL):
             for k in loop(product.depth):
                 lookahead.advance()
                 weights = panel.cast(layout.type) + first + k * PANEL
                 add_outer_product(sums, x.cast(f32) + k, product.stride // 4, weights)
         return
-    lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts)
+    lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows)
     for first, sums in strips(tile, rows, out, PANEL):
         for block in loop(product.depth // layout.format.length):
             size = OpenStrip.block_bytes(layout) if product.is_open else layout.block_bytes
