@@ -71,9 +71,8 @@ def main(model, peer):
         history = [user(4000)]
         cold, answer = timed(ask, ours, history, 1)
         warm, _ = timed(ask, ours, [*history, answer.choices[0].message, user(8)], 1)
-        print(
-            f"after {answer.usage.prompt_tokens} tokens: {warm:.2f} s, cold {cold:.1f} s ({warm / cold:.1%})"
-        )
+        length = answer.usage.prompt_tokens
+        print(f"after {length} tokens: {warm:.2f} s, cold {cold:.1f} s ({warm / cold:.1%})")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from stretto.formats.metadata import Metadata
 from stretto.text.chat import ChatFormat
-from stretto.text.grammar import Grammars, Lark
+from stretto.text.grammar import Grammars, Lark, json_grammar
 from stretto.text.reply import Kind, Markers, Reply
 from stretto.text.template import ChatTemplate
 from stretto.text.tokenizer import Tokenizer
@@ -156,6 +156,14 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
         assert (bool(reply.calls), reply.text) == (True, "")
         for call in reply.calls:
             jsonschema.validate(json.loads(call.arguments), TOOLS[0].parameters)
+
+
+def test_json_may_be_indented_but_cannot_stall_in_white_space():
+    tokenizer = tokenizer_with()
+    start = Grammars(tokenizer).compile(json_grammar({"type": "object"}), "format")
+    for text, is_valid in ((json.dumps(ARGUMENTS, indent=4), True), ("{" + "\n " * 3, False)):
+        (matcher := start.copy()).consume(tokenizer.encode(text))
+        assert is_valid == (not matcher.error)
 
 
 def chat_format(template):

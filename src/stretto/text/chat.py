@@ -28,8 +28,7 @@ _REASONING = (
 )
 _TOOLS_NOTICE = (
     "You can call these functions:\n{tools}\n\nTo call one, write this and nothing after it:\n"
-    '<tool_call>\n{{"name": "NAME", "arguments": {{...}}}}\n</tool_call>\n'
-    "Its result comes back between <tool_response> tags."
+    '<tool_call>\n{{"name": "NAME", "arguments": {{...}}}}\n</tool_call>'
 )
 
 
@@ -166,9 +165,11 @@ class ChatFormat:
         return _say("assistant", "\n".join(filter(None, (turn["content"], spelled))))
 
     def _result(self, turn: Message, names: dict[str, str]) -> Message:
-        if not self._takes_results:
-            return _say("user", f"<tool_response>\n{turn['content']}\n</tool_response>")
         short = _short_id(turn.get("tool_call_id"))
+        if not self._takes_results:
+            return _say(
+                "user", f"The function {names.get(short, 'call')} returned:\n{turn['content']}"
+            )
         return {"name": names.get(short, ""), **turn, "tool_call_id": short}
 
 

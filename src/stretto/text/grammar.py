@@ -10,18 +10,18 @@ from stretto.base.errors import InputError
 from stretto.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS, MAX_RULES = 1 << 20, 20_000
-# As models write JSON on one line. Free white space would let one stall for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# White space is bounded, or a model could stall in it. Calls are written on one line.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
 
 
-def json_rule(schema: Any) -> str:
-    """A JSON schema as an expression of a Lark grammar."""
+def _json_rule(schema: Any, layout: Mapping[str, Any]) -> str:
     schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+    return f"%json {json.dumps(schema | {'x-guidance': layout})}"
 
 
 def json_grammar(schema: Any) -> str:
-    return f"start: {json_rule(schema)}"
+    return f"start: {_json_rule(schema, _INDENTED)}"
 
 
 def _regex(pattern: str) -> str:
@@ -137,7 +137,7 @@ class Lark:
         return name
 
     def json(self, schema: Any) -> str:
-        return self.rule(json_rule(schema))
+        return self.rule(_json_rule(schema, _ONE_LINE))
 
     def nested(self, grammar: str) -> str:
         return self.rule(f"%lark {{\n{grammar}\n}}")
