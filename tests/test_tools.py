@@ -161,7 +161,10 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
 def test_json_may_be_indented_but_cannot_stall_in_white_space():
     tokenizer = tokenizer_with()
     start = Grammars(tokenizer).compile(json_grammar({"type": "object"}), "format")
-    for text, is_valid in ((json.dumps(ARGUMENTS, indent=4), True), ("{" + "\n " * 3, False)):
+    for text, is_valid in (
+        (json.dumps(ARGUMENTS, indent=4, ensure_ascii=False), True),
+        ("{" + "\n " * 3, False),
+    ):
         (matcher := start.copy()).consume(tokenizer.encode(text))
         assert is_valid == (not matcher.error)
 

@@ -28,7 +28,8 @@ _REASONING = (
 )
 _TOOLS_NOTICE = (
     "You can call these functions:\n{tools}\n\nTo call one, write this and nothing after it:\n"
-    '<tool_call>\n{{"name": "NAME", "arguments": {{...}}}}\n</tool_call>'
+    '<tool_call>\n{{"name": "NAME", "arguments": {{...}}}}\n</tool_call>\n'
+    "When a function has returned, answer the user in plain words."
 )
 
 
