@@ -109,15 +109,15 @@ def test_output_follows_its_grammar(url, fields, check):
         ({"reasoning_effort": "high"}, 30),  # all but the reply's reserve
         ({"reasoning_effort": "high", "max_tokens": 10}, 2),
         ({"reasoning_effort": "none"}, 0),
-        ({"chat_template_kwargs": {"enable_thinking": True}}, 40),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, 30),
     ],
 )
 def test_the_thinking_budget(url, fields, thought):
     body = {"messages": HI, "max_tokens": 40, **READABLE, **fields}
     (choice,) = post(url, "/v1/chat/completions", **body)["choices"]
     assert len(choice["message"].get("reasoning_content", "")) == thought
-    assert ("finish_details" in choice) == (thought not in (0, 40))
-    if thought and body["max_tokens"] == 40 > thought:
+    assert ("finish_details" in choice) == bool(thought)
+    if thought and body["max_tokens"] == 40:
         assert len(choice["message"]["content"]) == 40 - thought - 7  # the tokens of </think>
 
 
@@ -128,9 +128,41 @@ def test_a_schema_applies_after_the_reasoning(url):
     check_arguments(message["content"])
 
 
+def test_reasoning_neither_ends_an_owed_answer_nor_meets_stop_strings(url):
+    body = {"messages": HI, "reasoning_effort": "low", "regex": "done", "stop": list("abcfgh")}
+    body["logit_bias"] = {"2": 99, "100": 50}  # the end of the turn, and then "a"
+    message = post(url, "/v1/chat/completions", **body)["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("aaaaa", "done")
+
+
+def test_a_control_token_can_be_a_stop_string_and_the_last_score_is_the_drawn_tokens(url):
+    body = {"prompt": "ab", "max_tokens": 3}
+    (stopped,) = post(url, "/v1/completions", **body, logit_bias={"1": 99}, stop="<|im_start|>")[
+        "choices"
+    ]
+    assert (stopped["text"], stopped["finish_reason"]) == ("", "stop")
+    (ended,) = post(url, "/v1/completions", **body, logit_bias={"2": 99}, echo=True, logprobs=1)[
+        "choices"
+    ]
+    assert ended["logprobs"]["tokens"] == ["a", "b", "<|im_end|>"]
+
+
+def test_under_auto_a_model_need_not_call_and_under_none_it_sees_no_tools(url):
+    body = {"messages": HI, "tools": TOOLS, "max_tokens": 20, **READABLE}
+    assert "tool_calls" not in post(url, "/v1/chat/completions", **body)["choices"][0]["message"]
+    assert "weather" not in post(url, "/apply-template", **body, tool_choice="none")["prompt"]
+
+
 def test_an_assistants_turn_is_continued(url):
     prompt = post(url, "/apply-template", messages=[*HI, {"role": "assistant", "content": "Well"}])
     assert prompt["prompt"].endswith("<|im_start|>assistant\nWell")
+    prompt = post(
+        url,
+        "/apply-template",
+        messages=[*HI, {"role": "assistant", "content": "{"}],
+        reasoning_effort="low",
+    )
+    assert prompt["prompt"].endswith("<think>\n\n</think>\n\n{")
 
 
 def test_echo_scores_the_prompt_as_generation_does(url):

@@ -12,6 +12,7 @@ import tiny
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stretto.engine.steering import Guidance, Steering
 from stretto.formats.metadata import Metadata
 from stretto.text.chat import ChatFormat
 from stretto.text.grammar import Grammars, Lark, json_grammar
@@ -158,6 +159,26 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
             jsonschema.validate(json.loads(call.arguments), TOOLS[0].parameters)
 
 
+@pytest.mark.parametrize("signs", [signs for signs in FORMS if "header" not in signs])
+def test_a_lazy_grammar_starts_at_a_call_even_within_reasoning(signs):
+    tokenizer, form = tokenizer_with(), form_of(signs)
+    lark, trigger = Lark(tokenizer), form.openings[0]
+    grammar = lark.source(form.grammar(lark, [TOOLS[0].unordered()], parallel=True))
+    markers = Markers("<think>", "</think>", f"\n{trigger}")
+    guidance = Guidance(
+        matcher=Grammars(tokenizer).compile(grammar, "tools"), trigger=trigger, markers=markers
+    )
+    steering, text, masks = Steering(guidance, tokenizer), f"<think>Hm.\n{FORMS[signs]}", []
+    for token in [*tokenizer.encode(text), 2]:
+        masks.append(steering.allowed())
+        assert masks[-1] is None or masks[-1][token // 8] >> token % 8 & 1
+        steering.accept(token)
+    assert masks.count(None) == len(tokenizer.encode(f"<think>Hm.\n{trigger}"))
+    reply = Reply(markers, False, form, TOOLS)
+    reply.feed(text, last=True)
+    assert (reply.reasoning, [call.parsed for call in reply.calls]) == ("Hm.", [ARGUMENTS] * 2)
+
+
 def test_json_may_be_indented_but_cannot_stall_in_white_space():
     tokenizer = tokenizer_with()
     start = Grammars(tokenizer).compile(json_grammar({"type": "object"}), "format")
@@ -179,11 +200,13 @@ def call(number):
 
 AGENT = [
     {"role": "system", "content": "x-anthropic-billing-header: cch=1;\nRULES"},
+    {"role": "user", "content": "CONTEXT"},
     {"role": "user", "content": "QUESTION"},
     {"role": "assistant", "content": None, "tool_calls": [call(1), call(2)]},
     {"role": "tool", "tool_call_id": "call_1", "content": "SUNNY"},
     {"role": "tool", "tool_call_id": "call_2", "content": "RAINY"},
-    {"role": "assistant", "content": "ANSWER"},
+    {"role": "user", "content": "ASIDE"},
+    {"role": "assistant", "content": "ANSWER", "tool_calls": None},
     {"role": "system", "content": "REMINDER"},
     {"role": "user", "content": "MORE"},
 ]
@@ -192,7 +215,8 @@ AGENT = [
 def check_nothing_is_lost(chat):
     prompt, _ = chat.render(AGENT, TOOLS)
     places = [
-        prompt.index(word) for word in ("QUESTION", "SUNNY", "RAINY", "ANSWER", "REMINDER", "MORE")
+        prompt.index(word)
+        for word in ("QUESTION", "SUNNY", "RAINY", "ASIDE", "ANSWER", "REMINDER", "MORE")
     ]
     assert places == sorted(places)
     assert all(word in prompt for word in ("RULES", "Forecast"))

@@ -151,7 +151,8 @@ class Generation:
         elif not self._limit:
             self._finish("", [], [], "length")
         elif token in self._tokenizer.vocabulary.stops:
-            self._finish("", [], [], "stop")
+            # Evaluators drop the last score as the generated token's, so there must be one.
+            self._finish("", [], [self._logprob(sample)] * self._request.scores_prompt, "stop")
         else:
             self._append(token, sample)
 
@@ -169,6 +170,16 @@ class Generation:
         )
         self._pieces.append(text)
 
+    def _spelling(self, token: int) -> bytes:
+        """A control token shows only to a parser or a stop string that is waiting for it."""
+        data = self._tokenizer.bytes_of(token)
+        if (
+            not self._tokenizer.vocabulary.is_control(token)
+            or token in self._request.guidance.shown
+        ):
+            return data
+        return data if data.decode() in self._options.stop else b""
+
     def _append(self, token: int, sample: list[float]) -> None:
         self.sequence.tokens.append(token)
         self._counts[token] += 1
@@ -176,11 +187,7 @@ class Generation:
         self._steering.accept(token)
         logprobs = [] if self._options.logprobs is None else [self._logprob(sample)]
         self._logprobs += logprobs
-        hidden = (
-            self._tokenizer.vocabulary.is_control(token)
-            and token not in self._request.guidance.shown
-        )
-        text = self._text.add(b"" if hidden else self._tokenizer.bytes_of(token))
+        text = self._text.add(self._spelling(token), can_stop=self._steering.may_stop)
         deadline = self._request.line_deadline
         is_late = (
             deadline > 0 and "\n" in text and time.perf_counter() - self._first_token > deadline

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from stretto.base.errors import InputError
 from stretto.text.grammar import Matcher
@@ -15,6 +16,7 @@ class Guidance:
     shown: frozenset[int] = frozenset()  # control tokens that a parser needs to see spelled
     matcher: Matcher | None = None  # for the answer after any reasoning
     trigger: str = ""  # if set, the grammar starts with it and applies once it has been written
+    is_call: bool = False  # whether the grammar is that of tool calls
     markers: Markers | None = None
     is_reasoning: bool = False  # at the end of the prompt
     budget: int | None = None  # tokens of reasoning before it is closed by force
@@ -56,12 +58,29 @@ class Steering:
             self._forced.extend(self._tokenizer.encode_continuation(self._guidance.terminator))
             self.was_forced = True
 
+    @cached_property
+    def _all_but_stops(self) -> bytes:
+        size, stops = self._tokenizer.size, self._tokenizer.vocabulary.stops
+        return ((1 << size) - 1 - sum(1 << token for token in stops)).to_bytes(
+            -(-size // 8), "little"
+        )
+
+    @property
+    def may_stop(self) -> bool:
+        """Stop strings apply to text: not to reasoning, the gap after it, or calls."""
+        if self._matcher:
+            return not self._guidance.is_call and bool(self._recent or not self.reasoning_tokens)
+        return self._phase is not Phase.REASONING and bool(
+            self._recent.strip() or not self.reasoning_tokens
+        )
+
     def allowed(self) -> bytes | None:
         """One bit for each token; None allows all."""
         if self._forced:
             return (1 << self._forced[0]).to_bytes(-(-self._tokenizer.size // 8), "little")
         if self._matcher is None:
-            return None
+            is_owed = self._guidance.matcher and not self._guidance.trigger
+            return self._all_but_stops if is_owed else None
         mask = self._matcher.allowed()
         if self._matcher.error:
             raise InputError(f"the grammar cannot be enforced: {self._matcher.error}", "grammar")
@@ -71,10 +90,10 @@ class Steering:
         guidance = self._guidance
         if self._forced:
             self._forced.popleft()
+        self._recent = self._recent[-256:] + self._tokenizer.bytes_of(token)
         if self._matcher:
             self._matcher.consume([token])
             return
-        self._recent = self._recent[-256:] + self._tokenizer.bytes_of(token)
         if guidance.markers and self._phase is Phase.UNDECIDED:
             opening, text = guidance.markers.opening.encode(), self._recent.lstrip()
             if text.startswith(opening):
@@ -85,6 +104,8 @@ class Steering:
             self.reasoning_tokens += 1
             if guidance.markers.closing.encode() in self._recent and not self._forced:
                 self._enter(Phase.ANSWER)
+            elif (call := guidance.markers.interruption.encode()) and call in self._recent:
+                self._phase, self._recent = Phase.ANSWER, self._recent[self._recent.index(call) :]
             self._check_budget()
         if self._phase is Phase.ANSWER and guidance.matcher and guidance.trigger:
             _, found, rest = self._recent.partition(guidance.trigger.encode())

@@ -106,7 +106,9 @@ class Budgets:
             )
             for tier, n in zip(TIERS, rising, strict=True)
         }
-        return Budgets(reply, usual, tiers, is_capped)
+        return Budgets(
+            reply, usual, tiers, is_capped or flags.get("hard_limit_reply_budget") is not None
+        )
 
     def allot(
         self, asked: Thinking, default: int, requested: int | None, room: int

@@ -51,13 +51,23 @@ def render(service: Service, conversation: Conversation) -> tuple[str, bool]:
     variables = {name: value for name, value in variables.items() if value is not None}
     if len(conversation.tools) > MAX_TOOLS:
         raise InputError(f"tools: a request may have {MAX_TOOLS} tools", "tools")
-    chat = service.model.chat
+    chat, tools = (
+        service.model.chat,
+        conversation.tools if conversation.tool_choice != "none" else (),
+    )
     prompt, prefill = chat.render(
-        conversation.messages, conversation.tools, {**variables, **conversation.variables}
+        conversation.messages, tools, {**variables, **conversation.variables}
     )
     is_constrained = conversation.constraint or conversation.tool_choice == "required"
     if prefill and is_constrained:
         raise InputError("messages: a prefilled answer cannot also follow a grammar", "messages")
+    if prefill and prompt.rstrip().endswith(markers.opening):  # The template has opened it.
+        is_thought = prefill.lstrip().startswith(markers.opening)
+        prompt = (
+            prompt.rstrip().removesuffix(markers.opening)
+            if is_thought
+            else f"{prompt}\n{markers.closing}\n\n"
+        )
     is_open = prompt.rstrip().endswith(markers.opening) or prefill.lstrip().startswith(
         markers.opening
     )
@@ -86,10 +96,19 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
     spelled = [markers.opening, markers.closing, *(form.openings + form.markers if form else ())]
     parts = (part for marker in spelled for part in model.tokenizer.split_at_controls(marker))
     shown = frozenset(part for part in parts if isinstance(part, int))
-    guidance = Guidance(shown, None, "", markers, is_reasoning, budget, service.terminator)
+    guidance = Guidance(
+        shown,
+        markers=markers,
+        is_reasoning=is_reasoning,
+        budget=budget,
+        terminator=service.terminator,
+    )
     if tools or conversation.constraint:
         matcher, trigger = _grammar(service, conversation, tools)
-        guidance = replace(guidance, matcher=matcher, trigger=trigger)
+        markers = replace(markers, interruption=trigger and f"\n{trigger}")
+        guidance = replace(
+            guidance, matcher=matcher, trigger=trigger, markers=markers, is_call=bool(tools)
+        )
     if conversation.tools and not tools:
         opening = model.tokenizer.encode_continuation(model.chat.form.openings[0])
         if len(opening) == 1 and not model.chat.form.leads_answer:
@@ -149,5 +168,5 @@ def _grammar(
         return None, ""
     # Nothing was demanded, so a schema that no grammar can express is no reason to refuse.
     with suppress(InputError):
-        return compiled(tools), model.chat.form.openings[0]
+        return compiled([tool.unordered() for tool in tools]), model.chat.form.openings[0]
     return None, ""

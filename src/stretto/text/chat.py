@@ -79,17 +79,23 @@ class ChatFormat:
         renders = (self._renders(_say("user", "Hi"), turn, tools=[Tool("probe")]) for turn in turns)
         return sum(renders) if self._native_form else 0
 
+    def _renders_after_result(self, *messages: Message) -> bool:
+        call = _probe_call(1) | {"function": {"name": "f", "arguments": {}}}
+        result = _say("tool", "PROBE1", tool_call_id=f"{1:09}", name="f")
+        before = _say("user", "Hi"), _say("assistant", "", tool_calls=[call]), result
+        return bool(self._native_form) and self._renders(*before, *messages, tools=[Tool("f")])
+
     @cached_property
     def _takes_results(self) -> bool:
-        turn = _say(
-            "assistant",
-            "",
-            tool_calls=[{**_probe_call(1), "function": {"name": "f", "arguments": {}}}],
-        )
-        result = _say("tool", "PROBE1", tool_call_id=f"{1:09}", name="f")
-        return bool(self._native_form) and self._renders(
-            _say("user", "Hi"), turn, result, tools=[Tool("f")]
-        )
+        return self._renders_after_result()
+
+    @cached_property
+    def _takes_user_after_result(self) -> bool:
+        return self._renders_after_result(_say("user", "PROBE2"))
+
+    @cached_property
+    def _takes_repeated_role(self) -> bool:
+        return self._renders(_say("user", "PROBE1"), _say("user", "PROBE2"))
 
     @property
     def form(self) -> ToolForm:
@@ -111,35 +117,33 @@ class ChatFormat:
 
     def _fitted(self, turns: list[Message]) -> list[Message]:
         fitted: list[Message] = []
-        names: dict[str, str] = {}
-        joins = False  # Whether the last message stands in for one of another role.
+        unanswered: dict[str, str] = {}  # the calls' names, by id
         for number, turn in enumerate(turns):
-            role, is_first = (
-                turn["role"],
-                all(each["role"] == "system" for each in fitted[-1:]) and len(fitted) < 2,
-            )
-            if role == "system":
-                turn = turn | {"content": _BILLING_HEADER.sub("", turn["content"])}
-                if not turn["content"] and turns[number]["content"]:
+            previous = fitted[-1]["role"] if fitted else None
+            is_first = previous is None or (previous == "system" and len(fitted) == 1)
+            if turn["role"] == "system":
+                content = _BILLING_HEADER.sub("", turn["content"])
+                if turn["content"] and not content:
                     continue
-                if not (self._takes_system if is_first else self._takes_late_system):
-                    turn = _say("user", turn["content"])
-            elif role == "tool":
-                turn = self._result(turn, names)
+                is_taken = self._takes_system if is_first else self._takes_late_system
+                turn = _say("system" if is_taken else "user", content)
+            elif turn["role"] == "tool":
+                turn = self._result(turn, unanswered)
             elif turn.get("tool_calls"):
-                turn = self._calling(turn, names, f"messages[{number}].tool_calls")
-            stands_in = turn["role"] != role
-            if (
-                fitted
-                and fitted[-1]["role"] == turn["role"]
-                and (stands_in or joins or (is_first and role == "system"))
-            ):
-                fitted[-1] = fitted[-1] | {
-                    "content": f"{fitted[-1]['content']}\n\n{turn['content']}"
-                }
+                turn = self._calling(turn, unanswered, f"messages[{number}].tool_calls")
+            match previous, turn["role"]:
+                case "system", "system":
+                    joins = is_first
+                case "user", "user":
+                    joins = not self._takes_repeated_role
+                case "tool", "user":
+                    joins = not self._takes_user_after_result
+                case _:
+                    joins = False
+            if joins:
+                fitted[-1]["content"] += f"\n\n{turn['content']}"
             else:
                 fitted.append(turn)
-            joins = stands_in
         return fitted
 
     def _calling(self, turn: Message, names: dict[str, str], field: str) -> Message:
@@ -152,7 +156,7 @@ class ChatFormat:
             given = function.get("arguments") or {}
             given = loads_or_text(given) if isinstance(given, str) else given
             arguments = given if isinstance(given, Mapping) else {"arguments": given}
-            names[short := _short_id(call.get("id"))] = function["name"]
+            names[short := _short_id(call.get("id") or (field, len(calls)))] = function["name"]
             calls.append(
                 {
                     "id": short,
@@ -166,12 +170,13 @@ class ChatFormat:
         return _say("assistant", "\n".join(filter(None, (turn["content"], spelled))))
 
     def _result(self, turn: Message, names: dict[str, str]) -> Message:
-        short = _short_id(turn.get("tool_call_id"))
+        """One without an id answers the oldest call that is still open."""
+        given = turn.get("tool_call_id")
+        short = _short_id(given) if given else next(iter(names), _short_id(None))
+        name = names.pop(short, "")
         if not self._takes_results:
-            return _say(
-                "user", f"The function {names.get(short, 'call')} returned:\n{turn['content']}"
-            )
-        return {"name": names.get(short, ""), **turn, "tool_call_id": short}
+            return _say("user", f"The function {name or 'call'} returned:\n{turn['content']}")
+        return {"name": name, **turn, "tool_call_id": short}
 
 
 def _short_id(given: Any) -> str:

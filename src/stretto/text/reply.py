@@ -16,6 +16,7 @@ class Markers:
 
     opening: str
     closing: str
+    interruption: str = ""  # a call that also ends it, since models forget to close it first
 
 
 class Kind(Enum):
@@ -37,6 +38,10 @@ class Call:
     name: str
     arguments: str = ""
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(loads_or_text(self.arguments), dict)
 
     @property
     def parsed(self) -> dict[str, Any]:
@@ -107,7 +112,10 @@ class Reply:
             if (yield from reader.accept(markers.opening)) or is_reasoning:
                 yield from reader.space()
                 self._held = ""
-                yield from reader.until([markers.closing], self._holding_space(Kind.REASONING))
+                yield from reader.until(
+                    list(filter(None, (markers.closing, markers.interruption))),
+                    self._holding_space(Kind.REASONING),
+                )
                 yield from reader.token(markers.closing)
                 yield from reader.space()
                 self._held = ""

@@ -28,8 +28,11 @@ class TextStream:
         self.is_over = False
         self.stopped_by: str | None = None
 
-    def add(self, data: bytes, *, last: bool = False) -> str:
+    def add(self, data: bytes, *, last: bool = False, can_stop: bool = True) -> str:
         text = self._held + self._decoder.decode(data, last)
+        if not can_stop:
+            self._held = ""
+            return text
         # The stop string that ends first wins, however the text was cut into tokens.
         found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
         safe = len(text) if last else len(text) - unfinished(text, self._stops)

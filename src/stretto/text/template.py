@@ -165,4 +165,5 @@ def _plain(message: Any, field: str) -> dict[str, Any]:
     for part in parts:
         if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
             raise InputError(f"{field}.content must be text: no image or audio", f"{field}.content")
-    return {**message, "role": role, "content": "\n".join(part["text"] for part in parts)}
+    given = {k: v for k, v in message.items() if v is not None and (v or k != "tool_calls")}
+    return {**given, "role": role, "content": "\n".join(part["text"] for part in parts)}

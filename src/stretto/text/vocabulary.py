@@ -12,6 +12,7 @@ SPACE = "\u2581"  # how SentencePiece writes a space
 _ENDS_OF_TURN = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|EOT|>", "<EOT>"),
+    *("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<fim_pad>", "<file_sep>", "<repo_name>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -96,7 +96,7 @@ class Messages(Sampling, Reasoned):
             [choice.name] if choice.type == "tool" else None,
             not choice.disable_parallel_tool_use and choice.type != "tool",
             format.constraint("output_config.format") if format else None,
-            self.asked_thinking(self.output_config.effort if self.thinking else None),
+            self.asked_thinking(self.output_config.effort if self.thinking else "none"),
             self.chat_template_kwargs,
         )
 

@@ -100,7 +100,11 @@ def _message(given: Json, number: int) -> Json:
         raise InputError(
             f"messages[{number}].images: images are not supported", f"messages[{number}].images"
         )
-    renamed = {"reasoning_content": given.get("thinking"), "name": given.get("tool_name")}
+    renamed = {
+        "reasoning_content": given.get("thinking"),
+        "name": given.get("tool_name"),
+        "tool_call_id": given.get("tool_call_id"),
+    }
     message = {
         "role": given.get("role"),
         "content": given.get("content") or "",
@@ -137,6 +141,7 @@ async def chat(http: Request) -> Response:
                     "function": {"index": n, "name": call.name, "arguments": call.parsed},
                 }
                 for n, call in enumerate(update.reply.calls)
+                if call.is_whole
             ]
         return {"message": message}
 

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from stretto.base.errors import InputError, StrettoError
-from stretto.server.answers import Answers, Update
+from stretto.server.answers import KEEP_ALIVE_SECONDS, Answers, Update
 from stretto.server.body import Body, announce, read_body
 from stretto.server.conversation import Conversation, prepare
 from stretto.server.dialects.openai import BOOKKEEPING
@@ -24,7 +24,6 @@ from stretto.server.fields import (
     text_of,
 )
 from stretto.server.wire import (
-    KEEP_ALIVE,
     Json,
     json_response,
     named_event,
@@ -285,8 +284,15 @@ async def create(http: Request) -> Response:
     async def events() -> AsyncIterator[str]:
         for type in ("response.created", "response.in_progress"):
             yield numbered(type, {"response": response})
+        last_event = time.monotonic()
         async for update in answers.updates():
-            yield "".join(numbered(*each) for each in absorb(update)) if update else KEEP_ALIVE
+            found = list(absorb(update)) if update else []
+            # Clients' idle timers count events, not comments, and a custom tool's input sends none.
+            if not found and time.monotonic() - last_event >= KEEP_ALIVE_SECONDS:
+                found = [("response.in_progress", {"response": response})]
+            if found:
+                last_event = time.monotonic()
+                yield "".join(numbered(*each) for each in found)
 
     def failure(error: StrettoError) -> str:
         failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}

@@ -21,6 +21,11 @@ class Tool:
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
+    def unordered(self) -> "Tool":
+        """A grammar fixes the order of arguments, and so can shut out an optional one."""
+        listed = self.properties()
+        return self if listed and all(required for _, _, required in listed) else Tool(self.name)
+
     def properties(self, schema: Any = None) -> list[tuple[str, Any, bool]]:
         """Of its parameters or a part: each name, its schema, and whether it is required."""
         schema = self.parameters if schema is None else schema

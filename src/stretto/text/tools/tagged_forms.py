@@ -95,6 +95,8 @@ class QwenXml(ToolForm):
             for name, schema, required in tool.properties():
                 opening = lark.literal(f"<parameter={name}>\n")
                 parts.append(f"({opening} {value(schema)})" + "?" * (not required))
+            if "properties" not in tool.parameters:
+                parts.append(f'("<parameter=" /[^>\\n]+/ ">\\n" {lark.text_through(ending, {})})*')
             return " ".join(parts)
 
         opening, closing = lark.literal("<tool_call>\n"), lark.literal("</function>\n</tool_call>")
@@ -183,14 +185,16 @@ class Gemma(ToolForm):
                 more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
                 listed = "" if most == 0 else f'({item} ("," {item}){more})' if most != 1 else item
                 return lark.rule(f'"[" {listed}{"?" * bool(listed and not least)} "]"')
-            if kind == "object" and "properties" in schema:
+            if kind == "object":
                 return members(tool, schema, depth + 1)
             if kind in ("number", "integer", "boolean", "null"):
                 return lark.json(schema)
-            return string(schema) if kind == "string" else mapping if kind == "object" else anything
+            return string(schema) if kind == "string" else anything
 
         def members(tool: Tool, schema: Any, depth: int = 0) -> str:
             """In the template's order, which is the alphabet's. `rest` follows some member."""
+            if "properties" not in schema:
+                return mapping
             first, rest = '"}"', '"}"'
             for name, each, required in sorted(tool.properties(schema), key=lambda p: p[0])[::-1]:
                 member = f"{lark.literal(name + ':')} {value(tool, each, depth)} {rest}"
