@@ -15,7 +15,7 @@ from stretto.jit.values import Value, Var, constant, i32
 
 _REGION_BYTES = 1 << 30  # far more than any cache holds
 _TILE_BYTES = 1 << 20
-_CHAINS, _DEPTH, _ROUNDS, _TILES_PER_THREAD = 12, 8, 10_000, 64
+_DEPTH, _ROUNDS, _TILES_PER_THREAD = 8, 10_000, 64
 
 
 @dataclass(frozen=True)
@@ -31,23 +31,23 @@ class _Read:
 
 @dataclass(frozen=True)
 class _Multiply:
-    """Independent chains of the target's dot product on 4-bit codes, its quickest kind."""
+    """A product's register tile on 4-bit codes, the quickest kind, without scales or streaming."""
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        lanes = target().lanes
-        data = frame.scratch(i32, _CHAINS * lanes + 1024)
-        totals = [Var(constant(0, i32, lanes)) for _ in range(_CHAINS)]
+        shape = target().integer_tile
+        data = frame.scratch(i32, (8 + _DEPTH + shape.rows) * shape.columns)
+        totals = [Var(constant(0, i32, shape.columns)) for _ in range(shape.rows)]
         for turn in loop(_ROUNDS):
-            operands = data + (turn & 7) * lanes
+            operands = data + (turn & 7) * shape.columns
             dots = [ByteDot(4, total.get()) for total in totals]
-            for step in range(_DEPTH):  # Like a tile of a product: 3 vectors against 4.
-                loaded = [operands.load((7 * step + n) * lanes, lanes) for n in range(7)]
-                for chain, dot in enumerate(dots):
-                    dot.add(loaded[chain % 3], loaded[3 + chain // 3])
+            for step in range(_DEPTH):
+                codes = operands.load(step * shape.columns, shape.columns)
+                for row, dot in enumerate(dots):
+                    dot.add(codes, operands[row * _DEPTH + step])
             for total, dot in zip(totals, dots, strict=True):
                 total.set(dot.total())
-        for chain, total in enumerate(totals):
-            data[chain * lanes] = total
+        for row, total in enumerate(totals):
+            data[row * shape.columns] = total
 
 
 class MachineLimits:
@@ -62,9 +62,8 @@ class MachineLimits:
         self._multiplier = Pool(
             [Task(_Multiply(), {}, _TILES_PER_THREAD * threads)], threads, target
         )
-        self._operations = (
-            _TILES_PER_THREAD * threads * _ROUNDS * _CHAINS * _DEPTH * 8 * target.lanes
-        )
+        sums = target.integer_tile.rows * target.integer_tile.columns
+        self._operations = _TILES_PER_THREAD * threads * _ROUNDS * _DEPTH * 8 * sums
 
     def read_bandwidth(self) -> float:
         """Bytes a second."""

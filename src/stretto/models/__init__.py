@@ -54,7 +54,7 @@ def config(file: ModelFile, context: int) -> Config:
 def describe(file: ModelFile) -> str:
     """Such as "llama 1.7B Q4_0"."""
     count = file.parameters
-    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    size = f"{count / 1e9:.1f}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
     return f"{architecture(file)} {size} {file.quantisation}"
 
 
