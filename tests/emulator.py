@@ -71,8 +71,8 @@ class Emulator:
         emulator = self
 
         class Pool:
-            def run(self):
-                for task in tasks:
+            def run(self, first=0, end=None):
+                for task in tasks[first:end]:
                     if tiles := int(task.units[0]) * task.tiles_per_unit:
                         emulator.compile_kernel(task.kernel, target).run(0, tiles, task.arguments)
 

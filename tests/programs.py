@@ -29,7 +29,7 @@ class Given(Op):
 
 def limits_for(graph, rows, context=None, sequences=1, **more):
     context = context or rows
-    pages = {cache.window: sequences * pages_for(context) for cache in graph.caches}
+    pages = dict.fromkeys(graph.windows, sequences * pages_for(context))
     return Limits(rows, rows, context, pages, **more)
 
 

@@ -1,19 +1,23 @@
 """Each family against transformers, through our converter and through llama.cpp's."""
 
-from pathlib import Path
+import json
+import shutil
 
 import numpy as np
 import pytest
+import tiny
 from programs import limits_for, run, span
+from safetensors.numpy import save_file
+from tiny import FIXTURES
 
 from stretto import LLM
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.formats.model_file import open_model
 from stretto.models import FAMILIES, architecture, build_graph
+from stretto.store.checkpoint import Checkpoint
 from stretto.store.resolve import resolve
 
-FIXTURES = Path(__file__).parent / "fixtures"
 OURS = [f"{path.parent.name}:BF16" for path in sorted(FIXTURES.glob("*/expected.npz"))]
 PEERS = [f"{path.parent.name}/peer.gguf" for path in sorted(FIXTURES.glob("*/peer.gguf"))]
 
@@ -44,9 +48,52 @@ def test_the_reference(name):
     check(name, on_back_end(name, ReferenceProgram))
 
 
-def test_every_target(target):
-    check("gemma3:BF16", on_back_end("gemma3:BF16", lambda *a: CpuProgram(*a, target, 2)))
+@pytest.mark.parametrize("name", ["gemma3:BF16", "deepseek2:BF16", "qwen35moe:BF16"])
+def test_every_target(name, target):
+    check(name, on_back_end(name, lambda *a: CpuProgram(*a, target, 2)))
 
 
 def test_every_family_has_a_fixture():
-    assert {architecture(open_model(FIXTURES / name)) for name in PEERS} == set(FAMILIES)
+    ours, peers = (
+        {architecture(open_model(resolve(FIXTURES / n))) for n in s} for s in (OURS, PEERS)
+    )
+    assert ours == set(FAMILIES)
+    assert set(map(FAMILIES.get, peers)) == set(FAMILIES.values())
+
+
+def test_deepseeks_older_files_have_one_matrix_for_keys_and_values(tmp_path):
+    source = FIXTURES / "deepseek2-lite/peer.gguf"
+    file, tensors = open_model(source), {}
+    for layer in ("blk.0.", "blk.1."):
+        k, v = (file.tensors[f"{layer}attn_{n}_b.weight"].values() for n in "kv")
+        both = np.concatenate([k.swapaxes(1, 2), v], axis=1).reshape(-1, 20)
+        tensors |= {f"{layer}attn_k_b.weight": None, f"{layer}attn_v_b.weight": None}
+        tensors[f"{layer}attn_kv_b.weight"] = (both, None)
+    sizes = {"key_length": 14, "value_length": 6, "head_count_kv": 4}
+    sizes |= {"key_length_mla": None, "value_length_mla": None}
+    keys = {f"deepseek2.attention.{key}": value for key, value in sizes.items()}
+    with LLM(tiny.rewrite(source, tmp_path / "old.gguf", keys, tensors)) as llm:
+        check("deepseek2-lite", llm.logits)
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path, rng):
+    folder = shutil.copytree(FIXTURES / "gpt-oss", tmp_path / "source")
+    tensors = {name: t.values() for name, t in Checkpoint.in_folder(folder).tensors().items()}
+    levels, expected = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]), {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, columns, rows = tensors.pop(name).shape
+        codes = rng.integers(0, 16, (experts, rows, columns // 32, 32), np.uint8)
+        tensors[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        tensors[f"{name}_scales"] = scales = rng.integers(120, 126, codes.shape[:3], np.uint8)
+        values = levels[codes] * 2.0 ** (scales[..., None] - 127.0)
+        expected[name] = values.reshape(experts, rows, columns)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))
+    stored = open_model(resolve(folder)).tensors
+    both, down = (expected[f"model.layers.1.mlp.experts.{n}_proj"] for n in ("gate_up", "down"))
+    for name, values in (("gate", both[:, ::2]), ("up", both[:, 1::2]), ("down", down)):
+        tensor = stored[f"blk.1.ffn_{name}_exps.weight"]
+        assert tensor.format.name == "MXFP4"
+        np.testing.assert_array_equal(tensor.values(), values)

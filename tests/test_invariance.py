@@ -16,25 +16,31 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Norm
 from stretto.graph.program import Graph
+from stretto.graph.sampling import Draw
 from stretto.jit.targets import choose_target, supported_targets
 from stretto.models import build_graph
+from stretto.store.resolve import resolve
 
 NATIVE = choose_target("native")
+FAMILIES = ["granitemoe", "qwen3moe", "gemma4", "gemma4-moe", "deepseek2", "gpt-oss"]
+FAMILIES += ["qwen35", "qwen35moe", "nemotron-h-moe"]
 TOKENS = np.random.default_rng(1).integers(3, 269, 700).tolist()
 
 
-@pytest.fixture(scope="module", params=["Q8_0", "F16", "windowed"])
+@pytest.fixture(scope="module", params=["Q8_0", "F16", "windowed", *FAMILIES])
 def path(request, tmp_path_factory, windowed_path):
     if request.param == "windowed":
         return windowed_path
+    if request.param in FAMILIES:
+        return resolve(tiny.FIXTURES / f"{request.param}:Q8_0")
     return tiny.write_model(tmp_path_factory.mktemp("model"), request.param)
 
 
 @pytest.mark.parametrize("cpu_target", [target.name for target in supported_targets()])
 def test_threads_and_chunk_sizes(path, cpu_target):
-    results = []
+    results, chosen = [], {"cpu_target": cpu_target, "ctx_size": 1024}
     for threads, chunk in [(1, 512), (2, 1), (3, 7), (5, 25)]:
-        with LLM(path, threads=threads, ubatch_size=chunk, cpu_target=cpu_target) as llm:
+        with LLM(path, threads=threads, ubatch_size=chunk, **chosen) as llm:
             results.append(llm.logits(TOKENS).tobytes())
     assert len(set(results)) == 1
 
@@ -63,20 +69,27 @@ def test_batch_mates_and_any_cut(path):
         check()
 
 
-def test_a_trees_rows_equal_their_paths_run_as_chains(path):
+def test_a_trees_rows_and_its_kept_path_equal_chains(path):
     graph = build_graph(open_model(path), 1024)
-    limits = limits_for(graph, 512, branch_rows=12, context=1024)
+    limits = limits_for(graph, 512, tree_rows=12, context=1024)
 
     @settings(max_examples=15)
     @given(st.sampled_from([0, 29, 32, 250]), st.lists(st.integers(0, 99), min_size=1, max_size=12))
     def check(start, choices):
         parents = [choice % (row + 1) - 1 for row, choice in enumerate(choices)]
         tree = span(limits, TOKENS[600:][: len(parents)], start, parents=parents)
-        program.run([span(limits, TOKENS[: start + 1])])
+        last = choices[0] % len(parents)
+        if start:
+            program.run([span(limits, TOKENS[:start])])
         logits = program.run([tree])["logits"].copy()
+        program.keep({0: last})
+        after = program.run([span(limits, [9], start + len(tree.path(last)))])["logits"].tobytes()
         for row in range(len(parents)):
-            chain = span(limits, [tree.tokens[each] for each in tree.path(row)], start)
-            assert program.run([chain])["logits"][-1].tobytes() == logits[row].tobytes()
+            tokens = [*TOKENS[:start], *(tree.tokens[each] for each in tree.path(row)), 9]
+            ends = dict.fromkeys((len(tokens) - 2, len(tokens) - 1), Draw())
+            chain = program.run([span(limits, tokens, wanted=ends)])["logits"]
+            assert chain[0].tobytes() == logits[row].tobytes()
+            assert row != last or chain[1].tobytes() == after
 
     with closing(CpuProgram(graph, limits, NATIVE, 2)) as program:
         check()

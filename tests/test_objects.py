@@ -8,6 +8,7 @@ import tiny
 from programs import limits_for
 
 from stretto.backends.cpu.forms import FLOATS
+from stretto.backends.cpu.kernels.attention import Attend
 from stretto.backends.cpu.kernels.formula import Apply, Formula, Load, Times
 from stretto.backends.cpu.kernels.products import Product
 from stretto.backends.cpu.kernels.repack import Repack
@@ -15,8 +16,10 @@ from stretto.backends.cpu.kernels.rows import EmbedRow
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.panels import panels_for
 from stretto.backends.cpu.tables import StepTables
+from stretto.backends.residency import Residency
 from stretto.formats.model_file import open_model
 from stretto.formats.weights import FORMATS
+from stretto.graph.experts import Thinning
 from stretto.jit.compiler import compile_object
 from stretto.jit.dispatch import Dismiss, Follow, Lead
 from stretto.jit.kernel import trace
@@ -57,14 +60,23 @@ def test_the_check_sees_an_import(triple):
     assert undefined_symbols(code) in ([b"x"], [b"_x"])
 
 
+def kernels_of(graph, target):
+    limits = limits_for(graph, 8, tree_rows=1)
+    lowered = Lowering(graph, limits, StepTables(limits, 0), target, Residency(slots=3))
+    return {job.kernel for job in lowered.jobs + lowered.keeping}
+
+
 @pytest.mark.parametrize(("name", "triple"), SYSTEMS)
 def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
     if triple == WINDOWS and not TARGETS["generic"].is_x86:
         pytest.skip("its stack probe needs the x86 assembler")
     target = replace(TARGETS[name], triple=triple)
     graph = build_graph(open_model(tiny.write_model(tmp_path, head_dim=256)), 64)
-    limits = limits_for(graph, 8, branch_rows=1)
-    kernels = {job.kernel for job in Lowering(graph, limits, StepTables(limits, 0), target).jobs}
+    kernels = kernels_of(graph, target)
+    for family in ("qwen35moe", "nemotron-h-moe", "deepseek2", "gpt-oss"):
+        graph = build_graph(open_model(tiny.FIXTURES / family / "peer.gguf"), 64, Thinning(2, 0.5))
+        kernels |= {k for k in kernels_of(graph, target) if not isinstance(k, Formula | Attend)}
+    kernels |= {Formula(Apply(f, (Load("x"),)), FLOATS) for f in ("softplus", "relu2")}
     kernels |= {Lead(), Follow(), Dismiss(), Formula(Apply("gelu", (Load("x"),)), FLOATS)}
     # Only Windows imports a helper for a large frame; elsewhere the formats run in other tests.
     for format in FORMATS if triple in (WINDOWS, MAC) else ("F16", "BF16"):

@@ -91,7 +91,7 @@ def test_attention(
     q, k = (ops.Rope(x, angles, key_size, adjacent) for x in (q, k))
     cache = ops.KeyValues(k, given["v"], kv_heads, window)
     graph = Graph({"y": ops.Attention(q, cache, key_size**-0.5)}, given)
-    limits = limits_for(graph, 330, context=600, sequences=2, branch_rows=4)
+    limits = limits_for(graph, 330, context=600, sequences=2, tree_rows=6)
     steps = [
         [span(limits, [0] * 297), span(limits, [0] * 31, sequence=1)],
         [span(limits, [0] * 1, 31, sequence=1), span(limits, [0] * 213, 297)],

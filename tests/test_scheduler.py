@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stretto.engine.plan import pool_pages
 from stretto.engine.scheduler import ROWS_BESIDE_DECODING, Scheduler
-from stretto.graph.step import PAGE, Limits, first_visible
+from stretto.graph.step import PAGE, STATE, Limits, first_visible
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 
@@ -41,6 +42,9 @@ class Bench:
         for work, rows in plan:
             sequence, end = work.sequence, work.sequence.stored + rows
             for window, table in sequence.tables.items():
+                if window == STATE:
+                    self.move_states(sequence, table, end)
+                    continue
                 for i in range(first_visible(sequence.stored, window), end):
                     slot, content = (
                         (window, table[i // PAGE], i % PAGE),
@@ -56,6 +60,11 @@ class Bench:
                 work.is_over = len(sequence.tokens) >= work.length
         return plan
 
+    def move_states(self, sequence, table, end):
+        for i in range(sequence.stored, end):
+            assert not i or self.slots[table[(i - 1) // PAGE]] == sequence.tokens[:i]
+            self.slots[table[i // PAGE]] = sequence.tokens[: i + 1]
+
     def finish(self):
         for _ in range(5000):
             if not self.step():
@@ -70,10 +79,10 @@ requests = st.tuples(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=150)
 @given(
     st.lists(requests, max_size=9),
-    st.sampled_from([(None,), (None, 40), (33,)]),
+    st.sampled_from([(None,), (None, 40), (33,), (None, STATE), (STATE,)]),
     st.sampled_from([3, 64]),
 )
 def test_every_row_sees_its_own_past_and_no_page_leaks(works, windows, rows):
@@ -86,11 +95,12 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(works, windows, rows):
     bench.finish()
 
 
-def test_simultaneous_requests_compute_their_prefix_once():
-    bench = Bench(rows=512)
-    works = [bench.add([1] * 320 + [n] * 5) for n in range(2, 6)]
+@pytest.mark.parametrize("windows", [(None,), (None, STATE)])
+def test_simultaneous_requests_compute_their_prefix_once(windows):
+    bench = Bench(rows=512, windows=windows)
+    works = [bench.add([1] * 320 + [n] * 100) for n in range(2, 6)]
     bench.finish()
-    assert sum(work.computed for work in works) == 320 + 4 * 5
+    assert sum(work.computed for work in works) == 320 + 4 * 100
 
 
 def test_a_long_prompt_does_not_freeze_a_stream():

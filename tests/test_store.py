@@ -198,7 +198,7 @@ def test_an_interrupted_conversion_keeps_the_old_file(tmp_path, monkeypatch):
     def interrupt(self):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(convert._Output, "encode", interrupt)
+    monkeypatch.setattr(convert.Output, "encode", interrupt)
     with pytest.raises(KeyboardInterrupt):
         tiny.write_model(tmp_path, "F16")
     assert path.read_bytes() == before

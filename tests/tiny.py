@@ -1,6 +1,7 @@
 """Tiny random models, made on the spot: checkpoints, tensors and GGUF files."""
 
 import json
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -13,6 +14,7 @@ from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import convert
 from stretto.text.vocabulary import LETTER_OF_BYTE
 
+FIXTURES = Path(__file__).parent / "fixtures"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = ["Ġ t", "h e", "Ġt he", "i n", "e r", "Ġ a", "o n", "r e", "Ã ©", "l l"]
 TOKENS = [*SPECIAL, *(LETTER_OF_BYTE[b] for b in range(256)), *(m.replace(" ", "") for m in MERGES)]

@@ -1,5 +1,6 @@
 """The Python interface. Only what the package `stretto` itself exports is public."""
 
+import logging
 import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -14,6 +15,8 @@ from stretto.engine.model import Model
 from stretto.engine.request import Completion, Piece, Request
 from stretto.store.resolve import resolve, tokenizer_keys
 from stretto.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -52,19 +55,16 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         self._model = load_model(model, keywords)
+        log.info("%s", self._model.plan)
         self._close = weakref.finalize(self, self._model.close)
 
     def chat(self, messages: Messages, **options: Any) -> Completion:
         """The assistant's next turn."""
-        return self._model.engine.complete(
-            self._request(self._model.chat_prompt(messages), options)
-        )
+        return self._complete(self._request(messages, options, is_chat=True))
 
     def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion:
         """The continuation of text or token ids, without the chat template."""
-        return self._model.engine.complete(
-            self._request(self._model.prompt(_listed(prompt)), options)
-        )
+        return self._complete(self._request(_listed(prompt), options, is_chat=False))
 
     def stream(
         self, prompt: Messages | str | Iterable[int], **options: Any
@@ -72,8 +72,7 @@ class LLM:
         """`chat` or `generate`, piece by piece. Closing the iterator stops the generation."""
         given = _listed(prompt)
         is_chat = bool(given) and isinstance(given[0], Mapping)
-        ids = self._model.chat_prompt(given) if is_chat else self._model.prompt(given)
-        return self._pieces(self._request(ids, options))
+        return self._pieces(self._request(given, options, is_chat=is_chat))
 
     def tokenize(self, text: str, add_special: bool = False) -> list[int]:
         return self._model.tokenizer.encode(text, add_special)
@@ -96,11 +95,21 @@ class LLM:
         self.close()
 
     def _pieces(self, request: Request) -> Generator[Piece, None, None]:
-        yield from self._model.engine.stream(request)  # Holding `self` keeps the model open.
+        yield from self._model.stream(request)  # Holding `self` keeps the model open.
 
-    def _request(self, prompt: Sequence[int], options: Mapping[str, Any]) -> Request:
-        request = Request(prompt, self._model.defaults.changed(_renamed(options)))
-        self._model.engine.check(request)
+    def _complete(self, request: Request) -> Completion:
+        *_, last = self._model.stream(request, only_last=True)
+        assert last.completion is not None
+        return last.completion
+
+    def _request(self, prompt: Any, keywords: Mapping[str, Any], *, is_chat: bool) -> Request:
+        model, options = self._model, self._model.defaults.changed(_renamed(keywords))
+        request = (
+            model.chat_request(prompt, options)
+            if is_chat
+            else Request(model.prompt(prompt), options)
+        )
+        model.engine.check(request)
         return request
 
 

@@ -2,23 +2,28 @@
 
 from collections.abc import Mapping
 
-from stretto.graph.ops import Context, Op, Rows
+from stretto.base.errors import StrettoError
+from stretto.graph.ops import Context, Rows
 from stretto.graph.program import Graph
-from stretto.graph.step import Limits, Step
+from stretto.graph.step import Kept, Limits, Step
 
 
 class ReferenceProgram:
     def __init__(self, graph: Graph, limits: Limits) -> None:
-        self._graph, self._limits = graph, limits
-        self._state: dict[Op, Rows] = {}
+        self._graph, self._limits, self._context = graph, limits, Context([], limits, {})
+        self.failed: dict[int, StrettoError] = {}
 
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
         self._limits.check(step, self._graph.vocabulary)
-        context = Context(step, self._limits, self._state)
+        self._context = context = Context(step, self._limits, self._context.state)
         results = {op: (inputs or {})[name] for name, op in self._graph.inputs.items()}
         for op in self._graph.ops:
             results[op] = op.define(context, *(results[each] for each in op.inputs))
         return {name: results[op] for name, op in self._graph.outputs.items()}
 
+    def keep(self, kept: Kept) -> None:
+        for op in self._graph.ops:
+            op.keep(self._context, kept)
+
     def close(self) -> None:
-        self._state.clear()
+        self._context.state.clear()

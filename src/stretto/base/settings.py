@@ -14,6 +14,8 @@ from stretto.base.errors import InputError
 CPU_TARGETS = ("native", "avx512", "avxvnni", "avx2", "neon", "generic")
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+USUAL_TAU = 0.8
+LOSSY = ("expert_top_k", "adaptive_experts")
 _HUGE = 2**31 - 1
 
 
@@ -21,7 +23,7 @@ def _whole(default: int | None, least: int, most: int = _HUGE) -> Any:
     return field(default=default, metadata={"kind": Integral, "range": (least, most)})
 
 
-def _real(default: float, least: float, most: float) -> Any:
+def _real(default: float | None, least: float, most: float) -> Any:
     return field(default=default, metadata={"kind": Real, "range": (least, most)})
 
 
@@ -68,6 +70,8 @@ def refuse_unknown(names: Collection[str], known: Collection[str]) -> None:
 
 def _choose(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     value = value.lower() if isinstance(value, str) else value
+    if isinstance(value, bool) and "on" in choices:
+        value = "on" if value else "off"
     if type(value) is not type(choices[0]) or value not in choices:
         known = ", ".join(map(str, choices))
         raise InputError(f"{name} must be one of {known}, not {str(value)[:40]!r}", name)
@@ -83,7 +87,7 @@ def _number(name: str, value: Any, kind: Any, least: float, most: float) -> floa
 
 @dataclass(frozen=True)
 class Settings(_Checked):
-    """How a model is loaded and run. None of these changes an answer on one CPU target."""
+    """How a model is loaded and run. On one CPU target, only those in `LOSSY` change an answer."""
 
     threads: int = _whole(-1, -1, 1024)  # not positive: one for each physical core
     ctx_size: int = _whole(0, 0, 2**24)  # 0: the model's own, as far as memory allows
@@ -103,6 +107,24 @@ class Settings(_Checked):
     prefill_cache_slots: int = _whole(4, 0, 1024)  # whole prompts kept to their last token
     kv_cache_dir: str | os.PathLike[str] | None = field(default=None, metadata={"path": True})
     kv_cache_budget: int = _whole(4096, 0)  # MiB
+    fit: str = _one_of("on", "off")
+    load_mode: str = _one_of("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
+    lazy_mode: str = _one_of("auto", "on", "off")
+    ple_prefetch: bool = _one_of(False, True)
+    moe_expert_cache_size: int = _whole(0, 0)  # slots in each layer; 0: all experts, if they fit
+    moe_expert_cache_mib: int = _whole(0, 0)
+    moe_expert_profile: str | os.PathLike[str] | None = field(default=None, metadata={"path": True})
+    moe_profile_adapt: str = _one_of("off", "on", "occurrence", "occurrence-sync")
+    expert_top_k: int = _whole(0, 0)  # 0: the model's own
+    adaptive_experts: float | None = _real(None, 1e-6, 1)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.adaptive_experts, bool):
+            object.__setattr__(self, "adaptive_experts", self.adaptive_experts * USUAL_TAU or None)
+        super().__post_init__()
+        if self.moe_expert_cache_size and self.moe_expert_cache_mib:
+            message = "give --moe-expert-cache-size or --moe-expert-cache-mib, not both"
+            raise InputError(message, "moe_expert_cache_mib")
 
     @property
     def workers(self) -> int:

@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -14,7 +15,10 @@ from stretto.bench.limits import MachineLimits
 from stretto.bench.peer import Peer
 from stretto.engine.model import Model
 from stretto.engine.request import Request, Timings
-from stretto.graph.ops import Linear
+from stretto.formats.model_file import Tensor
+from stretto.graph.experts import Experts
+from stretto.graph.ops import HeadLinear, Linear, Op
+from stretto.graph.program import Graph
 from stretto.models import describe
 
 REPORT_VERSION = 1
@@ -70,6 +74,8 @@ def measure(
     median = statistics.median(ours)
     result = _llama_bench_fields(model, test, ours) | {"median_ts": median}
     result |= _share_of_limit(model, test, median, statistics.median(ceilings))
+    if model.plan.slots < model.plan.experts:
+        result["expert_hit_rate"] = model.program.cache.traffic.hit_rate
     if peer:
         result |= {"peer": str(peer.path), "peer_samples_ts": theirs}
         result |= {
@@ -81,13 +87,30 @@ def measure(
 
 def _share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> dict[str, float]:
     """Only the matrices count as work: attention's products and the cache's bytes do not."""
-    layers = [op for op in model.plan.graph.ops if isinstance(op, Linear)]
+    matrices = list(_matrices(model.plan.graph))
     if test.generated:
-        read = speed * sum(op.weight.size for op in layers)
+        read = speed * sum(count * matrix.size for _, count, matrix in matrices)
         return {"read_bandwidth_gbs": ceiling / 1e9, "gbs": read / 1e9, "share": read / ceiling}
-    rows = [1 / test.prompt if op.only_wanted else 1 for op in layers]
-    done = 2 * speed * sum(n * op.width * op.x.width for n, op in zip(rows, layers, strict=True))
+    done = (
+        2
+        * speed
+        * sum(
+            count * matrix.rows * matrix.columns / (test.prompt if op.only_wanted else 1)
+            for op, count, matrix in matrices
+        )
+    )
     return {"int8_peak_gops": ceiling / 1e9, "gops": done / 1e9, "share": done / ceiling}
+
+
+def _matrices(graph: Graph) -> Iterator[tuple[Op, int, Tensor]]:
+    """Each kind of matrix that a row meets, and how many of it."""
+    for op in graph.ops:
+        if isinstance(op, Linear):
+            yield op, 1, op.weight
+        elif isinstance(op, HeadLinear):
+            yield op, len(op.weights), op.weights[0]
+        elif isinstance(op, Experts):
+            yield from ((op, op.route.routing.ranks, stack[0]) for stack in op.stacks)
 
 
 def _llama_bench_fields(model: Model, test: Test, speeds: list[float]) -> dict[str, Any]:

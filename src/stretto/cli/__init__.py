@@ -8,7 +8,7 @@ import click
 
 from stretto import __version__
 from stretto.base.errors import StrettoError
-from stretto.cli import bench, inspect, manage, quality, run, serve
+from stretto.cli import bench, calibrate, inspect, manage, quality, run, serve
 from stretto.cli.flags import verbose_flag
 
 
@@ -32,6 +32,7 @@ for _command in (
     inspect.inspect,
     bench.bench,
     quality.quality,
+    calibrate.calibrate,
 ):
     stretto.add_command(verbose_flag(_command))
 

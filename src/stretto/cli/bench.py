@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from stretto.bench.report import FORMATS
-from stretto.cli.flags import device_flags
+from stretto.cli.flags import device_flags, lossy_flags, memory_flags
 
 
 def _list_flag(
@@ -46,6 +46,8 @@ def _list_flag(
 @click.option("--peer", metavar="PATH", help="A llama-bench binary to alternate with.")
 @click.option("--peer-args", default="", metavar="TEXT", help="More arguments for the peer.")
 @click.option("--spec-type", metavar="auto|none", help="No effect: bench never speculates.")
+@memory_flags
+@lossy_flags
 @device_flags
 def bench(output: str, **flags: Any) -> None:
     """Measure prompt reading (pp) and text generation (tg), in tokens a second."""

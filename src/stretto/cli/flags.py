@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from stretto.base.errors import InputError
-from stretto.base.settings import CPU_TARGETS, Options, Settings
+from stretto.base.settings import CPU_TARGETS, USUAL_TAU, Options, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,11 +27,12 @@ def _flag(spellings: str, name: str, type: Any, help: str, **more: Any) -> Calla
     default = getattr(Settings, name, getattr(Options, name, None))
     shown = f"  [default: {default}]" if default not in (None, -1, (), 0) else ""
     metavar = {int: "N", float: "X"}.get(type, more.pop("metavar", None))
+    if "flag_value" not in more:  # With a default, click would insist on a value.
+        more["default"] = None
     return click.option(
         *spellings.split(),
         name,
         type=type,
-        default=None,
         metavar=metavar,
         help=help + shown,
         **more,
@@ -69,6 +70,53 @@ device_flags = flag_group(
     _flag("--cpu-target", "cpu_target", str, f"One of {', '.join(CPU_TARGETS)}.", metavar="NAME"),
     offline_flag,
 )
+memory_flags = flag_group(
+    _flag("--fit -fit", "fit", str, "Choose unset sizes to suit the memory.", metavar="on|off"),
+    _flag(
+        "--load-mode -lm",
+        "load_mode",
+        str,
+        "mlock keeps weights in RAM; dio bypasses the page cache.",
+        metavar="MODE",
+    ),
+    _flag(
+        "--lazy-mode -lzm",
+        "lazy_mode",
+        str,
+        "Leave look-up tables in the file.",
+        metavar="auto|on|off",
+    ),
+    _flag("--ple-prefetch", "ple_prefetch", bool, "Ask for their rows together.", is_flag=True),
+    _flag("--moe-expert-cache-size", "moe_expert_cache_size", int, "Experts held in each layer."),
+    _flag("--moe-expert-cache-mib", "moe_expert_cache_mib", int, "MiB of experts held in all."),
+    _flag(
+        "--moe-expert-profile",
+        "moe_expert_profile",
+        str,
+        "Which to hold, from `stretto calibrate`.",
+        metavar="FILE",
+    ),
+    _flag(
+        "--moe-profile-adapt",
+        "moe_profile_adapt",
+        str,
+        "Let use change the profile's ranking.",
+        metavar="[on|off]",
+        is_flag=False,
+        flag_value="on",
+    ),
+)
+lossy_flags = flag_group(
+    _flag("--expert-top-k", "expert_top_k", int, "Lossy: use only this many experts."),
+    _flag(
+        "--adaptive-experts",
+        "adaptive_experts",
+        float,
+        f"Lossy: use experts up to this share of the weight; {USUAL_TAU} if bare.",
+        is_flag=False,
+        flag_value=USUAL_TAU,
+    ),
+)
 engine_flags = flag_group(
     _flag("-t --threads", "threads", int, "Default: one for each physical core."),
     _flag("-c --ctx-size", "ctx_size", int, "Tokens of context. Default: the model's, if it fits."),
@@ -78,6 +126,8 @@ engine_flags = flag_group(
     _flag("-ctk --cache-type-k", "cache_type_k", str, "Format of cached keys.", metavar="f16"),
     _flag("-ctv --cache-type-v", "cache_type_v", str, "Format of cached values.", metavar="f16"),
     _flag("--spec-type", "spec_type", str, "No effect: there is no drafter.", metavar="auto|none"),
+    memory_flags,
+    lossy_flags,
     device_flags,
 )
 cache_flags = flag_group(

@@ -1,12 +1,15 @@
 """`stretto inspect`: what a model is, and how it would run here."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from stretto.base.files import human_size
 from stretto.cli.flags import engine_flags, model_flag, one_model
+
+if TYPE_CHECKING:
+    from stretto.engine.plan import Plan
 
 
 @click.command()
@@ -23,8 +26,19 @@ def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any
     for name, value in facts.items():
         if isinstance(value, dict):
             value = ", ".join(f"{key} {human_size(size)}" for key, size in value.items())
+        elif isinstance(value, list):
+            value = ", ".join(value) or "none"
         line = f"{name.replace('_', ' '):16} {value}"
         click.echo(line if line.isprintable() else ascii(line))
+
+
+def _experts(plan: "Plan") -> dict[str, int]:
+    counts = {
+        "experts": plan.experts,
+        "experts_used": plan.experts_used,
+        "experts_held": plan.slots,
+    }
+    return counts if plan.experts else {}
 
 
 def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -37,7 +51,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     settings, _ = split_keywords(keywords)
     file = open_model(resolve(model, offline=settings.offline))
     plan, meta = make_plan(file, settings), file.metadata
-    config = models.config(file, plan.limits.context)
+    config = models.read_config(file, plan.limits.context)
     return {
         "path": str(file.path),
         "name": meta.text("general.name", ""),
@@ -54,6 +68,8 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "formats": file.bytes_by_format,
         "trained_context": models.trained_context(file),
         "ctx_size": plan.limits.context,
+        **_experts(plan),
+        "lazy_tables": sorted(table.name for table in plan.residency.lazy),
         "memory": {
             name: getattr(plan.footprint, name)
             for name in ("weights", "cache", "workspace", "total")

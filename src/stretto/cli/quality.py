@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from stretto.base.settings import LOSSY
 from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model, read_text
 
 CHUNK = 512
@@ -38,9 +39,13 @@ def quality(
     source, content = one_model(model, named), read_text(text)
     keywords["ctx_size"] = keywords["ctx_size"] or CHUNK
     with ExitStack() as stack:
-        names = [source, against] if against else [source]
-        models = [stack.enter_context(closing(load_model(name, keywords))) for name in names]
-        r = measure_quality(models[0], models[-1], content, chunks)
+        scored = other = stack.enter_context(closing(load_model(source, keywords)))
+        lossless = keywords | dict.fromkeys(LOSSY)
+        if against:
+            lossless["moe_expert_profile"] = None
+        if against or lossless != keywords:
+            other = stack.enter_context(closing(load_model(against or source, lossless)))
+        r = measure_quality(scored, other, content, chunks)
     if as_json:
         click.echo(json.dumps(r, indent=2))
         return

@@ -14,7 +14,7 @@ from stretto.cli.flags import decode_text, engine_flags, model_flag, sampling_fl
 
 if TYPE_CHECKING:
     from stretto.engine.model import Model
-    from stretto.engine.request import Completion
+    from stretto.engine.request import Completion, Request
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,10 @@ def run(
     with closing(load_model(DEFAULT_MODEL if named is None else named, keywords)) as loaded:
         if is_chat:
             _chat(loaded, opening, raw)
-        elif _answer(loaded, [*opening, {"role": "user", "content": "\n\n".join(words)}], raw)[1]:
+            return
+        request = _request(loaded, [*opening, {"role": "user", "content": "\n\n".join(words)}], raw)
+        _note(str(loaded.plan))
+        if _answer(loaded, request)[1]:
             raise click.Abort
 
 
@@ -75,7 +78,7 @@ def _piped() -> str:
 def _chat(model: "Model", opening: list[dict[str, str]], raw: bool) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` editing and history)
-    _note(_HELP)
+    _note(f"{model.plan}\n{_HELP}")
     messages = list(opening)
     while (line := _read_turn()) not in (None, "/exit", "/quit", "/bye"):
         if line == "/clear":
@@ -85,7 +88,8 @@ def _chat(model: "Model", opening: list[dict[str, str]], raw: bool) -> None:
         elif line:
             turn = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*turn, {"role": "assistant", "content": _answer(model, turn, raw)[0]}]
+                answer, _ = _answer(model, _request(model, turn, raw))
+                messages = [*turn, {"role": "assistant", "content": answer}]
             except InputError as error:
                 _note(f"{error}, or type /clear")
 
@@ -103,22 +107,25 @@ def _read_turn() -> str | None:
     return "\n".join(line.removesuffix("\\") for line in lines).strip()
 
 
-def _answer(model: "Model", messages: Sequence[dict[str, str]], raw: bool) -> tuple[str, bool]:
-    """Print the answer as it comes. Returns its text, and whether it was interrupted."""
+def _request(model: "Model", messages: Sequence[dict[str, str]], raw: bool) -> "Request":
     from stretto.engine.request import Request
 
+    if raw:
+        text = "".join(message["content"] for message in messages)
+        request = Request(model.prompt(text), model.defaults)
+    else:
+        request = model.chat_request(messages, model.defaults)
+    model.engine.check(request)
+    return request
+
+
+def _answer(model: "Model", request: "Request") -> tuple[str, bool]:
+    """Print the answer as it comes. Returns its text, and whether it was interrupted."""
     text, done, is_terminal = "", None, sys.stdout.isatty()
-    with suppress(KeyboardInterrupt):
-        if raw:
-            prompt = model.prompt("".join(message["content"] for message in messages))
-        else:
-            prompt = model.chat_prompt(messages)
-        with closing(model.engine.stream(Request(prompt, model.defaults))) as pieces:
-            for piece in pieces:
-                text, done = text + piece.text, piece.completion
-                print(
-                    _CONTROL.sub("", piece.text) if is_terminal else piece.text, end="", flush=True
-                )
+    with suppress(KeyboardInterrupt), closing(model.stream(request)) as pieces:
+        for piece in pieces:
+            text, done = text + piece.text, piece.completion
+            print(_CONTROL.sub("", piece.text) if is_terminal else piece.text, end="", flush=True)
     print(flush=True)
     _note(_summary(done, model.plan.limits.context) if done else "stopped")
     return text, done is None

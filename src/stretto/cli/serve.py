@@ -118,6 +118,7 @@ def serve(model: str | None, named: str | None, dry_run: bool, **keywords: Any) 
         )
         with closing(load_model(source, keywords)) as loaded:
             service = _service(loaded, own, keywords)
+            log.info("%s", loaded.plan)
             log.info(
                 "serving %s on http://%s:%d",
                 service.name,

@@ -133,6 +133,9 @@ class Engine:
         if not spans:
             return
         outputs, first = self._program.run(list(spans.values())), 0
-        for generation, span in spans.items():
+        for number, (generation, span) in enumerate(spans.items()):
             rows = slice(first, first := first + len(span.wanted))
-            generation.accept(span, {name: output[rows] for name, output in outputs.items()})
+            if fault := self._program.failed.get(number):
+                generation.fail(fault)
+            else:
+                generation.accept(span, {name: output[rows] for name, output in outputs.items()})

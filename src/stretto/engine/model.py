@@ -1,8 +1,9 @@
 """A loaded model: its plan, tokenizer and template, wired to a program and an engine."""
 
 import atexit
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,17 @@ from stretto.engine.generation import Shared, Totals
 from stretto.engine.loop import Engine
 from stretto.engine.plan import Plan, approve, make_plan
 from stretto.engine.prefixes import Prefixes
-from stretto.engine.request import Request
+from stretto.engine.request import Piece, Request
+from stretto.engine.scheduler import RECORDS_EACH
+from stretto.engine.steering import Guidance
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Rows
-from stretto.graph.step import Window
+from stretto.graph.step import STATE, Window
 from stretto.memory.pool import PagePool
 from stretto.text.chat import ChatFormat
 from stretto.text.grammar import Grammars
+from stretto.text.reply import Kind, Reply
 from stretto.text.template import ChatTemplate
 from stretto.text.tokenizer import Tokenizer
 
@@ -53,6 +57,8 @@ def _pool(window: Window, plan: Plan, settings: Settings) -> PagePool:
         most_idle = (settings.cache_ram << 20) // plan.footprint.page_bytes[window]
     if window is not None and not settings.ctx_checkpoints:
         most_idle = 0
+    if window == STATE:
+        most_idle = min(most_idle, RECORDS_EACH * settings.ctx_checkpoints)
     slots = settings.prefix_cache_slots
     return PagePool(plan.limits.pages[window], most_idle, None if slots < 0 else slots)
 
@@ -72,7 +78,9 @@ class Model:
         self.chat, self.grammars = ChatFormat(self.template), Grammars(self.tokenizer)
         disk = Prefixes.open_disk(self.file, plan, settings)
         try:
-            program = CpuProgram(plan.graph, plan.limits, plan.target, plan.threads)
+            self.program = program = CpuProgram(
+                plan.graph, plan.limits, plan.target, plan.threads, plan.residency
+            )
         except MemoryError as error:
             raise ModelError(f"{path.name} does not fit in memory: {error}") from error
         pools = {window: _pool(window, plan, settings) for window in plan.limits.pages}
@@ -94,8 +102,23 @@ class Model:
             raise ContextError(f"{len(prompt)} characters", least, context)
         return self.tokenizer.encode_prompt(prompt)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]]) -> Sequence[int]:
-        return self.prompt("".join(self.chat.render(messages)))
+    def chat_request(self, messages: Sequence[Mapping[str, Any]], options: Options) -> Request:
+        prompt, markers = self.prompt("".join(self.chat.render(messages))), self.chat.markers
+        shown = self.tokenizer.controls_in(markers.spelled if markers.answer else ())
+        return Request(prompt, options, Guidance(shown))
+
+    def stream(self, request: Request, *, only_last: bool = False) -> Generator[Piece, None, None]:
+        """The engine's pieces. Of a chat model that writes in channels, the text is its answer."""
+        reply = Reply(self.chat.markers) if request.guidance.shown else None
+        with closing(self.engine.stream(request, only_last=only_last and not reply)) as pieces:
+            for piece in pieces:
+                if reply:
+                    deltas = reply.feed(piece.text, last=bool(done := piece.completion))
+                    text = "".join(delta.text for delta in deltas if delta.kind is Kind.TEXT)
+                    piece = replace(
+                        piece, text=text, completion=done and replace(done, text=reply.text)
+                    )
+                yield piece
 
     def logits(self, ids: Sequence[int], first: int = 0) -> NDArray[np.float32]:
         """For each position from `first` on, the prediction of the token after it."""

@@ -1,30 +1,45 @@
-"""The memory plan: how large a context fits beside the weights, decided before anything loads."""
+"""The memory plan: what is held and how large the context is, decided before anything loads."""
 
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 from stretto.backends.cpu.program import Footprint, footprint
+from stretto.backends.residency import Residency
 from stretto.base import machine
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import human_size
 from stretto.base.settings import Settings
-from stretto.formats.model_file import ModelFile
+from stretto.engine.profile import read_profile
+from stretto.engine.scheduler import RECORDS_EACH
+from stretto.formats.model_file import ModelFile, Tensor
+from stretto.graph.experts import MAX_USED, Thinning
+from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
-from stretto.graph.step import PAGE, Limits, Window, pages_for
+from stretto.graph.step import PAGE, STATE, Limits, Window, pages_for
 from stretto.jit.targets import Target, choose_target
+from stretto.memory.sequence import MOST_RECORDS
 from stretto.models import build_graph, short_rope_context, trained_context
 
 log = logging.getLogger(__name__)
 
 _LEAST_DEFAULT_CONTEXT = 512
+_USEFUL_CONTEXT = 4096  # Rather than go below it, weights are left in the file.
 _MOST_DEFAULT_CONTEXT = 1 << 20
 _LOGIT_ROWS = 32  # at a time, where a request wants them for a whole prompt
+_LARGE_TABLE = 4 << 30
+_USABLE = 0.9  # of the available memory, where weights fill it
+_SIDE_SHARE = 1 / 8  # of it, for recurrent states, and for the context where experts need the rest
 
 
 @dataclass(frozen=True)
 class Plan:
     graph: Graph
     limits: Limits
+    residency: Residency
     target: Target
     threads: int
     footprint: Footprint
@@ -34,61 +49,196 @@ class Plan:
     def fits(self) -> bool:
         return self.footprint.total <= self.available
 
+    @property
+    def experts(self) -> int:
+        return max((op.route.routing.experts for op in self.graph.mixtures), default=0)
 
-def make_plan(file: ModelFile, settings: Settings) -> Plan:
-    """With no context size given, the model's own is halved until there is room to spare."""
-    target, available = choose_target(settings.cpu_target), machine.available_memory()
-    context = settings.ctx_size or min(trained_context(file), _MOST_DEFAULT_CONTEXT)
-    if original := short_rope_context(file):
-        context = settings.ctx_size or original  # so that free memory never picks the factors
-    while True:
-        graph = build_graph(file, context)
-        rows = min(settings.rows_per_step, context)
-        windows = {cache.window for cache in graph.caches}
-        pages = {
-            window: pool_pages(window, context, rows, settings.parallel, settings.ctx_checkpoints)
-            for window in windows
-        }
-        limits = Limits(rows, min(rows, max(settings.parallel, _LOGIT_ROWS)), context, pages)
-        size = footprint(graph, limits, target)
-        if settings.cache_ram > 0 and None in pages:
-            extra = (settings.cache_ram << 20) // size.page_bytes[None]
-            limits = replace(limits, pages=pages | {None: pages[None] + extra})
-            size = footprint(graph, limits, target)
-        roomy = size.total + size.cache <= available
-        if settings.ctx_size or roomy or context <= _LEAST_DEFAULT_CONTEXT:
-            return Plan(graph, limits, target, settings.workers, size, available)
-        context = max(context // 2, _LEAST_DEFAULT_CONTEXT)
+    @property
+    def experts_used(self) -> int:
+        return max((op.route.routing.ranks for op in self.graph.mixtures), default=0)
+
+    @property
+    def slots(self) -> int:
+        return min(self.residency.slots or self.experts, self.experts)
+
+    def __str__(self) -> str:
+        size, parts = self.footprint, []
+        if self.slots < self.experts:
+            parts.append(f"{self.slots} of {self.experts} experts a layer")
+        parts += sorted(f"{table.name} stays in the file" for table in self.residency.lazy)
+        detail = f" ({', '.join(parts)})" if parts else ""
+        return (
+            f"memory plan: weights {human_size(size.weights)}{detail}, "
+            f"a context of {self.limits.context} tokens {human_size(size.cache)}, "
+            f"workspace {human_size(size.workspace)}; {human_size(self.available)} available"
+        )
 
 
 def pool_pages(window: Window, context: int, rows: int, parallel: int, checkpoints: int = 0) -> int:
     """Sequences share one context's worth of pages. Of a window, each needs only that much."""
     if window is None:
         return pages_for(context)
+    if window == STATE:
+        return max(RECORDS_EACH * (parallel + checkpoints), MOST_RECORDS)
     return min(
         pages_for(context), (parallel + checkpoints) * (pages_for(window) + 2) + pages_for(rows)
     )
 
 
-def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
-    """Refuse a plan that cannot fit, and point out a context that is not the model's own."""
-    size, context, trained = plan.footprint, plan.limits.context, trained_context(file)
-    room = plan.available - size.weights - size.workspace
-    fitting = context * room // size.cache // PAGE * PAGE
-    if fitting <= 0 and not plan.fits:
-        raise ModelError(
-            f"{file.path.name} needs {human_size(size.total)} of memory and "
-            f"{human_size(plan.available)} is available; use a smaller model or quantisation"
+def _look_up_tables(graph: Graph) -> frozenset[Tensor]:
+    """Those that are not also the output layer."""
+    multiplied = {op.weight.name for op in graph.ops if isinstance(op, Linear)}
+    tables = (op.table for op in graph.ops if isinstance(op, Embed))
+    return frozenset(table for table in tables if table.name not in multiplied)
+
+
+class _Planner:
+    def __init__(self, file: ModelFile, settings: Settings) -> None:
+        self._file, self._settings = file, settings
+        self._target, self.available = (
+            choose_target(settings.cpu_target),
+            machine.available_memory(),
         )
+        self._thinning = Thinning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1)
+
+    def sized(self, context: int, residency: Residency) -> Plan:
+        settings, graph = self._settings, build_graph(self._file, context, self._thinning)
+        rows = min(settings.rows_per_step, context)
+        pages = {
+            window: pool_pages(window, context, rows, settings.parallel, settings.ctx_checkpoints)
+            for window in graph.windows
+        }
+        limits = Limits(rows, min(rows, max(settings.parallel, _LOGIT_ROWS)), context, pages)
+        size, changed = footprint(graph, limits, self._target, residency), dict(pages)
+        if settings.cache_ram > 0 and None in pages:
+            changed[None] += (settings.cache_ram << 20) // size.page_bytes[None]
+        if STATE in pages and settings.fit == "on":
+            affordable = int(self.available * _SIDE_SHARE) // size.page_bytes[STATE]
+            changed[STATE] = min(pages[STATE], max(affordable, MOST_RECORDS))
+        if changed != pages:
+            limits = replace(limits, pages=changed)
+            size = footprint(graph, limits, self._target, residency)
+        return Plan(graph, limits, residency, self._target, settings.workers, size, self.available)
+
+    def shortened(self, plan: Plan, least: int, is_enough: Callable[[Footprint], bool]) -> Plan:
+        """A context that the user did not choose is halved until that is enough."""
+        while not (
+            self._settings.ctx_size or plan.limits.context <= least or is_enough(plan.footprint)
+        ):
+            plan = self.sized(max(plan.limits.context // 2, least), plan.residency)
+        return plan
+
+    def holding(self, plan: Plan, **changes: Any) -> Plan:
+        residency = replace(plan.residency, **changes)
+        return plan if residency == plan.residency else self.sized(plan.limits.context, residency)
+
+    def as_asked(self) -> Plan:
+        file, settings = self._file, self._settings
+        # Free memory must never pick LongRoPE's factors.
+        own = short_rope_context(file) or min(trained_context(file), _MOST_DEFAULT_CONTEXT)
+        residency = Residency(
+            adapts=not settings.moe_expert_profile or settings.moe_profile_adapt != "off",
+            announces_rows=settings.ple_prefetch,
+            is_direct=settings.load_mode == "dio",
+            is_locked="mlock" in settings.load_mode,
+        )
+        plan = self.sized(settings.ctx_size or own, residency)
+        least = {"on": 0, "auto": _LARGE_TABLE, "off": math.inf}[settings.lazy_mode]
+        lazy = frozenset(table for table in _look_up_tables(plan.graph) if table.size > least)
+        return self.holding(plan, lazy=lazy, **self._experts(plan))
+
+    def _experts(self, plan: Plan) -> dict[str, Any]:
+        settings, used, each = self._settings, plan.experts_used, plan.footprint.slot_bytes
+        if not plan.experts:
+            return {}
+        if settings.expert_top_k > used:
+            message = (
+                f"--expert-top-k is {settings.expert_top_k}, but the model uses {used} experts"
+            )
+            raise InputError(f"{message}; it can only lower that", "expert_top_k")
+        slots = settings.moe_expert_cache_size or (settings.moe_expert_cache_mib << 20) // each
+        if slots < used and (settings.moe_expert_cache_size or settings.moe_expert_cache_mib):
+            raise InputError(
+                f"the expert cache would hold {slots} experts a layer, and one token needs {used}; "
+                f"use at least --moe-expert-cache-size {used} or --moe-expert-cache-mib "
+                f"{-(-used * each >> 20)}",
+                "moe_expert_cache_size",
+            )
+        if not settings.moe_expert_profile:
+            return {"slots": slots}
+        path = Path(settings.moe_expert_profile).expanduser()
+        return {"slots": slots, "profile": read_profile(path, self._file, plan.graph)}
+
+    def fitted(self, asked: Plan) -> Plan:
+        """First the context gives way, then the look-up tables, and then the experts."""
+        usable = self.available * _USABLE
+
+        def is_roomy(size: Footprint) -> bool:
+            return size.total + size.cache <= self.available
+
+        plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
+        if plan.footprint.total > usable and self._settings.lazy_mode == "auto":
+            asked = self.holding(asked, lazy=_look_up_tables(plan.graph))
+            plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
+        if plan.footprint.total > usable and plan.experts and not plan.residency.slots:
+            share = self.available * _SIDE_SHARE * (1 + (STATE in plan.limits.pages))
+            plan = self.shortened(asked, _USEFUL_CONTEXT, lambda size: size.cache <= share)
+            excess = math.ceil((plan.footprint.total - usable) / plan.footprint.slot_bytes)
+            plan = self.holding(plan, slots=max(plan.experts - excess, plan.experts_used))
+            return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, lambda size: size.total <= usable)
+        return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, is_roomy)
+
+
+def make_plan(file: ModelFile, settings: Settings) -> Plan:
+    planner = _Planner(file, settings)
+    return planner.fitted(planner.as_asked()) if settings.fit == "on" else planner.as_asked()
+
+
+def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
+    """Refuse a plan that cannot fit. Of any other, point out what has no effect in it."""
     if not plan.fits:
-        raise InputError(
-            f"a context of {context} tokens needs {human_size(size.cache)} of memory and "
+        raise _refusal(plan, file, settings)
+    context, trained = plan.limits.context, trained_context(file)
+    if context < trained and not settings.ctx_size:
+        log.info("the model's own context is %d tokens; --ctx-size changes it", trained)
+    if context > trained:
+        log.warning("the context of %d tokens is longer than the model's own %d", context, trained)
+    usual, idle = Settings(), dict[str, str]()
+    if plan.slots == plan.experts:
+        idle |= dict.fromkeys(("moe_expert_profile", "moe_profile_adapt"), "all experts are held")
+    if not plan.experts:
+        names = (name for name in Settings.names() if "expert" in name or "moe" in name)
+        idle |= dict.fromkeys(names, "the model has no experts")
+    if not plan.residency.lazy:
+        idle["ple_prefetch"] = "no table is lazy"
+    if settings.load_mode == "mmap":
+        idle["load_mode"] = "weights are repacked, never mapped"
+    for name, reason in idle.items():
+        if getattr(settings, name) != getattr(usual, name):
+            log.warning("--%s has no effect: %s", name.replace("_", "-"), reason)
+
+
+def _refusal(plan: Plan, file: ModelFile, settings: Settings) -> InputError | ModelError:
+    size, context = plan.footprint, plan.limits.context
+    states = (
+        size.page_bytes[STATE] * (plan.limits.pages[STATE] + 1) if STATE in size.page_bytes else 0
+    )
+    room = plan.available - size.weights - size.workspace - states
+    if room > 0 and (fitting := context * room // (size.cache - states) // PAGE * PAGE):
+        return InputError(
+            f"a context of {context} tokens needs {human_size(size.cache - states)} of memory and "
             f"{human_size(room)} is left beside the weights; use --ctx-size {fitting} or less",
             "ctx_size",
         )
-    if context < trained and not settings.ctx_size:
-        log.info(
-            "the context is %d of the model's %d tokens; --ctx-size changes it", context, trained
+    chosen = ("ctx_size", "moe_expert_cache_size", "moe_expert_cache_mib", "lazy_mode", "fit")
+    least = make_plan(file, replace(settings, **{name: getattr(Settings, name) for name in chosen}))
+    remedy = f"use a smaller model or quantisation (at best {human_size(least.footprint.total)})"
+    if least.fits:
+        remedy = f"use --ctx-size {least.limits.context}" + " --lazy-mode on" * bool(
+            least.residency.lazy
         )
-    if context > trained:
-        log.warning("the context of %d tokens is longer than the model's own %d", context, trained)
+        remedy += f" --moe-expert-cache-size {least.slots}" * (least.slots < least.experts)
+    return ModelError(
+        f"{file.path.name} needs {human_size(size.total)} of memory and "
+        f"{human_size(plan.available)} is available; {remedy}"
+    )

@@ -11,10 +11,10 @@ from stretto.base.settings import Settings
 from stretto.engine.plan import Plan
 from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Rotations
-from stretto.graph.step import PAGE, Window, first_visible
+from stretto.graph.step import PAGE, STATE, Window, first_visible
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
-from stretto.memory.sequence import GONE, Sequence
+from stretto.memory.sequence import Sequence
 
 # Of the bytes in a saved page: their layout, and the arithmetic that made them.
 PAGE_VERSION = 1
@@ -32,6 +32,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     windows = [cache.window for cache in plan.graph.caches]
     types = (settings.cache_type_k, settings.cache_type_v)
     digest.update(repr((angles, windows, plan.target.name, types)).encode())
+    if plan.graph.mixtures:
+        digest.update(repr(plan.graph.mixtures[0].route.routing).encode())
     return f"v{PAGE_VERSION}-{digest.hexdigest()[:32]}"
 
 
@@ -43,7 +45,9 @@ class Prefixes:
         prompt_slots: int,
         disk: DiskTier | None,
     ) -> None:
-        self._pages, self._pools, self._slots, self._disk = pages, pools, prompt_slots, disk
+        self._pages, self._pools, self._disk = pages, pools, disk
+        # The last token of a prompt is run again, which a recurrent state cannot go back to.
+        self._slots = 0 if STATE in pools else prompt_slots
         self._tails: dict[bytes, dict[Window, NDArray[np.uint8]]] = {}  # oldest first
 
     @staticmethod
@@ -110,13 +114,14 @@ class Prefixes:
                 del self._tails[next(iter(self._tails))]
         if not self._disk:
             return
-        for number in range(sequence.stored // PAGE, end // PAGE):
-            for window, table in sequence.tables.items():
-                name = _name(window, sequence.key(number))
-                if table[number] != GONE and name not in self._disk:
-                    self._disk.write(
-                        name, self._pages[window][table[number]].tobytes(), _chain(sequence, number)
-                    )
+        filled = [(n, window) for window in sequence.tables for n in sequence.filled(window, rows)]
+        for number, window in sorted(filled, key=lambda entry: entry[0]):
+            name, page = _name(window, sequence.key(number)), sequence.tables[window][number]
+            is_passing = window == STATE and not sequence.is_checkpoint((number + 1) * PAGE)
+            if not is_passing and name not in self._disk:
+                self._disk.write(
+                    name, self._pages[window][page].tobytes(), _chain(sequence, number)
+                )
         if ends_prompt:
             self._disk.touch(_chain(sequence, end // PAGE))
 

@@ -4,12 +4,13 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Generic, Protocol, TypeVar
 
-from stretto.graph.step import Limits, Window
+from stretto.graph.step import STATE, Limits, Window
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 
 # A prompt is read in chunks of this size while others stream, so that they never stall for long.
 ROWS_BESIDE_DECODING = 96
+RECORDS_EACH = 3  # of recurrent states: its own, its newest checkpoint, and the one to come
 
 
 class Work(Protocol):
@@ -62,6 +63,8 @@ class Scheduler(Generic[W]):
 
     def _fits(self, works: list[W]) -> bool:
         """Whether all their tokens so far have room, and a page each to grow into."""
+        if STATE in self._pools and RECORDS_EACH * len(works) > self._pools[STATE].size:
+            return False
         if None not in self._pools:
             return True  # A window's pool is sized for every sequence at once.
         needed = sum(work.sequence.lacks(None, work.sequence.pending) + 1 for work in works)
@@ -70,7 +73,7 @@ class Scheduler(Generic[W]):
     def _plan(self) -> list[tuple[W, int]]:
         """Those with least to read go first: one row for each that decodes, then prompts."""
         rows_left, wanted_left = self._limits.rows, self._limits.wanted
-        plan, claimed = [], set[bytes]()
+        plan, claimed = [], dict[bytes, Sequence]()
         decoding = sum(work.sequence.pending == 1 for work in self.running)
         if decoding:
             rows_left = min(rows_left, decoding + ROWS_BESIDE_DECODING)
@@ -82,9 +85,11 @@ class Scheduler(Generic[W]):
                 rows = min(rows, wanted_left)
             keys = work.sequence.keys_within(rows)
             # If another computes its next page in this step, it reuses that page in the next.
-            if rows and wanted_left and not (keys and keys[0] in claimed):
+            if keys and (leader := claimed.get(keys[0])):
+                leader.fork = max(leader.fork, work.sequence.common_length(leader))
+            elif rows and wanted_left:
                 plan.append((work, rows))
-                claimed.update(keys)
+                claimed |= dict.fromkeys(keys, work.sequence)
                 rows_left -= rows
                 wanted_left -= rows if work.wants_all_logits else 1
         return plan

@@ -111,9 +111,12 @@ class Budgets:
         )
 
     def allot(
-        self, asked: Thinking, default: int, requested: int | None, room: int
+        self, asked: Thinking, default: int, requested: int | None, room: int, closing: int = 0
     ) -> tuple[int | None, int]:
-        """The reasoning's budget, if any, and the limit on the whole answer (-1 for none)."""
+        """The reasoning's budget, if any, and the limit on the whole answer (-1 for none).
+
+        However little room there is, the `closing` tokens that end the reasoning must fit.
+        """
         limit = default if requested is None else requested
         if not self.reply or asked.enabled is False or not (asked.enabled or self.applies_unasked):
             return None, limit
@@ -124,7 +127,7 @@ class Budgets:
             if requested is None and limit >= 0 and budget > self.thinking:
                 limit = max(limit, budget + reply)  # or the higher tiers could never be reached
         available = room if limit < 0 else min(limit, room)
-        return max(0, min(budget, available - _reserve(reply, available))), limit
+        return max(0, min(budget, available - max(_reserve(reply, available), closing + 1))), limit
 
 
 def _reserve(reply: int, total: int) -> int:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -65,6 +66,47 @@ class Tensor:
         self.read_into(data)
         with np.errstate(all="ignore"):
             return self.format.dequantise(data).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transposed(Tensor):
+    """A matrix with rows and columns exchanged, as floats. Its offset counts their bytes."""
+
+    source: Tensor
+
+    @staticmethod
+    def of(source: Tensor) -> "Transposed":
+        format = FORMATS["F32" if source.format.name in ("F32", "BF16") else "F16"]
+        return Transposed(source.name, source.shape[::-1], format, source.path, 0, source)
+
+    def read_into(self, buffer: NDArray[np.uint8]) -> None:
+        values = np.ascontiguousarray(self.source.values().T, f"<f{self.format.size}")
+        buffer[: self.size] = values.reshape(-1).view(np.uint8)[self.offset :][: self.size]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """`count` matrices of one shape: of each equal part of a tensor, `height` rows from `first`."""
+
+    tensor: Tensor
+    count: int
+    first: int
+    height: int
+    is_transposed: bool = False
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> Tensor:
+        if not 0 <= number < self.count:
+            raise IndexError(f"{self.tensor.name} has no matrix {number}")
+        matrix = self.tensor.slice(
+            number * (self.tensor.rows // self.count) + self.first, self.height
+        )
+        return Transposed.of(matrix) if self.is_transposed else matrix
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(self.count))
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,19 @@ so a model's `forward` is an ordinary function that runs once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.formats.model_file import Tensor
+from stretto.formats.model_file import Stack, Tensor
 from stretto.graph import sampling
-from stretto.graph.step import PAGE, Limits, Step, Window, first_visible
+from stretto.graph.functions import FUNCTIONS
+from stretto.graph.step import PAGE, Kept, Limits, Step, Window, first_visible, kept_paths
 
 Rows: TypeAlias = NDArray[Any]
 _serials = count()
@@ -29,7 +30,7 @@ class Context:
 
     step: Step
     limits: Limits
-    state: dict[Op, Rows]  # kept from step to step
+    state: dict[Op, Any]  # kept from step to step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +52,8 @@ class Op:
         return any(op.only_wanted for op in self.inputs)
 
     def __post_init__(self) -> None:
-        if len({op.only_wanted for op in self.inputs}) > 1 or not self.is_well_formed():
+        kinds = {op.only_wanted for op in self.inputs if not isinstance(op, KeyValues)}
+        if len(kinds) > 1 or not self.is_well_formed():
             raise ValueError(f"malformed {self!r} of {self.inputs}")
         _ = self.width, self.only_wanted  # Known now, they never recurse through a deep model.
 
@@ -60,6 +62,14 @@ class Op:
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         raise NotImplementedError
+
+    def keep(self, context: Context, kept: Kept) -> None:
+        """Leave what it stores as if the kept paths of the step's trees had been run as chains."""
+
+    def with_inputs(self, change: Callable[[Op], Op]) -> Self:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        changed: dict[str, Any] = {n: change(v) for n, v in values.items() if isinstance(v, Op)}
+        return replace(self, **changed)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}#{self.serial}"
@@ -107,6 +117,67 @@ class Linear(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class HeadLinear(Op):
+    """Each head times a matrix of its own."""
+
+    x: Op
+    weights: Stack
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.weights) * self.weights[0].rows
+
+    def is_well_formed(self) -> bool:
+        return self.x.width == len(self.weights) * self.weights[0].columns
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        heads = np.split(inputs[0], len(self.weights), axis=1)
+        return np.hstack([x @ w.values().T for x, w in zip(heads, self.weights, strict=True)])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Op):
+    """Of each head, `size` values from `first` on."""
+
+    x: Op
+    first: int
+    size: int
+    heads: int = 1
+
+    @cached_property
+    def width(self) -> int:
+        return self.heads * self.size
+
+    def is_well_formed(self) -> bool:
+        head_size, rest = divmod(self.x.width, self.heads)
+        return not rest and 0 <= self.first < self.first + self.size <= head_size
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        heads = np.split(inputs[0], self.heads, axis=1)
+        return np.hstack([head[:, self.first : self.first + self.size] for head in heads])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Join(Op):
+    """Each head of `x`, followed by the same head of `y`."""
+
+    x: Op
+    y: Op
+    heads: int = 1
+
+    @cached_property
+    def width(self) -> int:
+        return self.x.width + self.y.width
+
+    def is_well_formed(self) -> bool:
+        return self.x.width % self.heads == self.y.width % self.heads == 0
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        pairs = zip(*(np.split(each, self.heads, axis=1) for each in inputs), strict=True)
+        return np.hstack([head for pair in pairs for head in pair])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Norm(Op):
     """RMS normalisation of each stretch of `len(weight)` columns: a whole row, or each head."""
 
@@ -123,20 +194,9 @@ class Norm(Op):
         return np.asarray(scaled * self.weight).reshape(-1, self.width)
 
 
-GELU_SLOPE, GELU_CUBIC = float(np.sqrt(2 / np.pi)), 0.044715
-
-FUNCTIONS: Mapping[str, Callable[..., Any]] = {
-    "add": np.add,
-    "multiply": np.multiply,
-    "tanh": np.tanh,
-    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
-    "gelu": lambda x: x / 2 * (1 + np.tanh(GELU_SLOPE * (x + GELU_CUBIC * x**3))),
-}
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(Op):
-    """One of `FUNCTIONS`, value by value."""
+    """One of `FUNCTIONS`, value by value. An op of one column stands beside every column."""
 
     function: str
     x: Op
@@ -145,8 +205,9 @@ class Map(Op):
     def is_well_formed(self) -> bool:
         if self.y is None or isinstance(self.y, float):
             return self.function in FUNCTIONS
-        width = self.y.width if isinstance(self.y, Op) else len(self.y)
-        return self.function in FUNCTIONS and width == self.x.width
+        if isinstance(self.y, Op):
+            return self.function in FUNCTIONS and self.y.width in (1, self.x.width)
+        return self.function in FUNCTIONS and len(self.y) == self.x.width
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         constants = [] if self.y is None or isinstance(self.y, Op) else [self.y]
@@ -201,7 +262,7 @@ class KeyValues(Op):
     """Store each row's keys and values as f16 in its page. The result is the cache itself."""
 
     keys: Op
-    values: Op
+    values: Op | int  # a number: so many last values of each key are its value too
     heads: int
     window: Window = None
 
@@ -211,22 +272,34 @@ class KeyValues(Op):
 
     @property
     def value_size(self) -> int:
-        return self.values.width // self.heads
+        return self.values if isinstance(self.values, int) else self.values.width // self.heads
 
     def is_well_formed(self) -> bool:
-        return self.keys.width % self.heads == self.values.width % self.heads == 0
+        if isinstance(self.values, int) and not 0 < self.values <= self.key_size:
+            return False
+        return not self.only_wanted and all(op.width % self.heads == 0 for op in self.inputs)
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         if self not in context.state:
             shape = (context.limits.pages[self.window], PAGE, self.heads)
             context.state[self] = np.zeros((*shape, self.key_size + self.value_size), np.float16)
-        cache, largest = context.state[self], np.finfo(np.float16).max
+        cache: Rows = context.state[self]
+        largest = np.finfo(np.float16).max
         both = np.concatenate([x.reshape(len(x), self.heads, -1) for x in inputs], axis=2)
+        if isinstance(self.values, int):
+            both = np.concatenate([both, both[..., -self.values :]], axis=2)
         rows = iter(both.clip(-largest, largest))
         for span in context.step:
             for index in range(span.start, span.start + len(span.tokens)):
                 cache[span.pages[self.window][index // PAGE], index % PAGE] = next(rows)
         return cache
+
+    def keep(self, context: Context, kept: Kept) -> None:
+        cache = context.state[self]
+        for _, span, path in kept_paths(context.step, kept):
+            table = np.array(span.pages[self.window])
+            old, new = span.start + np.array(path), span.start + np.arange(len(path))
+            cache[table[new // PAGE], new % PAGE] = cache[table[old // PAGE], old % PAGE]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -236,6 +309,7 @@ class Attention(Op):
     queries: Op
     cache: KeyValues
     scale: float
+    sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
 
     @property
     def heads(self) -> int:
@@ -246,22 +320,25 @@ class Attention(Op):
         return self.heads * self.cache.value_size
 
     def is_well_formed(self) -> bool:
-        return self.queries.width % self.cache.keys.width == 0
+        has_sinks = self.sinks is None or len(self.sinks) == self.heads
+        return has_sinks and self.queries.width % self.cache.keys.width == 0
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         queries, cache, window, results = iter(inputs[0]), inputs[1], self.cache.window, []
+        sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
         for span in context.step:
-            for row in range(len(span.tokens)):
+            for row in span.wanted if self.only_wanted else range(len(span.tokens)):
                 indices = np.r_[: span.start, span.start + np.array(span.path(row))]
                 indices = indices[first_visible(len(indices) - 1, window) :]
                 seen = cache[np.array(span.pages[window])[indices // PAGE], indices % PAGE]
                 k, v = np.split(seen.astype(np.float32), [self.cache.key_size], axis=2)
                 q = next(queries).reshape(self.cache.heads, -1, self.cache.key_size)
                 scores = np.einsum("hgd,phd->hgp", q, k) * self.scale
-                weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-                weights /= weights.sum(axis=2, keepdims=True)
+                top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
+                weights = np.exp(scores - top)
+                weights /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
                 results.append(np.einsum("hgp,phd->hgd", weights, v).reshape(-1))
-        return np.stack(results)
+        return np.array(results, np.float32).reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

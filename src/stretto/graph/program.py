@@ -1,12 +1,16 @@
 """A graph is a slice of the op list with named ends; a back end turns it into a program."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
-from functools import cache, cached_property
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Protocol
 
-from stretto.graph.ops import Embed, KeyValues, Linear, Map, Norm, Op, Rows, Sample, Wanted
-from stretto.graph.step import Step
+from stretto.base.errors import StrettoError
+from stretto.graph.experts import Experts
+from stretto.graph.ops import Attention, Embed, KeyValues, Op, Rows, Sample, Wanted
+from stretto.graph.recurrent import Recurrent
+from stretto.graph.step import STATE, Kept, Step, Window
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,20 @@ class Graph:
     def caches(self) -> list[KeyValues]:
         return [op for op in self.ops if isinstance(op, KeyValues)]
 
+    @property
+    def recurrent(self) -> list[Recurrent]:
+        return [op for op in self.ops if isinstance(op, Recurrent)]
+
+    @property
+    def mixtures(self) -> list[Experts]:
+        return [op for op in self.ops if isinstance(op, Experts)]
+
+    @property
+    def windows(self) -> list[Window]:
+        """One for each page table that a sequence needs."""
+        states: list[Window] = [STATE] if self.recurrent else []
+        return [*dict.fromkeys(cache.window for cache in self.caches), *states]
+
     @cached_property
     def vocabulary(self) -> int:
         """Token ids below this are safe for every op."""
@@ -35,26 +53,38 @@ class Graph:
 class Program(Protocol):
     """A graph, with its weights and its cache of keys and values, ready to run."""
 
+    # Spans of the last step, by their place in it, whose weights could not be read. Their rows
+    # and pages mean nothing; the others' are whole.
+    failed: dict[int, StrettoError]
+
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
         """Each output's rows, valid until the next run."""
+        ...
+
+    def keep(self, kept: Kept) -> None:
+        """Add the paths that end at these rows of the last step's trees to their sequences."""
         ...
 
     def close(self) -> None: ...
 
 
 def wanted(x: Op) -> Op:
-    """The wanted rows of `x`. Row-wise work that feeds no cache is done for those rows alone."""
-    caches = [op for op in _ancestry([x]) if isinstance(op, KeyValues)]
-    needed_in_full = set(_ancestry(caches))
+    """The wanted rows of `x`. Work that feeds no cache or state is done for those rows alone."""
+    ops = _ancestry([x])
+    readers = Counter(op.cache for op in ops if isinstance(op, Attention))
+    # Attention to a layer's own cache is not worth a second set of tables; layers that borrow are.
+    own = [op for op in ops if isinstance(op, Attention) and readers[op.cache] == 1]
+    whole = set(_ancestry([*own, *(op for op in ops if isinstance(op, KeyValues | Recurrent))]))
+    narrowed: dict[Op, Op] = {}
 
-    @cache
     def narrow(op: Op) -> Op:
-        if op in needed_in_full or not isinstance(op, Linear | Map | Norm):
-            return Wanted(op)
-        values = {each.name: getattr(op, each.name) for each in fields(op)}
-        narrowed: dict[str, Any] = {n: narrow(v) for n, v in values.items() if isinstance(v, Op)}
-        return replace(op, **narrowed)
+        if op not in narrowed:
+            narrowed[op] = op if isinstance(op, KeyValues) else Wanted(op)
+        return narrowed[op]
 
+    for op in ops:
+        if op not in whole and op.inputs:
+            narrowed[op] = op.with_inputs(narrow)
     return narrow(x)
 
 

@@ -15,20 +15,27 @@ PAGE = 32  # positions in a page of keys and values
 # page numbers, and a sequence has one page table for each window.
 Window: TypeAlias = int | None
 
+# The window of the recurrent layers. Their page is a record of their states after the page's
+# newest row. Consecutive entries of a table may be one record, which rows then update in place.
+STATE = -1
+
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
 
 
 def first_visible(position: int, window: Window) -> int:
-    return 0 if window is None else max(0, position - window + 1)
+    if window is None:
+        return 0
+    return max(0, position - (PAGE if window == STATE else window - 1))
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
     """One sequence's rows. Row i stores its keys and values at index `start + i`.
 
-    A row sees the `start` positions that are already stored, its ancestors, and itself.
+    A row sees the `start` positions that are already stored, its ancestors, and itself. A span
+    with parents is a tree: it is tentative until the program is told which path to keep.
     """
 
     tokens: Sequence[int]
@@ -52,6 +59,11 @@ class Span:
             path.append(self.parents[path[-1]])
         return path[::-1]
 
+    def records(self, position: int) -> tuple[int | None, int]:
+        """Where the states lie before this position, if anywhere, and after it."""
+        table = self.pages[STATE]
+        return table[(position - 1) // PAGE] if position else None, table[position // PAGE]
+
     def positions(self) -> Sequence[int]:
         rows = range(len(self.tokens))
         if self.parents is None:
@@ -60,6 +72,16 @@ class Span:
 
 
 Step: TypeAlias = Sequence[Span]
+# For some trees of a step, by their place in it, the last row to keep.
+Kept: TypeAlias = Mapping[int, int]
+
+
+def kept_paths(step: Step, kept: Kept) -> list[tuple[int, Span, Sequence[int]]]:
+    """Each of those trees with its place and the rows that it keeps."""
+    for number, row in kept.items():
+        if not (0 <= number < len(step) and 0 <= row < len(step[number].parents or ())):
+            raise ValueError("only a row of a tree of the last step can be kept")
+    return [(number, step[number], step[number].path(row)) for number, row in kept.items()]
 
 
 @dataclass(frozen=True)
@@ -70,7 +92,7 @@ class Limits:
     wanted: int
     context: int
     pages: Mapping[Window, int]
-    branch_rows: int = 0  # rows of trees that lie off their span's leading chain
+    tree_rows: int = 0  # in all the trees of a step
 
     def check(self, step: Step, vocabulary: int) -> None:
         """Kernels check nothing, so every size and id is checked here."""
@@ -78,8 +100,8 @@ class Limits:
             raise ValueError(f"a step needs 1 to {self.rows} rows")
         if sum(len(span.wanted) for span in step) > self.wanted:
             raise ValueError(f"a step yields logits for at most {self.wanted} rows")
-        if sum(len(span.tokens) - span.chain_length for span in step) > self.branch_rows:
-            raise ValueError(f"a step has at most {self.branch_rows} branch rows")
+        if sum(len(span.tokens) for span in step if span.parents is not None) > self.tree_rows:
+            raise ValueError(f"the trees of a step have at most {self.tree_rows} rows")
         for span in step:
             self._check_span(span, vocabulary)
 

@@ -127,12 +127,13 @@ def _wake_all(state: Pointer) -> None:
 
 @dataclass(frozen=True)
 class Lead:
-    """Open a run, work as worker 0 until all of it is done, and close it."""
+    """Open a run of some consecutive tasks, work as worker 0 until they are done, and close it."""
 
     def trace(self, tile: Value, frame: Frame) -> None:
         state = frame.pointer("state", i64)
-        Atomic(state + Shared.TASKS).exchange(frame.integer("tasks"))
-        Atomic(state + Shared.TASK_COUNT).exchange(frame.integer("count"))
+        first, end = (frame.pointer("range", i64)[side] for side in (0, 1))
+        Atomic(state + Shared.TASKS).exchange(frame.integer("tasks") + first * (8 * Entry.SIZE))
+        Atomic(state + Shared.TASK_COUNT).exchange(end - first)
         Atomic(state + Shared.FIRST_TILE).exchange(Atomic(state + Shared.DONE).load())
         epoch = Atomic(state + Shared.EPOCH)
         opened = epoch.add(1) + 1

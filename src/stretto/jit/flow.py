@@ -6,7 +6,7 @@ from functools import wraps
 from typing import ParamSpec
 
 from stretto.jit.module import current
-from stretto.jit.values import Index, Pointer, Value, Var, i64, index
+from stretto.jit.values import Index, Pointer, Value, Var, emit, i64, index
 
 P = ParamSpec("P")
 
@@ -78,6 +78,12 @@ def subroutine(body: Callable[P, None]) -> Callable[P, None]:
 def call_address(function: Value, *arguments: Value | Pointer) -> None:
     """Call a C function and ignore its result."""
     current().do(f"call void {Pointer.at(function, i64).name}({', '.join(_passed(arguments))})")
+
+
+def call_for_integer(function: Value, *arguments: Value | Pointer) -> Value:
+    """Call a C function that returns 64 bits."""
+    callee = Pointer.at(function, i64).name
+    return emit(i64, 1, f"call i64 {callee}({', '.join(_passed(arguments))})")
 
 
 def _passed(arguments: Iterable[object]) -> list[str]:

@@ -4,8 +4,9 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from stretto.jit.flow import loop
 from stretto.jit.primitives import fma
-from stretto.jit.values import Index, Operand, Value, constant, f32, i32, i64, select
+from stretto.jit.values import Index, Operand, Pointer, Value, constant, f32, i32, i64, select
 
 # Adding this leaves a small f32's nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**23
@@ -39,6 +40,17 @@ def lane_sum(x: Value) -> Value:
 
 def lane_max(x: Value) -> Value:
     return reduce(x, maximum)
+
+
+def transpose(square: Pointer, size: int, spare: Pointer, out: Pointer) -> None:
+    """Of `size` rows of `size` values, a power of two, by log2(size) perfect shuffles."""
+    rounds = size.bit_length() - 1
+    for number in range(rounds):
+        to = out if (rounds - number) % 2 else spare
+        for row in loop(0, size * size // 2, size):
+            low, high = square.load(row, size), square.load(row + size * size // 2, size)
+            to[2 * row] = low.interleave(high)
+        square = to
 
 
 def nearest(x: Value) -> Value:

@@ -1,5 +1,6 @@
 """Memory for kernels: zeroed, aligned, and resident only once it is touched."""
 
+import ctypes
 import math
 import mmap
 import sys
@@ -34,3 +35,13 @@ def _map(size: int) -> NDArray[np.uint8]:
         region.madvise(mmap.MADV_HUGEPAGE)
     start = -whole.ctypes.data % HUGE_PAGE
     return whole[start : start + size]
+
+
+def lock(array: NDArray[Any]) -> bool:
+    """Keep it in RAM until it is freed, if the system allows that."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.VirtualLock
+        return bool(function(ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)))
+    return not ctypes.CDLL(None).mlock(
+        ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes)
+    )

@@ -20,7 +20,10 @@ from stretto.jit.targets import Target
 
 @dataclass(frozen=True)
 class Task:
-    """`units[0] * tiles_per_unit` tiles of a kernel. Units may change between runs."""
+    """`units[0] * tiles_per_unit` tiles of a kernel.
+
+    Units may change between runs. Within one, a task that this one waits for may set them once.
+    """
 
     kernel: Kernel
     arguments: Mapping[str, Argument]
@@ -54,7 +57,10 @@ class Pool:
         seats[:, Seat.LOCK] = locks
         seats[:, Seat.SCRATCH] = [block.ctypes.data for block in scratch]
 
-        self._lead = compile_kernel(Lead(), target).bind(state=state, tasks=table, count=len(tasks))
+        self._count, self._range = len(tasks), np.zeros(2, np.int64)
+        self._lead = compile_kernel(Lead(), target).bind(
+            state=state, tasks=table, range=self._range
+        )
         follow = compile_kernel(Follow(), target).bind(state=state)
         dismiss = compile_kernel(Dismiss(), target).bind(state=state)
         followers = [
@@ -67,9 +73,14 @@ class Pool:
         in_use = (tasks, packed, table, scratch)
         self._close = weakref.finalize(self, _dismiss, dismiss, followers, locks, in_use)
 
-    def run(self) -> None:
+    def run(self, first: int = 0, end: int | None = None) -> None:
+        """The tasks from `first` up to `end`."""
         if not self._close.alive:
             raise RuntimeError("the pool is closed")
+        end = self._count if end is None else end
+        if not 0 <= first <= end <= self._count:
+            raise IndexError(f"there are no tasks {first} to {end}")
+        self._range[0], self._range[1] = first, end
         self._lead(0)
 
     def close(self) -> None:

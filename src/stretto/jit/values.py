@@ -240,6 +240,9 @@ class Pointer:
     def cast(self, type: Type) -> Pointer:
         return Pointer(type, self.name)
 
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        return Pointer(self.type, current().compute(f"select {condition}, {other}, {self}"))
+
     def load(self, offset: Index, lanes: int) -> Value:
         ir = vector_ir(self.type.ir, lanes)
         return emit(self.type, lanes, f"load {ir}, {self + offset}, align 1")

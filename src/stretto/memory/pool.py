@@ -66,6 +66,12 @@ class PagePool:
         else:
             heapq.heappush(self._free, page)
 
+    def forget(self, page: int) -> None:
+        """Free it now if it is idle."""
+        if page in self._idle:
+            self._idle.move_to_end(page, last=False)
+            self._evict()
+
     def end_prefix(self) -> None:
         """The pages released since the last call are one prefix. Evict what exceeds the limits."""
         self._prefix += 1
@@ -74,5 +80,4 @@ class PagePool:
         if self._most_prefixes is not None:
             kept = set(sorted(set(self._idle.values()), reverse=True)[: self._most_prefixes])
             for page in [page for page, prefix in self._idle.items() if prefix not in kept]:
-                self._idle.move_to_end(page, last=False)
-                self._evict()
+                self.forget(page)

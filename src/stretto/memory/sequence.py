@@ -1,13 +1,18 @@
-"""The pages of one sequence. A full page's key is a hash of every token up to its end."""
+"""The pages of one sequence. A full page's key is a hash of every token up to its end.
+
+Recurrent states cannot be cut back, so their table is special. Its entries name one record, which
+is updated in place, until a checkpoint: there the record is published and the next one begins.
+"""
 
 import hashlib
 from array import array
 from collections.abc import Callable, Mapping
 
-from stretto.graph.step import PAGE, Window, first_visible, pages_for
+from stretto.graph.step import PAGE, STATE, Window, first_visible, pages_for
 from stretto.memory.pool import PagePool
 
 GONE = -1  # in place of a page that has left its window
+MOST_RECORDS = 8  # that one sequence holds during a step: two, and one for each new checkpoint
 
 
 class Sequence:
@@ -20,11 +25,20 @@ class Sequence:
         self._pools, self.shares = pools, shares
         # Positions from which a later request is likely to go on: their windows are kept longest.
         self._checkpoints = {(len(tokens) - 1) // PAGE * PAGE, len(tokens) // PAGE * PAGE - PAGE}
+        self.fork = 0  # another such position: where a request with the same beginning parts ways
         self._keys: list[bytes] = []
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.stored
+
+    def is_checkpoint(self, position: int) -> bool:
+        return position in self._checkpoints or position == self.fork
+
+    def common_length(self, other: "Sequence") -> int:
+        """Of the whole pages to come that the two have alike."""
+        pages = range(self.stored // PAGE, min(self._shareable().stop, other._shareable().stop))
+        return PAGE * next((p for p in pages if self.key(p) != other.key(p)), pages.stop)
 
     def key(self, page: int) -> bytes:
         for number in range(len(self._keys), page + 1):
@@ -53,7 +67,8 @@ class Sequence:
                 window: page for window in self._pools if not exists(window, self.key(page))
             }
             if missing.get(None) == page:
-                self._checkpoints.add(page * PAGE)  # Two requests have parted ways here.
+                if page * PAGE > self.stored:
+                    self.fork = max(self.fork, page * PAGE)
                 break
             if all(last < _first_page((page + 1) * PAGE, w) for w, last in missing.items()):
                 end = page + 1
@@ -74,29 +89,55 @@ class Sequence:
             self._give_back(window, range(self.stored // PAGE, len(table)))
             table[self.stored // PAGE :] = [GONE] * (kept - self.stored // PAGE) + pages
             self._give_back(window, range(first))
+        self._checkpoints.add(end * PAGE)
         skipped, self.stored = end * PAGE - self.stored, end * PAGE
         return skipped
 
+    def _entries(self, window: Window, rows: int) -> list[bool]:
+        """For each entry that a table lacks, whether it needs a page of its own."""
+        end = self.stored + rows
+        starts = range(len(self.tables[window]) * PAGE, end, PAGE)
+        if window != STATE:
+            return [True] * len(starts)
+        # The newest boundary is a checkpoint too: the answer may end, or be preempted, after it.
+        newest = (self.stored, end // PAGE * PAGE)
+        return [
+            not at or (self.shares and (at in newest or self.is_checkpoint(at))) for at in starts
+        ]
+
     def lacks(self, window: Window, rows: int) -> int:
-        return max(0, pages_for(self.stored + rows) - len(self.tables[window]))
+        return sum(self._entries(window, rows))
 
     def reserve(self, rows: int) -> bool:
         """Take the pages for the next `rows` rows, unless a pool has too few."""
-        if any(self.lacks(window, rows) > pool.available for window, pool in self._pools.items()):
+        entries = {window: self._entries(window, rows) for window in self._pools}
+        if any(sum(entries[window]) > pool.available for window, pool in self._pools.items()):
             return False
         for window, pool in self._pools.items():
-            self.tables[window] += [pool.take() for _ in range(self.lacks(window, rows))]
+            table = self.tables[window]
+            for is_own in entries[window]:
+                table.append(pool.take() if is_own else table[-1])
+                if not is_own:
+                    pool.hold(table[-1])
         return True
+
+    def filled(self, window: Window, rows: int) -> list[int]:
+        """The entries whose pages the next `rows` rows leave final."""
+        table, pages = self.tables[window], range(self.stored // PAGE, (self.stored + rows) // PAGE)
+        return [
+            page for page in pages if self.shares and table[page] not in table[page + 1 : page + 2]
+        ]
 
     def advance(self, rows: int) -> None:
         """Those rows have been run: publish the pages they filled, and drop what left a window."""
-        before, self.stored = self.stored, self.stored + rows
+        before = self.stored
         for window, pool in self._pools.items():
-            for page in range(before // PAGE, self.stored // PAGE if self.shares else 0):
+            for page in self.filled(window, rows):
                 pool.publish(self.tables[window][page], self.key(page))
             self._give_back(
-                window, range(_first_page(before, window), _first_page(self.stored, window))
+                window, range(_first_page(before, window), _first_page(before + rows, window))
             )
+        self.stored += rows
 
     def release(self) -> None:
         """Give back every page, last first, so that a prefix outlives what follows it."""
@@ -107,13 +148,14 @@ class Sequence:
         self.stored = 0
 
     def _give_back(self, window: Window, places: range, *, is_last: bool = False) -> None:
-        table = self.tables[window]
+        table, pool = self.tables[window], self._pools[window]
         for place in places:
             if table[place] != GONE:
-                seen_from = (
-                    c for c in self._checkpoints if _first_page(c, window) <= place < c // PAGE
-                )
-                self._pools[window].release(table[place], likely_wanted=is_last or any(seen_from))
+                checkpoints = (*self._checkpoints, self.fork)
+                is_seen = any(_first_page(c, window) <= place < c // PAGE for c in checkpoints)
+                pool.release(table[place], likely_wanted=is_last or is_seen)
+                if window == STATE and not (is_last or is_seen):
+                    pool.forget(table[place])  # A record is large, and a newer one has come.
                 table[place] = GONE
 
 

@@ -6,21 +6,33 @@ from functools import partial
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
+from stretto.graph.experts import Thinning
 from stretto.graph.ops import Linear, Op, Sample
 from stretto.graph.program import Graph
-from stretto.models import gemma3, granite, llama, mistral3
-from stretto.models.layers import Config
+from stretto.models import deepseek2, gemma3, gemma4, gpt_oss, granite, llama, nemotron_h, qwen35
+from stretto.models.config import Config
 from stretto.models.weights import Weights
 
+_QWEN3 = partial(llama.forward, adjacent=False, head_norms=True)
 FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
+    "deepseek2": deepseek2.forward,
     "gemma3": gemma3.forward,
+    "gemma4": gemma4.forward,
+    "gpt-oss": gpt_oss.forward,
     "granite": granite.forward,
+    "granitemoe": granite.forward,
     "llama": llama.forward,
-    "mistral3": mistral3.forward,
+    "mistral3": llama.forward,
+    "nemotron_h": nemotron_h.forward,
+    "nemotron_h_moe": nemotron_h.forward,
     "phi3": partial(llama.forward, adjacent=False),
     "qwen2": partial(llama.forward, adjacent=False),
-    "qwen3": partial(llama.forward, adjacent=False, head_norms=True),
+    "qwen3": _QWEN3,
+    "qwen35": qwen35.forward,
+    "qwen35moe": qwen35.forward,
+    "qwen3moe": _QWEN3,
 }
+_WHOLE = Thinning()
 
 
 def architecture(file: ModelFile) -> str:
@@ -47,8 +59,8 @@ def short_rope_context(file: ModelFile) -> int:
     return _settings(file).integer("rope.scaling.original_context_length", 0) if has_two else 0
 
 
-def config(file: ModelFile, context: int) -> Config:
-    return Config.read(_settings(file), context)
+def read_config(file: ModelFile, context: int, thinning: Thinning = _WHOLE) -> Config:
+    return Config.read(_settings(file), context, thinning)
 
 
 def describe(file: ModelFile) -> str:
@@ -58,12 +70,13 @@ def describe(file: ModelFile) -> str:
     return f"{architecture(file)} {size} {file.quantisation}"
 
 
-def build_graph(file: ModelFile, context: int) -> Graph:
+def build_graph(file: ModelFile, context: int, thinning: Thinning = _WHOLE) -> Graph:
     """The whole model. Its outputs are `hidden`, which the last layer reads, `logits`, `sample`."""
-    meta, weights = _settings(file), Weights(file)
-    if meta.integer("expert_count", 0, least=0):
-        raise meta.error("expert_count", "is set: Stretto does not run mixtures of experts")
-    logits = FAMILIES[architecture(file)](config(file, context), weights)
+    c, weights = read_config(file, context, thinning), Weights(file)
+    logits = FAMILIES[architecture(file)](c, weights)
+    weights.skip(
+        *(f"blk.{n}." for n in range(c.layers, c.meta.integer("block_count")))
+    )  # a drafter
     weights.check_all_used()
     head = next(op for op in reversed(Graph({"logits": logits}).ops) if isinstance(op, Linear))
     return Graph({"hidden": head.x, "logits": logits, "sample": Sample(logits)})

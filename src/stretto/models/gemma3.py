@@ -2,8 +2,9 @@
 
 import math
 
-from stretto.graph.ops import Map, Op, Rotations
-from stretto.models.layers import Config, attention, embed, feed_forward, logits, norm, rotations
+from stretto.graph.ops import Op, Rotations
+from stretto.models.config import Config
+from stretto.models.layers import attention, capped, embed, feed_forward, logits, norm, rotations
 from stretto.models.rope import plain_frequencies
 from stretto.models.weights import Weights
 
@@ -23,6 +24,5 @@ def forward(c: Config, weights: Weights) -> Op:
         h = norm(c, w, "attn_norm", x)
         h = attention(c, w, h, near if window else far, window=window, head_norms=True, scale=scale)
         x += norm(c, w, "post_attention_norm", h)
-        x += norm(c, w, "post_ffw_norm", feed_forward(c, w, norm(c, w, "ffn_norm", x), "gelu"))
-    y, cap = logits(c, weights, x), c.meta.number("final_logit_softcapping", 0, least=0)
-    return Map("tanh", y * (1 / cap)) * cap if cap else y
+        x += norm(c, w, "post_ffw_norm", feed_forward(c, w, norm(c, w, "ffn_norm", x), "geglu"))
+    return capped(c, logits(c, weights, x))

@@ -1,7 +1,9 @@
-"""Granite: Llama with a multiplier on embeddings, scores, each branch and the logits."""
+"""Granite, dense or sparse: Llama with multipliers on embeddings, scores, branches and logits."""
 
 from stretto.graph.ops import Op
-from stretto.models.layers import Config, attention, embed, feed_forward, logits, norm, rotations
+from stretto.models.config import Config
+from stretto.models.layers import attention, embed, logits, norm, rotations
+from stretto.models.mixture import dense_or_experts
 from stretto.models.weights import Weights
 
 
@@ -16,5 +18,5 @@ def forward(c: Config, weights: Weights) -> Op:
         x += (
             attention(c, w, norm(c, w, "attn_norm", x), angles, adjacent=True, scale=scale) * branch
         )
-        x += feed_forward(c, w, norm(c, w, "ffn_norm", x)) * branch
+        x += dense_or_experts(c, w, norm(c, w, "ffn_norm", x)) * branch
     return logits(c, weights, x) * (1 / divisor)

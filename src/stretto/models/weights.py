@@ -1,5 +1,8 @@
 """A model's tensors by name, each checked against the shape that its metadata implies."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,8 +35,25 @@ class Weights:
         self._used.add(name)
         return tensor
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return self.tensor(name, size).values()
+    def row(self, name: str, size: int) -> Tensor:
+        """A matrix of one row, whichever axes of length 1 the file gives it."""
+        tensor = self._file.tensors.get(self._prefix + name)
+        shape = (
+            tensor.shape
+            if tensor and max(tensor.shape) == size == math.prod(tensor.shape)
+            else (size,)
+        )
+        return replace(self.tensor(name, *shape), shape=(1, size))
+
+    def vector(self, name: str, size: int, otherwise: float | None = None) -> NDArray[np.float32]:
+        if otherwise is not None and name not in self:
+            return np.full(size, otherwise, np.float32)
+        return self.row(name, size).values().reshape(size)
+
+    def skip(self, *beginnings: str) -> None:
+        """Of the names of tensors that the family is known not to need."""
+        starts = tuple(self._prefix + beginning for beginning in beginnings)
+        self._used.update(name for name in self._file.tensors if name.startswith(starts))
 
     def check_all_used(self) -> None:
         """A tensor that no op reads is a feature that would silently be left out."""

@@ -17,6 +17,7 @@ from stretto.text.reply import Reply
 from stretto.text.tools.form import Tool
 
 MAX_TOOLS = 512
+_LEVELS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,10 @@ class Prepared:
 def render(service: Service, conversation: Conversation) -> tuple[str, bool]:
     """The prompt, and whether it ends in the middle of reasoning."""
     thinking, markers = conversation.thinking, service.markers
-    variables = {"enable_thinking": thinking.enabled, "thinking": thinking.enabled}
+    variables: dict[str, Any] = {"enable_thinking": thinking.enabled, "thinking": thinking.enabled}
+    if markers.answer:  # Such a model always reasons, at one of three levels.
+        effort = "none" if thinking.enabled is False else thinking.effort
+        variables["reasoning_effort"] = effort and _LEVELS.get(effort, "high")
     variables = {name: value for name, value in variables.items() if value is not None}
     if len(conversation.tools) > MAX_TOOLS:
         raise InputError(f"tools: a request may have {MAX_TOOLS} tools", "tools")
@@ -83,25 +87,22 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
     prompt, options = model.prompt(text), model.defaults.changed(conversation.options)
     requested = None if conversation.options.get("max_tokens") is None else options.max_tokens
     room = model.plan.limits.context - len(prompt)
+    tools = _callable(conversation)
+    terminator = service.terminator + markers.answer * (not tools and not conversation.constraint)
+    closing = len(model.tokenizer.encode_continuation(terminator))
     budget, limit = service.budgets.allot(
-        conversation.thinking, model.defaults.max_tokens, requested, room
+        conversation.thinking, model.defaults.max_tokens, requested, room, closing
     )
     options = options.changed({"max_tokens": limit})
-    if budget is not None:  # However little room there is, the terminator must fit.
-        closing = len(model.tokenizer.encode_continuation(service.terminator))
-        budget = max(0, min(budget, (room if limit < 0 else min(limit, room)) - closing - 1))
 
-    tools = _callable(conversation)
     form = model.chat.form if tools else None
-    spelled = [markers.opening, markers.closing, *(form.openings + form.markers if form else ())]
-    parts = (part for marker in spelled for part in model.tokenizer.split_at_controls(marker))
-    shown = frozenset(part for part in parts if isinstance(part, int))
+    spelled = [*markers.spelled, *(form.openings + form.markers if form else ())]
     guidance = Guidance(
-        shown,
+        model.tokenizer.controls_in(spelled),
         markers=markers,
         is_reasoning=is_reasoning,
         budget=budget,
-        terminator=service.terminator,
+        terminator=terminator,
     )
     if tools or conversation.constraint:
         matcher, trigger = _grammar(service, conversation, tools)
@@ -113,7 +114,8 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
         opening = model.tokenizer.encode_continuation(model.chat.form.openings[0])
         if len(opening) == 1 and not model.chat.form.leads_answer:
             options = options.changed({"logit_bias": {**options.logit_bias, opening[0]: -math.inf}})
-    is_pure = conversation.constraint and not is_reasoning  # Then nothing in it is a marker.
+    # Then nothing in it is a marker.
+    is_pure = conversation.constraint and not is_reasoning and not markers.answer
     new_reply = partial(Reply, None if is_pure else markers, is_reasoning, form, tools)
     return Prepared(Request(prompt, options, guidance), new_reply)
 
@@ -150,19 +152,25 @@ def _grammar(
     """The matcher, and the text that sets it off if the model may choose not to call."""
     model, constraint = service.model, conversation.constraint
 
+    def answer(lark: Lark, constraint: Constraint) -> str:
+        return f"{lark.literal(service.markers.answer)} {lark.nested(constraint.grammar)}"
+
     def compiled(tools: Sequence[Tool], otherwise: Constraint | None = None) -> Matcher:
         lark = Lark(model.tokenizer)
         try:
             calls = model.chat.form.grammar(lark, tools, parallel=conversation.parallel_calls)
         except TypeError as error:  # such as a length that is not a number
             raise InputError(f"tools: a schema is not valid: {error}", "tools") from error
-        either = f"({calls}) | {lark.nested(otherwise.grammar)}" if otherwise else calls
+        either = f"({calls}) | {answer(lark, otherwise)}" if otherwise else calls
         return model.grammars.compile(lark.source(either), "tools")
 
     if conversation.tool_choice == "required":
         return compiled(tools), ""
     if constraint:
         alone = model.grammars.compile(constraint.grammar, constraint.field)
+        if service.markers.answer:
+            lark = Lark(model.tokenizer)
+            alone = model.grammars.compile(lark.source(answer(lark, constraint)), constraint.field)
         return compiled(tools, constraint) if tools else alone, ""
     if model.chat.form.leads_answer:
         return None, ""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 
 import psutil
 from fastapi import APIRouter, Request, Response
@@ -9,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from stretto.engine.model import Model
 from stretto.server.wire import Json, Service, json_response, service_of
 
 router = APIRouter()
@@ -26,7 +28,21 @@ _METRICS = (
     (GaugeMetricFamily, "memory", "cache_held", "Bytes of pages that requests hold"),
     (GaugeMetricFamily, "memory", "cache_idle", "Bytes of pages kept for later requests"),
     (GaugeMetricFamily, "memory", "cache_total", "Bytes of all pages"),
+    (GaugeMetricFamily, "experts", "slots", "Experts held in each layer"),
+    (CounterMetricFamily, "experts", "hits", "Experts that a step found in their slots"),
+    (CounterMetricFamily, "experts", "misses", "Experts that had to be read for a step"),
+    (CounterMetricFamily, "experts", "prefetched", "Misses whose read began a layer early"),
+    (CounterMetricFamily, "experts", "bytes_read", "Bytes of experts read from the file"),
+    (GaugeMetricFamily, "experts", "hit_rate", "Share of the experts needed that were hits"),
 )
+
+
+def _experts(model: Model) -> Json | None:
+    if not model.plan.experts:
+        return None
+    traffic = model.program.cache.traffic
+    sizes = {"count": model.plan.experts, "slots": model.plan.slots}
+    return sizes | asdict(traffic) | {"hit_rate": traffic.hit_rate}
 
 
 def snapshot(service: Service) -> Json:
@@ -50,6 +66,7 @@ def snapshot(service: Service) -> Json:
             "cache_idle": sum(pool.idle * sizes[window] for window, pool in engine.pools.items()),
             "cache_total": plan.footprint.cache,
         },
+        "experts": _experts(service.model),
         "context": plan.limits.context,
         "threads": plan.threads,
         "cpu_target": plan.target.name,
@@ -69,6 +86,7 @@ async def metrics(http: Request) -> Response:
         def collect(self) -> Iterator[Metric]:
             for family, group, name, meaning in _METRICS:
                 unit = "_bytes" if group == "memory" else ""
-                yield family(f"stretto_{group}_{name}{unit}", meaning, now[group][name])
+                if now[group]:
+                    yield family(f"stretto_{group}_{name}{unit}", meaning, now[group][name])
 
     return Response(generate_latest(Figures()), media_type=CONTENT_TYPE_LATEST)

@@ -19,6 +19,7 @@ SMALL_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "chat_template.jinja", "chat_template.json", INDEX),
 )
+BYTES = FloatFormat("U8", "f32", 1)  # packed weights, which are only ever read as they are
 _MAX_HEADER = 100 << 20
 
 
@@ -86,7 +87,7 @@ def _read_header(path: Path) -> list[Tensor]:
     for name in header.values.keys() - {"__metadata__"}:
         entry = header.mapping(name)
         shape, offsets = tuple(entry.items("shape", int)), entry.items("data_offsets", int)
-        format = FORMATS.get(entry.text("dtype"))
+        format = BYTES if entry.text("dtype") == "U8" else FORMATS.get(entry.text("dtype"))
         if not isinstance(format, FloatFormat):
             raise ModelError(f"{path}: {name} is {entry.text('dtype')}, not F32, F16 or BF16")
         expected = math.prod(shape) * format.size

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from stretto.base.errors import InputError
-from stretto.text.reply import Markers
+from stretto.text.reply import CHANNELS, Markers
 from stretto.text.template import ChatTemplate, plain_messages
 from stretto.text.tools.choice import GENERIC, form_of
 from stretto.text.tools.form import Tool, ToolForm, compact, loads_or_text
@@ -46,8 +46,9 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         found = (markers for markers in _REASONING if markers.closing in template.source)
-        self.markers = next(found, _REASONING[-1])
-        self.reasons = self.markers.closing in template.source
+        has_channels = CHANNELS.opening in template.source
+        self.markers = CHANNELS if has_channels else next(found, _REASONING[-1])
+        self.reasons = has_channels or self.markers.closing in template.source
 
     def _renders(self, *messages: Message, tools: Sequence[Tool] = ()) -> bool:
         """Whether every numbered word in the probe appears, in order."""
@@ -113,7 +114,10 @@ class ChatFormat:
             notice = _TOOLS_NOTICE.format(tools="\n".join(compact(t["function"]) for t in listed))
             turns.insert(int(turns[0]["role"] == "system"), _say("system", notice))
             listed = []
-        return self._template.render(self._fitted(turns), listed, variables), prefill
+        if self.form.one_call_a_turn:
+            turns = _one_call_a_turn(turns)
+        prompt = self._template.render(self._fitted(turns), listed, variables)
+        return prompt + self.markers.answer * bool(prefill), prefill
 
     def _fitted(self, turns: list[Message]) -> list[Message]:
         fitted: list[Message] = []
@@ -177,6 +181,25 @@ class ChatFormat:
         if not self._takes_results:
             return _say("user", f"The function {name or 'call'} returned:\n{turn['content']}")
         return {"name": name, **turn, "tool_call_id": short}
+
+
+def _one_call_a_turn(turns: list[Message]) -> list[Message]:
+    """Each call as a turn of its own, before its result, and with the reasoning that led to it."""
+    split: list[Message] = []
+    waiting: list[Any] = []
+    for turn in turns:
+        calls = turn.get("tool_calls")
+        if isinstance(calls, list) and all(isinstance(call, Mapping) for call in calls):
+            waiting, said = list(calls), (turn.get("reasoning_content"), turn["content"])
+            thought = "\n".join(text for text in said if text and isinstance(text, str))
+        elif turn["role"] == "tool" and waiting:
+            call = next((c for c in waiting if c.get("id") == turn.get("tool_call_id")), waiting[0])
+            waiting.remove(call)
+            split += [_say("assistant", thought, tool_calls=[call]), turn]
+            thought = ""
+        else:
+            split.append(turn)
+    return split
 
 
 def _short_id(given: Any) -> str:

@@ -4,9 +4,11 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from stretto.text.reader import Emit, Parsing, Reader
+from stretto.text.tools import harmony
 from stretto.text.tools.form import Tool, ToolForm, loads_or_text
 
 
@@ -17,6 +19,14 @@ class Markers:
     opening: str
     closing: str
     interruption: str = ""  # a call that also ends it, since models forget to close it first
+    answer: str = ""  # the header of the answer itself, for a model that writes in channels
+
+    @property
+    def spelled(self) -> list[str]:
+        return [self.opening, self.closing, self.answer]
+
+
+CHANNELS = Markers(harmony.ANALYSIS, harmony.END + harmony.NEXT_MESSAGE, answer=harmony.FINAL)
 
 
 class Kind(Enum):
@@ -64,7 +74,10 @@ class Reply:
         self.calls: list[Call] = []
         self._reader, self._deltas = Reader(), list[Delta]()
         self._held = ""  # white space that is dropped if a marker follows
-        self._parser = self._parse(markers, is_reasoning, form)
+        if markers and markers.answer:
+            self._parser = self._parse_channels(is_reasoning)
+        else:
+            self._parser = self._parse(markers, is_reasoning, form)
 
     def feed(self, text: str, *, last: bool = False) -> list[Delta]:
         self._reader.feed(text, last=last)
@@ -123,6 +136,20 @@ class Reply:
             yield from self._parse_calls(form)
         self._add(Kind.TEXT, "" if self.calls else self._held)
         yield from reader.until([], lambda text: self._add(Kind.TEXT, text))
+
+    def _parse_channels(self, is_reasoning: bool) -> Parsing[None]:
+        reader = self._reader
+        header = harmony.ANALYSIS if is_reasoning else (yield from harmony.read_header(reader))
+        while True:
+            if self.tools and (yield from harmony.read_call(header or "", reader, self)):
+                self._close_call()
+            else:
+                is_aside = "<|channel|>analysis" in (header or "") or "to=" in (header or "")
+                kind = Kind.REASONING if is_aside else Kind.TEXT
+                yield from reader.until([harmony.END], partial(self._add, kind))
+            if not (yield from reader.accept(harmony.END)):
+                return
+            header = yield from harmony.read_header(reader)
 
     def _parse_calls(self, form: ToolForm) -> Parsing[None]:
         reader, emit = self._reader, self._holding_space(Kind.TEXT)

@@ -57,6 +57,10 @@ class Tokenizer:
             text, self._literals if controls else self._visible, continues=True
         )
 
+    def controls_in(self, texts: Iterable[str]) -> frozenset[int]:
+        parts = (part for text in texts for part in self.split_at_controls(text))
+        return frozenset(part for part in parts if isinstance(part, int))
+
     def split_at_controls(self, text: str) -> list[str | int]:
         return list(self._controls.split(text))
 

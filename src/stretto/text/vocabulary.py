@@ -11,6 +11,7 @@ SPACE = "\u2581"  # how SentencePiece writes a space
 
 _ENDS_OF_TURN = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
+    *("<|return|>", "<|call|>"),
     *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|EOT|>", "<EOT>"),
     *("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<fim_pad>", "<file_sep>", "<repo_name>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
@@ -51,11 +52,14 @@ class Vocabulary:
         named = [self.ids[name] for name in _ENDS_OF_TURN if name in self.ids]
         for token in named:
             self.kinds[token] = TokenType.CONTROL
+        ends_message = self.ids.get("<|end|>") if "<|return|>" in self.ids else None  # in gpt-oss
         if "</s>" in self.ids and self.kinds[self.ids["</s>"]] == TokenType.CONTROL:
             named.append(self.ids["</s>"])
         listed = self.extra.items("stop_token_ids", int, [])
         found = [self.eos, self.special_id("eot"), self.special_id("eom"), *named, *listed]
-        return frozenset(t for t in found if t is not None and 0 <= t < len(self.tokens))
+        return frozenset(t for t in found if t is not None and 0 <= t < len(self.tokens)) - {
+            ends_message
+        }
 
     @property
     def is_byte_level(self) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.formats.model_file import Tensor
+from stretto.formats.model_file import Stack, Tensor
 from stretto.jit import memory
 from stretto.jit.kernel import Argument, Kernel
 from stretto.jit.pool import Task
@@ -21,25 +21,26 @@ class Buffer:
     within: "tuple[Buffer, int] | None" = None  # the lasting buffer that it is part of, and where
 
 
-Operand: TypeAlias = Argument | Buffer | Tensor
+Operand: TypeAlias = Argument | Buffer | Tensor | Stack
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     kernel: Kernel
     arguments: Mapping[str, Operand]
-    writes: Buffer  # it reads every other buffer among its arguments
+    writes: Buffer | None  # it reads every other buffer among its arguments
     units: NDArray[np.int64]
     tiles_per_unit: int = 1
+    holds: tuple[Buffer, ...] = ()  # which must last until then, since their readers run in waves
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [value for value in self.arguments.values() if isinstance(value, Buffer)]
+        return [v for v in (*self.arguments.values(), *self.holds) if isinstance(v, Buffer)]
 
 
-def matrices(jobs: Iterable[Job]) -> list[Tensor]:
+def matrices(jobs: Iterable[Job]) -> list[Tensor | Stack]:
     values = (value for job in jobs for value in job.arguments.values())
-    return [value for value in values if isinstance(value, Tensor)]
+    return [value for value in values if isinstance(value, Tensor | Stack)]
 
 
 def phases(jobs: Sequence[Job]) -> list[list[Job]]:
@@ -73,7 +74,7 @@ def assign_memory(jobs: Sequence[Job]) -> dict[Buffer, Buffer]:
 
 
 def bind(
-    jobs: Sequence[Job], panels: Mapping[Tensor, NDArray[np.uint8]]
+    jobs: Sequence[Job], panels: Mapping[Tensor | Stack, NDArray[np.uint8]]
 ) -> tuple[list[Task], dict[Buffer, NDArray[np.uint8]]]:
     homes = assign_memory(jobs)
     blocks = {home: memory.allocate(home.size) for home in set(homes.values())}
@@ -82,7 +83,7 @@ def bind(
     def resolve(value: Operand) -> Argument:
         if isinstance(value, Buffer):
             return arrays[value]
-        return panels[value] if isinstance(value, Tensor) else value
+        return panels[value] if isinstance(value, Tensor | Stack) else value
 
     arrays |= blocks
     tasks = []

@@ -1,77 +1,178 @@
-"""A graph on the CPU: Python describes a step, and one native call runs it."""
+"""A graph on the CPU: Python describes a step, and one native call runs it.
 
+Only a layer whose experts are cached makes it pause, for the host to say which are read.
+"""
+
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from stretto.backends.cpu import jobs
+from stretto.backends.cpu.expert_cache import ExpertCache, Layer
 from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.lowering import Lowering
+from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.tables import StepTables
-from stretto.backends.cpu.weights import load_panels, packed_size
+from stretto.backends.cpu.weights import Loader, packed_size, side_by_side
+from stretto.backends.residency import RESIDENT, Residency
+from stretto.base.errors import ModelError, StrettoError
+from stretto.formats.open_files import OpenFiles
 from stretto.graph.ops import Rows, Sample
 from stretto.graph.program import Graph
-from stretto.graph.step import Limits, Step, Window
+from stretto.graph.step import Kept, Limits, Step, Window
+from stretto.jit import memory
 from stretto.jit.pool import Pool
 from stretto.jit.targets import Target
+from stretto.memory.experts import ExpertSlots
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes. The cache and the workspace become resident only as they are used."""
+    """Bytes. The cache, the workspace and a cache's slots become resident only as they are used."""
 
     weights: int
     cache: int
     workspace: int
     page_bytes: Mapping[Window, int]
+    slot_bytes: int  # of one expert in every layer; the slots are among the weights
 
     @property
     def total(self) -> int:
         return self.weights + self.cache + self.workspace
 
 
-def footprint(graph: Graph, limits: Limits, target: Target) -> Footprint:
+def footprint(
+    graph: Graph, limits: Limits, target: Target, residency: Residency = RESIDENT
+) -> Footprint:
     tables = StepTables(limits, 0)
-    lowered = Lowering(graph, limits, tables, target)
+    lowered = Lowering(graph, limits, tables, target, residency)
     weights = sum(packed_size(tensor, target) for tensor in set(jobs.matrices(lowered.jobs)))
-    buffers = sum(home.size for home in set(jobs.assign_memory(lowered.jobs).values()))
+    homes = set(jobs.assign_memory(lowered.jobs + lowered.keeping).values())
     cache = sum(buffer.size for buffer in lowered.pages.values())
-    page_bytes = {w: whole.size // tables.caches[w].pages for w, whole in lowered.pages.items()}
-    return Footprint(weights, cache, buffers - cache, page_bytes)
+    experts = sum(mixture.slots.whole.size for mixture in lowered.mixtures)
+    return Footprint(
+        weights + experts,
+        cache,
+        sum(home.size for home in homes) - cache - experts,
+        {
+            window: whole.size // tables.windows[window].pages
+            for window, whole in lowered.pages.items()
+        },
+        sum(mixture.slots.size for mixture in lowered.mixtures),
+    )
 
 
 class CpuProgram:
-    def __init__(self, graph: Graph, limits: Limits, target: Target, threads: int) -> None:
-        self._graph, self._limits = graph, limits
+    def __init__(
+        self,
+        graph: Graph,
+        limits: Limits,
+        target: Target,
+        threads: int,
+        residency: Residency = RESIDENT,
+    ) -> None:
+        self._graph, self._limits, self._residency = graph, limits, residency
         samples = any(isinstance(op, Sample) for op in graph.ops)
         self._tables = StepTables(limits, graph.vocabulary if samples else 0)
-        lowered = Lowering(graph, limits, self._tables, target)
-        # A tied table goes where the output layer will stream it.
+        lowered = Lowering(graph, limits, self._tables, target, residency)
+        # In the order in which a step streams them: a tied table goes to the output layer.
         matrices = list(dict.fromkeys(reversed(jobs.matrices(lowered.jobs))))[::-1]
-        tasks, arrays = jobs.bind(lowered.jobs, load_panels(matrices, target, threads))
+        held = memory.allocate(sum(packed_size(each, target) for each in matrices))
+        panels = dict(side_by_side(matrices, held, target))
+        tasks, self._arrays = jobs.bind(lowered.jobs + lowered.keeping, panels)
+        self._numbers = {job: number for number, job in enumerate(lowered.jobs)}
+        self._lazy = {op.table: self._arrays[buffer] for op, buffer in lowered.lazy.items()}
+        self._ends = {op: self._floats(buffer, op.width) for op, buffer in lowered.ends.items()}
+        self._step: Step = []
+        self.failed: dict[int, StrettoError] = {}
+        self.uses = [mixture.uses for mixture in lowered.mixtures]  # of each expert, ever
         # For each window, a row of bytes for each page. They may be copied between steps.
         self.pages = {
-            window: arrays[whole].reshape(self._tables.caches[window].pages, -1)
+            window: self._arrays[whole].reshape(self._tables.windows[window].pages, -1)
             for window, whole in lowered.pages.items()
         }
-        self._pool = Pool(tasks, threads, target)
-        self._ends = {
-            op: arrays[buffer]
-            .view(np.float32)
-            .reshape(-1, FLOATS.stride(op.width) // 4)[:, : op.width]
-            for op, buffer in lowered.ends.items()
-        }
+        layers = [self._layer(lowered.mixtures, n) for n in range(len(lowered.mixtures))]
+        experts = [p for layer in layers for e in layer.policy.slot_of for p in layer.places(e)]
+        self._loader = Loader(OpenFiles(direct=residency.is_direct), target)
+        try:
+            self._loader.load_all([*panels.items(), *experts], threads)
+            for table in self._lazy:
+                self._loader.files.descriptor(table.path)
+            self.cache = ExpertCache(
+                [each for each in layers if each.mixture.is_cached], self._loader
+            )
+            self._pool = Pool(tasks, threads, target)
+        except BaseException:
+            self._loader.files.close()
+            raise
+        if residency.is_locked and not all(map(memory.lock, [held, *(x.memory for x in layers)])):
+            log.warning("the weights cannot be locked in memory; raise `ulimit -l`")
+
+    def _floats(self, buffer: jobs.Buffer, width: int) -> Rows:
+        rows = self._arrays[buffer].view(np.float32)
+        return rows.reshape(-1, FLOATS.stride(width) // 4)[:, :width]
+
+    def _layer(self, mixtures: list[Mixture], number: int) -> Layer:
+        """With slots for the experts that are loaded at the start."""
+        mixture, profile, forecast = mixtures[number], self._residency.profile, None
+        slots, experts = mixture.slots, range(len(mixture.uses))
+        prior = profile[number] if profile else [0.0] * len(experts)
+        policy = ExpertSlots(slots.count, prior, adapts=self._residency.adapts)
+        if not mixture.is_cached:
+            policy.admit(experts)
+        elif profile:
+            policy.admit(policy.ranked(experts[::-1])[::-1][: slots.count])
+        if mixture.forecast and (guess := mixture.forecast[-1].writes):
+            ranks = mixtures[number + 1].op.route.routing.ranks
+            forecast = self._floats(guess, 2 * ranks)[:, :ranks]
+        routes = self._floats(mixture.routes, mixture.op.route.width)
+        held = self._arrays[slots.whole].reshape(slots.count, -1)
+        return Layer(mixture, policy, held, routes[:, : routes.shape[1] // 2], forecast)
 
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
         self._limits.check(step, self._graph.vocabulary)
-        rows = self._tables.fill(step)
+        self._step, self.failed, rows = step, {}, self._tables.fill(step)
         for name, op in self._graph.inputs.items():
             self._ends[op][: rows[op.only_wanted]] = (inputs or {})[name]
-        self._pool.run()
+        for table, panels in self._lazy.items():
+            tokens = self._tables.tokens[: rows[False]].tolist()
+            for token in set(tokens) if self._residency.announces_rows else ():
+                self._loader.files.announce(table.slice(token, 1))
+            self._blame(self._loader.load_rows(table, tokens, panels), only_wanted=False)
+        self._pool.run(self._run_cached_layers(rows), len(self._numbers))
         outputs = self._graph.outputs.items()
         return {name: self._ends[op][: rows[op.only_wanted]] for name, op in outputs}
 
+    def _run_cached_layers(self, rows: tuple[int, int]) -> int:
+        """Returns the number of the first task that is left."""
+        done, cache = 0, self.cache
+        for number, layer in enumerate(cache.layers):
+            mixture, only_wanted = layer.mixture, layer.mixture.op.only_wanted
+            body = self._numbers[mixture.body[0]]
+            guesses = bool(mixture.forecast) and cache.waits_for_reads
+            self._pool.run(done, body if guesses else body - len(mixture.forecast))
+            done = self._numbers[mixture.weighing]
+            wave = partial(self._pool.run, body, done)
+            self._blame(cache.run(number, rows[only_wanted], wave, guesses), only_wanted)
+        return done
+
+    def _blame(self, faults: Mapping[int, ModelError], only_wanted: bool) -> None:
+        if faults:
+            sizes = [len(span.wanted if only_wanted else span.tokens) for span in self._step]
+            owners = np.repeat(range(len(sizes)), sizes)
+            self.failed |= {int(owners[row]): error for row, error in faults.items()}
+
+    def keep(self, kept: Kept) -> None:
+        self._tables.keep(self._step, kept)
+        self._pool.run(len(self._numbers))
+
     def close(self) -> None:
         self._pool.close()
-        self._ends, self.pages = {}, {}
+        self.cache.close()
+        self._loader.files.close()
+        self._ends, self.pages, self._arrays, self._lazy = {}, {}, {}, {}

@@ -1,95 +1,201 @@
 """A step as kernels read it: flat arrays that are refilled before each run."""
 
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.kernels.attention import ROWS_PER_ITEM, SEGMENT, Item
+from stretto.backends.cpu.kernels.recurrent import Move
 from stretto.backends.cpu.kernels.sample import Field, mask_words
 from stretto.graph.sampling import Draw
-from stretto.graph.step import PAGE, Limits, Span, Step, Window, first_visible, pages_for
+from stretto.graph.step import (
+    PAGE,
+    STATE,
+    Kept,
+    Limits,
+    Span,
+    Step,
+    Window,
+    first_visible,
+    kept_paths,
+    pages_for,
+)
 from stretto.jit import memory
 
 # Partials beyond one for each row. They let a short span give each segment its own tile.
 SPARE_PARTIALS = 256
 
 
-def _counter() -> NDArray[np.int64]:
+def counter() -> NDArray[np.int64]:
     return np.zeros(1, np.int64)
 
 
-def scratch_pages(limits: Limits) -> int:
-    """Pages behind the pool's own, in which a tree's branches are laid out by position."""
-    return limits.branch_rows * (pages_for(limits.rows) + 1)
+def _fill(*tables: tuple[NDArray[Any], Sequence[float]]) -> None:
+    for array, values in tables:
+        array[: len(values)] = values
+
+
+class Items:
+    """The work of attention, for all of a step's rows or for its wanted ones."""
+
+    def __init__(self, rows: int, window: Window) -> None:
+        self._window, self.partials = window, rows + SPARE_PARTIALS
+        self.bounds = memory.allocate(rows + 1, np.int32)  # of each row's partials
+        self.items, self.count = memory.allocate(self.partials * Item.SIZE, np.int32), counter()
+
+    def fill(self, chains: Iterable[tuple[int, int, int]]) -> None:
+        """For consecutive rows: the first one's position, how many, and their table's start."""
+        items: list[int] = []
+        bounds, spare = [0], SPARE_PARTIALS
+        for position, rows, table in chains:
+            for start in range(position, position + rows, ROWS_PER_ITEM):
+                count = min(ROWS_PER_ITEM, position + rows - start)
+                first = first_visible(start, self._window) // SEGMENT
+                end = (start + count - 1) // SEGMENT + 1
+                cuts = [first, end]
+                if rows <= ROWS_PER_ITEM and count * (end - first - 1) <= spare:
+                    spare -= count * (end - first - 1)
+                    cuts = list(range(first, end + 1))
+                row, partial, parts = len(bounds) - 1, bounds[-1], len(cuts) - 1
+                for part in range(parts):
+                    items += (
+                        row,
+                        count,
+                        start,
+                        table,
+                        *cuts[part : part + 2],
+                        partial + part,
+                        parts,
+                    )
+                bounds += range(partial + parts, partial + parts * count + 1, parts)
+        _fill((self.items, items), (self.bounds, bounds))
+        self.count[0] = len(items) // Item.SIZE
 
 
 class CacheTables:
     """Where rows are stored and what they attend to, for the layers with one window."""
 
     def __init__(self, limits: Limits, window: Window) -> None:
-        self._window, self._first_scratch = window, limits.pages[window]
-        self.pages = self._first_scratch + scratch_pages(limits)
-        self.partials = limits.rows + SPARE_PARTIALS
+        self._limits, self._window, self._first_scratch = limits, window, limits.pages[window]
+        # Behind the pool's own pages, a tree's branches are laid out by position.
+        scratch = limits.tree_rows * (pages_for(limits.tree_rows) + 1)
+        self.pages = self._first_scratch + scratch
         self.slots = memory.allocate(limits.rows, np.int32)
-        self.bounds = memory.allocate(limits.rows + 1, np.int32)  # of each row's partials
-        self.items, self.item_count = (
-            memory.allocate(self.partials * Item.SIZE, np.int32),
-            _counter(),
-        )
         self.tables = memory.allocate(limits.rows * pages_for(limits.context), np.int32)
-        self.copies = memory.allocate(2 * PAGE * scratch_pages(limits), np.int32)
-        self.copy_count = _counter()
+        self.copies = memory.allocate(2 * PAGE * scratch, np.int32)
+        self.copy_count, self.any_copy = counter(), counter()
+        self._items: dict[bool, Items] = {}
+
+    def items(self, only_wanted: bool) -> Items:
+        rows = self._limits.wanted if only_wanted else self._limits.rows
+        return self._items.setdefault(only_wanted, Items(rows, self._window))
+
+    def _slots(self, span: Span, indices: Iterable[int]) -> list[int]:
+        table = span.pages[self._window]
+        return [table[i // PAGE] * PAGE + i % PAGE for i in indices]
 
     def fill(self, step: Step) -> None:
-        self._items: list[int] = []
-        self._tables: list[int] = []
-        self._copies: list[int] = []
-        self._bounds, self._spare, self._scratch = [0], SPARE_PARTIALS, self._first_scratch
         slots: list[int] = []
+        tables: list[int] = []
+        copies: list[int] = []
+        chains: dict[bool, list[tuple[int, int, int]]] = {False: [], True: []}
+        scratch = self._first_scratch
         for span in step:
-            table, chain = span.pages[self._window], span.chain_length
-            indices = range(span.start, span.start + len(span.tokens))
-            slots += [table[i // PAGE] * PAGE + i % PAGE for i in indices]
-            self._attend(span.start, chain, list(table[: pages_for(span.start + chain)]))
+            table, chain, shared = span.pages[self._window], span.chain_length, span.start // PAGE
+            slots += self._slots(span, range(span.start, span.start + len(span.tokens)))
+            own = [(span.start, chain, len(tables))]
+            tables += table[: pages_for(span.start + chain)]
+            # A branch is copied to its true positions: a mask alone would reorder its sums.
             for row in range(chain, len(span.tokens)):
-                self._attend_branch(span, row)
-        for array, values in (
-            (self.slots, slots),
-            (self.bounds, self._bounds),
-            (self.items, self._items),
-            (self.tables, self._tables),
-            (self.copies, self._copies),
-        ):
-            array[: len(values)] = values
-        self.item_count[0] = len(self._items) // Item.SIZE
-        self.copy_count[0] = len(self._copies) // 2
+                path = [
+                    *range(shared * PAGE, span.start),
+                    *(span.start + r for r in span.path(row)),
+                ]
+                for to, slot in enumerate(self._slots(span, path), scratch * PAGE):
+                    copies += (slot, to)
+                own.append((shared * PAGE + len(path) - 1, 1, len(tables)))
+                tables += (
+                    *table[:shared],
+                    *range(scratch, scratch := scratch + pages_for(len(path))),
+                )
+            chains[False] += own
+            for row in span.wanted if True in self._items else ():
+                chains[True].append(
+                    (span.start + row, 1, own[0][2]) if row < chain else own[row - chain + 1]
+                )
+        _fill((self.slots, slots), (self.tables, tables))
+        self._copy(copies)
+        for only_wanted, items in self._items.items():
+            items.fill(chains[only_wanted])
 
-    def _attend(self, position: int, rows: int, table: list[int]) -> None:
-        """Add the items of the next `rows` rows, a chain from `position` on."""
-        offset, is_short = len(self._tables), rows <= ROWS_PER_ITEM
-        self._tables += table
-        for start in range(position, position + rows, ROWS_PER_ITEM):
-            count = min(ROWS_PER_ITEM, position + rows - start)
-            first = first_visible(start, self._window) // SEGMENT
-            end = (start + count - 1) // SEGMENT + 1
-            cuts = [first, end]
-            if is_short and count * (end - first - 1) <= self._spare:
-                self._spare -= count * (end - first - 1)
-                cuts = list(range(first, end + 1))
-            row, partial, parts = len(self._bounds) - 1, self._bounds[-1], len(cuts) - 1
-            for part in range(parts):
-                segments = cuts[part : part + 2]
-                self._items += (row, count, start, offset, *segments, partial + part, parts)
-            self._bounds += range(partial + parts, partial + parts * count + 1, parts)
+    def keep(self, step: Step, kept: Kept) -> None:
+        copies: list[int] = []
+        for _, span, path in kept_paths(step, kept):
+            for depth, row in enumerate(path):
+                if row != depth:
+                    copies += self._slots(span, (span.start + row, span.start + depth))
+        self._copy(copies)
 
-    def _attend_branch(self, span: Span, row: int) -> None:
-        """Copy the row's path to its true positions: a mask alone would reorder its sums."""
-        table, shared = span.pages[self._window], span.start // PAGE
-        indices = [*range(shared * PAGE, span.start), *(span.start + r for r in span.path(row))]
-        for to, i in enumerate(indices, self._scratch * PAGE):
-            self._copies += (table[i // PAGE] * PAGE + i % PAGE, to)
-        own = range(self._scratch, self._scratch + pages_for(len(indices)))
-        self._scratch = own.stop
-        self._attend(shared * PAGE + len(indices) - 1, 1, [*table[:shared], *own])
+    def _copy(self, pairs: list[int]) -> None:
+        if pairs or self.any_copy[0]:
+            _fill((self.copies, pairs))
+            self.copy_count[0], self.any_copy[0] = len(pairs) // 2, bool(pairs)
+
+
+class StateTables:
+    """How each row moves the recurrent states. The record behind the pool's own holds zeros."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._zeros = limits.pages.get(STATE, 0)
+        self.pages = self._zeros + 1
+        self.bounds = memory.allocate(limits.rows + 1, np.int32)  # of each sequence's moves
+        self.moves = memory.allocate(limits.rows * Move.SIZE, np.int32)
+        self.tree_rows = memory.allocate(limits.tree_rows, np.int32)
+        self.count, self.tree_count = counter(), counter()
+
+    def _chain(self, span: Span, rows: Iterable[int]) -> list[int]:
+        moves: list[int] = []
+        for position, row in enumerate(rows, span.start):
+            before, after = span.records(position)
+            moves += (row, self._zeros if before is None else before, after)
+        return moves
+
+    def _tree(self, span: Span, parents: Sequence[int], first: int) -> list[int]:
+        """A row's last child takes over its place, so a chain stays in the cache."""
+        places, moves = {-1: self._chain(span, [0])[Move.BEFORE]}, list[int]()
+        heirs = {parent: row for row, parent in enumerate(parents) if parent >= 0}
+        for row, parent in enumerate(parents):
+            places[row] = places[parent] if heirs.get(parent) == row else ~row
+            moves += (first + row, places[parent], places[row])
+        return moves
+
+    def fill(self, step: Step) -> None:
+        walks, tree_rows, rows = [], list[int](), range(0)
+        for span in step:
+            rows = range(rows.stop, rows.stop + len(span.tokens))
+            if span.parents is None:
+                walks.append(self._chain(span, rows))
+            else:
+                walks.append(self._tree(span, span.parents, rows.start))
+                tree_rows += rows
+        self._walk(walks)
+        _fill((self.tree_rows, tree_rows))
+        self.tree_count[0] = len(tree_rows)
+
+    def keep(self, step: Step, kept: Kept) -> None:
+        firsts = [0, *accumulate(len(span.parents or ()) for span in step)]
+        paths = kept_paths(step, kept)
+        self._walk(
+            [self._chain(span, (firsts[n] + row for row in path)) for n, span, path in paths]
+        )
+
+    def _walk(self, walks: list[list[int]]) -> None:
+        bounds = [0, *accumulate(len(moves) // Move.SIZE for moves in walks)]
+        _fill((self.bounds, bounds), (self.moves, [n for moves in walks for n in moves]))
+        self.count[0] = len(walks)
 
 
 class StepTables:
@@ -100,12 +206,14 @@ class StepTables:
         self.draws = memory.allocate(limits.wanted * Field.SIZE, np.float64)
         self.adjustments = memory.allocate(3 * limits.wanted * vocabulary, np.float32)
         self.masks = memory.allocate((limits.wanted, 4 * mask_words(vocabulary)))
-        self.caches = {window: CacheTables(limits, window) for window in limits.pages}
+        self.caches = {w: CacheTables(limits, w) for w in limits.pages if w != STATE}
+        self.states = StateTables(limits)
+        self.windows = {window: self.caches.get(window, self.states) for window in limits.pages}
         self._counts: dict[tuple[bool, int], NDArray[np.int64]] = {}
 
     def count(self, only_wanted: bool, group: int = 1) -> NDArray[np.int64]:
         """A counter that will hold how many groups of rows each step has."""
-        return self._counts.setdefault((only_wanted, group), _counter())
+        return self._counts.setdefault((only_wanted, group), counter())
 
     def fill(self, step: Step) -> tuple[int, int]:
         """Returns how many rows the step has, and how many are wanted."""
@@ -127,20 +235,23 @@ class StepTables:
                     adjustments += (token, *change)
             tokens += span.tokens
             positions += span.positions()
-        for array, values in (
+        _fill(
             (self.tokens, tokens),
             (self.positions, positions),
             (self.wanted, wanted),
             (self.draws, draws),
             (self.adjustments, adjustments[: len(self.adjustments)]),  # empty without sampling
-        ):
-            array[: len(values)] = values
-        for cache in self.caches.values():
-            cache.fill(step)
+        )
+        for tables in self.windows.values():
+            tables.fill(step)
         rows = (len(tokens), len(wanted))
-        for (only_wanted, group), counter in self._counts.items():
-            counter[0] = -(-rows[only_wanted] // group)
+        for (only_wanted, group), count in self._counts.items():
+            count[0] = -(-rows[only_wanted] // group)
         return rows
+
+    def keep(self, step: Step, kept: Kept) -> None:
+        for tables in self.windows.values():
+            tables.keep(step, kept)
 
 
 def _fields(draw: Draw, first_adjustment: int) -> tuple[float, ...]:

@@ -1,54 +1,92 @@
 """Reading matrices from their file into panels. They are held once, at about their file size."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.kernels.repack import Repack
 from stretto.backends.cpu.panels import PANEL, panels_for
-from stretto.formats.model_file import Tensor
-from stretto.jit import memory
+from stretto.base.errors import ModelError
+from stretto.formats.model_file import Stack, Tensor
+from stretto.formats.open_files import OpenFiles, staging_for
 from stretto.jit.kernel import compile_kernel
 from stretto.jit.primitives import CACHE_LINE
 from stretto.jit.targets import Target
 
+Memory: TypeAlias = NDArray[np.uint8]
+
 _STAGING_BYTES = 512 << 10  # read at a time: it is still in the cache when it is repacked
 
 
-def packed_size(tensor: Tensor, target: Target) -> int:
-    panels = -(-tensor.rows // PANEL)
-    size = panels * panels_for(tensor.format, target).panel_bytes(tensor.columns)
+def packed_size(weights: Tensor | Stack, target: Target) -> int:
+    if isinstance(weights, Stack):
+        return len(weights) * packed_size(weights[0], target)
+    size = -(-weights.rows // PANEL) * panels_for(weights.format, target).panel_bytes(
+        weights.columns
+    )
     return size + -size % CACHE_LINE
 
 
-def load_panels(
-    tensors: Iterable[Tensor], target: Target, threads: int
-) -> dict[Tensor, NDArray[np.uint8]]:
-    """The tensors side by side in the order given, so that a step streams through memory."""
-    sizes = {tensor: packed_size(tensor, target) for tensor in tensors}
-    ends = np.cumsum([0, *sizes.values()])
-    panels = dict(zip(sizes, np.split(memory.allocate(int(ends[-1])), ends[1:]), strict=False))
-    kernels = {
-        t.format: compile_kernel(Repack(panels_for(t.format, target)), target) for t in sizes
-    }
+def side_by_side(
+    listed: Iterable[Tensor | Stack], whole: Memory, target: Target
+) -> Iterator[tuple[Tensor | Stack, Memory]]:
+    for weights in listed:
+        own, whole = np.split(whole, [packed_size(weights, target)])
+        yield weights, own
 
-    def load(tensor: Tensor) -> None:
-        panel_bytes = panels_for(tensor.format, target).panel_bytes(tensor.columns)
-        rows = max(1, _STAGING_BYTES // (PANEL * tensor.row_bytes)) * PANEL
-        staging = np.empty(rows * tensor.row_bytes + 4, np.uint8)
-        for first in range(0, tensor.rows, rows):
-            piece = tensor.slice(first, min(rows, tensor.rows - first))
-            piece.read_into(staging)
-            staging[piece.size :] = 0
-            kernels[tensor.format].bind(
-                source=staging,
-                out=panels[tensor][first // PANEL * panel_bytes :],
-                panels=-(-piece.rows // PANEL),
-                blocks=tensor.columns // tensor.format.length,
-            )(0)
 
-    with ThreadPoolExecutor(threads) as executor:
-        list(executor.map(load, sorted(sizes, key=lambda tensor: -tensor.size)))
-    return panels
+class Loader:
+    """Safe from any thread."""
+
+    def __init__(self, files: OpenFiles, target: Target) -> None:
+        self.files, self._target, self._own = files, target, threading.local()
+        self._compiling = threading.Lock()
+
+    def load_all(self, places: Iterable[tuple[Tensor | Stack, Memory]], threads: int) -> None:
+        ordered = sorted(places, key=lambda place: -len(place[1]))
+        with ThreadPoolExecutor(threads) as executor:
+            list(executor.map(lambda place: self.load(*place), ordered))
+
+    def load(self, weights: Tensor | Stack, out: Memory) -> None:
+        if isinstance(weights, Stack):
+            for place in side_by_side(weights, out, self._target):
+                self.load(*place)
+            return
+        rows = max(1, _STAGING_BYTES // (PANEL * weights.row_bytes)) * PANEL
+        panel_bytes = packed_size(weights.slice(0, 1), self._target)
+        for first in range(0, weights.rows, rows):
+            piece = weights.slice(first, min(rows, weights.rows - first))
+            source = self.files.read(piece, self._staging(rows * weights.row_bytes))
+            self._repack(piece, source, out[first // PANEL * panel_bytes :])
+
+    def load_rows(self, table: Tensor, rows: Sequence[int], out: Memory) -> dict[int, ModelError]:
+        """Those rows of a table as a matrix. It returns the faults, by their place among them."""
+        size, faults = table.row_bytes, {}
+        gathered = np.zeros((len(rows) + PANEL) * size + 4, np.uint8)
+        for number, row in enumerate(rows):
+            try:
+                source = self.files.read(table.slice(row, 1), self._staging(size))
+                gathered[number * size :][:size] = source[:size]
+            except ModelError as error:
+                faults[number] = error
+        self._repack(replace(table, shape=(len(rows), table.columns)), gathered, out)
+        return faults
+
+    def _staging(self, size: int) -> Memory:
+        if getattr(self._own, "size", 0) < size:
+            self._own.size, self._own.staging = size, staging_for(size)
+        staging: Memory = self._own.staging
+        return staging
+
+    def _repack(self, matrix: Tensor, source: Memory, out: Memory) -> None:
+        panels = -(-matrix.rows // PANEL)
+        source[matrix.size : panels * PANEL * matrix.row_bytes + 4] = 0
+        with self._compiling:
+            kernel = compile_kernel(Repack(panels_for(matrix.format, self._target)), self._target)
+        blocks = matrix.columns // matrix.format.length
+        kernel.bind(source=source, out=out, panels=panels, blocks=blocks)(0)

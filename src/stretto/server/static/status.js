@@ -83,10 +83,23 @@ function showTotals(status) {
   setBar("idle-bar", memory.cache_idle / memory.cache_total);
 }
 
+function showExperts(experts) {
+  byId("experts").hidden = !experts;
+  if (!experts) return;
+  fill({
+    "expert-rate": `${Math.round(100 * experts.hit_rate)}%`,
+    "expert-slots": `${count(experts.slots)} of ${count(experts.count)}`,
+    "expert-misses": count(experts.misses),
+    "expert-bytes": size(experts.bytes_read),
+  });
+  setBar("expert-bar", experts.hit_rate);
+}
+
 async function poll() {
   try {
     const status = await getJson("/status/json");
     showTotals(status);
+    showExperts(status.experts);
     showRates(status);
     showError("");
   } catch (error) {

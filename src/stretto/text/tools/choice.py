@@ -1,6 +1,7 @@
 """Which form a chat template teaches its model."""
 
 from stretto.text.tools.form import ToolForm
+from stretto.text.tools.harmony import ANALYSIS, Harmony
 from stretto.text.tools.json_forms import Hermes, Listed, Llama3, MistralNamed
 from stretto.text.tools.tagged_forms import Gemma, QwenXml
 
@@ -8,6 +9,7 @@ GENERIC = Hermes()
 
 # The first whose signs all stand in the template.
 _FORMS: tuple[tuple[tuple[str, ...], ToolForm], ...] = (
+    ((ANALYSIS, "<|call|>"), Harmony()),
     (("<function=", "<parameter="), QwenXml()),
     (("<|tool_call>",), Gemma(("<|tool_call>",), ("<tool_call|>", '<|"|>'))),
     (

@@ -57,6 +57,7 @@ class ToolForm(ABC):
     openings: tuple[str, ...]  # the first is the proper one
     markers: tuple[str, ...] = ()  # any others that may be control tokens
     leads_answer = False  # whether a call can only stand at the start of an answer
+    one_call_a_turn = False  # whether the template needs each call directly before its result
 
     @abstractmethod
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:

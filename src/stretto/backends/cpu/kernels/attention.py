@@ -12,11 +12,11 @@ from enum import IntEnum, auto
 from stretto.backends.cpu.forms import BLOCK, Form, blocks_in
 from stretto.backends.cpu.kernels.heads import Heads, PageLayout
 from stretto.backends.cpu.kernels.products import add_outer_product, strips
-from stretto.backends.cpu.kernels.rows import row_of
+from stretto.backends.cpu.kernels.rows import write_row
 from stretto.graph.step import PAGE
 from stretto.jit.flow import cases, loop, subroutine
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import ceil_divide, exp, lane_max, lane_sum, maximum, minimum
+from stretto.jit.maths import ceil_divide, exp, lane_max, lane_sum, maximum, minimum, transpose
 from stretto.jit.module import target
 from stretto.jit.primitives import fma, prefetch
 from stretto.jit.values import Pointer, Value, Var, constant, f16, f32, i32, i64, select, vector
@@ -133,6 +133,26 @@ def _weigh(
                     add_outer_product(sums, p + page * PAGE + i, SEGMENT, values + i * BLOCK)
 
 
+class _LatentValues:
+    """A segment's values, transposed out of its keys into pages of scratch memory."""
+
+    def __init__(self, stored: PageLayout, frame: Frame) -> None:
+        halves, pages = stored.value_blocks * BLOCK * PAGE, SEGMENT // PAGE
+        self._stored, self._spare = stored, frame.scratch(f16, BLOCK * PAGE)
+        self.layout = PageLayout(1, 0, stored.value_size, page_stride=2 * halves)
+        self.cache, self.table = frame.scratch(f16, pages * halves), frame.scratch(i32, pages)
+        self.table[0] = vector(range(pages), i32)
+
+    def fill(self, cache: Pointer, table: Pointer, start: Value, end: Value) -> None:
+        zero = constant(0, i64)
+        for page in loop(start // PAGE, ceil_divide(end, PAGE)):
+            for block in loop(self.layout.value_blocks):
+                out = self.layout.values(self.cache, page % (SEGMENT // PAGE), zero, block)
+                transpose(
+                    self._stored.values(cache, table[page], zero, block), PAGE, self._spare, out
+                )
+
+
 @dataclass(frozen=True)
 class Attend:
     """A tile is one item against one head of the cache, for all the queries that share it."""
@@ -166,14 +186,20 @@ class Attend:
             self.queries.read(frame, row, own_head, q + query * layout.key_size, self.scale)
             result(query).clear()
 
+        def visible(segment: Value, first: Value, count: Value) -> tuple[Value, Value]:
+            """What any of these queries sees of the segment, from the start of a page."""
+            start = maximum(position(first) - window + 1, segment * SEGMENT) // PAGE * PAGE
+            return start, minimum(position(first + count - 1) + 1, (segment + 1) * SEGMENT)
+
+        whole_table = frame.pointer("tables", i32) + item[Item.TABLE]
+        latent = _LatentValues(layout, frame) if layout.is_latent else None
         for segment in loop(item[Item.FIRST_SEGMENT], item[Item.END_SEGMENT]):
+            if latent:
+                latent.fill(cache, whole_table, *visible(segment, constant(0, i64), queries))
             for first in loop(0, queries, most):
                 count = minimum(queries - first, most)
-                # What any of these queries sees of the segment, from the start of a page.
-                start = maximum(position(first) - window + 1, segment * SEGMENT) // PAGE * PAGE
-                end = minimum(position(first + count - 1) + 1, (segment + 1) * SEGMENT)
-                seen = maximum(end - start, 0)
-                table = frame.pointer("tables", i32) + item[Item.TABLE] + start // PAGE
+                start, end = visible(segment, first, count)
+                seen, table = maximum(end - start, 0), whole_table + start // PAGE
                 pages = ceil_divide(seen, PAGE)
                 for n in cases(count, range(1, most + 1)):
                     _scores(layout, n, q + first * layout.key_size, cache, table, pages, scores)
@@ -183,7 +209,11 @@ class Attend:
                         scores + i * SEGMENT, pages, last - window + 1, last, Partial(blocks, part)
                     )
                 for n in cases(count, range(1, most + 1)):
-                    _weigh(layout, n, scores, cache, table, seen, fresh)
+                    if latent:
+                        opened = latent.table + start % SEGMENT // PAGE
+                        _weigh(latent.layout, n, scores, latent.cache, opened, seen, fresh)
+                    else:
+                        _weigh(layout, n, scores, cache, table, seen, fresh)
                 for i in loop(count):
                     result(first + i).fold(Partial(blocks, fresh + i * Partial.size(blocks)))
 
@@ -195,6 +225,7 @@ class Finish:
     heads: int
     value_size: int
     form: Form
+    has_sinks: bool = False
 
     def trace(self, tile: Value, frame: Frame) -> None:
         blocks, width = blocks_in(self.value_size), self.heads * self.value_size
@@ -209,9 +240,10 @@ class Finish:
             whole = partial(first, head)
             for slot in loop(first + 1, end):
                 whole.fold(partial(slot, head))
-            scale = 1.0 / whole.mass[0]
+            mass = whole.mass[0]
+            if self.has_sinks:
+                mass += exp(frame.pointer("sinks", f32)[head] - whole.top[0])
+            scale = 1.0 / mass
             for offset in range(0, blocks * BLOCK, BLOCK):
                 row[head * self.value_size + offset] = whole.at.load(offset, BLOCK) * scale
-        out = row_of(frame, "out", tile, width, self.form)
-        for block in loop(blocks_in(width)):
-            self.form.write(out, block, row.load(block * BLOCK, BLOCK))
+        write_row(frame, tile, width, self.form, row)

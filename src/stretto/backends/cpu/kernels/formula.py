@@ -3,33 +3,35 @@
 `residual + down(x)` is one formula, and so is `silu(gate(x)) * up(x)` with its quantisation.
 """
 
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from enum import IntEnum, auto
+from typing import TypeAlias, cast
 
 from stretto.backends.cpu.forms import BLOCK, Form
+from stretto.backends.cpu.kernels.functions import FUNCTIONS
 from stretto.backends.cpu.kernels.products import Product, multiply, open_panel, strip_width
 from stretto.backends.cpu.panels import PANEL
-from stretto.graph.ops import GELU_CUBIC, GELU_SLOPE
 from stretto.jit.flow import cases, loop, when
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import ceil_divide, exp, minimum
+from stretto.jit.maths import ceil_divide, minimum
 from stretto.jit.module import target
 from stretto.jit.primitives import prefetch
-from stretto.jit.values import Pointer, Value, Var, constant, f32, select, u8
+from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i64, select, u8
 
 ROWS_PER_TILE = 192  # whose activations stay in the second-level cache while panels stream by
 PASSES_WORTH_OPENING = 8  # over a panel, before unpacking it once is quicker
 PREFETCH_DISTANCE = 6144  # bytes: what one core streams while a miss is served
 
-FUNCTIONS: Mapping[str, Callable[..., Value]] = {
-    "add": operator.add,
-    "multiply": operator.mul,
-    "tanh": lambda x: 1.0 - 2.0 / (1.0 + exp(2.0 * x)),
-    "silu": lambda x: x / (1.0 + exp(-x)),
-    "gelu": lambda x: x / (1.0 + exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x * x * x))),
-}
+
+class Batch(IntEnum):
+    """Consecutive rows that go to one expert."""
+
+    FIRST = 0
+    ROWS = auto()
+    EXPERT = auto()
+    SLOT = auto()  # where its weights lie
+    SIZE = auto()
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Times:
 
     name: str
     product: Product
+    head_blocks: int = 0  # if not 0, so many panels in turn multiply each head of x
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Load:
     """The f32 rows `name`, which lie `stride{name}` bytes apart; 0 repeats one row."""
 
     name: str
+    is_scalar: bool = False  # whether a row's first value stands in every column
+    by_expert: bool = False  # whether each expert has one row
 
 
 @dataclass(frozen=True)
@@ -67,10 +72,14 @@ def _leaves(term: Term) -> Iterator[Term]:
 class _Multiplier:
     """One product within a tile, which takes `passes` passes of up to `most` rows."""
 
-    def __init__(self, times: Times, frame: Frame, block: Value, most: int, passes: Value) -> None:
+    def __init__(
+        self, times: Times, frame: Frame, slot: Index, block: Value, most: int, passes: Value
+    ) -> None:
         self._product, self._most, self._passes = times.product, most, passes
         self._x = frame.pointer(f"x{times.name}")
-        self._panel = frame.pointer(f"w{times.name}") + block * self._product.panel_bytes
+        if times.head_blocks:
+            self._x += block // times.head_blocks * self._product.head_bytes
+        self._panel = frame.pointer(f"w{times.name}") + slot + block * self._product.panel_bytes
         self.results = frame.scratch(f32, most * PANEL)
         self._opened = frame.scratch(u8, self._product.open_bytes)
         self._opens = passes >= PASSES_WORTH_OPENING
@@ -113,20 +122,28 @@ class Formula:
 
     term: Term
     form: Form
+    is_batched: bool = False  # whether the rows come as a list of `Batch`
 
     def trace(self, tile: Value, frame: Frame) -> None:
         blocks = frame.integer("blocks")
-        block, first = tile % blocks, tile // blocks * ROWS_PER_TILE
-        rows = minimum(frame.count("rows") - first, ROWS_PER_TILE)
+        block, slot = tile % blocks, cast(Index, 0)
+        if self.is_batched:
+            batch = frame.pointer("batches", i32) + tile // blocks * Batch.SIZE
+            first, rows, expert, slot = (batch[field].to(i64) for field in range(Batch.SIZE))
+            slot *= frame.integer("slot_bytes")
+        else:
+            first = tile // blocks * ROWS_PER_TILE
+            rows = minimum(frame.count("rows") - first, ROWS_PER_TILE)
         products = [leaf for leaf in _leaves(self.term) if isinstance(leaf, Times)]
         most = min((each.product.tile(target()).rows for each in products), default=ROWS_PER_TILE)
         passes, row = ceil_divide(rows, most), Var(first)
-        multipliers = {each: _Multiplier(each, frame, block, most, passes) for each in products}
+        multipliers = {p: _Multiplier(p, frame, slot, block, most, passes) for p in products}
         out, stride = frame.pointer("out"), frame.integer("stride")
 
         def address(load: Load, row: Value) -> Pointer:
-            start = frame.pointer(load.name) + row * frame.integer(f"stride{load.name}")
-            return start.cast(f32) + block * BLOCK
+            offset = (expert if load.by_expert else row) * frame.integer(f"stride{load.name}")
+            start = (frame.pointer(load.name) + offset).cast(f32)
+            return start if load.is_scalar else start + block * BLOCK
 
         def evaluate(term: Term, row: Value, offset: Value) -> Value:
             match term:
@@ -135,7 +152,7 @@ class Formula:
                 case Times():
                     return multipliers[term].results.load(offset * PANEL, PANEL)
                 case Load():
-                    return address(term, row + offset).load(0, BLOCK)
+                    return address(term, row + offset).load(0, 1 if term.is_scalar else BLOCK)
             return constant(term, f32)
 
         for number in loop(passes):

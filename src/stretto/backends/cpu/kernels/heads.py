@@ -53,12 +53,14 @@ class Heads:
 class PageLayout:
     """For each head, f16 keys[value][position] and then values[block][position][value in block].
 
-    Both are panels, so scores and weighted values are ordinary matrix products.
+    Both are panels, so scores and weighted values are ordinary matrix products. A latent cache
+    holds keys alone, whose last `value_size` values are transposed when they are needed.
     """
 
     heads: int
     key_size: int
     value_size: int
+    is_latent: bool = False
     page_stride: int = 0  # bytes; a page holds all layers, so it is resident only while in use
 
     @property
@@ -67,7 +69,16 @@ class PageLayout:
 
     @property
     def head_halves(self) -> int:
-        return (self.key_size + self.value_blocks * BLOCK) * PAGE
+        return (self._values_from + self.value_blocks * BLOCK) * PAGE
+
+    @property
+    def _values_from(self) -> int:
+        return self.key_size - self.value_size * self.is_latent
+
+    @property
+    def stored_blocks(self) -> int:
+        """Of values that are stored apart from the keys."""
+        return 0 if self.is_latent else self.value_blocks
 
     @property
     def layer_bytes(self) -> int:
@@ -77,7 +88,7 @@ class PageLayout:
         return cache + page.to(i64) * (self.page_stride // 2) + head * self.head_halves
 
     def values(self, cache: Pointer, page: Value, head: Value, block: Index) -> Pointer:
-        return self.keys(cache, page, head) + (self.key_size + block * BLOCK) * PAGE
+        return self.keys(cache, page, head) + (self._values_from + block * BLOCK) * PAGE
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,7 @@ class StoreHeads:
 
     layout: PageLayout
     keys: Heads
-    values: Heads
+    values: Heads | None
 
     def trace(self, tile: Value, frame: Frame) -> None:
         layout, cache, groups = self.layout, frame.pointer("cache", f16), frame.count("groups")
@@ -98,10 +109,11 @@ class StoreHeads:
             slot = frame.pointer("slots", i32)[row].to(i64)
             page, position = slot // PAGE, slot % PAGE
             self.keys.read(frame, row, head, key)
-            self.values.read(frame, row, head, value)
+            if self.values:
+                self.values.read(frame, row, head, value)
             for offset, lanes in pieces(layout.key_size):
                 halves[offset] = to_half(key.load(offset, lanes))
-            for block in loop(layout.value_blocks):
+            for block in loop(layout.stored_blocks):
                 stored = layout.values(cache, page, head, block)
                 stored[position * BLOCK] = to_half(value.load(block * BLOCK, BLOCK))
             for offset, lanes in pieces(layout.key_size, 8):
@@ -112,18 +124,18 @@ class StoreHeads:
 
 
 @dataclass(frozen=True)
-class CopySlot:
-    """A tile copies one stored position, all heads, between the slots of a (from, to) pair."""
+class CopySlots:
+    """A tile copies one head's positions between the slots of (from, to) pairs, in their order."""
 
     layout: PageLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        layout, cache = self.layout, frame.pointer("cache", f16)
-        source, to = (frame.pointer("pairs", i32)[2 * tile + side].to(i64) for side in (0, 1))
-        for head in loop(layout.heads):
+        layout, cache, head = self.layout, frame.pointer("cache", f16), tile
+        for pair in loop(frame.count("pair_count")):
+            source, to = (frame.pointer("pairs", i32)[2 * pair + side].to(i64) for side in (0, 1))
             old, new = (layout.keys(cache, s // PAGE, head) + s % PAGE for s in (source, to))
             for i in loop(layout.key_size):
                 new[i * PAGE] = old[i * PAGE]
-            for block in loop(layout.value_blocks):
+            for block in loop(layout.stored_blocks):
                 old, new = (layout.values(cache, s // PAGE, head, block) for s in (source, to))
                 new[to % PAGE * BLOCK] = old.load(source % PAGE * BLOCK, BLOCK)

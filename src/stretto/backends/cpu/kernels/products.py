@@ -27,6 +27,7 @@ from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32
 class Product:
     layout: Panels
     depth: int  # columns of the weights
+    heads: int = 1  # stretches of `depth` values in a row of activations
     is_open: bool = False  # whether it reads a panel that `open_panel` has written out
 
     @property
@@ -36,7 +37,11 @@ class Product:
     @property
     def stride(self) -> int:
         """Bytes from one row of activations to the next."""
-        return self.layout.form.stride(self.depth)
+        return self.layout.form.stride(self.heads * self.depth)
+
+    @property
+    def head_bytes(self) -> int:
+        return self.depth * self.layout.form.block_bytes // BLOCK
 
     @property
     def open_bytes(self) -> int:

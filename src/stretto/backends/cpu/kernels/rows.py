@@ -1,5 +1,6 @@
 """Kernels whose tile is one row."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from stretto.backends.cpu.forms import BLOCK, FLOATS, Form, blocks_in
 from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, Panels, Strip
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import lane_sum, log, sine_of_turns
+from stretto.jit.maths import lane_max, lane_sum, log, maximum, minimum, reduce, sine_of_turns
 from stretto.jit.primitives import fma, sqrt, widen
 from stretto.jit.values import (
     Index,
@@ -21,7 +22,9 @@ from stretto.jit.values import (
     i32,
     i64,
     join,
+    select,
     u8,
+    vector,
 )
 
 
@@ -36,6 +39,24 @@ def pieces(count: int, lanes: int = BLOCK) -> Iterator[tuple[Index, int]]:
         yield offset, lanes
     if count % lanes:
         yield whole, count % lanes
+
+
+def write_row(frame: Frame, row: Index, width: int, form: Form, values: Pointer) -> None:
+    """A row of `out`, from f32 values that may be read up to the end of their last block."""
+    out = row_of(frame, "out", row, width, form)
+    for block in loop(blocks_in(width)):
+        form.write(out, block, values.load(block * BLOCK, BLOCK))
+
+
+def first_highest(scores: Pointer, count: Index) -> tuple[Value, Value]:
+    """The highest of whole blocks of scores, and the first place where it stands; 0 among NaNs."""
+    top, where = Var(constant(-math.inf, f32, BLOCK)), Var(constant(0, i32, BLOCK))
+    for at in loop(0, count, BLOCK):
+        block = scores.load(at, BLOCK)
+        where.set(select(block > top, vector(range(BLOCK), i32) + at.to(i32), where))
+        top.set(maximum(block, top))
+    score = lane_max(top.get())
+    return score, reduce(select(top.equals(score), where, 2**31 - 1), minimum).to(i64)
 
 
 def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
@@ -61,6 +82,52 @@ class NormRow:
         for block in loop(blocks_in(self.width)):
             values = x.load(block * BLOCK, BLOCK) * scale * weight.load(block * BLOCK, BLOCK)
             self.form.write(out, block, values)
+
+
+@dataclass(frozen=True)
+class NormHeads:
+    heads: int
+    size: int
+    epsilon: float
+    form: Form
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        width, weight = self.heads * self.size, frame.pointer("weight", f32)
+        x, row = row_of(frame, "x", tile, width).cast(f32), frame.scratch(f32, width + BLOCK)
+        for head in loop(0, width, self.size):
+            scale = inverse_rms(x + head, self.size, self.epsilon)
+            for i, lanes in pieces(self.size):
+                row[head + i] = x.load(head + i, lanes) * scale * weight.load(i, lanes)
+        write_row(frame, tile, width, self.form, row)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Of each head of the rows `name`, `size` values from the argument `first{name}` on."""
+
+    name: str
+    head_size: int
+    size: int
+
+
+@dataclass(frozen=True)
+class SpliceRow:
+    heads: int
+    stretches: tuple[Stretch, ...]
+    form: Form
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        size = sum(stretch.size for stretch in self.stretches)
+        row = frame.scratch(f32, self.heads * size + BLOCK)
+        for head in loop(self.heads):
+            to = row + head * size
+            for each in self.stretches:
+                x = row_of(frame, each.name, tile, self.heads * each.head_size).cast(f32)
+                x += head * each.head_size + frame.integer(f"first{each.name}")
+                for i, lanes in pieces(each.size):
+                    to[i] = x.load(i, lanes)
+                to += each.size
+        write_row(frame, tile, self.heads * size, self.form, row)
 
 
 @dataclass(frozen=True)
@@ -116,6 +183,4 @@ class PickRow:
 
     def trace(self, tile: Value, frame: Frame) -> None:
         x = row_of(frame, "x", frame.pointer("rows", i32)[tile].to(i64), self.width).cast(f32)
-        out = row_of(frame, "out", tile, self.width, self.form)
-        for block in loop(blocks_in(self.width)):
-            self.form.write(out, block, x.load(block * BLOCK, BLOCK))
+        write_row(frame, tile, self.width, self.form, x)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from stretto.backends.cpu.kernels.rows import row_of
+from stretto.backends.cpu.kernels.rows import first_highest, row_of
 from stretto.graph.sampling import Slot, noise_bits
 from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import exp, lane_max, lane_sum, log, maximum, minimum, reduce
+from stretto.jit.maths import exp, lane_sum, log, maximum, minimum
 from stretto.jit.primitives import any_lane, fma
 from stretto.jit.values import (
     Index,
@@ -98,13 +98,7 @@ class _Candidates:
             yield at, self.scores.load(at, LANES)
 
     def best(self) -> tuple[Value, Value]:
-        """The highest score, and the first place where it stands."""
-        top, where = Var(constant(-math.inf, f32, LANES)), Var(constant(0, i32, LANES))
-        for at, scores in self.vectors():
-            where.set(select(scores > top, vector(range(LANES), i32) + at.to(i32), where))
-            top.set(maximum(scores, top))
-        score = lane_max(top.get())
-        return score, reduce(select(top.equals(score), where, self._width), minimum).to(i64)
+        return first_highest(self.scores, self.count)
 
     def masses(self, top: Value) -> Value:
         total = Var(constant(0, f32, LANES))

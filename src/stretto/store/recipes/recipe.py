@@ -1,7 +1,7 @@
-"""What each family's config.json and tensors become in GGUF, as llama.cpp names them."""
+"""A recipe, and the keys that all families share."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.formats.metadata import Metadata
-from stretto.models.gemma3 import attention_scale
 from stretto.models.rope import plain_frequencies
 
-Values = NDArray[np.float32]
+Values = NDArray[Any]
 Change = Callable[[Values], Values]
 
 
@@ -22,9 +21,22 @@ class Recipe:
     metadata: dict[str, Any]  # under the architecture's name
     extra: dict[str, NDArray[Any]] = field(default_factory=dict)  # tensors made from the config
     changes: dict[str, Change] = field(default_factory=dict)  # by the end of a tensor's GGUF name
+    splits: dict[str, dict[str, Change]] = field(default_factory=dict)  # into those with such ends
+    # Patterns in a checkpoint's names, and what stands in their place, in this order. A name that
+    # then starts with "blk." is the GGUF name.
+    renames: dict[str, str] = field(default_factory=dict)
 
 
-def _dense(architecture: str, config: Metadata, activation: str = "silu") -> Recipe:
+def with_defaults(config: Metadata, **defaults: Any) -> Metadata:
+    given = {key: value for key, value in config.values.items() if value is not None}
+    return Metadata(config.source, defaults | given)
+
+
+def with_values(config: Metadata, **values: Any) -> Metadata:
+    return Metadata(config.source, {**config.values, **values})
+
+
+def basic(architecture: str, config: Metadata, activation: str = "silu") -> Recipe:
     named = config.text("hidden_activation", config.text("hidden_act", activation))
     if named != activation:
         raise config.error("hidden_act", f"is {named!r}; this family runs with {activation!r}")
@@ -48,7 +60,7 @@ def _dense(architecture: str, config: Metadata, activation: str = "silu") -> Rec
     return recipe
 
 
-def _rope_parameters(config: Metadata, layers: str = "full_attention") -> Metadata:
+def rope_parameters(config: Metadata, layers: str = "full_attention") -> Metadata:
     """Newer configs gather these, by kind of layer or for all; older ones leave some at the top."""
     rope = config.mapping("rope_parameters" if "rope_parameters" in config else "rope_scaling")
     rope = rope.mapping(layers) if layers in rope else rope
@@ -57,7 +69,7 @@ def _rope_parameters(config: Metadata, layers: str = "full_attention") -> Metada
 
 
 def _add_rope(recipe: Recipe, config: Metadata, head_size: int) -> None:
-    rope, context = _rope_parameters(config), recipe.metadata["context_length"]
+    rope, context = rope_parameters(config), recipe.metadata["context_length"]
     base = rope.number("rope_theta", 10_000.0)
     rotated = int(head_size * rope.number("partial_rotary_factor", 1.0))
     original = rope.integer("original_max_position_embeddings", context)
@@ -75,6 +87,10 @@ def _add_rope(recipe: Recipe, config: Metadata, head_size: int) -> None:
             low, high = rope.number("low_freq_factor", 1.0), rope.number("high_freq_factor", 4.0)
             kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
             recipe.extra["rope_freqs.weight"] = 1 / (kept + (1 - kept) / factor)
+        case "proportional":  # Whole heads are paired, and the slowest pairs stand still.
+            divisors = np.full(head_size // 2, 1e30)
+            divisors[: rotated // 2] = rope.number("factor", 1.0)
+            recipe.extra["rope_freqs.weight"], rotated = divisors, head_size
         case "longrope" | "su":
             growth = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
             scaling["attn_factor"] = rope.number("attention_factor", growth)
@@ -103,7 +119,7 @@ def _yarn(rope: Metadata, factor: float) -> dict[str, Any]:
     return found
 
 
-def _add_window(recipe: Recipe, config: Metadata, windowed: Callable[[int], bool]) -> None:
+def add_window(recipe: Recipe, config: Metadata, windowed: Callable[[int], bool]) -> None:
     """`windowed` tells which layers have the window, unless the config lists them."""
     layers = range(recipe.metadata["block_count"])
     kinds = config.items("layer_types", str, [])
@@ -111,105 +127,3 @@ def _add_window(recipe: Recipe, config: Metadata, windowed: Callable[[int], bool
     if config.get("sliding_window") and any(pattern):
         recipe.metadata["attention.sliding_window"] = config.integer("sliding_window")
         recipe.metadata["attention.sliding_window_pattern"] = pattern
-
-
-def llama(config: Metadata, architecture: str = "llama") -> Recipe:
-    """GGUF's Llama rotates adjacent values, so each head's two halves are interleaved."""
-    recipe = _dense(architecture, config)
-    size, half = (
-        recipe.metadata["attention.key_length"],
-        recipe.metadata["rope.dimension_count"] // 2,
-    )
-    order = [*(i + side for i in range(half) for side in (0, half)), *range(2 * half, size)]
-
-    def interleave(values: Values) -> Values:
-        return values.reshape(-1, size, *values.shape[1:])[:, order].reshape(values.shape)
-
-    for name in ("attn_q.weight", "attn_k.weight", "attn_q.bias", "attn_k.bias"):
-        recipe.changes[name] = interleave
-    return recipe
-
-
-def mistral(config: Metadata) -> Recipe:
-    recipe = llama(config)
-    _add_window(recipe, config, lambda layer: True)
-    return recipe
-
-
-def ministral3(config: Metadata) -> Recipe:
-    recipe, rope = llama(config, "mistral3"), _rope_parameters(config)
-    recipe.metadata["attention.temperature_scale"] = rope.number("llama_4_scaling_beta", 0, least=0)
-    _add_window(recipe, config, lambda layer: True)
-    return recipe
-
-
-def granite(config: Metadata, architecture: str = "granite") -> Recipe:
-    recipe = llama(config, architecture)
-    recipe.metadata |= {
-        "embedding_scale": config.number("embedding_multiplier", 1.0),
-        "residual_scale": config.number("residual_multiplier", 1.0),
-        "attention.scale": config.number("attention_multiplier", 1.0),
-        "logit_scale": config.number("logits_scaling", 1.0),
-    }
-    return recipe
-
-
-def qwen(config: Metadata, architecture: str) -> Recipe:
-    recipe = _dense(architecture, config)
-    if config.flag("use_sliding_window", False):
-        first = config.integer("max_window_layers", 28, least=0)
-        _add_window(recipe, config, lambda layer: layer >= first)
-    return recipe
-
-
-def phi3(config: Metadata) -> Recipe:
-    recipe = _dense("phi3", config)
-    _add_window(recipe, config, lambda layer: True)
-    return recipe
-
-
-# A multimodal checkpoint's text_config leaves out whatever has its default value.
-_GEMMA3_DEFAULTS = {
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "max_position_embeddings": 131_072,
-    "rope_theta": 1e6,
-    "sliding_window": 4096,
-    "query_pre_attn_scalar": 256,
-}
-
-
-def gemma3(config: Metadata) -> Recipe:
-    config = Metadata(config.source, {**_GEMMA3_DEFAULTS, **config.values})
-    if config.get("use_bidirectional_attention"):
-        raise config.error("use_bidirectional_attention", "is set: this model does not generate")
-    recipe = _dense("gemma3", config, "gelu_pytorch_tanh")
-    period = config.integer("sliding_window_pattern", config.integer("_sliding_window_pattern", 6))
-    _add_window(recipe, config, lambda layer: (layer + 1) % period > 0)
-    local = config.mapping("rope_parameters").mapping("sliding_attention")
-    meta = recipe.metadata
-    meta["rope.freq_base_swa"] = local.number(
-        "rope_theta", config.number("rope_local_base_freq", 1e4)
-    )
-    meta["final_logit_softcapping"] = config.number("final_logit_softcapping", 0, least=0)
-    # GGUF has no key for this scale, so any difference from the implied one goes into the weights.
-    sizes = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
-    ratio = config.number("query_pre_attn_scalar") ** -0.5 / attention_scale(
-        *map(meta.__getitem__, sizes)
-    )
-    recipe.changes["attn_q_norm.weight"] = lambda weight: (weight + 1) * np.float32(ratio)
-    recipe.changes["norm.weight"] = lambda weight: weight + 1
-    return recipe
-
-
-RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
-    "llama": llama,
-    "mistral": mistral,
-    "ministral3": ministral3,
-    "granite": granite,
-    "qwen2": lambda config: qwen(config, "qwen2"),
-    "qwen3": lambda config: qwen(config, "qwen3"),
-    "phi3": phi3,
-    "gemma3_text": gemma3,
-}

@@ -1,0 +1,49 @@
+"""What `graph.functions` defines, in the vector language."""
+
+import operator
+from collections.abc import Callable, Mapping
+
+from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE
+from stretto.jit.maths import exp, log, maximum, polynomial
+from stretto.jit.primitives import absolute
+from stretto.jit.values import Value, select
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + exp(-x))
+
+
+def silu(x: Value) -> Value:
+    return x / (1.0 + exp(-x))
+
+
+def _gelu(x: Value) -> Value:
+    return x / (1.0 + exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
+
+
+def _softplus(x: Value) -> Value:
+    small = exp(-absolute(x))  # Near 0, adding 1 would round most of it away.
+    series = small * polynomial(small, [(-1) ** k / (k + 1) for k in range(8)])
+    return maximum(x, 0.0) + select(small < 0.125, series, log(1.0 + small))
+
+
+def _clamped_swiglu(gate: Value, up: Value) -> Value:
+    gate = select(gate > CLAMP, CLAMP, gate)
+    up = select(up > CLAMP, CLAMP, select(up < -CLAMP, -CLAMP, up))
+    return gate / (1.0 + exp(-CLAMPED_SLOPE * gate)) * (up + 1.0)
+
+
+FUNCTIONS: Mapping[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "exp": exp,
+    "tanh": lambda x: 1.0 - 2.0 / (1.0 + exp(2.0 * x)),
+    "sigmoid": sigmoid,
+    "softplus": _softplus,
+    "silu": silu,
+    "gelu": _gelu,
+    "relu2": lambda x: select(x < 0.0, 0.0, x * x),
+    "swiglu": lambda gate, up: silu(gate) * up,
+    "geglu": lambda gate, up: _gelu(gate) * up,
+    "clamped_swiglu": _clamped_swiglu,
+}

@@ -1,0 +1,87 @@
+"""Ops that take each row by itself."""
+
+import math
+
+import numpy as np
+
+from stretto.backends.cpu.forms import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.cpu.jobs import Buffer, Job, Operand
+from stretto.backends.cpu.kernels import rows
+from stretto.backends.cpu.kernels.products import Product
+from stretto.backends.cpu.kernels.sample import SampleRow
+from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
+from stretto.backends.cpu.panels import panels_for
+from stretto.graph import ops
+from stretto.graph.ops import Op
+from stretto.jit.kernel import Kernel
+
+
+def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
+    tables, buffer = builder.tables, builder.buffer
+
+    def by_row(kernel: Kernel, **arguments: Operand) -> list[Job]:
+        return [builder.by_row(op, form, kernel, **arguments)]
+
+    match op:
+        case ops.Linear() | ops.Map():
+            arguments: Arguments = {}
+            return [builder.evaluate(op, builder.term(op, arguments), form, arguments)]
+        case ops.HeadLinear():
+            return _head_linear(builder, op, form)
+        case ops.Norm():
+            size, given = len(op.weight), Arguments(x=buffer(op.x), weight=padded(op.weight))
+            if size == op.width:
+                return by_row(rows.NormRow(size, op.epsilon, form), **given)
+            return by_row(rows.NormHeads(op.width // size, size, op.epsilon, form), **given)
+        case ops.Slice():
+            stretch = rows.Stretch("x", op.x.width // op.heads, op.size)
+            return by_row(
+                rows.SpliceRow(op.heads, (stretch,), form), x=buffer(op.x), firstx=op.first
+            )
+        case ops.Join():
+            sizes = {"x": op.x.width // op.heads, "y": op.y.width // op.heads}
+            both = tuple(rows.Stretch(name, size, size) for name, size in sizes.items())
+            kernel = rows.SpliceRow(op.heads, both, form)
+            return by_row(kernel, x=buffer(op.x), y=buffer(op.y), firstx=0, firsty=0)
+        case ops.Embed():
+            layout = panels_for(op.table.format, builder.target)
+            return by_row(rows.EmbedRow(layout, op.width), tokens=tables.tokens, table=op.table)
+        case ops.Rotations():
+            turns = op.frequencies.astype(np.float64) / math.tau
+            rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period)
+            return by_row(rotations, positions=tables.positions, turns=turns)
+        case ops.Wanted():
+            return by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=tables.wanted)
+        case ops.Sample():
+            draws = {
+                "draws": tables.draws,
+                "adjustments": tables.adjustments,
+                "masks": tables.masks,
+            }
+            return by_row(SampleRow(op.logits.width), logits=buffer(op.logits), **draws)
+    raise NotImplementedError(f"the CPU back end runs {op!r} only on the way into attention")
+
+
+def lower_lazy(builder: Builder, op: ops.Embed) -> tuple[Job, Buffer]:
+    """Each step's rows are read into a small table of their own, in the step's order."""
+    layout, count = panels_for(op.table.format, builder.target), builder.limits.rows
+    table = Buffer(blocks_in(count) * layout.panel_bytes(op.width), lasting=True)
+    kernel, tokens = rows.EmbedRow(layout, op.width), np.arange(count, dtype=np.int32)
+    return builder.by_row(op, FLOATS, kernel, tokens=tokens, table=table), table
+
+
+def _head_linear(builder: Builder, op: ops.HeadLinear, form: Form) -> list[Job]:
+    heads, matrix, arguments = len(op.weights), op.weights[0], Arguments()
+    product = Product(panels_for(matrix.format, builder.target), matrix.columns, heads)
+    x, blocks = builder.buffer(op.x, product.layout.form), blocks_in(matrix.rows)
+    term = times(x, op.weights, product, arguments, blocks)
+    if matrix.rows % BLOCK == 0:
+        return [builder.evaluate(op, term, form, arguments)]
+    # Each head's result fills whole blocks, so the gaps are closed afterwards.
+    width = heads * blocks * BLOCK
+    gapped = Buffer(builder.most_rows(op) * FLOATS.stride(width))
+    kernel = rows.SpliceRow(heads, (rows.Stretch("x", blocks * BLOCK, matrix.rows),), form)
+    return [
+        builder.evaluate_into(gapped, op, width, term, FLOATS, arguments),
+        builder.by_row(op, form, kernel, x=gapped, firstx=0),
+    ]

@@ -1,0 +1,20 @@
+"""Which weights a back end holds, and how it reads the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stretto.formats.model_file import Tensor
+
+
+@dataclass(frozen=True)
+class Residency:
+    slots: int = 0  # experts of each layer that are held at a time; 0 for all
+    profile: Sequence[Sequence[float]] = ()  # for each layer, each expert's uses in a row
+    adapts: bool = True  # whether use changes the ranking that the profile gave
+    lazy: frozenset[Tensor] = frozenset()  # look-up tables that stay in their file
+    announces_rows: bool = False  # whether a step's rows of those are all asked for first
+    is_direct: bool = False  # whether reads bypass the page cache
+    is_locked: bool = False  # whether what is held is kept from being swapped out
+
+
+RESIDENT = Residency()

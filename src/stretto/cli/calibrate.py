@@ -1,0 +1,53 @@
+"""`stretto calibrate`: which experts a kind of text uses."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model, read_text
+
+CHUNK = 2048
+
+
+@click.command()
+@click.argument("model", required=False)
+@model_flag
+@click.option(
+    "-f",
+    "--text",
+    "--file",
+    "texts",
+    required=True,
+    multiple=True,
+    type=EXISTING_FILE,
+    help="Text like that to come. Repeatable; each file counts alike.",
+)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The profile to write.",
+)
+@engine_flags
+def calibrate(
+    model: str | None, named: str | None, texts: tuple[Path, ...], output: Path, **keywords: Any
+) -> None:
+    """Count how often MODEL uses each expert, for --moe-expert-profile."""
+    from stretto.api import load_model
+    from stretto.bench.calibration import measure_use
+    from stretto.engine.profile import write_profile
+
+    contents = {str(path): read_text(path) for path in texts}
+    keywords["ctx_size"] = keywords["ctx_size"] or CHUNK
+    with closing(load_model(one_model(model, named), keywords)) as loaded:
+        use, tokens = measure_use(loaded, contents)
+        write_profile(output, loaded.file, loaded.plan.graph, use, tokens)
+    halves = [sum(sorted(layer)[len(layer) // 2 :]) / sum(layer) for layer in use]
+    click.echo(
+        f"wrote {output}: over {tokens} tokens, half of the experts served "
+        f"{sum(halves) / len(halves):.0%} of the uses",
+        err=True,
+    )

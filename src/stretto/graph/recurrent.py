@@ -1,0 +1,110 @@
+"""Ops that carry a state of fixed size from row to row. It starts as zeros and stays f32."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stretto.graph.functions import sigmoid
+from stretto.graph.ops import Context, Op, Rows
+from stretto.graph.step import Kept, kept_paths
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recurrent(Op):
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
+        """The next state, and the row's result."""
+        raise NotImplementedError
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        # By record, and for the rows of trees by (span, row).
+        states = context.state.setdefault(self, {None: np.zeros(self.state_shape, np.float32)})
+        rows, results = zip(*inputs, strict=True), []
+        for number, span in enumerate(context.step):
+            for row in range(len(span.tokens)):
+                before: object
+                after: object
+                if span.parents is None:
+                    before, after = span.records(span.start + row)
+                else:
+                    parent, after = span.parents[row], (number, row)
+                    before = span.records(span.start)[0] if parent < 0 else (number, parent)
+                states[after], result = self.advance(states[before], *next(rows))
+                results.append(result)
+        return np.stack(results)
+
+    def keep(self, context: Context, kept: Kept) -> None:
+        states = context.state[self]
+        for number, span, path in kept_paths(context.step, kept):
+            for position, row in enumerate(path, span.start):
+                states[span.records(position)[1]] = states[number, row]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Convolution(Recurrent):
+    """silu(bias + taps . the newest rows), column by column."""
+
+    x: Op
+    taps: NDArray[np.float32]  # [row, oldest first][column]
+    bias: NDArray[np.float32]
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        return len(self.taps) - 1, self.width
+
+    def is_well_formed(self) -> bool:
+        shapes = {self.taps.shape[1:], self.bias.shape, (self.x.width,)}
+        return len(self.taps) > 1 and len(shapes) == 1 and not self.only_wanted
+
+    def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
+        newest = np.vstack([state, row[0]])
+        y = self.bias + (self.taps * newest).sum(axis=0)
+        return newest[1:], y * sigmoid(y)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recurrence(Recurrent):
+    """Each head keeps a matrix S from keys to values, and answers its query from it.
+
+    Mamba-2:         S = decay * S + strength * outer(k, v)
+    the delta rule:  S = decay * S + strength * outer(k, v - k @ (decay * S))
+    """
+
+    queries: Op
+    keys: Op
+    values: Op
+    decay: Op  # one for each head
+    strength: Op
+    groups: int  # of heads that share a query and a key
+    is_delta: bool
+    is_tiled: bool  # head h belongs to group h % groups; otherwise a group's heads are neighbours
+
+    @cached_property
+    def width(self) -> int:
+        return self.values.width
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        heads = self.decay.width
+        return heads, self.keys.width // self.groups, self.values.width // heads
+
+    def is_well_formed(self) -> bool:
+        heads = self.decay.width
+        rests = (heads % self.groups, self.keys.width % self.groups, self.values.width % heads)
+        pairs = self.strength.width == heads and self.queries.width == self.keys.width
+        return pairs and not any(rests) and not self.only_wanted
+
+    def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
+        heads = np.arange(len(state))
+        group = heads % self.groups if self.is_tiled else heads // (len(state) // self.groups)
+        q, k = (each.reshape(self.groups, -1)[group] for each in row[:2])
+        v, state = row[2].reshape(len(state), -1), row[3][:, None, None] * state
+        if self.is_delta:
+            v = v - np.einsum("hk,hkv->hv", k, state)
+        state = state + np.einsum("h,hk,hv->hkv", row[4], k, v)
+        return state, np.einsum("hk,hkv->hv", q, state).reshape(-1)
