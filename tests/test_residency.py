@@ -208,7 +208,7 @@ def test_a_plan_that_cannot_fit_says_what_would(monkeypatch):
         LLM(MOE, ubatch_size=1, fit=False)
     LLM(MOE, ubatch_size=1).close()
     planned(monkeypatch, least.total // 4)
-    with pytest.raises(StrettoError, match="smaller model.*at best"):
+    with pytest.raises(StrettoError, match=r"smaller model.*at best"):
         LLM(MOE, ubatch_size=1)
 
 

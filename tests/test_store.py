@@ -195,7 +195,7 @@ def test_an_interrupted_conversion_keeps_the_old_file(tmp_path, monkeypatch):
     before = path.read_bytes()
     path.with_name(f".{path.name}.{2**22 + 1}.00000000.tmp").touch()  # of a killed process
 
-    def interrupt(self):
+    def interrupt(self, piece):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(convert.Output, "encode", interrupt)

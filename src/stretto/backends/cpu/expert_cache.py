@@ -5,8 +5,9 @@ the page cache a read is work for a core, and so it is a task of the workers. Fr
 waiting, and so it goes to threads of its own, which also fetch what the next layer may need.
 """
 
+import struct
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -25,7 +26,11 @@ from stretto.graph.experts import SKIPPED
 from stretto.memory.experts import ExpertSlots, Traffic
 
 READERS = 8  # reads that a device has in its queue
-_PATIENCE = 64  # layers with misses and no read from a device, before the workers read again
+# Reads count as waiting while this share of the bytes last missed came from a device.
+_OBSERVED_BYTES, _SLOW_SHARE = 32 << 20, 0.2
+
+_BATCH, _FETCHING = struct.Struct(f"{Batch.SIZE:d}i"), struct.Struct(f"{Fetching.SIZE:d}q")
+_EXPERT, _HAS_FAILED = int(Batch.EXPERT), int(Fetching.HAS_FAILED)
 
 
 @dataclass
@@ -43,12 +48,12 @@ class Layer:
         return [(s[expert], part) for s, part in zip(self.mixture.op.stacks, parts, strict=True)]
 
 
-def _blocks_read() -> int:
+def _device_bytes() -> int:
     if sys.platform == "win32":
         return 0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
 class ExpertCache:
@@ -56,14 +61,14 @@ class ExpertCache:
         self.layers, self.traffic, self._loader = layers, Traffic(), loader
         self._readers = ThreadPoolExecutor(READERS, "stretto-reader")
         self._sizes = [sum(s[0].size for s in layer.mixture.op.stacks) for layer in layers]
-        self._blocks, self._patience = _blocks_read(), 0
+        self._device_bytes, self._unobserved, self._is_slow = _device_bytes(), 0, False
         for layer in layers:
             for stack, file in zip(layer.mixture.op.stacks, layer.mixture.slots.files, strict=True):
                 file[0] = loader.files.descriptor(stack.tensor.path)
 
     @property
     def waits_for_reads(self) -> bool:
-        return self._patience > 0 or self._loader.files.is_direct or not CAN_READ_AT
+        return self._is_slow or self._loader.files.is_direct or not CAN_READ_AT
 
     def _prefetch(self, number: int, rows: int) -> None:
         """Start on the likeliest experts of layer `number` that have no slot."""
@@ -79,80 +84,78 @@ class ExpertCache:
         self, number: int, rows: int, run_wave: Callable[[], None], has_forecast: bool
     ) -> dict[int, ModelError]:
         """Run the layer's batches, reading each expert at most once. Returns the rows at fault."""
-        layer, batches = self.layers[number], defaultdict(list)
+        layer, uses = self.layers[number], dict[int, int]()
         slots, policy, reading = layer.mixture.slots, layer.policy, layer.reading
-        listed = slots.batches[: slots.batch_count[0]].tolist()
-        uses: dict[int, int] = defaultdict(int)
-        for batch in listed:
-            batches[batch[Batch.EXPERT]].append(batch)
-            uses[batch[Batch.EXPERT]] += batch[Batch.ROWS]
-        policy.note(uses, max(rows, 1))
-        arriving = [expert for expert in reading if expert in uses]
+        batches = slots.batches[: slots.batch_count[0]].tolist()
+        for _, count, expert, _ in batches:
+            uses[expert] = uses.get(expert, 0) + count
+        policy.note(uses, rows or 1)
         for expert in [e for e in reading if e not in uses]:  # guesses that were wrong
             if reading[expert].cancel() or reading[expert].done():
                 self._settle(number, expert)
+        arriving = [expert for expert in reading if expert in uses]
         ready = [e for e in uses if e in policy.slot_of and e not in reading]
         missing = policy.ranked(uses.keys() - policy.slot_of.keys())  # so the most used stay
+        misses = len(uses) - len(ready)
         self.traffic.hits += len(ready)
-        self.traffic.misses += len(missing) + len(arriving)
+        self.traffic.misses += misses
         self.traffic.prefetched += len(arriving)
 
         faults: dict[int, ModelError] = {}
-        has_misses, waits = bool(missing or arriving), self.waits_for_reads
+        waits, ranks = self.waits_for_reads, layer.routes.shape[1]
         while ready or arriving or missing:
-            wave = missing[: max(layer.routes.shape[1] - len(arriving), 0)]
-            admitted = policy.admit(wave, {*ready, *reading}) if wave else []
-            del missing[: len(admitted)]
+            admitted = missing and policy.admit(
+                missing[: max(ranks - len(arriving), 0)], {*ready, *reading}
+            )
+            missing = missing[len(admitted) :]
             if waits:
-                self._start(number, admitted)
-                arriving, admitted = arriving + admitted, []
+                arriving, admitted = arriving + self._start(number, admitted), []
             if has_forecast:  # behind this layer's own reads
                 self._prefetch(number + 1, rows)
                 has_forecast = False
-            ready = self._wave(number, [b for e in ready for b in batches[e]], admitted, run_wave)
-            arriving += [expert for expert in admitted if expert not in ready]
-            if not (ready or arriving) and missing:  # Wrong guesses hold the slots.
-                arriving = list(reading)
-            if arriving and not ready:
-                wait([reading[expert] for expert in arriving], return_when=FIRST_COMPLETED)
-            for expert in [expert for expert in arriving if reading[expert].done()]:
-                arriving.remove(expert)
-                if fault := self._settle(number, expert):
-                    at_fault = np.nonzero(layer.routes[:rows] == expert)[0]
-                    faults |= dict.fromkeys(at_fault.tolist(), fault)
-                else:
-                    ready.append(expert)
-        if has_misses:
-            before, self._blocks = self._blocks, _blocks_read()
-            self._patience = _PATIENCE if self._blocks > before else max(self._patience - 1, 0)
+            if ready or admitted:
+                failed = self._wave(
+                    layer, [b for b in batches if b[_EXPERT] in ready], admitted, run_wave
+                )
+                ready = [expert for expert in admitted if expert not in failed]
+                self.traffic.bytes_read += len(ready) * self._sizes[number]
+                arriving += self._start(number, failed)  # A thread can say what is wrong.
+            else:  # With nothing of its own under way, wrong guesses hold the slots.
+                wait([reading[e] for e in arriving or reading], return_when=FIRST_COMPLETED)
+            for expert in [expert for expert in reading if reading[expert].done()]:
+                fault = self._settle(number, expert)
+                if expert in arriving:
+                    arriving.remove(expert)
+                    if fault:
+                        at_fault = np.nonzero(layer.routes[:rows] == expert)[0]
+                        faults |= dict.fromkeys(at_fault.tolist(), fault)
+                    else:
+                        ready.append(expert)
+        self._unobserved += misses * self._sizes[number]
+        if self._unobserved > _OBSERVED_BYTES:
+            before, self._device_bytes = self._device_bytes, _device_bytes()
+            self._is_slow = self._device_bytes - before > _SLOW_SHARE * self._unobserved
+            self._unobserved = 0
         return faults
 
     def _wave(
-        self, number: int, batches: list[list[int]], fetched: list[int], run: Callable[[], None]
+        self, layer: Layer, batches: list[list[int]], fetched: list[int], run: Callable[[], None]
     ) -> list[int]:
-        """Have the workers run these batches and fetch these experts. Returns those that came."""
-        slots, slot_of = self.layers[number].mixture.slots, self.layers[number].policy.slot_of
-        if not (batches or fetched):
-            return []
-        for batch in batches:
-            batch[Batch.SLOT] = slot_of[batch[Batch.EXPERT]]
-        if batches:
-            slots.batches[: len(batches)] = batches
-        if fetched:
-            slots.fetching[: len(fetched)] = [(expert, slot_of[expert], 0) for expert in fetched]
+        """Have the workers run these batches and fetch these experts. Returns those that failed."""
+        slots, slot_of = layer.mixture.slots, layer.policy.slot_of
+        for number, (first, count, expert, _) in enumerate(batches):
+            _BATCH.pack_into(
+                slots.batches.data, number * _BATCH.size, first, count, expert, slot_of[expert]
+            )
+        for number, expert in enumerate(fetched):
+            _FETCHING.pack_into(
+                slots.fetching.data, number * _FETCHING.size, expert, slot_of[expert], 0
+            )
         slots.batch_count[0], slots.fetch_count[0] = len(batches), len(fetched)
         run()
-        if not fetched:
-            return []
-        failed = slots.fetching[: len(fetched), Fetching.HAS_FAILED].tolist()
-        came = [
-            expert for expert, has_failed in zip(fetched, failed, strict=True) if not has_failed
-        ]
-        self.traffic.bytes_read += len(came) * self._sizes[number]
-        self._start(number, [e for e in fetched if e not in came])  # which can say what is wrong
-        return came
+        return [e for n, e in enumerate(fetched) if slots.fetching[n, _HAS_FAILED]]
 
-    def _start(self, number: int, experts: list[int]) -> None:
+    def _start(self, number: int, experts: list[int]) -> list[int]:
         def read(places: list[tuple[Tensor | Stack, Memory]]) -> None:
             for place in places:
                 self._loader.load(*place)
@@ -160,6 +163,7 @@ class ExpertCache:
         layer = self.layers[number]
         for expert in experts:
             layer.reading[expert] = self._readers.submit(read, layer.places(expert))
+        return experts
 
     def _settle(self, number: int, expert: int) -> ModelError | None:
         """Of a read that has ended. Unless it succeeded, the expert loses its slot."""

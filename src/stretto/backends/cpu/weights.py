@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.kernels.repack import Repack
+from stretto.backends.cpu.kernels.repack import OVERREAD, Repack
 from stretto.backends.cpu.panels import PANEL, panels_for
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
@@ -67,7 +67,7 @@ class Loader:
     def load_rows(self, table: Tensor, rows: Sequence[int], out: Memory) -> dict[int, ModelError]:
         """Those rows of a table as a matrix. It returns the faults, by their place among them."""
         size, faults = table.row_bytes, {}
-        gathered = np.zeros((len(rows) + PANEL) * size + 4, np.uint8)
+        gathered = np.zeros((len(rows) + PANEL) * size + OVERREAD, np.uint8)
         for number, row in enumerate(rows):
             try:
                 source = self.files.read(table.slice(row, 1), self._staging(size))
@@ -85,7 +85,7 @@ class Loader:
 
     def _repack(self, matrix: Tensor, source: Memory, out: Memory) -> None:
         panels = -(-matrix.rows // PANEL)
-        source[matrix.size : panels * PANEL * matrix.row_bytes + 4] = 0
+        source[matrix.size : panels * PANEL * matrix.row_bytes + OVERREAD] = 0
         with self._compiling:
             kernel = compile_kernel(Repack(panels_for(matrix.format, self._target)), self._target)
         blocks = matrix.columns // matrix.format.length
