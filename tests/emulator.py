@@ -67,7 +67,7 @@ class Emulator:
     def __init__(self, folder):
         self.compile_kernel = cache(lambda kernel, target: Emulated(kernel, folder))
 
-    def pool(self, tasks, threads, target):
+    def pool(self, tasks, threads, target, beside=None):
         emulator = self
 
         class Pool:

@@ -1,30 +1,11 @@
 """Running graphs and steps by hand."""
 
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property
 
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
-from stretto.graph.ops import Op
 from stretto.graph.sampling import Draw
 from stretto.graph.step import Limits, Span, pages_for
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Given(Op):
-    """Rows that a test supplies."""
-
-    columns: int
-    wanted: bool = False
-
-    @cached_property
-    def width(self):
-        return self.columns
-
-    @cached_property
-    def only_wanted(self):
-        return self.wanted
 
 
 def limits_for(graph, rows, context=None, sequences=1, **more):

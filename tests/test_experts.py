@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from programs import Given, limits_for, run, run_both, span
+from programs import limits_for, run, run_both, span
 from test_ops import NATIVE, ULP, normal
 from tiny import FIXTURES, random_tensor
 
@@ -13,7 +13,7 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.base.errors import InputError
 from stretto.formats.model_file import Stack
 from stretto.graph.experts import Experts, Projection, Route, Routing, Thinning
-from stretto.graph.ops import Linear
+from stretto.graph.ops import Given, Linear
 from stretto.graph.program import Graph
 
 pytestmark = pytest.mark.usefixtures("guard_pages")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from programs import Given, limits_for, run, run_both, span
+from programs import limits_for, run, run_both, span
 from tiny import random_tensor
 
 from stretto.backends.cpu.lowering import Lowering
@@ -12,8 +12,11 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.cpu.tables import StepTables
 from stretto.formats.model_file import open_model
 from stretto.graph import ops
+from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.ops import Given
 from stretto.graph.program import Graph
 from stretto.graph.sampling import Draw
+from stretto.graph.step import Sight
 from stretto.jit.targets import choose_target
 from stretto.models import build_graph
 from stretto.models.rope import plain_frequencies
@@ -36,7 +39,7 @@ def test_row_by_row_ops(width, target, rng):
         "gelu": ops.Map("gelu", x * 3.0),
         "tanh": ops.Map("tanh", x + y),
         "picked": ops.Wanted(x),
-        "angles": ops.Rotations(plain_frequencies(1e4, 2 * width), 1.2, growth=0.1, period=9),
+        "angles": Rotations(plain_frequencies(1e4, 2 * width), 1.2, growth=0.1, period=9),
     }
     graph = Graph(outputs, {"x": x, "y": y})
     limits = limits_for(graph, 7, context=100_000)
@@ -86,11 +89,11 @@ def test_attention(
         "k": Given(kv_heads * key_size),
         "v": Given(kv_heads * value_size),
     }
-    angles = ops.Rotations(plain_frequencies(100.0, rotated))
+    angles = Rotations(plain_frequencies(100.0, rotated))
     q, k = (ops.Norm(given[n], normal(rng, key_size), 0.01) if normed else given[n] for n in "qk")
-    q, k = (ops.Rope(x, angles, key_size, adjacent) for x in (q, k))
-    cache = ops.KeyValues(k, given["v"], kv_heads, window)
-    graph = Graph({"y": ops.Attention(q, cache, key_size**-0.5)}, given)
+    q, k = (Rope(x, angles, key_size, adjacent) for x in (q, k))
+    cache = KeyValues(k, given["v"], kv_heads, window)
+    graph = Graph({"y": Attention(q, cache, key_size**-0.5)}, given)
     limits = limits_for(graph, 330, context=600, sequences=2, tree_rows=6)
     steps = [
         [span(limits, [0] * 297), span(limits, [0] * 31, sequence=1)],
@@ -106,6 +109,22 @@ def test_attention(
         # A key that lies within an f32 rounding of a tie may be stored one f16 step apart.
         np.testing.assert_allclose(actual["y"], expected["y"], rtol=0, atol=2 * HALF_ULP)
         assert np.abs(actual["y"] - expected["y"]).mean() < 32 * ULP
+
+
+@pytest.mark.parametrize("sight", Sight)
+@pytest.mark.parametrize("window", [None, 21])
+def test_what_wanted_rows_see_of_a_latent_cache(sight, window, guard_pages, rng):
+    q, k, block = Given(3 * 44, wanted=True), Given(44), Given(44, wanted=True)
+    cache = KeyValues(ops.Overlay(k, block), 37, 1, window)
+    y = Attention(q, cache, 0.2, normal(rng, 3), sight)
+    graph = Graph({"y": y}, {"q": q, "k": k, "block": block})
+    limits, steps = limits_for(graph, 250, context=300), []
+    for start, rows, wanted in ((0, 240, []), (240, 40, range(10, 40)), (280, 3, [2, 0])):
+        each = span(limits, [0] * rows, start, wanted=dict.fromkeys(wanted, Draw()))
+        sizes = {"q": (len(wanted), 132), "k": (rows, 44), "block": (len(wanted), 44)}
+        steps.append(([each], {name: normal(rng, *size) for name, size in sizes.items()}))
+    for actual, expected in run_both(graph, limits, NATIVE, steps):
+        np.testing.assert_allclose(actual["y"], expected["y"], rtol=0, atol=64 * ULP)
 
 
 def test_a_llama_layer_is_fused_into_eleven_jobs(model_path):

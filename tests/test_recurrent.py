@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from programs import Given, limits_for, span
+from programs import limits_for, span
 from test_ops import ULP, normal
 from tiny import FIXTURES
 
 from stretto import LLM
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
+from stretto.graph.ops import Given
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Convolution, Recurrence
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from programs import Given, limits_for, run, run_both, span
+from programs import limits_for, run, run_both, span
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.graph.ops import Sample
+from stretto.graph.ops import Given, Sample
 from stretto.graph.program import Graph
 from stretto.graph.sampling import Draw, Slot, noise_key
 from stretto.jit.targets import choose_target

@@ -3,14 +3,14 @@
 import gguf
 import numpy as np
 import pytest
-from programs import Given, limits_for, run, span
+from programs import limits_for, run, span
 from tiny import random_tensor
 
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.cpu.weights import packed_size
 from stretto.formats.blocks import FloatFormat
 from stretto.formats.weights import FORMATS
-from stretto.graph.ops import Embed, Linear
+from stretto.graph.ops import Embed, Given, Linear
 from stretto.graph.program import Graph
 from stretto.jit.targets import TARGETS
 

@@ -20,7 +20,13 @@ log = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 
-_FLAG_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "predict": "max_tokens"}
+_FLAG_NAMES = {
+    "temp": "temperature",
+    "n_predict": "max_tokens",
+    "predict": "max_tokens",
+    "spec_draft_model": "model_draft",
+    "draft_p_min": "spec_draft_p_min",
+}
 
 
 def _renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:

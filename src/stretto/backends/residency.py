@@ -1,7 +1,7 @@
 """Which weights a back end holds, and how it reads the others."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stretto.formats.model_file import Tensor
 
@@ -15,6 +15,11 @@ class Residency:
     announces_rows: bool = False  # whether a step's rows of those are all asked for first
     is_direct: bool = False  # whether reads bypass the page cache
     is_locked: bool = False  # whether what is held is kept from being swapped out
+
+    @property
+    def of_drafter(self) -> "Residency":
+        """A drafter must be quick, so it holds all its experts."""
+        return replace(self, slots=0, profile=())
 
 
 RESIDENT = Residency()

@@ -12,10 +12,15 @@ from stretto.base import machine
 from stretto.base.errors import InputError
 
 CPU_TARGETS = ("native", "avx512", "avxvnni", "avx2", "neon", "generic")
+SPEC_TYPES = ("lookup", "draft-simple", "draft-mtp", "draft-dflash")
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 USUAL_TAU = 0.8
 LOSSY = ("expert_top_k", "adaptive_experts")
+DRAFTING = (
+    *("spec_type", "model_draft", "spec_draft_n_max", "spec_draft_p_min", "spec_lookup_chain"),
+    *("spec_lookup_chain_min", "ddtree", "ddtree_budget", "verify_width", "draft_swa"),
+)
 _HUGE = 2**31 - 1
 
 
@@ -78,6 +83,29 @@ def _choose(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     return value
 
 
+def _spec_type(value: Any) -> str:
+    choices = ("auto", "none", *SPEC_TYPES)
+    words = (
+        value.split(",")
+        if isinstance(value, str)
+        else value
+        if isinstance(value, list | tuple)
+        else [value]
+    )
+    names = sorted(
+        {_choose("spec_type", w.strip() if isinstance(w, str) else w, choices) for w in words}
+    )
+    if (
+        len(set(names) - {"lookup"}) > 1
+        or not names
+        or (len(names) > 1 and set(names) - set(SPEC_TYPES))
+    ):
+        raise InputError(
+            "spec_type is auto, none, or lookup and at most one other drafter", "spec_type"
+        )
+    return ",".join(names)
+
+
 def _number(name: str, value: Any, kind: Any, least: float, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
         noun = "a whole number" if kind is Integral else "a number"
@@ -96,7 +124,7 @@ class Settings(_Checked):
     parallel: int = _whole(8, 1, 256)
     device: str = _one_of("auto", "cpu")
     cpu_target: str = _one_of(*CPU_TARGETS)
-    spec_type: str = _one_of("auto", "none")
+    spec_type: str = "auto"  # or "none", or a comma list of `SPEC_TYPES`
     cache_type_k: str = _one_of("f16")
     cache_type_v: str = _one_of("f16")
     offline: bool = _one_of(False, True)
@@ -117,14 +145,33 @@ class Settings(_Checked):
     moe_profile_adapt: str = _one_of("off", "on", "occurrence", "occurrence-sync")
     expert_top_k: int = _whole(0, 0)  # 0: the model's own
     adaptive_experts: float | None = _real(None, 1e-6, 1)
+    model_draft: str | os.PathLike[str] | None = field(default=None, metadata={"path": True})
+    spec_draft_n_max: int = _whole(-1, -1)  # the depth of a draft; -1: as its nodes allow
+    spec_draft_p_min: float = _real(0.0, 0, 1)
+    spec_lookup_chain: int = _whole(-1, -1)  # tokens from history beside a network; -1: any
+    spec_lookup_chain_min: int = _whole(1, 1, 22)
+    ddtree: bool = _one_of(True, False)
+    ddtree_budget: int = _whole(22, 1, 127)
+    verify_width: int = _whole(0, 0, 128)  # 0: as the controller finds best
+    draft_swa: int = _whole(0, 0)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "spec_type", _spec_type(self.spec_type))
         if isinstance(self.adaptive_experts, bool):
             object.__setattr__(self, "adaptive_experts", self.adaptive_experts * USUAL_TAU or None)
         super().__post_init__()
         if self.moe_expert_cache_size and self.moe_expert_cache_mib:
             message = "give --moe-expert-cache-size or --moe-expert-cache-mib, not both"
             raise InputError(message, "moe_expert_cache_mib")
+
+    @property
+    def spec_types(self) -> set[str]:
+        return set(self.spec_type.split(","))
+
+    @property
+    def draft_nodes(self) -> int:
+        """The most in one sequence's draft."""
+        return self.verify_width - 1 if self.verify_width else self.ddtree_budget
 
     @property
     def workers(self) -> int:

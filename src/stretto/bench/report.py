@@ -32,10 +32,22 @@ _PEER_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
     "ratio": (6, lambda r: f"{r['ratio']:.2f}x"),
 }
 
+_PROMPT_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
+    "kind": (10, lambda r: r["kind"].replace("|", " ")),
+    "prompts": (7, lambda r: str(r["prompts"])),
+    "tokens": (6, lambda r: str(r["tokens"])),
+    "plain t/s": (9, lambda r: f"{r['plain_ts']:.2f}"),
+    "speculative t/s": (15, lambda r: f"{r['speculative_ts']:.2f}"),
+    "speed-up": (8, lambda r: f"{r['speedup']:.2f}x"),
+    "least": (6, lambda r: f"{r['least_speedup']:.2f}x"),
+    "drafts accepted": (15, lambda r: f"{r['draft_n_accepted']} of {r['draft_n']}"),
+}
+
 
 def markdown(results: Iterable[Result]) -> Iterator[str]:
     for number, result in enumerate(results):
         columns = _COLUMNS | (_PEER_COLUMNS if "peer" in result else {})
+        columns = _PROMPT_COLUMNS if "kind" in result else columns
         widths = [width for width, _ in columns.values()]
         heading = [list(columns), ["-" * (width - 1) + ":" for width in widths]]
         for cells in (*heading * (number == 0), [show(result) for _, show in columns.values()]):
@@ -45,7 +57,7 @@ def markdown(results: Iterable[Result]) -> Iterator[str]:
 def as_csv(results: Iterable[Result]) -> Iterator[str]:
     for number, result in enumerate(results):
         names = [n for n, v in result.items() if not isinstance(v, list) and n not in _CSV_EXTRA]
-        names += _CSV_EXTRA
+        names += () if "kind" in result else _CSV_EXTRA
         for cells in (*[names] * (number == 0), [_inert(result.get(name, "")) for name in names]):
             line = io.StringIO()
             csv.writer(line, lineterminator="", quoting=csv.QUOTE_NONNUMERIC).writerow(cells)

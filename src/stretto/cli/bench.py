@@ -1,15 +1,27 @@
 """`stretto bench`: llama-bench's flags and fields, with the machine's limits and a peer."""
 
 import itertools
+import logging
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
 
+from stretto.base.settings import DRAFTING, Settings
 from stretto.bench.report import FORMATS
-from stretto.cli.flags import device_flags, lossy_flags, memory_flags
+from stretto.cli.flags import (
+    EXISTING_FILE,
+    device_flags,
+    draft_flags,
+    lossy_flags,
+    memory_flags,
+    read_text,
+)
+
+log = logging.getLogger(__name__)
 
 
 def _list_flag(
@@ -45,14 +57,79 @@ def _list_flag(
 @click.option("-o", "--output", default="md", show_default=True, type=click.Choice(list(FORMATS)))
 @click.option("--peer", metavar="PATH", help="A llama-bench binary to alternate with.")
 @click.option("--peer-args", default="", metavar="TEXT", help="More arguments for the peer.")
-@click.option("--spec-type", metavar="auto|none", help="No effect: bench never speculates.")
+@click.option(
+    "--prompts",
+    "prompts_file",
+    type=EXISTING_FILE,
+    help="Answer these, -n tokens each, with and without speculation. JSON lines or text.",
+)
+@click.option(
+    "--temp",
+    "--temperature",
+    "temperature",
+    type=float,
+    metavar="X",
+    help="For those; 0 by default.",
+)
+@click.option("-s", "--seed", type=int, metavar="N", help="For those.")
+@draft_flags
 @memory_flags
 @lossy_flags
 @device_flags
-def bench(output: str, **flags: Any) -> None:
+def bench(output: str, prompts_file: Path | None, **flags: Any) -> None:
     """Measure prompt reading (pp) and text generation (tg), in tokens a second."""
-    for line in FORMATS[output](_results(**flags)):
+    sampling = {"temperature": flags.pop("temperature"), "seed": flags.pop("seed")}
+    if prompts_file:
+        results = _prompt_results(prompts_file, sampling, **flags)
+    else:
+        given = flags | sampling
+        if any(given[name] not in (None, "none") for name in (*DRAFTING, *sampling)):
+            log.warning("flags for drafts and sampling have no effect without --prompts")
+        Settings().changed({name: flags[name] for name in DRAFTING})
+        results = _results(**_undrafted(flags))
+    for line in FORMATS[output](results):
         click.echo(line)
+
+
+def _undrafted(keywords: dict[str, Any]) -> dict[str, Any]:
+    return keywords | dict.fromkeys(DRAFTING) | {"spec_type": "none"}
+
+
+def _cells(keywords: dict[str, Any]) -> list[dict[str, Any]]:
+    from stretto.api import split_keywords
+
+    lists = [value if isinstance(value, list) else [value] for value in keywords.values()]
+    cells = [dict(zip(keywords, cell, strict=True)) for cell in itertools.product(*lists)]
+    for cell in cells:
+        split_keywords(cell)  # A mistake shows before the first minutes are spent.
+    return cells
+
+
+def _prompt_results(
+    path: Path,
+    sampling: dict[str, Any],
+    arguments: tuple[str, ...],
+    models: list[str],
+    **keywords: Any,
+) -> Iterator[dict[str, Any]]:
+    from stretto.api import load_model
+    from stretto.bench.prompts import compare, parse_prompts
+
+    prompts, generated = parse_prompts(read_text(path), str(path)), keywords.pop("generated")
+    source = click.get_current_context().get_parameter_source
+    for name in ("prompts", "depths", "repetitions", "peer", "peer_args"):
+        del keywords[name]
+        if source(name) is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError("--prompts excludes -p, -d, -r and --peer")
+    if not (models or arguments) or len(generated) != 1 or generated[0] < 2:
+        raise click.UsageError("name a model with -m, and one length of 2 or more with -n")
+    options = sampling | {"max_tokens": generated[0], "temperature": sampling["temperature"] or 0}
+    for name, cell in itertools.product([*arguments, *models], _cells(keywords)):
+        with (
+            closing(load_model(name, cell)) as drafting,
+            closing(load_model(name, _undrafted(cell))) as plain,
+        ):
+            yield from compare(plain, drafting, prompts, options)
 
 
 def _results(
@@ -66,7 +143,7 @@ def _results(
     peer_args: str,
     **keywords: Any,
 ) -> Iterator[dict[str, Any]]:
-    from stretto.api import load_model, split_keywords
+    from stretto.api import load_model
     from stretto.bench.limits import MachineLimits
     from stretto.bench.peer import Peer
     from stretto.bench.speed import Test, measure
@@ -79,11 +156,7 @@ def _results(
         )
     other = Peer(peer, shlex.split(peer_args)) if peer else None
     keywords["ctx_size"] = max(test.context for test in tests)
-    lists = [value if isinstance(value, list) else [value] for value in keywords.values()]
-    cells = [dict(zip(keywords, cell, strict=True)) for cell in itertools.product(*lists)]
-    for cell in cells:
-        split_keywords(cell)  # A mistake shows before the first minutes are spent.
-    for source, cell in itertools.product([*arguments, *models], cells):
+    for source, cell in itertools.product([*arguments, *models], _cells(keywords)):
         with (
             closing(load_model(source, cell)) as model,
             closing(MachineLimits(model.plan.target, model.plan.threads)) as limits,

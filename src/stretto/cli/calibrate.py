@@ -42,6 +42,7 @@ def calibrate(
 
     contents = {str(path): read_text(path) for path in texts}
     keywords["ctx_size"] = keywords["ctx_size"] or CHUNK
+    keywords["spec_type"] = "none"  # Nothing is generated.
     with closing(load_model(one_model(model, named), keywords)) as loaded:
         use, tokens = measure_use(loaded, contents)
         write_profile(output, loaded.file, loaded.plan.graph, use, tokens)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from stretto.base.errors import InputError
-from stretto.base.settings import CPU_TARGETS, USUAL_TAU, Options, Settings
+from stretto.base.settings import CPU_TARGETS, SPEC_TYPES, USUAL_TAU, Options, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -117,6 +117,44 @@ lossy_flags = flag_group(
         flag_value=USUAL_TAU,
     ),
 )
+draft_flags = flag_group(
+    _flag(
+        "--spec-type",
+        "spec_type",
+        str,
+        f"auto, none, or some of {','.join(SPEC_TYPES)}.",
+        metavar="LIST",
+    ),
+    _flag(
+        "-md --model-draft --spec-draft-model",
+        "model_draft",
+        str,
+        "A small model, an MTP head or a DFlash drafter.",
+        metavar="MODEL",
+    ),
+    _flag(
+        "--spec-draft-n-max --draft-max", "spec_draft_n_max", int, "The greatest depth of a draft."
+    ),
+    _flag(
+        "--spec-draft-p-min --draft-p-min",
+        "spec_draft_p_min",
+        float,
+        "A network stops when it is less sure.",
+    ),
+    _flag(
+        "--spec-lookup-chain",
+        "spec_lookup_chain",
+        int,
+        "Most tokens from history beside a network.",
+    ),
+    _flag(
+        "--spec-lookup-chain-min", "spec_lookup_chain_min", int, "The shortest match in history."
+    ),
+    _flag("--ddtree/--no-ddtree", "ddtree", bool, "Draft trees, or only chains."),
+    _flag("--ddtree-budget", "ddtree_budget", int, "Most nodes in a draft."),
+    _flag("--verify-width", "verify_width", int, "Verify this many rows, whatever they cost."),
+    _flag("--draft-swa", "draft_swa", int, "A window for a DFlash drafter's layers but the last."),
+)
 engine_flags = flag_group(
     _flag("-t --threads", "threads", int, "Default: one for each physical core."),
     _flag("-c --ctx-size", "ctx_size", int, "Tokens of context. Default: the model's, if it fits."),
@@ -125,7 +163,7 @@ engine_flags = flag_group(
     _flag("-np --parallel", "parallel", int, "Requests that run together."),
     _flag("-ctk --cache-type-k", "cache_type_k", str, "Format of cached keys.", metavar="f16"),
     _flag("-ctv --cache-type-v", "cache_type_v", str, "Format of cached values.", metavar="f16"),
-    _flag("--spec-type", "spec_type", str, "No effect: there is no drafter.", metavar="auto|none"),
+    draft_flags,
     memory_flags,
     lossy_flags,
     device_flags,

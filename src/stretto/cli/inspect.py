@@ -69,6 +69,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "trained_context": models.trained_context(file),
         "ctx_size": plan.limits.context,
         **_experts(plan),
+        "drafter": plan.draft.network.kind.spec_type if plan.draft else "none",
         "lazy_tables": sorted(table.name for table in plan.residency.lazy),
         "memory": {
             name: getattr(plan.footprint, name)

@@ -38,6 +38,7 @@ def quality(
 
     source, content = one_model(model, named), read_text(text)
     keywords["ctx_size"] = keywords["ctx_size"] or CHUNK
+    keywords["spec_type"] = "none"  # Nothing is generated.
     with ExitStack() as stack:
         scored = other = stack.enter_context(closing(load_model(source, keywords)))
         lossless = keywords | dict.fromkeys(LOSSY)

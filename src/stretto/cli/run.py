@@ -138,6 +138,7 @@ def _summary(done: "Completion", context: int) -> str:
     return (
         f"read {t.prompt_n} tokens{cached} at {t.prompt_per_second:.0f} tok/s, "
         f"wrote {t.predicted_n} at {t.predicted_per_second:.1f} tok/s"
+        + (f", {t.draft_n_accepted} of {t.draft_n} drafts accepted" if t.draft_n else "")
         + (f"; the context of {context} tokens is full" if is_full else "")
     )
 

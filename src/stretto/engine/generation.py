@@ -1,20 +1,18 @@
 """One request under way: what it asks of a step, and what it makes of the result."""
 
-import math
-import secrets
 import time
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stretto.base.errors import ModelError, StrettoError
+from stretto.engine.drawing import Cursor, Drawing
 from stretto.engine.prefixes import Prefixes
 from stretto.engine.request import Completion, Logprob, Piece, Request, Sink, Timings, Usage
-from stretto.engine.steering import Steering
 from stretto.graph.ops import Rows
-from stretto.graph.sampling import Draw, Slot, noise_key
+from stretto.graph.sampling import Draw, Slot
 from stretto.graph.step import Span
 from stretto.memory.sequence import Sequence
+from stretto.speculation.speculator import Decoding
 from stretto.text.stream import TextStream
 from stretto.text.tokenizer import Tokenizer
 
@@ -28,6 +26,8 @@ class Totals:
     prompt: int = 0  # tokens computed
     cached: int = 0
     generated: int = 0
+    drafted: int = 0
+    accepted: int = 0  # of those drafted
     finished: int = 0  # requests
 
 
@@ -49,23 +49,17 @@ class Generation:
         self._request, self._options, self._shared = request, request.options, shared
         self._tokenizer = tokenizer = shared.tokenizer
         self._sink, self._prompt_length = sink, len(request.prompt)
-        self._steering = Steering(request.guidance, tokenizer)
+        self._drawing = Drawing(request, sequence.tokens, tokenizer)
+        self._steering = self._drawing.steering
         self._prompt_logprobs: list[Logprob] = []
         room, asked = shared.context - self._prompt_length, self._options.max_tokens
         self._limit = room if asked < 0 else min(asked, room)
-        self._seed = secrets.randbits(64) if self._options.seed == -1 else self._options.seed
-        banned = (
-            tokenizer.vocabulary.stops
-            if self._options.ignore_eos and not request.guidance.matcher
-            else ()
-        )
-        self._biases = {**self._options.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._text = TextStream(self._options.stop, request.least_indent)
         self._pieces: list[str] = []
         self._logprobs: list[Logprob] = []
-        self._counts: Counter[int] = Counter()
         self._started = self._first_token = 0.0
-        self._steps = 0  # of decoding, after the first token
+        self._steps = 0  # tokens drawn after the first
+        self._drafted = self._accepted = 0
 
     def cancel(self) -> None:
         """Safe from any thread. The engine frees its pages before the next step."""
@@ -91,37 +85,46 @@ class Generation:
             for row, token in enumerate(sequence.tokens[start + 1 : start + rows + 1]):
                 wanted[row] = Draw({token: (1, _CERTAIN)}, alternatives=alternatives)
         if rows == sequence.pending:
-            wanted[rows - 1] = self._draw()
+            self._cursor = Cursor(self._drawing, self._steering)
+            wanted[rows - 1] = self._cursor.draw
         return Span(sequence.tokens[start : start + rows], start, sequence.tables, wanted)
 
-    def _draw(self) -> Draw:
-        options, tokens = self._options, self.sequence.tokens
-        adjustments = {token: (1.0, bias) for token, bias in self._biases.items()}
-        if options.presence_penalty or options.frequency_penalty:
-            for token, count in self._counts.items():
-                penalty = options.presence_penalty + count * options.frequency_penalty
-                adjustments[token] = (1.0, self._biases.get(token, 0.0) - penalty)
-        if options.repeat_penalty != 1 and options.repeat_last_n:
-            recent = tokens if options.repeat_last_n < 0 else tokens[-options.repeat_last_n :]
-            for token in set(recent):
-                adjustments[token] = (options.repeat_penalty, adjustments.get(token, (1, 0))[1])
-        return Draw(
-            adjustments,
-            max(options.top_k, 0),
-            options.top_p,
-            options.min_p,
-            options.temperature,
-            noise_key(self._seed, len(tokens)),
-            options.logprobs,
-            self._steering.allowed(),
-        )
+    @property
+    def room(self) -> int:
+        """For drafts: the tokens that it can use after the next."""
+        generated = len(self.sequence.tokens) - self._prompt_length
+        return 0 if self.wants_all_logits else self._limit - generated - 1
+
+    def decoding(self) -> Decoding:
+        """After `span`, for a single row."""
+        return Decoding(self.sequence, self._cursor, self.room, not self._steps)
+
+    def accept_path(self, span: Span, path: list[int], samples: Rows) -> None:
+        """Each row of a tree's true path is taken as the step of plain decoding that it equals."""
+        self._count_drafts(len(span.tokens) - 1, 0)
+        for depth, row in enumerate(path):
+            if not self.is_over:
+                self._count_drafts(0, depth + 1 < len(path))
+                self._advance(1)
+                self._take(samples[row].tolist())
+
+    def _count_drafts(self, drafted: int, accepted: int) -> None:
+        totals = self._shared.totals
+        self._drafted, totals.drafted = self._drafted + drafted, totals.drafted + drafted
+        self._accepted, totals.accepted = self._accepted + accepted, totals.accepted + accepted
+
+    def _advance(self, rows: int) -> None:
+        ends_prompt = rows == self.sequence.pending and not self._first_token
+        self._shared.prefixes.remember(self.sequence, rows, ends_prompt=ends_prompt)
+        self.sequence.advance(rows)
+        if ends_prompt:
+            self._shared.totals.prompt += self._prompt_length - self.cached
+            self._shared.totals.cached += self.cached
 
     def accept(self, span: Span, outputs: Mapping[str, Rows]) -> None:
         """Take this span's wanted rows of a step's outputs."""
         rows, samples = len(span.tokens), outputs["sample"]
-        ends_prompt = rows == self.sequence.pending and not self._first_token
-        self._shared.prefixes.remember(self.sequence, rows, ends_prompt=ends_prompt)
-        self.sequence.advance(rows)
+        self._advance(rows)
         if self.wants_all_logits:
             for row, position in enumerate(
                 range(span.start, min(span.start + rows, self._prompt_length))
@@ -135,14 +138,12 @@ class Generation:
                     and position == len(self._prompt_logprobs) < self._prompt_length - 1
                 ):
                     self._prompt_logprobs.append(self._logprob(samples[row].tolist()))
-        if ends_prompt:
-            self._shared.totals.prompt += self._prompt_length - self.cached
-            self._shared.totals.cached += self.cached
-        if self.sequence.pending or self.is_over:
-            return
+        if not (self.sequence.pending or self.is_over):
+            self._take(samples[-1].tolist())
+
+    def _take(self, sample: list[float]) -> None:
         self._steps += bool(self._first_token)
         self._first_token = self._first_token or time.perf_counter()
-        sample = samples[-1].tolist()
         token = int(sample[Slot.TOKEN])
         if token < 0:
             self.fail(
@@ -181,10 +182,8 @@ class Generation:
         return data if data.decode() in self._options.stop else b""
 
     def _append(self, token: int, sample: list[float]) -> None:
-        self.sequence.tokens.append(token)
-        self._counts[token] += 1
+        self._drawing.append(token)
         self._shared.totals.generated += 1
-        self._steering.accept(token)
         logprobs = [] if self._options.logprobs is None else [self._logprob(sample)]
         self._logprobs += logprobs
         text = self._text.add(self._spelling(token), can_stop=self._steering.may_stop)
@@ -234,4 +233,6 @@ class Generation:
             predicted_n=generated,
             predicted_ms=1000 * writing,
             predicted_per_second=self._steps / writing if self._steps else 0.0,
+            draft_n=self._drafted,
+            draft_n_accepted=self._accepted,
         )

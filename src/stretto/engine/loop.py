@@ -1,19 +1,23 @@
-"""The step loop: schedule, run, accept. One thread runs it for every request."""
+"""The step loop: schedule, draft, run, accept. One thread runs it for every request."""
 
 import logging
 import queue
 import threading
-from collections.abc import Generator, Mapping
+import time
+from collections.abc import Callable, Generator, Mapping
 
 from stretto.base.errors import BusyError, ContextError, InputError, StrettoError
 from stretto.base.settings import Settings
 from stretto.engine.generation import Generation, Shared
 from stretto.engine.request import Completion, Event, Piece, Request, Sink
 from stretto.engine.scheduler import Scheduler
+from stretto.graph.ops import Rows
 from stretto.graph.program import Program
+from stretto.graph.sampling import Slot
 from stretto.graph.step import Limits, Span, Window
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
+from stretto.speculation.speculator import Speculator, walk
 from stretto.text.tokenizer import checked_ids
 
 log = logging.getLogger(__name__)
@@ -27,7 +31,11 @@ class Engine:
         pools: Mapping[Window, PagePool],
         shared: Shared,
         settings: Settings,
+        speculator: Speculator | None,
+        features: str,  # the output that its network reads
+        on_close: Callable[[], None],
     ) -> None:
+        self._speculator, self._features, self._on_close = speculator, features, on_close
         self._program, self.limits, self.pools = program, limits, pools
         self._shared, self._tokenizer, self._settings = shared, shared.tokenizer, settings
         self.totals, self.scheduler = (
@@ -113,7 +121,7 @@ class Engine:
         for generation in (*scheduler.running, *scheduler.waiting):
             generation.fail(BusyError("the model has been closed"))
         self._shared.prefixes.close()
-        self._program.close()
+        self._on_close()
 
     def _receive(self, *, wait: bool) -> bool:
         while wait or not self._inbox.empty():
@@ -124,18 +132,58 @@ class Engine:
         return True
 
     def _step(self) -> None:
-        spans: dict[Generation, Span] = {}
+        spans, speculator = self._schedule(), self._speculator
+        if speculator:
+            speculator.retain([generation.sequence for generation in self.scheduler.running])
+        if not spans:
+            return
+        # Beside a prompt, a step is bound by arithmetic and a draft's rows would cost in full.
+        decodes = all(g.sequence.pending == 1 and not g.wants_all_logits for g in spans)
+        if speculator and decodes:
+            trees = speculator.draft([generation.decoding() for generation in spans])
+            spans = {g: trees.get(g.sequence, span) for g, span in spans.items()}
+        started = time.perf_counter()
+        features = self._accept(spans, self._program.run(list(spans.values())))
+        if speculator:
+            if decodes:
+                rows = sum(len(span.tokens) for span in spans.values())
+                speculator.learn(rows, time.perf_counter() - started)
+            speculator.follow(features)
+
+    def _schedule(self) -> dict[Generation, Span]:
+        spans = {}
         for generation, count in self.scheduler.schedule():
             try:
                 spans[generation] = generation.span(count)
             except StrettoError as error:  # of its grammar
                 generation.fail(error)
-        if not spans:
-            return
-        outputs, first = self._program.run(list(spans.values())), 0
-        for number, (generation, span) in enumerate(spans.items()):
-            rows = slice(first, first := first + len(span.wanted))
+        return spans
+
+    def _accept(
+        self, spans: Mapping[Generation, Span], outputs: Mapping[str, Rows]
+    ) -> dict[Sequence, Rows | None]:
+        """Returns the sequences that a drafter should follow, with their kept rows' features."""
+        shares, paths, rows, wanted = [], {}, slice(0), slice(0)
+        for number, span in enumerate(spans.values()):
+            rows = slice(rows.stop, rows.stop + len(span.tokens))
+            wanted = slice(wanted.stop, wanted.stop + len(span.wanted))
+            shares.append(
+                {n: each[rows if n == "features" else wanted] for n, each in outputs.items()}
+            )
+            if span.parents and number not in self._program.failed:
+                paths[number] = walk(span, shares[-1]["sample"][:, Slot.TOKEN].astype(int).tolist())
+        if paths:  # first, since accepting a row may publish its page
+            self._program.keep({number: path[-1] for number, path in paths.items()})
+        followed = {}
+        for number, ((generation, span), own) in enumerate(zip(spans.items(), shares, strict=True)):
+            features = own.get(self._features)
             if fault := self._program.failed.get(number):
                 generation.fail(fault)
+            elif path := paths.get(number):
+                generation.accept_path(span, path, own["sample"])
+                features = None if features is None else features[path]
             else:
-                generation.accept(span, {name: output[rows] for name, output in outputs.items()})
+                generation.accept(span, own)
+            if not generation.is_over and generation.room > 0:
+                followed[generation.sequence] = features
+        return followed

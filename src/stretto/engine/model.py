@@ -4,6 +4,7 @@ import atexit
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.program import CpuProgram
+from stretto.backends.residency import Residency
 from stretto.base.errors import ContextError, InputError, ModelError
 from stretto.base.settings import Options, Settings
 from stretto.engine.generation import Shared, Totals
 from stretto.engine.loop import Engine
-from stretto.engine.plan import Plan, approve, make_plan
+from stretto.engine.plan import approve, make_plan
 from stretto.engine.prefixes import Prefixes
 from stretto.engine.request import Piece, Request
 from stretto.engine.scheduler import RECORDS_EACH
@@ -23,8 +25,12 @@ from stretto.engine.steering import Guidance
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Rows
-from stretto.graph.step import STATE, Window
+from stretto.graph.program import Graph
+from stretto.graph.step import STATE, Limits, Window
 from stretto.memory.pool import PagePool
+from stretto.speculation.drafter import Drafter
+from stretto.speculation.networks import DRAFTERS
+from stretto.speculation.speculator import Speculator
 from stretto.text.chat import ChatFormat
 from stretto.text.grammar import Grammars
 from stretto.text.reply import Kind, Reply
@@ -51,16 +57,20 @@ def recommended_options(metadata: Metadata) -> Options:
     return options
 
 
-def _pool(window: Window, plan: Plan, settings: Settings) -> PagePool:
-    most_idle = DEFAULT_CACHE_BYTES // plan.footprint.page_bytes[window]
-    if settings.cache_ram >= 0:
-        most_idle = (settings.cache_ram << 20) // plan.footprint.page_bytes[window]
-    if window is not None and not settings.ctx_checkpoints:
-        most_idle = 0
-    if window == STATE:
-        most_idle = min(most_idle, RECORDS_EACH * settings.ctx_checkpoints)
-    slots = settings.prefix_cache_slots
-    return PagePool(plan.limits.pages[window], most_idle, None if slots < 0 else slots)
+def _pools(program: CpuProgram, limits: Limits, settings: Settings) -> dict[Window, PagePool]:
+    budget = DEFAULT_CACHE_BYTES if settings.cache_ram < 0 else settings.cache_ram << 20
+    slots, pools = settings.prefix_cache_slots, {}
+    for window, pages in program.pages.items():
+        most_idle = budget // pages.shape[1] if window is None or settings.ctx_checkpoints else 0
+        if window == STATE:
+            most_idle = min(most_idle, RECORDS_EACH * settings.ctx_checkpoints)
+        pools[window] = PagePool(limits.pages[window], most_idle, None if slots < 0 else slots)
+    return pools
+
+
+def _unload(programs: list[CpuProgram]) -> None:
+    for program in programs:
+        program.close()
 
 
 class Model:
@@ -77,20 +87,53 @@ class Model:
         self.template = ChatTemplate(self.tokenizer.vocabulary)
         self.chat, self.grammars = ChatFormat(self.template), Grammars(self.tokenizer)
         disk = Prefixes.open_disk(self.file, plan, settings)
-        try:
-            self.program = program = CpuProgram(
-                plan.graph, plan.limits, plan.target, plan.threads, plan.residency
-            )
-        except MemoryError as error:
-            raise ModelError(f"{path.name} does not fit in memory: {error}") from error
-        pools = {window: _pool(window, plan, settings) for window in plan.limits.pages}
+        self._programs: list[CpuProgram] = []
+        self.program = program = self._load(plan.graph, plan.limits, plan.residency)
+        drafter, pools = self._drafter(), _pools(program, plan.limits, settings)
         keeps_prompts = settings.cache_ram and settings.prefix_cache_slots
-        prefixes = Prefixes(
-            program.pages, pools, settings.prefill_cache_slots if keeps_prompts else 0, disk
+        # A drafter needs the features of a prompt's last rows, so those are run again.
+        tails = (
+            settings.prefill_cache_slots
+            if keeps_prompts and "features" not in plan.graph.outputs
+            else 0
         )
-        shared = Shared(self.tokenizer, plan.limits.context, prefixes, Totals())
-        self.engine = Engine(program, plan.limits, pools, shared, settings)
+        shared = Shared(
+            self.tokenizer,
+            plan.limits.context,
+            Prefixes(program.pages, pools, tails, disk),
+            Totals(),
+        )
+        speculator = Speculator(drafter, plan.limits, settings) if plan.limits.tree_rows else None
+        features = "hidden" if plan.draft and plan.draft.graph.borrowed else "features"
+        unload = partial(_unload, self._programs)
+        self.engine = Engine(
+            program, plan.limits, pools, shared, settings, speculator, features, unload
+        )
         atexit.register(self.close)  # before the interpreter unloads the kernels
+
+    def _load(self, graph: Graph, limits: Limits, residency: Residency) -> CpuProgram:
+        plan, beside = self.plan, next(iter(self._programs), None)
+        try:
+            self._programs.append(
+                CpuProgram(graph, limits, plan.target, plan.threads, residency, beside)
+            )
+        except BaseException as error:
+            _unload(self._programs)
+            if isinstance(error, MemoryError):
+                raise ModelError(
+                    f"{self.file.path.name} does not fit in memory: {error}"
+                ) from error
+            raise
+        return self._programs[-1]
+
+    def _drafter(self) -> Drafter | None:
+        if not (draft := self.plan.draft):
+            return None
+        program = self._load(draft.graph, draft.limits, self.plan.residency.of_drafter)
+        pools, least = _pools(program, draft.limits, self.settings), self.settings.spec_draft_p_min
+        return DRAFTERS[draft.network.kind](
+            draft.network, draft.graph, program, draft.limits, pools, least
+        )
 
     def prompt(self, prompt: str | Sequence[int]) -> Sequence[int]:
         if not isinstance(prompt, str):

@@ -13,16 +13,18 @@ from stretto.base import machine
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import human_size
 from stretto.base.settings import Settings
+from stretto.engine.drafting import choose_network, idle_settings
 from stretto.engine.profile import read_profile
 from stretto.engine.scheduler import RECORDS_EACH
 from stretto.formats.model_file import ModelFile, Tensor
 from stretto.graph.experts import MAX_USED, Thinning
 from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
-from stretto.graph.step import PAGE, STATE, Limits, Window, pages_for
+from stretto.graph.step import MAX_TREE_ROWS, PAGE, STATE, Limits, Window, pages_for
 from stretto.jit.targets import Target, choose_target
 from stretto.memory.sequence import MOST_RECORDS
 from stretto.models import build_graph, short_rope_context, trained_context
+from stretto.models.drafters.network import Network
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +32,17 @@ _LEAST_DEFAULT_CONTEXT = 512
 _USEFUL_CONTEXT = 4096  # Rather than go below it, weights are left in the file.
 _MOST_DEFAULT_CONTEXT = 1 << 20
 _LOGIT_ROWS = 32  # at a time, where a request wants them for a whole prompt
+_DRAFT_ROWS = 256  # at least, in a drafter's step
 _LARGE_TABLE = 4 << 30
 _USABLE = 0.9  # of the available memory, where weights fill it
 _SIDE_SHARE = 1 / 8  # of it, for recurrent states, and for the context where experts need the rest
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    network: Network
+    graph: Graph
+    limits: Limits
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Plan:
     threads: int
     footprint: Footprint
     available: int
+    draft: DraftPlan | None
 
     @property
     def fits(self) -> bool:
@@ -99,26 +110,49 @@ class _Planner:
             choose_target(settings.cpu_target),
             machine.available_memory(),
         )
+        self._network = choose_network(file, settings)
         self._thinning = Thinning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1)
 
+    def _pages(self, graph: Graph, context: int, rows: int) -> dict[Window, int]:
+        parallel, checkpoints = self._settings.parallel, self._settings.ctx_checkpoints
+        return {w: pool_pages(w, context, rows, parallel, checkpoints) for w in graph.windows}
+
+    def _draft(self, target: Graph, limits: Limits) -> DraftPlan | None:
+        if not self._network:
+            return None
+        graph, rows = self._network.build(target, limits.context), max(limits.rows, _DRAFT_ROWS)
+        pages = self._pages(graph, limits.context, rows)
+        pages |= {cache.window: limits.pages[cache.window] for cache in graph.borrowed}
+        wanted = MAX_TREE_ROWS if self._network.block else min(limits.wanted, MAX_TREE_ROWS)
+        trees = limits.tree_rows * (STATE in pages)
+        return DraftPlan(self._network, graph, Limits(rows, wanted, limits.context, pages, trees))
+
     def sized(self, context: int, residency: Residency) -> Plan:
-        settings, graph = self._settings, build_graph(self._file, context, self._thinning)
-        rows = min(settings.rows_per_step, context)
-        pages = {
-            window: pool_pages(window, context, rows, settings.parallel, settings.ctx_checkpoints)
-            for window in graph.windows
-        }
-        limits = Limits(rows, min(rows, max(settings.parallel, _LOGIT_ROWS)), context, pages)
-        size, changed = footprint(graph, limits, self._target, residency), dict(pages)
+        settings, taps = self._settings, self._network.taps if self._network else ()
+        graph = build_graph(self._file, context, self._thinning, taps)
+        rows, trees = min(settings.rows_per_step, context), 0
+        if "none" not in settings.spec_types:
+            trees = min(rows, max(settings.draft_nodes + 1, _LOGIT_ROWS))
+        pages = self._pages(graph, context, rows)
+        limits = Limits(
+            rows, min(rows, max(settings.parallel, _LOGIT_ROWS, trees)), context, pages, trees
+        )
+
+        def plan_of(limits: Limits) -> Plan:
+            draft, target = self._draft(graph, limits), self._target
+            graphs = [(graph, limits), *([(draft.graph, draft.limits)] if draft else [])]
+            size = footprint(graphs, target, residency)
+            return Plan(
+                graph, limits, residency, target, settings.workers, size, self.available, draft
+            )
+
+        plan, changed = plan_of(limits), dict(pages)
         if settings.cache_ram > 0 and None in pages:
-            changed[None] += (settings.cache_ram << 20) // size.page_bytes[None]
+            changed[None] += (settings.cache_ram << 20) // plan.footprint.page_bytes[None]
         if STATE in pages and settings.fit == "on":
-            affordable = int(self.available * _SIDE_SHARE) // size.page_bytes[STATE]
+            affordable = int(self.available * _SIDE_SHARE) // plan.footprint.page_bytes[STATE]
             changed[STATE] = min(pages[STATE], max(affordable, MOST_RECORDS))
-        if changed != pages:
-            limits = replace(limits, pages=changed)
-            size = footprint(graph, limits, self._target, residency)
-        return Plan(graph, limits, residency, self._target, settings.workers, size, self.available)
+        return plan if changed == pages else plan_of(replace(limits, pages=changed))
 
     def shortened(self, plan: Plan, least: int, is_enough: Callable[[Footprint], bool]) -> Plan:
         """A context that the user did not choose is halved until that is enough."""
@@ -211,6 +245,7 @@ def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
         idle |= dict.fromkeys(names, "the model has no experts")
     if not plan.residency.lazy:
         idle["ple_prefetch"] = "no table is lazy"
+    idle |= idle_settings(plan.draft.network if plan.draft else None, settings)
     if settings.load_mode == "mmap":
         idle["load_mode"] = "weights are repacked, never mapped"
     for name, reason in idle.items():

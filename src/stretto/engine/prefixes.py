@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stretto.base.settings import Settings
 from stretto.engine.plan import Plan
 from stretto.formats.model_file import ModelFile
-from stretto.graph.ops import Rotations
+from stretto.graph.attention import Rotations
 from stretto.graph.step import PAGE, STATE, Window, first_visible
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool

@@ -1,6 +1,7 @@
 """Which tokens an answer may take next: its grammar, and the end of its thinking budget."""
 
 from collections import deque
+from copy import copy
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -85,6 +86,15 @@ class Steering:
         if self._matcher.error:
             raise InputError(f"the grammar cannot be enforced: {self._matcher.error}", "grammar")
         return mask
+
+    def after(self, token: int) -> "Steering":
+        """A copy that has taken this token, good for `allowed` and `after` alone."""
+        if self._guidance.matcher is None and self._guidance.budget is None:
+            return self
+        other = copy(self)
+        other._forced, other._matcher = self._forced.copy(), self._matcher and self._matcher.copy()
+        other.accept(token)
+        return other
 
     def accept(self, token: int) -> None:
         guidance = self._guidance

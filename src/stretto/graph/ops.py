@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from stretto.formats.model_file import Stack, Tensor
 from stretto.graph import sampling
 from stretto.graph.functions import FUNCTIONS
-from stretto.graph.step import PAGE, Kept, Limits, Step, Window, first_visible, kept_paths
+from stretto.graph.step import Kept, Limits, Step
 
 Rows: TypeAlias = NDArray[Any]
 _serials = count()
@@ -42,6 +42,11 @@ class Op:
         values = (getattr(self, each.name) for each in fields(self))
         return [value for value in values if isinstance(value, Op)]
 
+    @property
+    def row_inputs(self) -> list[Op]:
+        """Those that have a row for each of its own."""
+        return self.inputs
+
     @cached_property
     def width(self) -> int:
         return self.inputs[0].width
@@ -52,8 +57,7 @@ class Op:
         return any(op.only_wanted for op in self.inputs)
 
     def __post_init__(self) -> None:
-        kinds = {op.only_wanted for op in self.inputs if not isinstance(op, KeyValues)}
-        if len(kinds) > 1 or not self.is_well_formed():
+        if len({op.only_wanted for op in self.row_inputs}) > 1 or not self.is_well_formed():
             raise ValueError(f"malformed {self!r} of {self.inputs}")
         _ = self.width, self.only_wanted  # Known now, they never recurse through a deep model.
 
@@ -83,6 +87,22 @@ class Op:
 
 # Beside an op, a number or one value for each column.
 Operand: TypeAlias = Op | float | NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Given(Op):
+    """Rows that the caller supplies."""
+
+    columns: int
+    wanted: bool = False
+
+    @cached_property
+    def width(self) -> int:
+        return self.columns
+
+    @cached_property
+    def only_wanted(self) -> bool:
+        return self.wanted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -184,12 +204,16 @@ class Norm(Op):
     x: Op
     weight: NDArray[np.float32]
     epsilon: float
+    name: str = ""  # of its weight, by which a layer's input is found
+    is_centred: bool = False  # whether a whole row first loses its mean
 
     def is_well_formed(self) -> bool:
-        return self.x.width % len(self.weight) == 0
+        is_whole = self.x.width == len(self.weight)
+        return is_whole or (self.x.width % len(self.weight) == 0 and not self.is_centred)
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         x = inputs[0].reshape(-1, len(self.weight))
+        x = x - x.mean(axis=1, keepdims=True) if self.is_centred else x
         scaled = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + self.epsilon)
         return np.asarray(scaled * self.weight).reshape(-1, self.width)
 
@@ -215,133 +239,6 @@ class Map(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rotations(Op):
-    """For each row's position, the cosines and then the sines of its angles."""
-
-    frequencies: NDArray[np.float64]
-    magnitude: float = 1.0
-    growth: float = 0.0  # the magnitude is times 1 + growth * ln(1 + position // period)
-    period: int = 1
-
-    @cached_property
-    def width(self) -> int:
-        return 2 * len(self.frequencies)
-
-    def define(self, context: Context, *inputs: Rows) -> Rows:
-        positions = [position for span in context.step for position in span.positions()]
-        angles = np.outer(positions, self.frequencies)
-        grown = 1 + self.growth * np.log1p(np.array(positions)[:, None] // self.period)
-        return np.asarray(
-            np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude * grown, "f4"
-        )
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Rope(Op):
-    """Rotate the first `rotations.width` values of each head, two at a time."""
-
-    x: Op
-    rotations: Op
-    head_size: int
-    adjacent: bool  # value 2i pairs with 2i + 1; otherwise value i with the one half-way on
-
-    def is_well_formed(self) -> bool:
-        return self.x.width % self.head_size == 0 and self.rotations.width <= self.head_size
-
-    def define(self, context: Context, *inputs: Rows) -> Rows:
-        heads = inputs[0].reshape(len(inputs[0]), -1, self.head_size).copy()
-        cos, sin = np.split(inputs[1][:, None], 2, axis=2)
-        turned = heads[..., : self.rotations.width]
-        a, b = (turned[..., ::2], turned[..., 1::2]) if self.adjacent else np.split(turned, 2, 2)
-        a[:], b[:] = a * cos - b * sin, a * sin + b * cos
-        return heads.reshape(-1, self.width)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class KeyValues(Op):
-    """Store each row's keys and values as f16 in its page. The result is the cache itself."""
-
-    keys: Op
-    values: Op | int  # a number: so many last values of each key are its value too
-    heads: int
-    window: Window = None
-
-    @property
-    def key_size(self) -> int:
-        return self.keys.width // self.heads
-
-    @property
-    def value_size(self) -> int:
-        return self.values if isinstance(self.values, int) else self.values.width // self.heads
-
-    def is_well_formed(self) -> bool:
-        if isinstance(self.values, int) and not 0 < self.values <= self.key_size:
-            return False
-        return not self.only_wanted and all(op.width % self.heads == 0 for op in self.inputs)
-
-    def define(self, context: Context, *inputs: Rows) -> Rows:
-        if self not in context.state:
-            shape = (context.limits.pages[self.window], PAGE, self.heads)
-            context.state[self] = np.zeros((*shape, self.key_size + self.value_size), np.float16)
-        cache: Rows = context.state[self]
-        largest = np.finfo(np.float16).max
-        both = np.concatenate([x.reshape(len(x), self.heads, -1) for x in inputs], axis=2)
-        if isinstance(self.values, int):
-            both = np.concatenate([both, both[..., -self.values :]], axis=2)
-        rows = iter(both.clip(-largest, largest))
-        for span in context.step:
-            for index in range(span.start, span.start + len(span.tokens)):
-                cache[span.pages[self.window][index // PAGE], index % PAGE] = next(rows)
-        return cache
-
-    def keep(self, context: Context, kept: Kept) -> None:
-        cache = context.state[self]
-        for _, span, path in kept_paths(context.step, kept):
-            table = np.array(span.pages[self.window])
-            old, new = span.start + np.array(path), span.start + np.arange(len(path))
-            cache[table[new // PAGE], new % PAGE] = cache[table[old // PAGE], old % PAGE]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Attention(Op):
-    """softmax(scale * q . k) v. Consecutive query heads share a head of the cache."""
-
-    queries: Op
-    cache: KeyValues
-    scale: float
-    sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
-
-    @property
-    def heads(self) -> int:
-        return self.queries.width // self.cache.key_size
-
-    @cached_property
-    def width(self) -> int:
-        return self.heads * self.cache.value_size
-
-    def is_well_formed(self) -> bool:
-        has_sinks = self.sinks is None or len(self.sinks) == self.heads
-        return has_sinks and self.queries.width % self.cache.keys.width == 0
-
-    def define(self, context: Context, *inputs: Rows) -> Rows:
-        queries, cache, window, results = iter(inputs[0]), inputs[1], self.cache.window, []
-        sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
-        for span in context.step:
-            for row in span.wanted if self.only_wanted else range(len(span.tokens)):
-                indices = np.r_[: span.start, span.start + np.array(span.path(row))]
-                indices = indices[first_visible(len(indices) - 1, window) :]
-                seen = cache[np.array(span.pages[window])[indices // PAGE], indices % PAGE]
-                k, v = np.split(seen.astype(np.float32), [self.cache.key_size], axis=2)
-                q = next(queries).reshape(self.cache.heads, -1, self.cache.key_size)
-                scores = np.einsum("hgd,phd->hgp", q, k) * self.scale
-                top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
-                weights = np.exp(scores - top)
-                weights /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
-                results.append(np.einsum("hgp,phd->hgd", weights, v).reshape(-1))
-        return np.array(results, np.float32).reshape(-1, self.width)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Wanted(Op):
     """The rows whose logits are wanted."""
 
@@ -355,11 +252,39 @@ class Wanted(Op):
         return not self.x.only_wanted
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        first, rows = 0, []
-        for span in context.step:
-            rows += [first + row for row in span.wanted]
-            first += len(span.tokens)
-        return inputs[0][rows]
+        return inputs[0][_wanted_rows(context.step)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Overlay(Op):
+    """`x`, with `y` in place of its wanted rows."""
+
+    x: Op
+    y: Op
+
+    @cached_property
+    def only_wanted(self) -> bool:
+        return False
+
+    @property
+    def row_inputs(self) -> list[Op]:
+        return [self.x]
+
+    def is_well_formed(self) -> bool:
+        return self.y.only_wanted and not self.x.only_wanted and self.width == self.y.width
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        rows = inputs[0].copy()
+        rows[_wanted_rows(context.step)] = inputs[1]
+        return rows
+
+
+def _wanted_rows(step: Step) -> list[int]:
+    first, rows = 0, []
+    for span in step:
+        rows += [first + row for row in span.wanted]
+        first += len(span.tokens)
+    return rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Protocol
 
 from stretto.base.errors import StrettoError
+from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.experts import Experts
-from stretto.graph.ops import Attention, Embed, KeyValues, Op, Rows, Sample, Wanted
+from stretto.graph.ops import Embed, Op, Rows, Sample, Wanted
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.step import STATE, Kept, Step, Window
 
@@ -19,10 +20,11 @@ class Graph:
 
     outputs: Mapping[str, Op]
     inputs: Mapping[str, Op] = field(default_factory=dict)
+    borrowed: tuple[KeyValues, ...] = ()  # caches that another graph's program fills
 
     @cached_property
     def ops(self) -> list[Op]:
-        return _ancestry(self.outputs.values(), stop=set(self.inputs.values()))
+        return _ancestry(self.outputs.values(), stop={*self.inputs.values(), *self.borrowed})
 
     @property
     def caches(self) -> list[KeyValues]:
@@ -40,7 +42,7 @@ class Graph:
     def windows(self) -> list[Window]:
         """One for each page table that a sequence needs."""
         states: list[Window] = [STATE] if self.recurrent else []
-        return [*dict.fromkeys(cache.window for cache in self.caches), *states]
+        return [*dict.fromkeys(cache.window for cache in (*self.caches, *self.borrowed)), *states]
 
     @cached_property
     def vocabulary(self) -> int:
@@ -68,13 +70,15 @@ class Program(Protocol):
     def close(self) -> None: ...
 
 
-def wanted(x: Op) -> Op:
-    """The wanted rows of `x`. Work that feeds no cache or state is done for those rows alone."""
+def wanted(x: Op, *needed: Op) -> Op:
+    """The wanted rows of `x`. What feeds no cache, state or `needed` op is done for those alone."""
     ops = _ancestry([x])
     readers = Counter(op.cache for op in ops if isinstance(op, Attention))
     # Attention to a layer's own cache is not worth a second set of tables; layers that borrow are.
     own = [op for op in ops if isinstance(op, Attention) and readers[op.cache] == 1]
-    whole = set(_ancestry([*own, *(op for op in ops if isinstance(op, KeyValues | Recurrent))]))
+    whole = set(
+        _ancestry([*own, *needed, *(op for op in ops if isinstance(op, KeyValues | Recurrent))])
+    )
     narrowed: dict[Op, Op] = {}
 
     def narrow(op: Op) -> Op:

@@ -39,6 +39,16 @@ class Draw:
         return self.temperature < 1e-6 or self.top_k == 1
 
     @property
+    def only_token(self) -> int | None:
+        """The token that is forced, if no other is allowed."""
+        bits = int.from_bytes(self.allowed or b"", "little")
+        return bits.bit_length() - 1 if bits.bit_count() == 1 else None
+
+    def allows(self, token: int) -> bool:
+        mask = self.allowed
+        return mask is None or (token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1))
+
+    @property
     def log_min_p(self) -> float:
         return math.log(self.min_p) if self.min_p > 0 else -math.inf
 
@@ -70,6 +80,11 @@ def noise_bits(tokens: Any, key_low: Any, key_high: Any) -> Any:
         return h ^ h >> 16
 
     return mix(mix(tokens + key_low) ^ key_high) >> 9
+
+
+def gumbel_noise(tokens: NDArray[np.uint32], key: int) -> NDArray[np.float64]:
+    uniform = (noise_bits(tokens, key % 2**32, key >> 32) + 0.5) / 2**23
+    return np.asarray(-np.log(-np.log(uniform)))
 
 
 def sample(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
@@ -104,5 +119,4 @@ def _gumbel_max(scores: NDArray[np.float32], draw: Draw) -> int:
         mass = np.cumsum(np.exp(ranked.astype(np.float64)))
         ranked = ranked[: np.searchsorted(mass, draw.top_p * mass[-1]) + 1]
     kept = np.flatnonzero(scores >= max(ranked[-1], draw.log_min_p)).astype(np.uint32)
-    uniform = (noise_bits(kept, draw.key % 2**32, draw.key >> 32) + 0.5) / 2**23
-    return int(kept[np.argmax(scores[kept] / draw.temperature - np.log(-np.log(uniform)))])
+    return int(kept[np.argmax(scores[kept] / draw.temperature + gumbel_noise(kept, draw.key))])

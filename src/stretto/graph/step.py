@@ -5,11 +5,13 @@ Prefill is a long chain of rows, decoding is one row for each sequence, and a dr
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import TypeAlias
 
 from stretto.graph.sampling import Draw
 
 PAGE = 32  # positions in a page of keys and values
+MAX_TREE_ROWS = 128
 
 # How many positions a layer sees, its own included; None for all. Layers with one window share
 # page numbers, and a sequence has one page table for each window.
@@ -45,10 +47,8 @@ class Span:
     parents: Sequence[int] | None = None  # an earlier row, or -1; None for a chain
 
     @property
-    def chain_length(self) -> int:
-        """How many leading rows are stored at their own position."""
-        parents = enumerate(self.parents or ())
-        return next((row for row, parent in parents if parent != row - 1), len(self.tokens))
+    def has_branches(self) -> bool:
+        return any(parent != row - 1 for row, parent in enumerate(self.parents or ()))
 
     def path(self, row: int) -> Sequence[int]:
         """The row's ancestors, oldest first, and then the row."""
@@ -65,10 +65,34 @@ class Span:
         return table[(position - 1) // PAGE] if position else None, table[position // PAGE]
 
     def positions(self) -> Sequence[int]:
-        rows = range(len(self.tokens))
         if self.parents is None:
-            return range(self.start, self.start + len(rows))
-        return [self.start + len(self.path(row)) - 1 for row in rows]
+            return range(self.start, self.start + len(self.tokens))
+        positions: list[int] = []
+        for parent in self.parents:
+            positions.append(self.start if parent < 0 else positions[parent] + 1)
+        return positions
+
+
+class Sight(Enum):
+    """What a row attends to. All but the first are for drafters."""
+
+    CAUSAL = "its ancestors and itself, within a window that ends with it"
+    STAIR = "the same, but the span's wanted rows share the window of the first of them"
+    BLOCK = "the whole span, within that shared window"
+    PAST = "only what was stored before the span"
+
+    @property
+    def is_causal(self) -> bool:
+        return self in (Sight.CAUSAL, Sight.STAIR)
+
+    def reach(self, span: Span) -> tuple[int, int]:
+        """For a row of depth 0: the position where its window ends, and the last it sees."""
+        if self is Sight.CAUSAL:
+            return span.start, span.start
+        if self is Sight.PAST:
+            return span.start, span.start - 1
+        last = span.start + (len(span.tokens) - 1) * (self is Sight.BLOCK)
+        return span.start + min(span.wanted, default=0), last
 
 
 Step: TypeAlias = Sequence[Span]
@@ -93,6 +117,10 @@ class Limits:
     context: int
     pages: Mapping[Window, int]
     tree_rows: int = 0  # in all the trees of a step
+
+    def __post_init__(self) -> None:
+        if self.tree_rows > MAX_TREE_ROWS:
+            raise ValueError(f"a tree has at most {MAX_TREE_ROWS} rows")
 
     def check(self, step: Step, vocabulary: int) -> None:
         """Kernels check nothing, so every size and id is checked here."""

@@ -32,10 +32,46 @@ class Task:
     waits: bool = True  # for every earlier task to finish
 
 
-class Pool:
-    """`threads` workers, of which the caller of `run` is the first. One caller at a time."""
+class _Crew:
+    """The threads, and what they share."""
 
-    def __init__(self, tasks: Sequence[Task], threads: int, target: Target) -> None:
+    def __init__(self, threads: int, target: Target) -> None:
+        locks = [_held_lock() for _ in range(threads)]
+        self.state = state = memory.allocate(Shared.SEATS + threads * Seat.SIZE, np.int64)
+        state[Shared.WORKERS] = threads
+        state[[Shared.WAIT, Shared.WAKE, Shared.YIELD]] = _system_functions()
+        self._seats, self._scratch_bytes = state[Shared.SEATS :].reshape(threads, Seat.SIZE), -1
+        self._seats[:, Seat.LOCK] = locks
+        follow = compile_kernel(Follow(), target).bind(state=state)
+        dismiss = compile_kernel(Dismiss(), target).bind(state=state)
+        followers = [
+            threading.Thread(target=partial(follow, n), name=f"stretto-worker-{n}", daemon=True)
+            for n in range(1, threads)
+        ]
+        for follower in followers:
+            follower.start()
+        # A late follower may still read a pool's tables, so they live until it has been joined.
+        self._in_use: list[object] = []
+        self.close = weakref.finalize(self, _dismiss, dismiss, followers, locks, self._in_use)
+
+    def take_on(self, tables: object, scratch_bytes: int) -> None:
+        self._in_use.append(tables)
+        if scratch_bytes > self._scratch_bytes:
+            self._in_use.append(scratch := [memory.allocate(scratch_bytes) for _ in self._seats])
+            self._seats[:, Seat.SCRATCH] = [block.ctypes.data for block in scratch]
+            self._scratch_bytes = scratch_bytes
+
+
+class Pool:
+    """`threads` workers, of which the caller of `run` is the first. One caller at a time.
+
+    A pool `beside` another has the same workers, since two sets would spin against each other.
+    The two close together.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], threads: int, target: Target, beside: "Pool | None" = None
+    ) -> None:
         kernels = [compile_kernel(task.kernel, target) for task in tasks]
         packed = [
             np.array(k.pack(t.arguments), np.int64) for k, t in zip(kernels, tasks, strict=True)
@@ -46,36 +82,15 @@ class Pool:
         table[:, Entry.UNITS] = [task.units.ctypes.data for task in tasks]
         table[:, Entry.TILES_PER_UNIT] = [task.tiles_per_unit for task in tasks]
         table[:, Entry.WAITS] = [task.waits for task in tasks]
-
-        scratch_bytes = max(kernel.scratch_bytes for kernel in kernels)
-        scratch = [memory.allocate(scratch_bytes) for _ in range(threads)]
-        locks = [_held_lock() for _ in range(threads)]
-        state = memory.allocate(Shared.SEATS + threads * Seat.SIZE, np.int64)
-        state[Shared.WORKERS] = threads
-        state[[Shared.WAIT, Shared.WAKE, Shared.YIELD]] = _system_functions()
-        seats = state[Shared.SEATS :].reshape(threads, Seat.SIZE)
-        seats[:, Seat.LOCK] = locks
-        seats[:, Seat.SCRATCH] = [block.ctypes.data for block in scratch]
-
+        self._crew: _Crew = beside._crew if beside else _Crew(threads, target)
+        self._crew.take_on((tasks, packed, table), max(kernel.scratch_bytes for kernel in kernels))
         self._count, self._range = len(tasks), np.zeros(2, np.int64)
-        self._lead = compile_kernel(Lead(), target).bind(
-            state=state, tasks=table, range=self._range
-        )
-        follow = compile_kernel(Follow(), target).bind(state=state)
-        dismiss = compile_kernel(Dismiss(), target).bind(state=state)
-        followers = [
-            threading.Thread(target=partial(follow, n), name=f"stretto-worker-{n}", daemon=True)
-            for n in range(1, threads)
-        ]
-        for follower in followers:
-            follower.start()
-        # A late follower may still read the tables, so they live until it has been joined.
-        in_use = (tasks, packed, table, scratch)
-        self._close = weakref.finalize(self, _dismiss, dismiss, followers, locks, in_use)
+        lead = compile_kernel(Lead(), target)
+        self._lead = lead.bind(state=self._crew.state, tasks=table, range=self._range)
 
     def run(self, first: int = 0, end: int | None = None) -> None:
         """The tasks from `first` up to `end`."""
-        if not self._close.alive:
+        if not self._crew.close.alive:
             raise RuntimeError("the pool is closed")
         end = self._count if end is None else end
         if not 0 <= first <= end <= self._count:
@@ -84,18 +99,19 @@ class Pool:
         self._lead(0)
 
     def close(self) -> None:
-        self._close()
+        self._crew.close()
 
 
 def _dismiss(
     dismiss: Callable[[int], None],
     followers: list[threading.Thread],
     locks: list[int],
-    in_use: object,
+    in_use: list[object],
 ) -> None:
     dismiss(0)
     for follower in followers:
         follower.join()
+    in_use.clear()
     for lock in locks:
         _python("PyThread_release_lock", None, ctypes.c_void_p)(lock)
         _python("PyThread_free_lock", None, ctypes.c_void_p)(lock)

@@ -1,14 +1,14 @@
 """Model families. Each `forward` runs once, at load, and records the model's ops."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
 from stretto.graph.experts import Thinning
-from stretto.graph.ops import Linear, Op, Sample
-from stretto.graph.program import Graph
+from stretto.graph.ops import Join, Linear, Norm, Op, Sample
+from stretto.graph.program import Graph, wanted
 from stretto.models import deepseek2, gemma3, gemma4, gpt_oss, granite, llama, nemotron_h, qwen35
 from stretto.models.config import Config
 from stretto.models.weights import Weights
@@ -32,11 +32,14 @@ FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "qwen35moe": qwen35.forward,
     "qwen3moe": _QWEN3,
 }
+ASSISTANT = "gemma4-assistant"
 _WHOLE = Thinning()
 
 
 def architecture(file: ModelFile) -> str:
     name = file.metadata.text("general.architecture")
+    if name == ASSISTANT or "dflash" in name:
+        raise ModelError(f"{file.path} is a drafter; name it with -md, beside the model it serves")
     if name not in FAMILIES:
         known = ", ".join(sorted(FAMILIES))
         raise ModelError(
@@ -70,13 +73,24 @@ def describe(file: ModelFile) -> str:
     return f"{architecture(file)} {size} {file.quantisation}"
 
 
-def build_graph(file: ModelFile, context: int, thinning: Thinning = _WHOLE) -> Graph:
-    """The whole model. Its outputs are `hidden`, which the last layer reads, `logits`, `sample`."""
+def build_graph(
+    file: ModelFile, context: int, thinning: Thinning = _WHOLE, taps: Sequence[int] = ()
+) -> Graph:
+    """The whole model. Its outputs are `hidden`, which the last layer reads, `logits`, `sample`.
+
+    With `taps`, `features` has for every row what enters those layers, side by side. The layer
+    after the last is the closing norm, and the one after that is the output layer.
+    """
     c, weights = read_config(file, context, thinning), Weights(file)
     logits = FAMILIES[architecture(file)](c, weights)
     weights.skip(
         *(f"blk.{n}." for n in range(c.layers, c.meta.integer("block_count")))
     )  # a drafter
     weights.check_all_used()
+    norms = {op.name: op for op in Graph({"logits": logits}).ops if isinstance(op, Norm)}
+    closing = norms["output_norm"]
+    entering = [*(norms[f"blk.{n}.attn_norm"].x for n in range(c.layers)), closing.x, closing]
+    features = {"features": reduce(Join, (entering[n] for n in taps))} if taps else {}
+    logits = wanted(logits, *features.values())
     head = next(op for op in reversed(Graph({"logits": logits}).ops) if isinstance(op, Linear))
-    return Graph({"hidden": head.x, "logits": logits, "sample": Sample(logits)})
+    return Graph({"hidden": head.x, "logits": logits, "sample": Sample(logits), **features})

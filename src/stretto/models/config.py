@@ -57,7 +57,7 @@ class Config:
             meta=meta,
             context=context,
             thinning=thinning,
-            layers=blocks - meta.integer("nextn_predict_layers", 0, least=0, most=blocks - 1),
+            layers=blocks - meta.integer("nextn_predict_layers", 0, least=0, most=blocks) % blocks,
             width=width,
             hidden=meta.integer(
                 "feed_forward_length", 0 if "expert_count" in meta else None, least=0

@@ -7,17 +7,8 @@ values are, so theirs is applied after attention.
 import math
 
 from stretto.formats.model_file import Stack
-from stretto.graph.ops import (
-    Attention,
-    HeadLinear,
-    Join,
-    KeyValues,
-    Norm,
-    Op,
-    Rope,
-    Rotations,
-    Slice,
-)
+from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.ops import HeadLinear, Join, Norm, Op, Slice
 from stretto.models.config import Config
 from stretto.models.layers import embed, linear, logits, norm, rotations
 from stretto.models.mixture import dense_or_experts

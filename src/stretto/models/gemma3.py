@@ -2,7 +2,8 @@
 
 import math
 
-from stretto.graph.ops import Op, Rotations
+from stretto.graph.attention import Rotations
+from stretto.graph.ops import Op
 from stretto.models.config import Config
 from stretto.models.layers import attention, capped, embed, feed_forward, logits, norm, rotations
 from stretto.models.rope import plain_frequencies

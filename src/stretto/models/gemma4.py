@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from stretto.graph.ops import Attention, Embed, KeyValues, Map, Norm, Op, Rope, Rotations, Slice
-from stretto.graph.step import Window
+from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.ops import Embed, Map, Norm, Op, Slice
+from stretto.graph.step import Sight, Window
 from stretto.models import layers
 from stretto.models.config import Config
 from stretto.models.layers import feed_forward, linear, norm, plain_norm
@@ -29,6 +30,7 @@ def trunk(c: Config, weights: Weights, x: Op, caches: dict[bool, KeyValues], own
     size = c.meta.integer("attention.key_length_swa", c.key_size, most=4096)
     turned = c.meta.integer("rope.dimension_count_swa", size, least=2, most=size) // 2 * 2
     near = Rotations(plain_frequencies(c.meta.number("rope.freq_base_swa", 1e4, least=1), turned))
+    sight = Sight.CAUSAL if owners else Sight.PAST
     far, embeddings = layers.rotations(c, weights), _per_layer_embeddings(c, weights, x)
     for layer, (w, window) in enumerate(zip(weights.blocks(c.layers), c.windows(6), strict=True)):
         own, angles = c.of_layer(layer), near if window else far
@@ -45,7 +47,7 @@ def trunk(c: Config, weights: Weights, x: Op, caches: dict[bool, KeyValues], own
                 "attention.shared_kv_layers", f"leaves layer {layer} no cache to read"
             )
         q = Rope(norm(c, w, "attn_q_norm", q, own.key_size), angles, own.key_size, adjacent=False)
-        (h,) = linear(w, "attn_output", Attention(q, cache, 1.0), c.width)
+        (h,) = linear(w, "attn_output", Attention(q, cache, 1.0, sight=sight), c.width)
         x += norm(c, w, "post_attention_norm", h)
         x += norm(c, w, "post_ffw_norm", _feed_forward(own, w, x))
         if embeddings:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from stretto.graph.ops import Attention, Embed, KeyValues, Linear, Map, Norm, Op, Rope, Rotations
-from stretto.graph.program import wanted
+from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.ops import Embed, Linear, Map, Norm, Op
 from stretto.graph.step import Window
 from stretto.models.config import Config
 from stretto.models.rope import scaled_rotations
@@ -26,7 +26,7 @@ def rotations(c: Config, w: Weights) -> Rotations:
 
 
 def norm(c: Config, w: Weights, name: str, x: Op, size: int | None = None) -> Op:
-    return Norm(x, w.vector(f"{name}.weight", size or x.width), c.epsilon)
+    return Norm(x, w.vector(f"{name}.weight", size or x.width), c.epsilon, w.prefix + name)
 
 
 def plain_norm(c: Config, x: Op, size: int) -> Op:
@@ -101,7 +101,7 @@ def output_layer(c: Config, w: Weights, x: Op) -> Op:
 
 
 def logits(c: Config, w: Weights, x: Op) -> Op:
-    return output_layer(c, w, norm(c, w, "output_norm", wanted(x)))
+    return output_layer(c, w, norm(c, w, "output_norm", x))
 
 
 def capped(c: Config, y: Op) -> Op:

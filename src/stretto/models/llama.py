@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from stretto.graph.ops import Op, Rotations
+from stretto.graph.attention import Rotations
+from stretto.graph.ops import Op
 from stretto.models.config import Config
 from stretto.models.layers import attention, embed, logits, norm, rotations
 from stretto.models.mixture import dense_or_experts

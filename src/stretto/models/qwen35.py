@@ -1,6 +1,7 @@
 """Qwen3.5, dense or with experts: three gated delta nets to each layer of gated attention."""
 
-from stretto.graph.ops import Attention, Map, Op, Rope, Rotations, Slice
+from stretto.graph.attention import Attention, Rope, Rotations
+from stretto.graph.ops import Map, Op, Slice
 from stretto.models.config import Config
 from stretto.models.layers import cached, embed, linear, logits, norm, project_heads, rotations
 from stretto.models.mixture import dense_or_experts

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.formats.metadata import Metadata
-from stretto.graph.ops import Rotations
+from stretto.graph.attention import Rotations
 from stretto.models.weights import Weights
 
 

@@ -12,18 +12,18 @@ from stretto.formats.model_file import ModelFile, Tensor
 
 class Weights:
     def __init__(self, file: ModelFile, prefix: str = "", used: set[str] | None = None) -> None:
-        self._file, self._prefix = file, prefix
+        self._file, self.prefix = file, prefix
         self._used = set() if used is None else used
 
     def blocks(self, count: int) -> list["Weights"]:
         return [Weights(self._file, f"blk.{layer}.", self._used) for layer in range(count)]
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._file.tensors
+        return self.prefix + name in self._file.tensors
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """None stands for any size."""
-        name, path = self._prefix + name, self._file.path
+        name, path = self.prefix + name, self._file.path
         if name not in self._file.tensors:
             raise ModelError(f"{path} lacks the tensor {name}")
         tensor = self._file.tensors[name]
@@ -37,7 +37,7 @@ class Weights:
 
     def row(self, name: str, size: int) -> Tensor:
         """A matrix of one row, whichever axes of length 1 the file gives it."""
-        tensor = self._file.tensors.get(self._prefix + name)
+        tensor = self._file.tensors.get(self.prefix + name)
         shape = (
             tensor.shape
             if tensor and max(tensor.shape) == size == math.prod(tensor.shape)
@@ -52,7 +52,7 @@ class Weights:
 
     def skip(self, *beginnings: str) -> None:
         """Of the names of tensors that the family is known not to need."""
-        starts = tuple(self._prefix + beginning for beginning in beginnings)
+        starts = tuple(self.prefix + beginning for beginning in beginnings)
         self._used.update(name for name in self._file.tensors if name.startswith(starts))
 
     def check_all_used(self) -> None:

@@ -19,7 +19,8 @@ SMALL_FILES = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("special_tokens_map.json", "chat_template.jinja", "chat_template.json", INDEX),
 )
-BYTES = FloatFormat("U8", "f32", 1)  # packed weights, which are only ever read as they are
+# Packed weights and indices, which are never read as floats.
+_INTEGERS = {name: FloatFormat(name, "f32", size) for name, size in (("U8", 1), ("I64", 8))}
 _MAX_HEADER = 100 << 20
 
 
@@ -87,7 +88,7 @@ def _read_header(path: Path) -> list[Tensor]:
     for name in header.values.keys() - {"__metadata__"}:
         entry = header.mapping(name)
         shape, offsets = tuple(entry.items("shape", int)), entry.items("data_offsets", int)
-        format = BYTES if entry.text("dtype") == "U8" else FORMATS.get(entry.text("dtype"))
+        format = _INTEGERS.get(entry.text("dtype")) or FORMATS.get(entry.text("dtype"))
         if not isinstance(format, FloatFormat):
             raise ModelError(f"{path}: {name} is {entry.text('dtype')}, not F32, F16 or BF16")
         expected = math.prod(shape) * format.size

@@ -47,9 +47,13 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> tuple[Metadata, Recipe]:
     whole = checkpoint.json("config.json", required=True)
     config, kind = whole, whole.text("model_type", "")
     if "text_config" in whole:
-        inherited = {key: whole.get(key) for key in ("bos_token_id", "eos_token_id")}
+        inherited = {
+            key: whole.get(key) for key in ("bos_token_id", "eos_token_id", "backbone_hidden_size")
+        }
         config = Metadata(whole.source, {**inherited, **whole.mapping("text_config").values})
-        kind = config.text("model_type", f"{kind}_text")
+        kind = kind if kind.endswith("assistant") else config.text("model_type", f"{kind}_text")
+    if "dflash_config" in whole:
+        kind = "dflash"
     if kind not in RECIPES:
         known = ", ".join(sorted(RECIPES))
         raise ModelError(
@@ -58,17 +62,22 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> tuple[Metadata, Recipe]:
     is_mxfp4 = whole.mapping("quantization_config").get("quant_method") == "mxfp4"
     if "quantization_config" in whole and not (is_mxfp4 and kind == "gpt_oss"):
         raise whole.error("quantization_config", "is set: convert the unquantised checkpoint")
-    checkpoint.json("tokenizer.json", required=True)
-    return config, RECIPES[kind](config)
+    recipe = RECIPES[kind](config)
+    checkpoint.json("tokenizer.json", required=not recipe.drafts_like)
+    return config, recipe
 
 
 def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
     config, recipe = inspect_checkpoint(checkpoint)
     outputs = outputs_of(checkpoint, recipe, check_type(type))
     _count_drafter(recipe, outputs)
-    if "token_embd.weight" not in outputs:
+    tokenizer = {}
+    if "token_embd.weight" in outputs:
+        recipe.metadata["vocab_size"] = rows = outputs["token_embd.weight"].shape[0]
+        if "tokenizer.json" in checkpoint.files:
+            tokenizer = tokenizer_metadata(checkpoint, config, rows)
+    elif not recipe.drafts_like:
         raise ModelError(f"{checkpoint.name} has no embedding table")
-    rows = outputs["token_embd.weight"].shape[0]
     metadata = {
         "general.name": Path(checkpoint.name).name,
         "general.file_type": int(
@@ -78,12 +87,12 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
         **_recommended_sampling(checkpoint.json("generation_config.json")),
         "stretto.conversion.version": CONVERSION_VERSION,
         **{f"{recipe.architecture}.{key}": value for key, value in recipe.metadata.items()},
-        f"{recipe.architecture}.vocab_size": rows,
-        **tokenizer_metadata(checkpoint, config, rows),
+        **tokenizer,
     }
     with atomic_path(path) as temporary:
         _write(temporary, recipe.architecture, metadata, outputs, f"converting {checkpoint.name}")
-        _check_runs(temporary, checkpoint.name)
+        if not recipe.drafts_like:  # which is checked beside its target
+            _check_runs(temporary, checkpoint.name)
 
 
 def _check_runs(path: Path, name: str) -> None:

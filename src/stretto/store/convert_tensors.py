@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.weights import FORMATS
-from stretto.store.checkpoint import BYTES, Checkpoint
+from stretto.store.checkpoint import Checkpoint
 from stretto.store.recipes.recipe import Change, Recipe, Values
 
 _VALUES_AT_A_TIME = 1 << 18  # which fit a core's cache
@@ -85,7 +85,9 @@ def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Tensor | Seque
     """By GGUF name: a tensor, or one matrix for each expert."""
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     blocks = recipe.metadata["block_count"] + 1  # The last may be a drafter's.
-    names = gguf.get_tensor_name_map(architectures[recipe.architecture], blocks)
+    names = gguf.get_tensor_name_map(
+        architectures[recipe.drafts_like or recipe.architecture], blocks
+    )
     found: dict[str, Tensor] = {}
     numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for stored, tensor in checkpoint.tensors().items():
@@ -94,14 +96,20 @@ def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Tensor | Seque
         name: str | None = stored.replace("language_model.", "")
         for pattern, replacement in recipe.renames.items():
             name = re.sub(pattern, replacement, name or "")
-        if name and not name.startswith("blk."):
+        if not name:
+            continue
+        if not name.startswith(("blk.", "=")):
             name = names.get_name(name, (".weight", ".bias"))
-        is_packed = bool(name and name.endswith((".blocks", ".scales")))
-        if not (name and tensor.size) or is_packed != (tensor.format is BYTES):
+        kinds = ["U8"] if name and name.endswith((".blocks", ".scales")) else ["F32", "F16", "BF16"]
+        if name and tensor.format.name not in kinds:
+            raise ModelError(
+                f"{tensor.path}: {stored} is {tensor.format.name}, not {' or '.join(kinds)}"
+            )
+        if not (name and tensor.size):
             raise ModelError(
                 f"{checkpoint.name} has the tensor {stored!r:.80}, which its family lacks"
             )
-        name, _, number = name.partition("#")
+        name, _, number = name.removeprefix("=").partition("#")
         if number:
             numbered[name][int(number)] = tensor
         else:

@@ -74,10 +74,15 @@ def assign_memory(jobs: Sequence[Job]) -> dict[Buffer, Buffer]:
 
 
 def bind(
-    jobs: Sequence[Job], panels: Mapping[Tensor | Stack, NDArray[np.uint8]]
+    jobs: Sequence[Job],
+    panels: Mapping[Tensor | Stack, NDArray[np.uint8]],
+    existing: Mapping[Buffer, NDArray[np.uint8]],
 ) -> tuple[list[Task], dict[Buffer, NDArray[np.uint8]]]:
     homes = assign_memory(jobs)
-    blocks = {home: memory.allocate(home.size) for home in set(homes.values())}
+    blocks = {
+        home: existing[home] if home in existing else memory.allocate(home.size)
+        for home in set(homes.values())
+    }
     arrays = {b: blocks[home][b.within[1] if b.within else 0 :] for b, home in homes.items()}
 
     def resolve(value: Operand) -> Argument:

@@ -4,7 +4,7 @@ Only a layer whose experts are cached makes it pause, for the host to say which 
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,9 +16,10 @@ from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.tables import StepTables
-from stretto.backends.cpu.weights import Loader, packed_size, side_by_side
+from stretto.backends.cpu.weights import Loader, Memory, packed_size, side_by_side
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.base.errors import ModelError, StrettoError
+from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles
 from stretto.graph.ops import Rows, Sample
 from stretto.graph.program import Graph
@@ -47,23 +48,23 @@ class Footprint:
 
 
 def footprint(
-    graph: Graph, limits: Limits, target: Target, residency: Residency = RESIDENT
+    graphs: Sequence[tuple[Graph, Limits]], target: Target, residency: Residency = RESIDENT
 ) -> Footprint:
-    tables = StepTables(limits, 0)
-    lowered = Lowering(graph, limits, tables, target, residency)
-    weights = sum(packed_size(tensor, target) for tensor in set(jobs.matrices(lowered.jobs)))
-    homes = set(jobs.assign_memory(lowered.jobs + lowered.keeping).values())
-    cache = sum(buffer.size for buffer in lowered.pages.values())
-    experts = sum(mixture.slots.whole.size for mixture in lowered.mixtures)
+    """Of a program, and of any that runs beside it. The pages' and slots' sizes are the first's."""
+    lowered: list[Lowering] = []
+    for graph, limits in graphs:
+        own, beside = (residency.of_drafter, lowered[0]) if lowered else (residency, None)
+        lowered.append(Lowering(graph, limits, StepTables(limits, 0), target, own, beside))
+    matrices = {matrix for each in lowered for matrix in jobs.matrices(each.jobs)}
+    homes = {h for each in lowered for h in jobs.assign_memory(each.jobs + each.keeping).values()}
+    cache = sum(buffer.size for each in lowered for buffer in each.pages.values())
+    experts = sum(mixture.slots.whole.size for each in lowered for mixture in each.mixtures)
     return Footprint(
-        weights + experts,
+        experts + sum(packed_size(matrix, target) for matrix in matrices),
         cache,
         sum(home.size for home in homes) - cache - experts,
-        {
-            window: whole.size // tables.windows[window].pages
-            for window, whole in lowered.pages.items()
-        },
-        sum(mixture.slots.size for mixture in lowered.mixtures),
+        lowered[0].page_bytes,
+        sum(mixture.slots.size for mixture in lowered[0].mixtures),
     )
 
 
@@ -75,16 +76,24 @@ class CpuProgram:
         target: Target,
         threads: int,
         residency: Residency = RESIDENT,
+        beside: "CpuProgram | None" = None,  # whose workers, weights and caches it shares
     ) -> None:
         self._graph, self._limits, self._residency = graph, limits, residency
         samples = any(isinstance(op, Sample) for op in graph.ops)
         self._tables = StepTables(limits, graph.vocabulary if samples else 0)
-        lowered = Lowering(graph, limits, self._tables, target, residency)
+        lender, shared = (beside._lowered, beside._panels) if beside else (None, {})
+        lowered = Lowering(graph, limits, self._tables, target, residency, lender)
         # In the order in which a step streams them: a tied table goes to the output layer.
         matrices = list(dict.fromkeys(reversed(jobs.matrices(lowered.jobs))))[::-1]
+        matrices = [matrix for matrix in matrices if matrix not in shared]
         held = memory.allocate(sum(packed_size(each, target) for each in matrices))
         panels = dict(side_by_side(matrices, held, target))
-        tasks, self._arrays = jobs.bind(lowered.jobs + lowered.keeping, panels)
+        self._lowered: Lowering = lowered
+        self._panels: dict[Tensor | Stack, Memory] = shared | panels
+        tasks, arrays = jobs.bind(
+            lowered.jobs + lowered.keeping, self._panels, beside._arrays if beside else {}
+        )
+        self._arrays: dict[jobs.Buffer, Memory] = arrays
         self._numbers = {job: number for number, job in enumerate(lowered.jobs)}
         self._lazy = {op.table: self._arrays[buffer] for op, buffer in lowered.lazy.items()}
         self._ends = {op: self._floats(buffer, op.width) for op, buffer in lowered.ends.items()}
@@ -106,7 +115,7 @@ class CpuProgram:
             self.cache = ExpertCache(
                 [each for each in layers if each.mixture.is_cached], self._loader
             )
-            self._pool = Pool(tasks, threads, target)
+            self._pool: Pool = Pool(tasks, threads, target, beside._pool if beside else None)
         except BaseException:
             self._loader.files.close()
             raise
@@ -175,4 +184,4 @@ class CpuProgram:
         self._pool.close()
         self.cache.close()
         self._loader.files.close()
-        self._ends, self.pages, self._arrays, self._lazy = {}, {}, {}, {}
+        self._ends, self.pages, self._arrays, self._lazy, self._panels = {}, {}, {}, {}, {}

@@ -16,6 +16,7 @@ from stretto.graph.step import (
     STATE,
     Kept,
     Limits,
+    Sight,
     Span,
     Step,
     Window,
@@ -41,36 +42,47 @@ def _fill(*tables: tuple[NDArray[Any], Sequence[float]]) -> None:
 class Items:
     """The work of attention, for all of a step's rows or for its wanted ones."""
 
-    def __init__(self, rows: int, window: Window) -> None:
-        self._window, self.partials = window, rows + SPARE_PARTIALS
+    def __init__(self, limits: Limits, window: Window, only_wanted: bool, sight: Sight) -> None:
+        rows = limits.wanted if only_wanted else limits.rows
+        self._window, self._only_wanted, self._sight = window, only_wanted, sight
+        self.partials = rows + SPARE_PARTIALS
         self.bounds = memory.allocate(rows + 1, np.int32)  # of each row's partials
         self.items, self.count = memory.allocate(self.partials * Item.SIZE, np.int32), counter()
 
-    def fill(self, chains: Iterable[tuple[int, int, int]]) -> None:
-        """For consecutive rows: the first one's position, how many, and their table's start."""
+    def _runs(self, span: Span) -> list[range]:
+        """Of rows that follow each other."""
+        if not self._only_wanted:
+            return [range(len(span.tokens))]
+        runs: list[range] = []
+        for row in span.wanted:
+            first = runs.pop().start if runs and runs[-1].stop == row else row
+            runs.append(range(first, row + 1))
+        return runs
+
+    def fill(self, spans: Iterable[tuple[Span, int, int]]) -> None:
+        """Each span comes with the starts of its tree and its page table."""
         items: list[int] = []
         bounds, spare = [0], SPARE_PARTIALS
-        for position, rows, table in chains:
-            for start in range(position, position + rows, ROWS_PER_ITEM):
-                count = min(ROWS_PER_ITEM, position + rows - start)
-                first = first_visible(start, self._window) // SEGMENT
-                end = (start + count - 1) // SEGMENT + 1
-                cuts = [first, end]
-                if rows <= ROWS_PER_ITEM and count * (end - first - 1) <= spare:
-                    spare -= count * (end - first - 1)
-                    cuts = list(range(first, end + 1))
-                row, partial, parts = len(bounds) - 1, bounds[-1], len(cuts) - 1
-                for part in range(parts):
-                    items += (
-                        row,
-                        count,
-                        start,
-                        table,
-                        *cuts[part : part + 2],
-                        partial + part,
-                        parts,
+        slides, grows = self._sight is Sight.CAUSAL, self._sight.is_causal
+        for span, tree, table in spans:
+            origin, last = self._sight.reach(span)
+            for run in self._runs(span):
+                for index in run[::ROWS_PER_ITEM]:
+                    count = min(ROWS_PER_ITEM, run.stop - index)
+                    first = first_visible(origin + index * (slides and tree < 0), self._window)
+                    first, end = (
+                        first // SEGMENT,
+                        (last + (index + count - 1) * grows) // SEGMENT + 1,
                     )
-                bounds += range(partial + parts, partial + parts * count + 1, parts)
+                    cuts = [first, end]
+                    if len(run) <= ROWS_PER_ITEM and 0 < count * (end - first - 1) <= spare:
+                        spare -= count * (end - first - 1)
+                        cuts = list(range(first, end + 1))
+                    row, partial, parts = len(bounds) - 1, bounds[-1], len(cuts) - 1
+                    for part in range(parts):
+                        items += (row, count, index, origin, last, tree, table)
+                        items += (cuts[part], cuts[part + 1], partial + part, parts)
+                    bounds += range(partial + parts, partial + parts * count + 1, parts)
         _fill((self.items, items), (self.bounds, bounds))
         self.count[0] = len(items) // Item.SIZE
 
@@ -79,70 +91,47 @@ class CacheTables:
     """Where rows are stored and what they attend to, for the layers with one window."""
 
     def __init__(self, limits: Limits, window: Window) -> None:
-        self._limits, self._window, self._first_scratch = limits, window, limits.pages[window]
-        # Behind the pool's own pages, a tree's branches are laid out by position.
-        scratch = limits.tree_rows * (pages_for(limits.tree_rows) + 1)
-        self.pages = self._first_scratch + scratch
+        self._limits, self._window, self.pages = limits, window, limits.pages[window]
         self.slots = memory.allocate(limits.rows, np.int32)
         self.tables = memory.allocate(limits.rows * pages_for(limits.context), np.int32)
-        self.copies = memory.allocate(2 * PAGE * scratch, np.int32)
+        self.trees = memory.allocate(2 * limits.tree_rows, np.int32)
+        self.copies = memory.allocate(2 * limits.tree_rows, np.int32)
         self.copy_count, self.any_copy = counter(), counter()
-        self._items: dict[bool, Items] = {}
+        self._items: dict[tuple[bool, Sight], Items] = {}
 
-    def items(self, only_wanted: bool) -> Items:
-        rows = self._limits.wanted if only_wanted else self._limits.rows
-        return self._items.setdefault(only_wanted, Items(rows, self._window))
+    def items(self, only_wanted: bool, sight: Sight) -> Items:
+        kind = (only_wanted, sight)
+        if kind not in self._items:
+            self._items[kind] = Items(self._limits, self._window, *kind)
+        return self._items[kind]
 
     def _slots(self, span: Span, indices: Iterable[int]) -> list[int]:
         table = span.pages[self._window]
         return [table[i // PAGE] * PAGE + i % PAGE for i in indices]
 
     def fill(self, step: Step) -> None:
-        slots: list[int] = []
-        tables: list[int] = []
-        copies: list[int] = []
-        chains: dict[bool, list[tuple[int, int, int]]] = {False: [], True: []}
-        scratch = self._first_scratch
+        slots, tables, trees, spans = list[int](), list[int](), list[int](), []
         for span in step:
-            table, chain, shared = span.pages[self._window], span.chain_length, span.start // PAGE
-            slots += self._slots(span, range(span.start, span.start + len(span.tokens)))
-            own = [(span.start, chain, len(tables))]
-            tables += table[: pages_for(span.start + chain)]
-            # A branch is copied to its true positions: a mask alone would reorder its sums.
-            for row in range(chain, len(span.tokens)):
-                path = [
-                    *range(shared * PAGE, span.start),
-                    *(span.start + r for r in span.path(row)),
-                ]
-                for to, slot in enumerate(self._slots(span, path), scratch * PAGE):
-                    copies += (slot, to)
-                own.append((shared * PAGE + len(path) - 1, 1, len(tables)))
-                tables += (
-                    *table[:shared],
-                    *range(scratch, scratch := scratch + pages_for(len(path))),
-                )
-            chains[False] += own
-            for row in span.wanted if True in self._items else ():
-                chains[True].append(
-                    (span.start + row, 1, own[0][2]) if row < chain else own[row - chain + 1]
-                )
+            end, has_branches = span.start + len(span.tokens), span.parents and span.has_branches
+            spans.append((span, len(trees) if has_branches else -1, len(tables)))
+            slots += self._slots(span, range(span.start, end))
+            tables += span.pages[self._window][: pages_for(end)]
+            if has_branches:
+                for position, parent in zip(span.positions(), span.parents or (), strict=True):
+                    trees += (position - span.start, parent)
+                _fill((self.trees, trees))
         _fill((self.slots, slots), (self.tables, tables))
-        self._copy(copies)
-        for only_wanted, items in self._items.items():
-            items.fill(chains[only_wanted])
+        for items in self._items.values():
+            items.fill(spans)
 
     def keep(self, step: Step, kept: Kept) -> None:
-        copies: list[int] = []
+        pairs: list[int] = []
         for _, span, path in kept_paths(step, kept):
             for depth, row in enumerate(path):
                 if row != depth:
-                    copies += self._slots(span, (span.start + row, span.start + depth))
-        self._copy(copies)
-
-    def _copy(self, pairs: list[int]) -> None:
-        if pairs or self.any_copy[0]:
-            _fill((self.copies, pairs))
-            self.copy_count[0], self.any_copy[0] = len(pairs) // 2, bool(pairs)
+                    pairs += self._slots(span, (span.start + row, span.start + depth))
+        _fill((self.copies, pairs))
+        self.copy_count[0], self.any_copy[0] = len(pairs) // 2, bool(pairs)
 
 
 class StateTables:

@@ -68,6 +68,9 @@ function showTotals(status) {
     cached: count(tokens.cached),
     generated: count(tokens.generated),
     "hit-rate": `${Math.round(100 * status.cache_hit_rate)}%`,
+    drafted: count(tokens.drafted),
+    accepted: count(tokens.accepted),
+    "draft-rate": `${Math.round(100 * status.draft_acceptance)}%`,
     resident: size(memory.resident),
     weights: size(memory.weights),
     "cache-held": size(memory.cache_held),
@@ -79,6 +82,7 @@ function showTotals(status) {
     "cpu-target": status.cpu_target,
   });
   setBar("hit-bar", status.cache_hit_rate);
+  setBar("draft-bar", status.draft_acceptance);
   setBar("held-bar", memory.cache_held / memory.cache_total);
   setBar("idle-bar", memory.cache_idle / memory.cache_total);
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from stretto.formats.metadata import Metadata
-from stretto.store.recipes import dense, hybrid, sparse
+from stretto.store.recipes import dense, drafters, hybrid, sparse
 from stretto.store.recipes.recipe import Recipe
 
 RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
@@ -24,4 +24,6 @@ RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
     "qwen3_5_text": lambda config: hybrid.qwen35(config, "qwen35"),
     "qwen3_5_moe_text": lambda config: hybrid.qwen35(config, "qwen35moe"),
     "nemotron_h": hybrid.nemotron_h,
+    "gemma4_assistant": drafters.assistant,
+    "dflash": drafters.dflash,
 }

@@ -23,8 +23,9 @@ class Recipe:
     changes: dict[str, Change] = field(default_factory=dict)  # by the end of a tensor's GGUF name
     splits: dict[str, dict[str, Change]] = field(default_factory=dict)  # into those with such ends
     # Patterns in a checkpoint's names, and what stands in their place, in this order. A name that
-    # then starts with "blk." is the GGUF name.
+    # then starts with "blk." or follows "=" is the GGUF name, and an empty one is left out.
     renames: dict[str, str] = field(default_factory=dict)
+    drafts_like: str = ""  # of a drafter: the architecture whose names its tensors have
 
 
 def with_defaults(config: Metadata, **defaults: Any) -> Metadata:

@@ -13,8 +13,8 @@ from stretto.backends.cpu.forms import BLOCK, Form, blocks_in
 from stretto.backends.cpu.kernels.heads import Heads, PageLayout
 from stretto.backends.cpu.kernels.products import add_outer_product, strips
 from stretto.backends.cpu.kernels.rows import write_row
-from stretto.graph.step import PAGE
-from stretto.jit.flow import cases, loop, subroutine
+from stretto.graph.step import MAX_TREE_ROWS, PAGE, Sight
+from stretto.jit.flow import cases, loop, subroutine, when, while_
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import ceil_divide, exp, lane_max, lane_sum, maximum, minimum, transpose
 from stretto.jit.module import target
@@ -22,6 +22,7 @@ from stretto.jit.primitives import fma, prefetch
 from stretto.jit.values import Pointer, Value, Var, constant, f16, f32, i32, i64, select, vector
 
 SEGMENT = 256
+_SCORES = SEGMENT + MAX_TREE_ROWS  # of one query
 ROWS_PER_ITEM = 24  # share each segment while it is in the cache
 _LOWEST = -1e30  # below any score, and finite so that differences are numbers
 
@@ -31,7 +32,10 @@ class Item(IntEnum):
 
     ROW = 0
     ROWS = auto()
-    POSITION = auto()  # of the first row
+    INDEX = auto()  # of the first row in its span
+    ORIGIN = auto()  # as `Sight.reach` gives them
+    LAST = auto()
+    TREE = auto()  # where the (depth, parent) of the span's rows start; -1 for a chain
     TABLE = auto()  # where the sequence's page table starts
     FIRST_SEGMENT = auto()
     END_SEGMENT = auto()
@@ -89,7 +93,7 @@ def _scores(
     for page in loop(pages):
         keys = layout.keys(cache, table[page], zero)
         next_keys = layout.keys(cache, table[minimum(page + 1, pages - 1)], zero)
-        for first, sums in strips(target().float_tile, count, out + page * PAGE, SEGMENT):
+        for first, sums in strips(target().float_tile, count, out + page * PAGE, _SCORES):
             for i in loop(layout.key_size):
                 prefetch(next_keys + i * PAGE)
                 prefetch(keys + (layout.key_size + i) * PAGE, level=2)  # the page's values
@@ -130,27 +134,82 @@ def _weigh(
             for page in loop(ceil_divide(stop, PAGE)):
                 values = layout.values(cache, table[page], constant(0, i64), block) + first
                 for i in loop(minimum(stop - page * PAGE, PAGE)):
-                    add_outer_product(sums, p + page * PAGE + i, SEGMENT, values + i * BLOCK)
+                    add_outer_product(sums, p + page * PAGE + i, _SCORES, values + i * BLOCK)
 
 
 class _LatentValues:
     """A segment's values, transposed out of its keys into pages of scratch memory."""
 
     def __init__(self, stored: PageLayout, frame: Frame) -> None:
-        halves, pages = stored.value_blocks * BLOCK * PAGE, SEGMENT // PAGE
+        halves, pages = stored.value_blocks * BLOCK * PAGE, _SCORES // PAGE
         self._stored, self._spare = stored, frame.scratch(f16, BLOCK * PAGE)
         self.layout = PageLayout(1, 0, stored.value_size, page_stride=2 * halves)
         self.cache, self.table = frame.scratch(f16, pages * halves), frame.scratch(i32, pages)
         self.table[0] = vector(range(pages), i32)
 
     def fill(self, cache: Pointer, table: Pointer, start: Value, end: Value) -> None:
+        """`table` and the positions count from the start of the segment."""
         zero = constant(0, i64)
-        for page in loop(start // PAGE, ceil_divide(end, PAGE)):
+        for page in loop(start // PAGE, ceil_divide(maximum(end, 0), PAGE)):
             for block in loop(self.layout.value_blocks):
-                out = self.layout.values(self.cache, page % (SEGMENT // PAGE), zero, block)
+                keys = self._stored.values(cache, table[page], zero, block)
                 transpose(
-                    self._stored.values(cache, table[page], zero, block), PAGE, self._spare, out
+                    keys, PAGE, self._spare, self.layout.values(self.cache, page, zero, block)
                 )
+
+
+class _Rows:
+    """What an item's rows see. Positions count from the start of a segment."""
+
+    def __init__(self, item: dict[Item, Value], frame: Frame, sight: Sight, base: Value) -> None:
+        self._sight, self._index, self.is_tree = sight, item[Item.INDEX], item[Item.TREE] >= 0
+        self._first = item[Item.ORIGIN] - frame.integer("window") + 1 - base
+        self._last, self._tree = (
+            item[Item.LAST] - base,
+            frame.pointer("trees", i32) + item[Item.TREE],
+        )
+        self._moved = frame.scratch(f32, MAX_TREE_ROWS)
+
+    def _sees(self, depth: Value) -> tuple[Value, Value]:
+        slides, grows = self._sight is Sight.CAUSAL, self._sight.is_causal
+        return self._first + depth * int(slides), self._last + depth * int(grows)
+
+    def stored(self, first: Value, last: Value) -> tuple[Value, Value]:
+        """The slots that any of these rows reads for the segment, from the start of a page."""
+        start = self._sees(select(self.is_tree, 0, self._index + first))[0]
+        end = self._sees(self._index + last)[1] + 1
+        overhangs = self.is_tree & (self._last < SEGMENT)  # A row lies behind its position.
+        return maximum(start, 0) // PAGE * PAGE, select(overhangs, end, minimum(end, SEGMENT))
+
+    def softmax(
+        self, row: Value, scores: Pointer, start: Value, pages: Value, out: Partial
+    ) -> None:
+        index, depth = self._index + row, Var(self._index + row)
+        with when(self.is_tree):
+            depth.set(self._tree[2 * index].to(i64))
+            self._move(index, scores + -start, start, to_positions=True)
+        first, last = self._sees(depth.get())
+        _softmax(scores, pages, first - start, minimum(last, SEGMENT - 1) - start, out)
+        with when(self.is_tree):
+            self._move(index, scores + -start, start, to_positions=False)
+
+    def _move(self, index: Value, scores: Pointer, start: Value, *, to_positions: bool) -> None:
+        """Between a path's slots and its true positions, where a chain would sum its scores.
+
+        Back in their slots the weights still ascend by position, with exact zeros between them.
+        """
+        for is_lifting in (True, False):
+            node = Var(index)
+            with while_(lambda: node >= 0):  # noqa: B023 (it is called at once)
+                depth = self._tree[2 * node].to(i64)
+                position, slot = self._last + depth, self._last + node
+                source, to = (slot, position) if to_positions else (position, slot)
+                with when((position >= start) & (position < SEGMENT)):
+                    if is_lifting:
+                        self._moved[depth], scores[source] = scores[source], 0.0
+                    else:
+                        scores[to] = self._moved[depth]
+                node.set(self._tree[2 * node + 1].to(i64))
 
 
 @dataclass(frozen=True)
@@ -160,20 +219,20 @@ class Attend:
     layout: PageLayout
     queries: Heads
     scale: float
+    sight: Sight = Sight.CAUSAL
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        layout, items, window = self.layout, frame.count("item_count"), frame.integer("window")
+        layout, items = self.layout, frame.count("item_count")
         head, sharing = tile // items, self.queries.count // layout.heads
         fields = frame.pointer("items", i32) + tile % items * Item.SIZE
-        item = {name: fields[name].to(i64) for name in Item if name is not Item.SIZE}
+        item: dict[Item, Value] = {
+            name: fields[name].to(i64) for name in Item if name is not Item.SIZE
+        }
         cache = layout.keys(frame.pointer("cache", f16), constant(0, i64), head)
         blocks, most = layout.value_blocks, target().float_tile.rows
         q = frame.scratch(f32, ROWS_PER_ITEM * sharing * layout.key_size)
-        scores = frame.scratch(f32, most * SEGMENT)
+        scores = frame.scratch(f32, most * _SCORES)
         fresh = frame.scratch(f32, most * Partial.size(blocks))
-
-        def position(query: Value) -> Value:
-            return item[Item.POSITION] + query // sharing
 
         def result(query: Value) -> Partial:
             slot = item[Item.PARTIAL] + query // sharing * item[Item.PARTIAL_STEP]
@@ -186,34 +245,29 @@ class Attend:
             self.queries.read(frame, row, own_head, q + query * layout.key_size, self.scale)
             result(query).clear()
 
-        def visible(segment: Value, first: Value, count: Value) -> tuple[Value, Value]:
-            """What any of these queries sees of the segment, from the start of a page."""
-            start = maximum(position(first) - window + 1, segment * SEGMENT) // PAGE * PAGE
-            return start, minimum(position(first + count - 1) + 1, (segment + 1) * SEGMENT)
-
-        whole_table = frame.pointer("tables", i32) + item[Item.TABLE]
         latent = _LatentValues(layout, frame) if layout.is_latent else None
         for segment in loop(item[Item.FIRST_SEGMENT], item[Item.END_SEGMENT]):
+            rows = _Rows(item, frame, self.sight, segment * SEGMENT)
+            table = frame.pointer("tables", i32) + item[Item.TABLE] + segment * (SEGMENT // PAGE)
             if latent:
-                latent.fill(cache, whole_table, *visible(segment, constant(0, i64), queries))
+                latent.fill(cache, table, *rows.stored(constant(0, i64), item[Item.ROWS] - 1))
+            values, pages, order = (
+                (latent.layout, latent.cache, latent.table) if latent else (layout, cache, table)
+            )
             for first in loop(0, queries, most):
                 count = minimum(queries - first, most)
-                start, end = visible(segment, first, count)
-                seen, table = maximum(end - start, 0), whole_table + start // PAGE
-                pages = ceil_divide(seen, PAGE)
+                start, end = rows.stored(first // sharing, (first + count - 1) // sharing)
+                seen, page = maximum(end - start, 0), start // PAGE
+                filled = ceil_divide(seen, PAGE)
                 for n in cases(count, range(1, most + 1)):
-                    _scores(layout, n, q + first * layout.key_size, cache, table, pages, scores)
-                for i in loop(count):
-                    last, part = position(first + i) - start, fresh + i * Partial.size(blocks)
-                    _softmax(
-                        scores + i * SEGMENT, pages, last - window + 1, last, Partial(blocks, part)
+                    _scores(
+                        layout, n, q + first * layout.key_size, cache, table + page, filled, scores
                     )
+                for i in loop(count):
+                    part = Partial(blocks, fresh + i * Partial.size(blocks))
+                    rows.softmax((first + i) // sharing, scores + i * _SCORES, start, filled, part)
                 for n in cases(count, range(1, most + 1)):
-                    if latent:
-                        opened = latent.table + start % SEGMENT // PAGE
-                        _weigh(latent.layout, n, scores, latent.cache, opened, seen, fresh)
-                    else:
-                        _weigh(layout, n, scores, cache, table, seen, fresh)
+                    _weigh(values, n, scores, pages, order + page, seen, fresh)
                 for i in loop(count):
                     result(first + i).fold(Partial(blocks, fresh + i * Partial.size(blocks)))
 

@@ -74,10 +74,18 @@ class NormRow:
     width: int
     epsilon: float
     form: Form
+    is_centred: bool = False
 
     def trace(self, tile: Value, frame: Frame) -> None:
         x, weight = row_of(frame, "x", tile, self.width).cast(f32), frame.pointer("weight", f32)
         out = row_of(frame, "out", tile, self.width, self.form)
+        if self.is_centred:
+            total, centred = Var(constant(0, f32)), frame.scratch(f32, self.width + BLOCK)
+            for i in loop(self.width):
+                total += x[i]
+            for at in loop(0, self.width, BLOCK):
+                centred[at] = x.load(at, BLOCK) - total / self.width
+            x = centred
         scale = inverse_rms(x, self.width, self.epsilon)
         for block in loop(blocks_in(self.width)):
             values = x.load(block * BLOCK, BLOCK) * scale * weight.load(block * BLOCK, BLOCK)
@@ -184,3 +192,14 @@ class PickRow:
     def trace(self, tile: Value, frame: Frame) -> None:
         x = row_of(frame, "x", frame.pointer("rows", i32)[tile].to(i64), self.width).cast(f32)
         write_row(frame, tile, self.width, self.form, x)
+
+
+@dataclass(frozen=True)
+class PlaceRow:
+    """The reverse of `PickRow`."""
+
+    width: int
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        x = row_of(frame, "x", tile, self.width).cast(f32)
+        write_row(frame, frame.pointer("rows", i32)[tile].to(i64), self.width, FLOATS, x)

@@ -16,6 +16,7 @@ from stretto.backends.cpu.lowering.recurrent import States
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
+from stretto.graph.attention import Attention, KeyValues, Rotations
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
@@ -23,7 +24,7 @@ from stretto.graph.recurrent import Recurrent
 from stretto.graph.step import STATE, Limits, Window
 from stretto.jit.targets import Target
 
-_ONLY_FLOATS = ops.Embed | ops.Rotations | ops.Sample | Route | Recurrent
+_ONLY_FLOATS = ops.Embed | Rotations | ops.Sample | ops.Overlay | Route | Recurrent
 
 
 class Lowering:
@@ -34,14 +35,17 @@ class Lowering:
         tables: StepTables,
         target: Target,
         residency: Residency = RESIDENT,
+        beside: "Lowering | None" = None,  # which has the caches that the graph borrows
     ) -> None:
         self._builder = builder = Builder(graph, limits, tables, target)
-        self._residency, self._caches = residency, Caches(builder, graph.caches)
+        self._residency = residency
+        self._caches: Caches = Caches(builder, graph.caches, beside._caches if beside else None)
         self._following = dict(pairwise(graph.mixtures))
         self.pages: dict[Window, Buffer] = dict(self._caches.pages)
         if graph.recurrent:
             self._states = States(builder, graph.recurrent)
             self.pages[STATE] = self._states.records
+        self.page_bytes = {w: b.size // tables.windows[w].pages for w, b in self.pages.items()}
         self.mixtures: list[Mixture] = []
         self.lazy: dict[ops.Embed, Buffer] = {}  # the panels that get a step's rows of a table
         self.jobs = self._lower_all(graph.ops)
@@ -53,7 +57,7 @@ class Lowering:
         return [job for jobs in reversed(list(map(self._lower, listed[::-1]))) for job in jobs]
 
     def _lower(self, op: Op) -> list[Job]:
-        if isinstance(op, ops.KeyValues):
+        if isinstance(op, KeyValues):
             return self._caches.store(op)
         wishes = self._builder.wishes[op]
         if not wishes:
@@ -70,7 +74,7 @@ class Lowering:
 
     def _produce(self, op: Op, form: Form) -> list[Job]:
         match op:
-            case ops.Attention():
+            case Attention():
                 return self._caches.attend(op, form)
             case Recurrent():
                 return self._states.lower(op)

@@ -12,6 +12,7 @@ from stretto.backends.cpu.kernels.sample import SampleRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
 from stretto.backends.cpu.panels import panels_for
 from stretto.graph import ops
+from stretto.graph.attention import Rotations
 from stretto.graph.ops import Op
 from stretto.jit.kernel import Kernel
 
@@ -31,7 +32,7 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
         case ops.Norm():
             size, given = len(op.weight), Arguments(x=buffer(op.x), weight=padded(op.weight))
             if size == op.width:
-                return by_row(rows.NormRow(size, op.epsilon, form), **given)
+                return by_row(rows.NormRow(size, op.epsilon, form, op.is_centred), **given)
             return by_row(rows.NormHeads(op.width // size, size, op.epsilon, form), **given)
         case ops.Slice():
             stretch = rows.Stretch("x", op.x.width // op.heads, op.size)
@@ -46,12 +47,20 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
         case ops.Embed():
             layout = panels_for(op.table.format, builder.target)
             return by_row(rows.EmbedRow(layout, op.width), tokens=tables.tokens, table=op.table)
-        case ops.Rotations():
+        case Rotations():
             turns = op.frequencies.astype(np.float64) / math.tau
             rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period)
             return by_row(rotations, positions=tables.positions, turns=turns)
         case ops.Wanted():
             return by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=tables.wanted)
+        case ops.Overlay():
+            out = buffer(op)
+            arguments = {"x": buffer(op.y), "rows": tables.wanted, "out": out}
+            every = np.arange(builder.limits.rows, dtype=np.int32)
+            return [
+                *by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=every),
+                Job(rows.PlaceRow(op.width), arguments, out, tables.count(True)),
+            ]
         case ops.Sample():
             draws = {
                 "draws": tables.draws,

@@ -1,0 +1,109 @@
+"""How wide a step should be: the width that gives most tokens a second, by measured costs."""
+
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Sequence
+from statistics import median_low
+
+from stretto.speculation.tree import Draft, Node
+
+_SAMPLES, _SETTLED = 5, 2
+_LIFETIME = 500  # steps, after which a width that nobody has used is tried afresh
+_LEAST_SLOPE = 0.02  # the hope for a row that has not been measured, as a share of the step
+_MARGIN = 1.02  # by which a draft must beat none
+LEAST_CHANCE = 0.04
+
+
+class Costs:
+    """Seconds for a step of so many rows: a level that follows the machine, times a shape."""
+
+    def __init__(self) -> None:
+        self._level, self._steps, self._previous = 1.0, 0, 0
+        self._samples: dict[int, deque[float]] = {}
+        self._seen: dict[int, int] = {}
+        self._known: list[int] = []
+        self._shape: list[float] = []
+
+    def knows(self, rows: int) -> bool:
+        return len(self._samples.get(rows, ())) >= _SETTLED
+
+    def record(self, rows: int, seconds: float) -> None:
+        """Two widths are compared only in neighbouring steps, which meet the same noise."""
+        is_known, self._steps = self.knows(rows), self._steps + 1
+        samples, self._seen[rows] = (
+            self._samples.setdefault(rows, deque(maxlen=_SAMPLES)),
+            self._steps,
+        )
+        surprise = seconds / self._level / median_low(samples) if is_known else 1.0
+        if rows != self._previous or not is_known:
+            samples.append(seconds / self._level)
+            for stale in [n for n, step in self._seen.items() if self._steps - step > _LIFETIME]:
+                del self._samples[stale], self._seen[stale]
+            self._known = sorted(self._samples)
+            self._shape = [median_low(self._samples[n]) for n in self._known]
+            for i in reversed(range(len(self._known) - 1)):  # Fewer rows never take longer.
+                self._shape[i] = min(self._shape[i : i + 2])
+        self._level *= min(max(surprise, 0.5), 2) ** (0.5 if rows == self._previous else 0.2)
+        self._previous = rows
+
+    def seconds(self, rows: int) -> float:
+        """Hopeful where nothing has been measured, so that it will be."""
+        known, shape = self._known, self._shape
+        if not known:
+            return 0.0
+        right = bisect_left(known, rows)
+        if right < len(known):
+            return self._level * max(
+                shape[right] * rows / known[right], shape[right - 1] if right else 0
+            )
+        slope = (shape[-1] - shape[0]) / max(known[-1] - known[0], 1)
+        return self._level * (shape[-1] + (rows - known[-1]) * max(slope, _LEAST_SLOPE * shape[0]))
+
+
+class Round:
+    """The drafts of one step, while they grow. `room` is the most rows that they may add."""
+
+    def __init__(self, drafts: list[Draft], rows: int, room: int, costs: Costs | None) -> None:
+        """Without costs, every draft is run as far as its limits allow."""
+        self.drafts, self._rows, self._room, self._costs = drafts, rows, room, costs
+        self._all = drafts  # `drafts` are those that are to grow
+        self.least = LEAST_CHANCE if costs else 0.0
+        self._started, self._seconds = time.perf_counter(), list[float]()
+
+    @property
+    def is_probe(self) -> bool:
+        """A new answer may suit a drafter that the last one did not."""
+        return self._rows == 1 and self.drafts[0].is_first
+
+    def _ranked(self) -> list[tuple[float, Node, Draft]]:
+        found = [(*each, draft) for draft in self._all for each in draft.best_first(self.least)]
+        return sorted(found, key=lambda each: -each[0])[: self._room]
+
+    def _best(self, chances: Sequence[float], more_seconds: float = 0) -> tuple[float, int]:
+        """The most tokens a second, and how many of these nodes give them."""
+        assert self._costs
+        known = range(len(self._seconds), len(chances) + 1)
+        self._seconds += [self._costs.seconds(self._rows + count) for count in known]
+        spent, tokens = time.perf_counter() - self._started + more_seconds, float(self._rows)
+        best = (_MARGIN * tokens / (spent + self._seconds[0]), 0)
+        for count, chance in enumerate(chances, 1):
+            tokens += chance
+            best = max(best, (tokens / (spent + self._seconds[count]), count))
+        return best
+
+    def pays(self, gains: list[float], seconds: float) -> bool:
+        """Whether it is worth that time to find nodes with these chances."""
+        if not self._costs:
+            return True
+        chances = [chance for chance, _, _ in self._ranked()]
+        hoped = sorted(chances + gains, reverse=True)[: self._room]
+        return self._best(hoped, seconds)[0] > self._best(chances)[0]
+
+    def choose(self) -> dict[Draft, list[Node]]:
+        ranked, chosen = self._ranked(), dict[Draft, list[Node]]()
+        if self._costs and ranked:
+            ranked = ranked[: self._best([chance for chance, _, _ in ranked])[1]]
+        for _, node, draft in ranked:
+            chosen.setdefault(draft, []).append(node)
+        return chosen

@@ -1,0 +1,301 @@
+"""Drafts from a network: a small model, a head on the target's features, or a block drafter.
+
+A network has pages of its own, for the same tokens as the target's and with the same prefix cache.
+Features that the target never computed, because it had those pages, count as zeros.
+"""
+
+import math
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from operator import eq
+
+import numpy as np
+
+from stretto.graph.ops import Rows
+from stretto.graph.program import Graph, Program
+from stretto.graph.sampling import Draw, Slot, gumbel_noise
+from stretto.graph.step import PAGE, STATE, Limits, Span, Window
+from stretto.memory.pool import PagePool
+from stretto.memory.sequence import Sequence
+from stretto.models.drafters.network import Kind, Network
+from stretto.speculation.controller import Costs, Round
+from stretto.speculation.drafter import Drafter
+from stretto.speculation.tree import Draft, Node, Rate, Rates
+
+_CANDIDATES, _SIBLINGS = 10, 4
+_HOPE = 0.8  # for a network's first choice. The rate drifts back to it while no draft is made.
+
+
+@dataclass(eq=False)
+class _Track:
+    own: Sequence
+    features: dict[int, Rows] = field(default_factory=dict)  # by position
+    guessed: list[int] = field(default_factory=list)  # stored behind the sequence's own tokens
+
+
+def candidates(sample: list[float], draw: Draw) -> list[tuple[int, float]]:
+    """The drawn token and its rivals, each with its share once the draw's noise is counted in."""
+    drawn, count = int(sample[Slot.TOKEN]), draw.alternatives or 0
+    if drawn < 0:
+        return []
+    best = zip(
+        map(int, sample[Slot.BEST_TOKENS :][:count]), sample[Slot.BEST_LOGPROBS :], strict=False
+    )
+    scores = {drawn: sample[Slot.LOGPROB]} | {t: score for t, score in best if draw.allows(t)}
+    covered = 1.0 if draw.allowed else sum(map(math.exp, scores.values()))
+    if not draw.is_greedy:
+        floor = min(max(scores.values()) + draw.log_min_p, scores[drawn])
+        noise = gumbel_noise(np.array(list(scores), np.uint32), draw.key).tolist()
+        pairs = zip(scores.items(), noise, strict=True)
+        scores = {t: score + draw.temperature * n for (t, score), n in pairs if score >= floor}
+    top = max(scores.values())
+    weights = {token: math.exp(score - top) for token, score in scores.items()}
+    rivals = sorted(weights.keys() - {drawn}, key=lambda token: -weights[token])
+    scale = covered / sum(weights.values())
+    # The scores know nothing of penalties, so whichever token was drawn gets the greatest share.
+    shares = sorted((weight * scale for weight in weights.values()), reverse=True)
+    return list(zip((drawn, *rivals[: _SIBLINGS - 1]), shares, strict=False))
+
+
+class _NetworkDrafter(Drafter):
+    _LAG = 0  # positions by which a row's features lie behind its token
+
+    def __init__(
+        self,
+        network: Network,
+        graph: Graph,
+        program: Program,
+        limits: Limits,
+        pools: Mapping[Window, PagePool],
+        least_confidence: float,
+    ) -> None:
+        self._network, self._program, self._limits, self._pools = network, program, limits, pools
+        self._vocabulary, self._least_confidence = graph.vocabulary, least_confidence
+        self._zeros = np.zeros(graph.inputs["features"].width, "f4") if graph.inputs else None
+        self._tracks: dict[Sequence, _Track] = {}
+        self._costs, self._rates, self._first_choice = Costs(), Rates(), Rate(_HOPE)
+
+    def retain(self, sequences: Collection[Sequence]) -> None:
+        for sequence in self._tracks.keys() - sequences:
+            self._tracks.pop(sequence).own.release()
+
+    def _track(self, sequence: Sequence) -> _Track:
+        if sequence not in self._tracks:
+            self._tracks[sequence] = _Track(
+                Sequence(sequence.tokens, self._pools, shares=sequence.shares)
+            )
+        return self._tracks[sequence]
+
+    def follow(self, sequence: Sequence, features: Rows | None) -> None:
+        track = self._track(sequence)
+        own, guessed, track.guessed = track.own, track.guessed, []
+        if features is not None:
+            track.features.update(enumerate(features.copy(), sequence.stored - len(features)))
+        right = list(takewhile(bool, map(eq, guessed, own.tokens[own.stored : sequence.stored])))
+        own.advance(len(right))
+        # While no draft is asked for, rows gather: they cost far less together.
+        if sequence.stored - own.stored >= PAGE:
+            self._catch_up(track, sequence.stored)
+
+    def _catch_up(self, track: _Track, end: int) -> None:
+        own = track.own
+        own.reuse()
+        while (rows := min(end - own.stored, self._limits.rows)) > 0 and own.reserve(rows):
+            span = self._span(track, own.stored, own.tokens[own.stored : own.stored + rows], {})
+            self._run([span], self._features(track, span))
+            own.advance(rows)
+        self._forget(track)
+
+    def _forget(self, track: _Track) -> None:
+        oldest = min(track.own.stored, len(track.own.tokens) - 1) - self._LAG
+        track.features = {at: row for at, row in track.features.items() if at >= oldest}
+
+    def _span(
+        self, track: _Track, start: int, tokens: list[int], wanted: Mapping[int, Draw]
+    ) -> Span:
+        """The two models may pad their vocabularies differently."""
+        size = self._vocabulary
+        draws = {
+            row: replace(
+                draw,
+                adjustments={t: change for t, change in draw.adjustments.items() if t < size},
+                alternatives=_CANDIDATES,
+            )
+            for row, draw in wanted.items()
+        }
+        return Span([t if t < size else 0 for t in tokens], start, track.own.tables, draws)
+
+    def _features(self, track: _Track, span: Span) -> list[Rows]:
+        if self._zeros is None:
+            return []
+        return [track.features.get(at - self._LAG, self._zeros) for at in span.positions()]
+
+    def _run(self, spans: list[Span], features: list[Rows]) -> Mapping[str, Rows]:
+        started = time.perf_counter()
+        outputs = self._program.run(spans, {"features": np.stack(features)} if features else None)
+        if spans[0].wanted:
+            self._costs.record(
+                sum(len(span.tokens) for span in spans), time.perf_counter() - started
+            )
+        return outputs
+
+    def _ready(self, round: Round, extra: int, hopes: int) -> list[Draft]:
+        """The drafts whose first step pays and fits. It has `extra` rows after each one's own."""
+        lags = [self._track(draft.sequence).own.pending for draft in round.drafts]
+        gains = [
+            g for draft in round.drafts for g in self._gains(draft.root, min(hopes, draft.depth))
+        ]
+        # Rows that have gathered are owed whether or not a draft is made.
+        if not (round.is_probe or round.pays(gains, self._costs.seconds(len(lags) * (1 + extra)))):
+            self._first_choice.observe(max(_HOPE, self._first_choice.value), weight=0.5)
+            return []
+        ready, rows = [], 0
+        for draft in round.drafts[: self._limits.wanted // (1 + extra)]:
+            track = self._tracks[draft.sequence]
+            if rows + track.own.pending + extra > self._limits.rows or track.own.pending > PAGE:
+                self._catch_up(track, draft.sequence.stored)
+            needed = track.own.pending + extra
+            if rows + needed <= self._limits.rows and track.own.reserve(needed):
+                ready.append(draft)
+                rows += needed
+        return ready
+
+    def _gains(self, node: Node, count: int) -> list[float]:
+        """The chances that `count` more guesses would add behind a node."""
+        doubt = 1 - max((node.odds_of(child) for child in node.children.values()), default=0)
+        return [node.chance * doubt * self._first_choice.value ** (n + 1) for n in range(count)]
+
+    def _offer(self, node: Node, found: list[tuple[int, float]]) -> Node | None:
+        """Returns the first choice, unless the network is too unsure of it."""
+        first = None
+        for rank, (token, share) in enumerate(found):
+            if share < max(self._least_confidence, 0.01 * rank):
+                break
+            kind = (
+                min(rank, 1),
+                round(math.log(min(max(share, 0.01), 0.99) / max(1 - share, 0.01)) * 1.5),
+            )
+            child = node.offer(token, self._rates.of(kind, min(share, 0.95)))
+            first = first or child
+        if first:
+            first.rates.append(self._first_choice)
+        return first
+
+
+class Chain(_NetworkDrafter):
+    """A model of its own. Its first choices form a chain, and their rivals are leaves."""
+
+    def grow(self, round: Round) -> None:
+        carried: dict[Draft, Rows | None] = dict.fromkeys(self._ready(round, extra=0, hopes=1))
+        while carried:
+            steps = [self._step(draft, features) for draft, features in carried.items()]
+            spans = [span for span, _ in steps]
+            outputs = self._run(spans, [row for _, features in steps for row in features])
+            drafts, carried = list(carried), {}
+            for number, (draft, span) in enumerate(zip(drafts, spans, strict=True)):
+                track, (draw,) = self._tracks[draft.sequence], span.wanted.values()
+                self._stored(track, draft)
+                tip = self._offer(
+                    draft.tip or draft.root, candidates(outputs["sample"][number].tolist(), draw)
+                )
+                draft.tip = tip or draft.tip
+                if tip and tip.place and tip.depth < draft.depth and track.own.reserve(tip.depth):
+                    carried[draft] = (
+                        outputs["features"][number].copy() if "features" in outputs else None
+                    )
+            gains = [gain for draft in carried for gain in self._gains(draft.tip or draft.root, 1)]
+            rows = sum(draft.tip.depth if draft.tip and self._reruns else 1 for draft in carried)
+            if self._reruns and rows > self._limits.tree_rows:
+                return
+            if carried and not round.pays(gains, self._costs.seconds(rows)):
+                return
+
+    @property
+    def _reruns(self) -> bool:
+        """A recurrent state cannot forget a guess, so each step runs the chain as a tree."""
+        return STATE in self._pools
+
+    def _step(self, draft: Draft, carried: Rows | None) -> tuple[Span, list[Rows]]:
+        track, node = self._tracks[draft.sequence], draft.tip or draft.root
+        assert node.place
+        start, tokens = track.own.stored, track.own.tokens[track.own.stored :]
+        if draft.tip:
+            tokens = node.path if self._reruns else [node.token]
+            start += node.depth - len(tokens)
+        span = self._span(track, start, tokens, {len(tokens) - 1: node.place.draw})
+        if draft.tip and self._reruns:
+            span = replace(span, parents=range(-1, len(tokens) - 1))
+        return span, self._features(track, span) if carried is None else [carried]
+
+    def _stored(self, track: _Track, draft: Draft) -> None:
+        if not draft.tip:
+            track.own.advance(track.own.pending)
+            self._forget(track)
+        elif self._zeros is None and not self._reruns:  # Then it is what a right guess would store.
+            track.guessed = draft.tip.path
+
+
+class Head(Chain):
+    """A row takes the features that chose its token: the target's, or for a guess its own."""
+
+    _LAG = 1
+
+
+class Assistant(Head):
+    """It stores nothing. Every guess is made at the newest position, on the target's pages."""
+
+    def _catch_up(self, track: _Track, end: int) -> None:
+        track.own.advance(max(end - track.own.stored, 0))
+        self._forget(track)
+
+    def _step(self, draft: Draft, carried: Rows | None) -> tuple[Span, list[Rows]]:
+        track, node = self._tracks[draft.sequence], draft.tip or draft.root
+        assert node.place
+        span = self._span(track, draft.sequence.stored, [node.token], {0: node.place.draw})
+        span = replace(span, pages=draft.sequence.tables)
+        return span, self._features(track, span) if carried is None else [carried]
+
+
+class Block(_NetworkDrafter):
+    """One pass guesses every depth, so each node gets the same candidates as its cousins."""
+
+    def grow(self, round: Round) -> None:
+        masks = min(self._network.block - 1, max(draft.depth for draft in round.drafts))
+        masks = min(masks, *(self._limits.context - len(d.sequence.tokens) for d in round.drafts))
+        if not (drafts := self._ready(round, extra=masks, hopes=masks)):
+            return
+        spans, features = [], list[Rows]()
+        for draft in drafts:
+            track, place = self._tracks[draft.sequence], draft.root.place
+            assert place
+            tokens = track.own.tokens[track.own.stored :]
+            draws = [Draw(), place.draw, *map(place.ahead, range(1, masks))]
+            wanted = dict(enumerate(draws, len(tokens) - 1))
+            spans.append(
+                self._span(track, track.own.stored, tokens + [self._network.mask] * masks, wanted)
+            )
+            features += self._features(track, spans[-1])
+        samples = iter(self._run(spans, features)["sample"].tolist())
+        for draft, span in zip(drafts, spans, strict=True):
+            track = self._tracks[draft.sequence]
+            track.own.advance(track.own.pending - 1)  # The newest token has no features yet.
+            self._forget(track)
+            self._fill(
+                draft,
+                [candidates(next(samples), draw) for draw in span.wanted.values()][1:],
+                round.least,
+            )
+
+    def _fill(self, draft: Draft, by_depth: list[list[tuple[int, float]]], least: float) -> None:
+        def expand(node: Node) -> None:
+            first = self._offer(node, by_depth[node.depth]) if node.depth < len(by_depth) else None
+            if first and node is (draft.tip or draft.root):
+                draft.tip = first
+
+        for _ in draft.best_first(least, expand):
+            pass
+
+
+DRAFTERS = {Kind.SIMPLE: Chain, Kind.HEAD: Head, Kind.ASSISTANT: Assistant, Kind.BLOCK: Block}

@@ -1,0 +1,126 @@
+"""Trees, history look-up and the controller, with no model and no clock."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stretto.graph.sampling import Draw
+from stretto.memory.sequence import Sequence
+from stretto.speculation import controller
+from stretto.speculation.controller import Costs, Round
+from stretto.speculation.lookup import Lookup, matches
+from stretto.speculation.tree import Draft, Node, Rate
+
+
+class Anywhere:
+    draw = Draw()
+
+    def after(self, token):
+        return self
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    monkeypatch.setattr(controller, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+
+
+def draft_of(sequence, size=20, has_branches=True):
+    root = Node(sequence.tokens[-1])
+    root.place = Anywhere()
+    return Draft(sequence, len(sequence.tokens), root, size, size, has_branches, False)
+
+
+def chain(odds, size=20):
+    draft = draft_of(Sequence([0], {}, shares=False), size)
+    node = draft.root
+    for _ in range(size):
+        node = node.offer(1, Rate(odds))
+    return draft
+
+
+@pytest.mark.parametrize(
+    ("has_branches", "tokens", "parents"),
+    [(True, [0, 1, 3, 2, 4], [-1, 0, 1, 0, 3]), (False, [0, 1, 3], [-1, 0, 1])],
+)
+def test_the_likeliest_nodes_are_taken_and_the_best_chain_lies_first(has_branches, tokens, parents):
+    draft = draft_of(Sequence([0], {}, shares=False), 4, has_branches)
+    likely, other = draft.root.offer(1, Rate(0.5)), draft.root.offer(2, Rate(0.4))
+    for node, token, odds in ((likely, 3, 0.5), (likely, 5, 0.2), (other, 4, 0.9)):
+        node.offer(token, Rate(odds))
+    nodes, found = draft.rows(node for _, node in draft.best_first(0))
+    assert ([node.token for node in nodes], found) == (tokens, parents)
+
+
+@given(st.text("ab", min_size=1, max_size=40))
+def test_the_last_match_is_the_longest(text):
+    lengths = [n for n in range(1, 23) if n < len(text) and text[-n:] in text[:-1]]
+    found = list(matches(text, 1))
+    assert [length for _, length in found[-1:]] == lengths[-1:]
+    assert all(end < len(text) and text[end - n : end] == text[-n:] for end, n in found)
+
+
+def replay(lookup, prompt, answer, width=8):
+    """The steps that this answer would take."""
+    sequence, steps = Sequence(list(prompt), {}, shares=False), 0
+    while rest := answer[len(sequence.tokens) - len(prompt) :]:
+        lookup.grow(round := Round([draft := draft_of(sequence, width)], 1, width, None))
+        chosen, node, count = round.choose().get(draft, []), draft.root, 1
+        while count < len(rest) and (node := node.children.get(rest[count - 1])) in chosen:
+            count += 1
+        sequence.tokens += rest[:count]
+        draft.learn(rest[:count])
+        steps += 1
+    return steps
+
+
+def test_history_is_copied_past_an_edit_and_round_a_loop():
+    source = list(range(100, 190))
+    edited = [1000 + token if token % 10 == 9 else token for token in source]
+    assert replay(Lookup(1, None), source, source) <= 11
+    assert replay(Lookup(1, None), source, edited) <= 19
+    assert replay(Lookup(1, None), [1, 2, 3, 1], [2, 3, 1] * 30) == 10
+    assert replay(Lookup(3, 2), source, source) == 3 + 29
+
+
+def test_each_length_of_match_learns_its_own_rate(rng):
+    lookup = Lookup(1, None)
+    replay(lookup, [0], rng.integers(0, 30, 400).tolist())
+    replay(lookup, source := list(range(100, 400)), source)
+    assert lookup._rate(1).value < 0.1 < 0.98 < lookup._rate(30).value
+
+
+def settled_width(cost, odds, sequences=1):
+    costs, widths = Costs(), []
+    for step in range(60):
+        chosen = {}
+        if costs.knows(sequences):
+            chosen = Round([chain(odds) for _ in range(sequences)], sequences, 31, costs).choose()
+        widths.append(sum(map(len, chosen.values())))
+        costs.record(sequences + widths[-1], cost(sequences + widths[-1]) * (1 + step // 30))
+    return widths[-1]
+
+
+@pytest.mark.parametrize(
+    ("odds", "sequences", "width"),
+    [(0.6, 1, 3), (0.9, 1, 3), (0.01, 1, 0), (0.9, 2, 2), (0.9, 8, 0)],
+)
+def test_rows_are_added_while_they_are_free(odds, sequences, width):
+    assert settled_width(lambda rows: max(rows, 4), odds, sequences) == width
+
+
+@pytest.mark.parametrize("odds", [0.3, 0.7, 0.95])
+def test_the_width_comes_near_the_best_that_there_is(odds):
+    def rate(width):
+        return sum(odds**n for n in range(width + 1)) / (1 + width / 8)
+
+    assert rate(settled_width(lambda rows: 7 + rows, odds)) > 0.99 * max(map(rate, range(21)))
+
+
+def test_a_network_runs_only_if_its_guess_is_worth_its_time():
+    costs = Costs()
+    for rows in (1, 1, 2, 2):
+        costs.record(rows, 1.0)
+    round = Round([chain(0.5, 0)], 1, 8, costs)
+    assert (round.pays([0.5], 0.4), round.pays([0.5], 0.6)) == (True, False)
