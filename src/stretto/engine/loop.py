@@ -148,7 +148,7 @@ class Engine:
             if decodes:
                 rows = sum(len(span.tokens) for span in spans.values())
                 speculator.learn(rows, time.perf_counter() - started)
-            speculator.follow(features)
+            speculator.follow(features, is_prompt=not decodes)
 
     def _schedule(self) -> dict[Generation, Span]:
         spans = {}

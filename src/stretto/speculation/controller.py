@@ -12,7 +12,7 @@ _SAMPLES, _SETTLED = 5, 2
 _LIFETIME = 500  # steps, after which a width that nobody has used is tried afresh
 _LEAST_SLOPE = 0.02  # the hope for a row that has not been measured, as a share of the step
 _MARGIN = 1.02  # by which a draft must beat none
-LEAST_CHANCE = 0.04
+_LEAST_CHANCE = 0.04
 
 
 class Costs:
@@ -68,7 +68,11 @@ class Round:
         """Without costs, every draft is run as far as its limits allow."""
         self.drafts, self._rows, self._room, self._costs = drafts, rows, room, costs
         self._all = drafts  # `drafts` are those that are to grow
-        self.least = LEAST_CHANCE if costs else 0.0
+        self.least = 0.0  # the chance below which no node can pay for its row
+        if costs:
+            plain = costs.seconds(rows)
+            slopes = ((costs.seconds(rows + more) / plain - 1) / more for more in (1, 4))
+            self.least = max(rows * min(slopes), _LEAST_CHANCE)
         self._started, self._seconds = time.perf_counter(), list[float]()
 
     @property

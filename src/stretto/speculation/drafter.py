@@ -12,7 +12,7 @@ class Drafter:
         """Add guesses to the round's drafts, as far as that pays."""
         raise NotImplementedError
 
-    def follow(self, sequence: Sequence, features: Rows | None) -> None:
+    def follow(self, sequence: Sequence, features: Rows | None, *, is_prompt: bool) -> None:
         """The target has stored more of this sequence. The features are of its newest rows."""
 
     def retain(self, sequences: Collection[Sequence]) -> None:

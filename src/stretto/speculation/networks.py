@@ -25,6 +25,7 @@ from stretto.speculation.drafter import Drafter
 from stretto.speculation.tree import Draft, Node, Rate, Rates
 
 _CANDIDATES, _SIBLINGS = 10, 4
+_SLIGHT_BACKLOG = 4  # rows, as a round of drafting leaves them
 _HOPE = 0.8  # for a network's first choice. The rate drifts back to it while no draft is made.
 
 
@@ -33,6 +34,7 @@ class _Track:
     own: Sequence
     features: dict[int, Rows] = field(default_factory=dict)  # by position
     guessed: list[int] = field(default_factory=list)  # stored behind the sequence's own tokens
+    declined: int = 0  # rounds in which only its backlog stood in the way of a draft
 
 
 def candidates(sample: list[float], draw: Draw) -> list[tuple[int, float]]:
@@ -88,15 +90,17 @@ class _NetworkDrafter(Drafter):
             )
         return self._tracks[sequence]
 
-    def follow(self, sequence: Sequence, features: Rows | None) -> None:
+    def follow(self, sequence: Sequence, features: Rows | None, *, is_prompt: bool) -> None:
         track = self._track(sequence)
         own, guessed, track.guessed = track.own, track.guessed, []
         if features is not None:
             track.features.update(enumerate(features.copy(), sequence.stored - len(features)))
         right = list(takewhile(bool, map(eq, guessed, own.tokens[own.stored : sequence.stored])))
         own.advance(len(right))
-        # While no draft is asked for, rows gather: they cost far less together.
-        if sequence.stored - own.stored >= PAGE:
+        # While no draft is asked for, rows gather: they may never be needed. Features cannot be
+        # had again, so those are used before the answer ends and its next turn finds its pages.
+        most = PAGE if is_prompt or self._zeros is not None else self._limits.rows
+        if sequence.stored - own.stored >= most:
             self._catch_up(track, sequence.stored)
 
     def _catch_up(self, track: _Track, end: int) -> None:
@@ -135,26 +139,30 @@ class _NetworkDrafter(Drafter):
     def _run(self, spans: list[Span], features: list[Rows]) -> Mapping[str, Rows]:
         started = time.perf_counter()
         outputs = self._program.run(spans, {"features": np.stack(features)} if features else None)
-        if spans[0].wanted:
-            self._costs.record(
-                sum(len(span.tokens) for span in spans), time.perf_counter() - started
-            )
+        self._costs.record(sum(len(span.tokens) for span in spans), time.perf_counter() - started)
         return outputs
 
     def _ready(self, round: Round, extra: int, hopes: int) -> list[Draft]:
         """The drafts whose first step pays and fits. It has `extra` rows after each one's own."""
-        lags = [self._track(draft.sequence).own.pending for draft in round.drafts]
-        gains = [
-            g for draft in round.drafts for g in self._gains(draft.root, min(hopes, draft.depth))
-        ]
-        # Rows that have gathered are owed whether or not a draft is made.
-        if not (round.is_probe or round.pays(gains, self._costs.seconds(len(lags) * (1 + extra)))):
-            self._first_choice.observe(max(_HOPE, self._first_choice.value), weight=0.5)
-            return []
+        tracks = [self._track(draft.sequence) for draft in round.drafts]
+        gains = [g for d in round.drafts for g in self._gains(d.root, min(hopes, d.depth))]
+        seconds = self._costs.seconds(len(tracks) * (1 + extra))
+        # A backlog is paid for once and serves many rounds, so it weighs less each time it has to.
+        backlog = sum((track.own.pending - 1) // (1 + track.declined) ** 2 for track in tracks)
+        if not round.is_probe:
+            if not round.pays(gains, seconds):
+                self._first_choice.observe(max(_HOPE, self._first_choice.value), weight=0.5)
+                return []
+            dearer = self._costs.seconds(len(tracks) * (1 + extra) + backlog)
+            if backlog > _SLIGHT_BACKLOG * len(tracks) and not round.pays(gains, dearer):
+                for track in tracks:
+                    track.declined += 1
+                return []
         ready, rows = [], 0
         for draft in round.drafts[: self._limits.wanted // (1 + extra)]:
             track = self._tracks[draft.sequence]
-            if rows + track.own.pending + extra > self._limits.rows or track.own.pending > PAGE:
+            track.declined = 0
+            if rows + track.own.pending + extra > self._limits.rows:
                 self._catch_up(track, draft.sequence.stored)
             needed = track.own.pending + extra
             if rows + needed <= self._limits.rows and track.own.reserve(needed):

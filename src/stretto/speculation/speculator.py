@@ -58,6 +58,8 @@ class Speculator:
         if not self._drafts:
             return {}
         round = Round(self._drafts, len(decoding), room, None if is_fixed else self._costs)
+        if round.least >= 1:
+            return {}
         for drafter in self._drafters:
             drafter.grow(round)
         if len(self._drafters) > 1:  # History goes on where the network has stopped.
@@ -89,11 +91,11 @@ class Speculator:
             each.is_first,
         )
 
-    def follow(self, features: Mapping[Sequence, Rows | None]) -> None:
+    def follow(self, features: Mapping[Sequence, Rows | None], *, is_prompt: bool) -> None:
         """After a step, with each sequence that goes on and the features of the rows it kept."""
         for sequence, rows in features.items():
             for drafter in self._drafters:
-                drafter.follow(sequence, rows)
+                drafter.follow(sequence, rows, is_prompt=is_prompt)
 
     def learn(self, rows: int, seconds: float) -> None:
         """After a step that only decoded."""
