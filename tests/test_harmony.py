@@ -114,3 +114,18 @@ def test_a_required_call_after_reasoning_that_is_cut_short(ask):
 def test_a_schema_holds_within_the_final_channel(ask):
     format = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": [[1, 2]]}}}
     assert json.loads(ask(response_format=format).message.content) == [1, 2]
+
+
+def test_a_call_without_a_result_stays_in_the_conversation():
+    call = {"function": {"name": "weather", "arguments": {}}}
+    said = {"role": "assistant", "content": "LOOKING", "tool_calls": [call]}
+    turns = [{"role": "user", "content": "Hi"}, said, {"role": "user", "content": "Never mind"}]
+    before, after = chat_format(TEMPLATE).render(turns, TOOLS)[0].split("<|call|>")
+    assert "LOOKING" in before
+    assert "Never mind" in after
+
+
+def test_stop_strings_wait_for_the_answer(ask):
+    format = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": [[1, 2]]}}}
+    content = ask(response_format=format, stop=["<", "final", ">", "2"]).message.content
+    assert "".join(content.split()) == "[1,"

@@ -17,6 +17,7 @@ from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.panels import panels_for
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.residency import Residency
+from stretto.formats.caches import CACHE_FORMATS
 from stretto.formats.model_file import open_model
 from stretto.formats.weights import FORMATS
 from stretto.graph.experts import Thinning
@@ -25,6 +26,7 @@ from stretto.jit.dispatch import Dismiss, Follow, Lead
 from stretto.jit.kernel import trace
 from stretto.jit.targets import TARGETS, object_triple
 from stretto.models import build_graph
+from stretto.models.lossy import Lossy
 
 LINUX, WINDOWS = "x86_64-unknown-linux-gnu", object_triple("x86_64-pc-windows-msvc")
 ARM, MAC = "aarch64-unknown-linux-gnu", "arm64-apple-darwin"
@@ -74,8 +76,12 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
     graph = build_graph(open_model(tiny.write_model(tmp_path, head_dim=256)), 64)
     kernels = kernels_of(graph, target)
     for family in ("qwen35moe", "nemotron-h-moe", "deepseek2", "gpt-oss"):
-        graph = build_graph(open_model(tiny.FIXTURES / family / "peer.gguf"), 64, Thinning(2, 0.5))
+        graph = build_graph(
+            open_model(tiny.FIXTURES / family / "peer.gguf"), 64, Lossy(Thinning(2, 0.5))
+        )
         kernels |= {k for k in kernels_of(graph, target) if not isinstance(k, Formula | Attend)}
+    lossy = Lossy(keys=CACHE_FORMATS["tcq3"], values=CACHE_FORMATS["q8_0"], reach=9)
+    kernels |= kernels_of(build_graph(open_model(tmp_path / "tiny.gguf"), 64, lossy), target)
     kernels |= {Formula(Apply(f, (Load("x"),)), FLOATS) for f in ("softplus", "relu2")}
     kernels |= {Lead(), Follow(), Dismiss(), Formula(Apply("gelu", (Load("x"),)), FLOATS)}
     # Only Windows imports a helper for a large frame; elsewhere the formats run in other tests.

@@ -207,6 +207,8 @@ def test_a_plan_that_cannot_fit_says_what_would(monkeypatch):
     with pytest.raises(StrettoError, match="--moe-expert-cache-size 3"):
         LLM(MOE, ubatch_size=1, fit=False)
     LLM(MOE, ubatch_size=1).close()
+    with pytest.raises(StrettoError, match="no --cache-ram"):
+        LLM(MOE, ubatch_size=1, cache_ram=64)
     planned(monkeypatch, least.total // 4)
     with pytest.raises(StrettoError, match=r"smaller model.*at best"):
         LLM(MOE, ubatch_size=1)

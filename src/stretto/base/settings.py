@@ -16,7 +16,9 @@ SPEC_TYPES = ("lookup", "draft-simple", "draft-mtp", "draft-dflash")
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 USUAL_TAU = 0.8
-LOSSY = ("expert_top_k", "adaptive_experts")
+CACHE_TYPES = ("f16", "q8_0", "q4_0", "turbo4", "turbo3", "tcq3", "qjl")  # the last for keys only
+_CACHE_ALIASES = {"tbq4_0": "turbo4", "q4_polar": "turbo4", "tbq3_0": "turbo3", "qjl1_256": "qjl"}
+LOSSY = ("expert_top_k", "adaptive_experts", "cache_type_k", "cache_type_v", "fa_window")
 DRAFTING = (
     *("spec_type", "model_draft", "spec_draft_n_max", "spec_draft_p_min", "spec_lookup_chain"),
     *("spec_lookup_chain_min", "ddtree", "ddtree_budget", "verify_width", "draft_swa"),
@@ -125,8 +127,8 @@ class Settings(_Checked):
     device: str = _one_of("auto", "cpu")
     cpu_target: str = _one_of(*CPU_TARGETS)
     spec_type: str = "auto"  # or "none", or a comma list of `SPEC_TYPES`
-    cache_type_k: str = _one_of("f16")
-    cache_type_v: str = _one_of("f16")
+    cache_type_k: str = _one_of(*CACHE_TYPES)
+    cache_type_v: str = _one_of(*CACHE_TYPES[:-1])
     offline: bool = _one_of(False, True)
     max_queue: int = _whole(1024, 1)  # requests that may wait
     cache_ram: int = _whole(-1, -1)  # MiB for prefixes; -1: whatever the context's pages have spare
@@ -154,11 +156,17 @@ class Settings(_Checked):
     ddtree_budget: int = _whole(22, 1, 127)
     verify_width: int = _whole(0, 0, 128)  # 0: as the controller finds best
     draft_swa: int = _whole(0, 0)
+    fa_window: int = _whole(0, 0, 2**24)  # 0: attention sees the whole context
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec_type", _spec_type(self.spec_type))
         if isinstance(self.adaptive_experts, bool):
             object.__setattr__(self, "adaptive_experts", self.adaptive_experts * USUAL_TAU or None)
+        for name in ("cache_type_k", "cache_type_v"):
+            given = getattr(self, name)
+            object.__setattr__(self, name, _CACHE_ALIASES.get(str(given).lower(), given))
+        if str(self.cache_type_v).lower() == "qjl":
+            raise InputError("qjl is for keys only; use tcq3 for --cache-type-v", "cache_type_v")
         super().__post_init__()
         if self.moe_expert_cache_size and self.moe_expert_cache_mib:
             message = "give --moe-expert-cache-size or --moe-expert-cache-mib, not both"

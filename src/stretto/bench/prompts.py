@@ -43,6 +43,8 @@ def compare(
     plain: Model, drafting: Model, prompts: list[tuple[str, str]], options: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """A result for each kind of prompt, once the two models have taken turns on all of them."""
+    if plain.plan.residency != drafting.plan.residency:
+        raise InputError("two copies of the model do not fit alike; set --moe-expert-cache-size")
     options = options | {"seed": options["seed"] or 0, "cache_prompt": False}
     answers: dict[str, list[tuple[Completion, Completion]]] = {}
     for model in (plain, drafting):

@@ -57,5 +57,5 @@ def measure_quality(model: Model, against: Model, text: str, chunks: int) -> dic
         "kl_mean": float(np.mean(divergences)),
         "kl_p99": float(np.percentile(divergences, 99)),
         "top1": float(np.mean(agreements)),
-        "kv_bits_per_value": 16.0,
+        "kv_bits_per_value": model.plan.cache_bits,
     }

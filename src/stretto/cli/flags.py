@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from stretto.base.errors import InputError
-from stretto.base.settings import CPU_TARGETS, SPEC_TYPES, USUAL_TAU, Options, Settings
+from stretto.base.settings import CACHE_TYPES, CPU_TARGETS, SPEC_TYPES, USUAL_TAU, Options, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -107,6 +107,12 @@ memory_flags = flag_group(
     ),
 )
 lossy_flags = flag_group(
+    _flag(
+        "--fa-window",
+        "fa_window",
+        int,
+        "Lossy: attend to this many tokens, instructions and tools.",
+    ),
     _flag("--expert-top-k", "expert_top_k", int, "Lossy: use only this many experts."),
     _flag(
         "--adaptive-experts",
@@ -161,8 +167,16 @@ engine_flags = flag_group(
     _flag("-b --batch-size", "batch_size", int, "A step has at most this many rows."),
     _flag("-ub --ubatch-size", "ubatch_size", int, "A step has at most this many rows, too."),
     _flag("-np --parallel", "parallel", int, "Requests that run together."),
-    _flag("-ctk --cache-type-k", "cache_type_k", str, "Format of cached keys.", metavar="f16"),
-    _flag("-ctv --cache-type-v", "cache_type_v", str, "Format of cached values.", metavar="f16"),
+    _flag(
+        "-ctk --cache-type-k",
+        "cache_type_k",
+        str,
+        f"Lossy but for f16: {', '.join(CACHE_TYPES)}.",
+        metavar="TYPE",
+    ),
+    _flag(
+        "-ctv --cache-type-v", "cache_type_v", str, "Likewise for values; not qjl.", metavar="TYPE"
+    ),
     draft_flags,
     memory_flags,
     lossy_flags,

@@ -68,6 +68,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "formats": file.bytes_by_format,
         "trained_context": models.trained_context(file),
         "ctx_size": plan.limits.context,
+        "kv_bits_per_value": round(plan.cache_bits, 3),
         **_experts(plan),
         "drafter": plan.draft.network.kind.spec_type if plan.draft else "none",
         "lazy_tables": sorted(table.name for table in plan.residency.lazy),

@@ -19,7 +19,10 @@ class Drawing:
         self.steering = Steering(request.guidance, tokenizer)
         self._seed = secrets.randbits(64) if self.options.seed == -1 else self.options.seed
         ignores = self.options.ignore_eos and not request.guidance.matcher
-        banned = tokenizer.vocabulary.stops if ignores else ()
+        banned = (
+            *tokenizer.vocabulary.suppressed,
+            *(tokenizer.vocabulary.stops if ignores else ()),
+        )
         self._biases = {**self.options.logit_bias, **dict.fromkeys(banned, -math.inf)}
         self._counts: Counter[int] = Counter()
 

@@ -87,7 +87,13 @@ class Generation:
         if rows == sequence.pending:
             self._cursor = Cursor(self._drawing, self._steering)
             wanted[rows - 1] = self._cursor.draw
-        return Span(sequence.tokens[start : start + rows], start, sequence.tables, wanted)
+        return Span(
+            sequence.tokens[start : start + rows],
+            start,
+            sequence.tables,
+            wanted,
+            pinned=sequence.pinned,
+        )
 
     @property
     def room(self) -> int:

@@ -22,6 +22,8 @@ from stretto.text.tokenizer import checked_ids
 
 log = logging.getLogger(__name__)
 
+_SINKS = 4  # Models rest their attention on the first tokens, and fall apart without them.
+
 
 class Engine:
     def __init__(
@@ -64,7 +66,10 @@ class Engine:
     def submit(self, request: Request, sink: Sink) -> Generation:
         """Safe from any thread. `sink` gets pieces up to a final one, or else an error."""
         shares = request.options.cache_prompt and not request.wants_all_rows
-        sequence = Sequence(self.check(request), self.pools, shares=shares)
+        pinned = (
+            min(max(request.pinned, _SINKS), self.limits.context) if self._settings.fa_window else 0
+        )
+        sequence = Sequence(self.check(request), self.pools, shares=shares, pinned=pinned)
         generation = Generation(request, sequence, self._shared, sink)
         with self._door:
             if not self._is_open:

@@ -1,10 +1,12 @@
 """A loaded model: its plan, tokenizer and template, wired to a program and an engine."""
 
 import atexit
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Rows
 from stretto.graph.program import Graph
-from stretto.graph.step import STATE, Limits, Window
+from stretto.graph.step import STATE, TAIL, TAIL_PAGES, Limits, Window
 from stretto.memory.pool import PagePool
 from stretto.speculation.drafter import Drafter
 from stretto.speculation.networks import DRAFTERS
@@ -34,7 +36,7 @@ from stretto.speculation.speculator import Speculator
 from stretto.text.chat import ChatFormat
 from stretto.text.grammar import Grammars
 from stretto.text.reply import Kind, Reply
-from stretto.text.template import ChatTemplate
+from stretto.text.template import ChatTemplate, plain_messages
 from stretto.text.tokenizer import Tokenizer
 
 DEFAULT_CACHE_BYTES = 4 << 30  # of idle prefixes, where the context has that much to spare
@@ -64,6 +66,8 @@ def _pools(program: CpuProgram, limits: Limits, settings: Settings) -> dict[Wind
         most_idle = budget // pages.shape[1] if window is None or settings.ctx_checkpoints else 0
         if window == STATE:
             most_idle = min(most_idle, RECORDS_EACH * settings.ctx_checkpoints)
+        elif window == TAIL:
+            most_idle = min(most_idle, (TAIL_PAGES + 2) * settings.ctx_checkpoints)
         pools[window] = PagePool(limits.pages[window], most_idle, None if slots < 0 else slots)
     return pools
 
@@ -146,9 +150,25 @@ class Model:
         return self.tokenizer.encode_prompt(prompt)
 
     def chat_request(self, messages: Sequence[Mapping[str, Any]], options: Options) -> Request:
-        prompt, markers = self.prompt("".join(self.chat.render(messages))), self.chat.markers
-        shown = self.tokenizer.controls_in(markers.spelled if markers.answer else ())
-        return Request(prompt, options, Guidance(shown))
+        text, markers = "".join(self.chat.render(messages)), self.chat.markers
+        prompt, guidance = self.prompt(text), Guidance()
+        if markers.answer:
+            shown = self.tokenizer.controls_in(markers.spelled)
+            guidance = Guidance(shown, markers=markers, is_answering=markers.has_begun_answer(text))
+        return Request(prompt, options, guidance, pinned=self.preamble(prompt, messages))
+
+    def preamble(
+        self, prompt: Sequence[int], messages: Any, render: Callable[[Any], str] | None = None
+    ) -> int:
+        """Under --fa-window, the tokens up to the end of the instructions and tools."""
+        if not self.settings.fa_window:
+            return 0
+        leading = list(takewhile(lambda turn: turn["role"] == "system", plain_messages(messages)))
+        other = [*leading, {"role": "user", "content": "\ufffc"}]
+        tokens = self.tokenizer.encode_prompt(
+            render(other) if render else self.chat.render(other)[0]
+        )
+        return sum(takewhile(bool, map(eq, prompt, tokens)))
 
     def stream(self, request: Request, *, only_last: bool = False) -> Generator[Piece, None, None]:
         """The engine's pieces. Of a chat model that writes in channels, the text is its answer."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from stretto.backends.cpu.pages import page_layout
 from stretto.backends.cpu.program import Footprint, footprint
 from stretto.backends.residency import Residency
 from stretto.base import machine
@@ -16,15 +17,26 @@ from stretto.base.settings import Settings
 from stretto.engine.drafting import choose_network, idle_settings
 from stretto.engine.profile import read_profile
 from stretto.engine.scheduler import RECORDS_EACH
+from stretto.formats.caches import CACHE_FORMATS
 from stretto.formats.model_file import ModelFile, Tensor
 from stretto.graph.experts import MAX_USED, Thinning
 from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
-from stretto.graph.step import MAX_TREE_ROWS, PAGE, STATE, Limits, Window, pages_for
+from stretto.graph.step import (
+    MAX_TREE_ROWS,
+    PAGE,
+    STATE,
+    TAIL,
+    TAIL_PAGES,
+    Limits,
+    Window,
+    pages_for,
+)
 from stretto.jit.targets import Target, choose_target
 from stretto.memory.sequence import MOST_RECORDS
 from stretto.models import build_graph, short_rope_context, trained_context
 from stretto.models.drafters.network import Network
+from stretto.models.lossy import Lossy
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +84,14 @@ class Plan:
     def slots(self) -> int:
         return min(self.residency.slots or self.experts, self.experts)
 
+    @property
+    def cache_bits(self) -> float:
+        """For each key and value outside the f16 tail, with scales, means and padding."""
+        caches = self.graph.caches
+        size = sum(page_layout(cache, is_packed=True).layer_bytes for cache in caches)
+        values = sum(op.width for cache in caches for op in cache.inputs)
+        return 8 * size / (PAGE * values) if any(cache.is_packed for cache in caches) else 16.0
+
     def __str__(self) -> str:
         size, parts = self.footprint, []
         if self.slots < self.experts:
@@ -91,9 +111,8 @@ def pool_pages(window: Window, context: int, rows: int, parallel: int, checkpoin
         return pages_for(context)
     if window == STATE:
         return max(RECORDS_EACH * (parallel + checkpoints), MOST_RECORDS)
-    return min(
-        pages_for(context), (parallel + checkpoints) * (pages_for(window) + 2) + pages_for(rows)
-    )
+    each = TAIL_PAGES + 2 if window == TAIL else pages_for(window) + 2
+    return min(pages_for(context), (parallel + checkpoints) * each + pages_for(rows))
 
 
 def _look_up_tables(graph: Graph) -> frozenset[Tensor]:
@@ -111,7 +130,12 @@ class _Planner:
             machine.available_memory(),
         )
         self._network = choose_network(file, settings)
-        self._thinning = Thinning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1)
+        self._lossy = Lossy(
+            Thinning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1),
+            CACHE_FORMATS[settings.cache_type_k],
+            CACHE_FORMATS[settings.cache_type_v],
+            settings.fa_window or None,
+        )
 
     def _pages(self, graph: Graph, context: int, rows: int) -> dict[Window, int]:
         parallel, checkpoints = self._settings.parallel, self._settings.ctx_checkpoints
@@ -122,14 +146,18 @@ class _Planner:
             return None
         graph, rows = self._network.build(target, limits.context), max(limits.rows, _DRAFT_ROWS)
         pages = self._pages(graph, limits.context, rows)
-        pages |= {cache.window: limits.pages[cache.window] for cache in graph.borrowed}
+        pages |= {w: limits.pages[w] for c in graph.borrowed for w in (c.window, c.exact_window)}
         wanted = MAX_TREE_ROWS if self._network.block else min(limits.wanted, MAX_TREE_ROWS)
+        if STATE in pages:
+            pages[STATE] = min(
+                pages[STATE], max(RECORDS_EACH * self._settings.parallel, MOST_RECORDS)
+            )
         trees = limits.tree_rows * (STATE in pages)
         return DraftPlan(self._network, graph, Limits(rows, wanted, limits.context, pages, trees))
 
     def sized(self, context: int, residency: Residency) -> Plan:
         settings, taps = self._settings, self._network.taps if self._network else ()
-        graph = build_graph(self._file, context, self._thinning, taps)
+        graph = build_graph(self._file, context, self._lossy, taps)
         rows, trees = min(settings.rows_per_step, context), 0
         if "none" not in settings.spec_types:
             trees = min(rows, max(settings.draft_nodes + 1, _LOGIT_ROWS))
@@ -150,7 +178,9 @@ class _Planner:
         if settings.cache_ram > 0 and None in pages:
             changed[None] += (settings.cache_ram << 20) // plan.footprint.page_bytes[None]
         if STATE in pages and settings.fit == "on":
-            affordable = int(self.available * _SIDE_SHARE) // plan.footprint.page_bytes[STATE]
+            size = plan.footprint
+            spare = min(self.available * _SIDE_SHARE, (self.available * _USABLE - size.weights) / 3)
+            affordable = int(spare) // size.page_bytes[STATE]
             changed[STATE] = min(pages[STATE], max(affordable, MOST_RECORDS))
         return plan if changed == pages else plan_of(replace(limits, pages=changed))
 
@@ -208,7 +238,7 @@ class _Planner:
         usable = self.available * _USABLE
 
         def is_roomy(size: Footprint) -> bool:
-            return size.total + size.cache <= self.available
+            return size.total + size.cache - size.states <= self.available
 
         plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
         if plan.footprint.total > usable and self._settings.lazy_mode == "auto":
@@ -243,6 +273,18 @@ def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
     if not plan.experts:
         names = (name for name in Settings.names() if "expert" in name or "moe" in name)
         idle |= dict.fromkeys(names, "the model has no experts")
+    caches = plan.graph.caches
+    if not any(cache.is_packed for cache in caches):
+        idle |= dict.fromkeys(("cache_type_k", "cache_type_v"), "no layer has a cache to pack")
+    if (
+        any(isinstance(cache.values, int) for cache in caches)
+        and settings.cache_type_v != settings.cache_type_k
+    ):
+        idle["cache_type_v"] = "the model's values are part of its keys"
+    if all(cache.window for cache in caches):
+        idle["fa_window"] = "every layer has a window of its own"
+    if settings.cache_type_k == "qjl":
+        log.warning("qjl keys change answers far more than tcq3, for half a bit less")
     if not plan.residency.lazy:
         idle["ple_prefetch"] = "no table is lazy"
     idle |= idle_settings(plan.draft.network if plan.draft else None, settings)
@@ -255,17 +297,25 @@ def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
 
 def _refusal(plan: Plan, file: ModelFile, settings: Settings) -> InputError | ModelError:
     size, context = plan.footprint, plan.limits.context
-    states = (
-        size.page_bytes[STATE] * (plan.limits.pages[STATE] + 1) if STATE in size.page_bytes else 0
+    room = plan.available - size.total + size.cache - size.states
+    fitting = context * room // max(size.cache - size.states, 1) // PAGE * PAGE
+    for _ in range(4):  # Some pools do not shrink with the context.
+        if fitting > 0 and make_plan(file, replace(settings, ctx_size=fitting)).fits:
+            return InputError(
+                f"a context of {context} tokens needs {human_size(size.cache - size.states)} of "
+                f"memory and {human_size(room)} is left beside the weights; "
+                f"use --ctx-size {fitting} or less",
+                "ctx_size",
+            )
+        fitting = fitting // 2 // PAGE * PAGE
+    chosen = (
+        "ctx_size",
+        "moe_expert_cache_size",
+        "moe_expert_cache_mib",
+        "lazy_mode",
+        "fit",
+        "cache_ram",
     )
-    room = plan.available - size.weights - size.workspace - states
-    if room > 0 and (fitting := context * room // (size.cache - states) // PAGE * PAGE):
-        return InputError(
-            f"a context of {context} tokens needs {human_size(size.cache - states)} of memory and "
-            f"{human_size(room)} is left beside the weights; use --ctx-size {fitting} or less",
-            "ctx_size",
-        )
-    chosen = ("ctx_size", "moe_expert_cache_size", "moe_expert_cache_mib", "lazy_mode", "fit")
     least = make_plan(file, replace(settings, **{name: getattr(Settings, name) for name in chosen}))
     remedy = f"use a smaller model or quantisation (at best {human_size(least.footprint.total)})"
     if least.fits:
@@ -273,6 +323,9 @@ def _refusal(plan: Plan, file: ModelFile, settings: Settings) -> InputError | Mo
             least.residency.lazy
         )
         remedy += f" --moe-expert-cache-size {least.slots}" * (least.slots < least.experts)
+        remedy += " and no --cache-ram" * (settings.cache_ram > 0)
+    elif plan.draft:
+        remedy += ", or --spec-type none"
     return ModelError(
         f"{file.path.name} needs {human_size(size.total)} of memory and "
         f"{human_size(plan.available)} is available; {remedy}"

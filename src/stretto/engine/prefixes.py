@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from stretto.base.settings import Settings
 from stretto.engine.plan import Plan
 from stretto.formats.model_file import ModelFile
-from stretto.graph.attention import Rotations
-from stretto.graph.step import PAGE, STATE, Window, first_visible
+from stretto.graph.attention import Attention, Rotations
+from stretto.graph.step import PAGE, STATE, TAIL, Window, visible_pages
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
@@ -32,6 +32,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     windows = [cache.window for cache in plan.graph.caches]
     types = (settings.cache_type_k, settings.cache_type_v)
     digest.update(repr((angles, windows, plan.target.name, types)).encode())
+    if reaches := [op.reach for op in plan.graph.ops if isinstance(op, Attention) and op.reach]:
+        digest.update(repr(reaches).encode())
     if plan.graph.mixtures:
         digest.update(repr(plan.graph.mixtures[0].route.routing).encode())
     return f"v{PAGE_VERSION}-{digest.hexdigest()[:32]}"
@@ -82,9 +84,9 @@ class Prefixes:
 
         end, held = sequence.reusable_pages(exists), []
         for window, pool in self._pools.items():
-            for number in range(
-                max(sequence.stored, first_visible(end * PAGE, window)) // PAGE, end
-            ):
+            for number in visible_pages(end * PAGE, end, window):
+                if number < sequence.stored // PAGE:
+                    continue
                 key, rows = sequence.key(number), self._pages[window]
                 if (page := pool.find(key)) is not None:
                     pool.hold(page)
@@ -117,7 +119,7 @@ class Prefixes:
         filled = [(n, window) for window in sequence.tables for n in sequence.filled(window, rows)]
         for number, window in sorted(filled, key=lambda entry: entry[0]):
             name, page = _name(window, sequence.key(number)), sequence.tables[window][number]
-            is_passing = window == STATE and not sequence.is_checkpoint((number + 1) * PAGE)
+            is_passing = window in (STATE, TAIL) and not sequence.is_wanted_later(window, number)
             if not is_passing and name not in self._disk:
                 self._disk.write(
                     name, self._pages[window][page].tobytes(), _chain(sequence, number)
@@ -140,5 +142,5 @@ def _chain(sequence: Sequence, end: int) -> list[str]:
     return [
         _name(window, sequence.key(number))
         for window in sequence.tables
-        for number in range(first_visible(end * PAGE, window) // PAGE, end)
+        for number in visible_pages(end * PAGE, end, window)
     ]

@@ -21,6 +21,7 @@ class Request:
     # For code completion: stop at a line indented less, or at a line's end after these seconds.
     least_indent: int = 0
     line_deadline: float = 0
+    pinned: int = 0  # leading tokens that stay in view of attention with a limited reach
 
     @property
     def wants_all_rows(self) -> bool:

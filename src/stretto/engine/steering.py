@@ -20,6 +20,7 @@ class Guidance:
     is_call: bool = False  # whether the grammar is that of tool calls
     markers: Markers | None = None
     is_reasoning: bool = False  # at the end of the prompt
+    is_answering: bool = False  # whether the prompt has the header of an answer in channels
     budget: int | None = None  # tokens of reasoning before it is closed by force
     terminator: str = ""  # what closes it then
 
@@ -37,6 +38,8 @@ class Steering:
         self._forced: deque[int] = deque()
         self._recent = b""  # enough of this phase's text to find a marker in
         self.reasoning_tokens, self.was_forced = 0, False
+        self._header = (guidance.markers.answer if guidance.markers else "").encode()
+        self._awaits_header, self._written = bool(self._header) and not guidance.is_answering, b""
         may_reason = guidance.markers and (guidance.trigger or not guidance.matcher)
         self._enter(
             Phase.REASONING
@@ -68,7 +71,9 @@ class Steering:
 
     @property
     def may_stop(self) -> bool:
-        """Stop strings apply to text: not to reasoning, the gap after it, or calls."""
+        """Stop strings apply to text: not to reasoning, the gap after it, headers or calls."""
+        if self._awaits_header:
+            return False
         if self._matcher:
             return not self._guidance.is_call and bool(self._recent or not self.reasoning_tokens)
         return self._phase is not Phase.REASONING and bool(
@@ -101,6 +106,9 @@ class Steering:
         if self._forced:
             self._forced.popleft()
         self._recent = self._recent[-256:] + self._tokenizer.bytes_of(token)
+        if self._awaits_header:
+            self._awaits_header = not self._written.endswith(self._header)
+            self._written = self._written[-256:] + self._tokenizer.bytes_of(token)
         if self._matcher:
             self._matcher.consume([token])
             return

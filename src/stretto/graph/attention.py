@@ -6,8 +6,19 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.formats.caches import F16, Basis, CacheFormat, as_half, basis_for, packed
 from stretto.graph.ops import Context, Op, Rows
-from stretto.graph.step import PAGE, Kept, Sight, Window, first_visible, kept_paths
+from stretto.graph.step import (
+    PAGE,
+    TAIL,
+    Kept,
+    Limits,
+    Sight,
+    Span,
+    Window,
+    first_visible,
+    kept_paths,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,12 +66,18 @@ class Rope(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KeyValues(Op):
-    """Store each row's keys and values as f16 in its page. The result is the cache itself."""
+    """Store each row's keys and values as f16 in its page, and in other formats pack full pages.
+
+    The result is the cache itself: [page, position, head, key and value], with the packed pages
+    behind the f16 ones.
+    """
 
     keys: Op
     values: Op | int  # a number: so many last values of each key are its value too
     heads: int
     window: Window = None
+    key_format: CacheFormat = F16
+    value_format: CacheFormat = F16
 
     @property
     def key_size(self) -> int:
@@ -70,32 +87,88 @@ class KeyValues(Op):
     def value_size(self) -> int:
         return self.values if isinstance(self.values, int) else self.values.width // self.heads
 
+    @property
+    def is_packed(self) -> bool:
+        return not (self.key_format.is_float and self.value_format.is_float)
+
+    @property
+    def exact_window(self) -> Window:
+        return TAIL if self.is_packed else self.window
+
+    @cached_property
+    def bases(self) -> tuple[Basis | None, Basis | None]:
+        """In which keys and values are stored."""
+        sizes = (self.key_size, self.value_size) * isinstance(self.values, int)
+        return (
+            basis_for(self.key_format, self.key_size, *sizes),
+            basis_for(self.value_format, self.value_size, *sizes),
+        )
+
+    @property
+    def stored_sizes(self) -> tuple[int, int]:
+        keys, values = self.bases
+        return keys.width if keys else self.key_size, values.width if values else self.value_size
+
     def is_well_formed(self) -> bool:
-        if isinstance(self.values, int) and not 0 < self.values <= self.key_size:
+        if isinstance(self.values, int) and not (
+            0 < self.values <= self.key_size
+            and self.key_format == self.value_format
+            and self.stored_sizes == (self.key_size, self.values)
+        ):
             return False
-        return not self.only_wanted and all(op.width % self.heads == 0 for op in self.inputs)
+        has_heads = all(op.width % self.heads == 0 for op in self.inputs)
+        return has_heads and not self.only_wanted and self.value_format.sketches == 1
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         if self not in context.state:
-            shape = (context.limits.pages[self.window], PAGE, self.heads)
-            context.state[self] = np.zeros((*shape, self.key_size + self.value_size), np.float16)
+            pages = sum(context.limits.pages[window] for window in {self.window, self.exact_window})
+            context.state[self] = np.zeros((pages, PAGE, self.heads, sum(self.stored_sizes)), "f4")
         cache: Rows = context.state[self]
-        largest = np.finfo(np.float16).max
-        both = np.concatenate([x.reshape(len(x), self.heads, -1) for x in inputs], axis=2)
+        heads = [x.reshape(len(x), self.heads, -1) for x in inputs]
+        both = np.concatenate([turned(*pair) for pair in zip(heads, self.bases, strict=False)], 2)
         if isinstance(self.values, int):
             both = np.concatenate([both, both[..., -self.values :]], axis=2)
-        rows = iter(both.clip(-largest, largest))
+        rows = iter(as_half(both))
         for span in context.step:
             for index in range(span.start, span.start + len(span.tokens)):
-                cache[span.pages[self.window][index // PAGE], index % PAGE] = next(rows)
+                cache[span.pages[self.exact_window][index // PAGE], index % PAGE] = next(rows)
+            self._pack(context, span, 0 if span.parents else len(span.tokens))
         return cache
+
+    def _pack(self, context: Context, span: Span, rows: int) -> None:
+        cache = context.state[self]
+        for page, entry in span.filled(rows) if self.is_packed else ():
+            for head in range(self.heads):
+                keys, values = np.split(cache[page, :, head], [self.stored_sizes[0]], axis=1)
+                keys = packed(self.key_format, keys, is_keys=True)
+                if isinstance(self.values, int):
+                    values = keys[:, -self.values :]
+                else:
+                    values = packed(self.value_format, values, is_keys=False)
+                place = context.limits.pages[TAIL] + span.pages[self.window][entry]
+                cache[place, :, head] = np.hstack([keys, values])
+
+    def pages_of(self, limits: Limits, span: Span, position: int, indices: Rows) -> Rows:
+        """Where a row at this position finds those indices."""
+        entries = indices // PAGE
+        pages: Rows = np.array(span.pages[self.window])[entries]
+        if not self.is_packed:
+            return pages
+        is_exact = (entries == 0) | (entries >= first_visible(position, TAIL) // PAGE)
+        exact: Rows = np.array(span.pages[TAIL])[entries]
+        return np.where(is_exact, exact, limits.pages[TAIL] + pages)
 
     def keep(self, context: Context, kept: Kept) -> None:
         cache = context.state[self]
         for _, span, path in kept_paths(context.step, kept):
-            table = np.array(span.pages[self.window])
+            table = np.array(span.pages[self.exact_window])
             old, new = span.start + np.array(path), span.start + np.arange(len(path))
             cache[table[new // PAGE], new % PAGE] = cache[table[old // PAGE], old % PAGE]
+            self._pack(context, span, len(path))
+
+
+def turned(heads: Rows, basis: Basis | None) -> Rows:
+    return heads @ basis.matrix if basis else heads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,6 +180,7 @@ class Attention(Op):
     scale: float
     sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
     sight: Sight = Sight.CAUSAL
+    reach: int | None = None  # a window for a cache that has none; pinned positions stay in view
 
     @property
     def heads(self) -> int:
@@ -121,26 +195,35 @@ class Attention(Op):
         return [self.queries]
 
     def is_well_formed(self) -> bool:
+        if (self.reach and self.cache.window) or (self.cache.is_packed and self.sight.has_stairs):
+            return False
         has_sinks = self.sinks is None or len(self.sinks) == self.heads
         return has_sinks and self.queries.width % self.cache.keys.width == 0
 
+    def _seen(self, context: Context, span: Span, row: int, cache: Rows) -> Rows:
+        origin, last = self.sight.reach(span)
+        indices = np.r_[: last + 1]
+        if self.sight.is_causal:
+            indices = np.r_[: span.start, span.start + np.array(span.path(row))]
+        origin = len(indices) - 1 if self.sight is Sight.CAUSAL else origin
+        first = first_visible(origin, self.reach or self.cache.window)
+        indices = np.r_[indices[: min(first, span.pinned if self.reach else 0)], indices[first:]]
+        return np.asarray(
+            cache[self.cache.pages_of(context.limits, span, origin, indices), indices % PAGE]
+        )
+
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        queries, cache, window, results = iter(inputs[0]), inputs[1], self.cache.window, []
+        queries, (key_basis, value_basis), results = iter(inputs[0]), self.cache.bases, []
         sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
         for span in context.step:
             for row in span.wanted if self.only_wanted else range(len(span.tokens)):
-                origin, last = self.sight.reach(span)
-                indices = np.r_[: last + 1]
-                if self.sight.is_causal:
-                    indices = np.r_[: span.start, span.start + np.array(span.path(row))]
-                origin = len(indices) - 1 if self.sight is Sight.CAUSAL else origin
-                indices = indices[first_visible(origin, window) :]
-                seen = cache[np.array(span.pages[window])[indices // PAGE], indices % PAGE]
-                k, v = np.split(seen.astype(np.float32), [self.cache.key_size], axis=2)
+                seen = self._seen(context, span, row, inputs[1])
+                k, v = np.split(seen, [self.cache.stored_sizes[0]], axis=2)
                 q = next(queries).reshape(self.cache.heads, -1, self.cache.key_size)
-                scores = np.einsum("hgd,phd->hgp", q, k) * self.scale
+                scores = np.einsum("hgd,phd->hgp", turned(q, key_basis), k) * self.scale
                 top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
                 weights = np.exp(scores - top)
                 weights /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
-                results.append(np.einsum("hgp,phd->hgd", weights, v).reshape(-1))
+                heads = np.einsum("hgp,phd->hgd", weights, v)
+                results.append((heads @ value_basis.matrix.T if value_basis else heads).ravel())
         return np.array(results, np.float32).reshape(-1, self.width)

@@ -1,7 +1,7 @@
 """A graph is a slice of the op list with named ends; a back end turns it into a program."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -42,7 +42,8 @@ class Graph:
     def windows(self) -> list[Window]:
         """One for each page table that a sequence needs."""
         states: list[Window] = [STATE] if self.recurrent else []
-        return [*dict.fromkeys(cache.window for cache in (*self.caches, *self.borrowed)), *states]
+        caches = (*self.caches, *self.borrowed)
+        return [*dict.fromkeys(w for c in caches for w in (c.window, c.exact_window)), *states]
 
     @cached_property
     def vocabulary(self) -> int:
@@ -90,6 +91,14 @@ def wanted(x: Op, *needed: Op) -> Op:
         if op not in whole and op.inputs:
             narrowed[op] = op.with_inputs(narrow)
     return narrow(x)
+
+
+def rewritten(x: Op, change: Callable[[Op], Op]) -> Op:
+    """`x` built anew, with `change` applied to each op after its inputs."""
+    new: dict[Op, Op] = {}
+    for op in _ancestry([x]):
+        new[op] = change(op.with_inputs(new.__getitem__))
+    return new[x]
 
 
 def _ancestry(ends: Iterable[Op], stop: Container[Op] = ()) -> list[Op]:

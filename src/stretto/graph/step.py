@@ -21,6 +21,12 @@ Window: TypeAlias = int | None
 # newest row. Consecutive entries of a table may be one record, which rows then update in place.
 STATE = -1
 
+# The window of the f16 pages of layers with a packed cache. A row reads its own page, the two
+# before it and the first of all from these, and every other page in its packed form.
+TAIL = -2
+TAIL_POSITIONS = 2 * PAGE
+TAIL_PAGES = 3  # full ones that a row reads as f16
+
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
@@ -29,7 +35,13 @@ def pages_for(positions: int) -> int:
 def first_visible(position: int, window: Window) -> int:
     if window is None:
         return 0
-    return max(0, position - (PAGE if window == STATE else window - 1))
+    return max(0, position - {STATE: PAGE, TAIL: TAIL_POSITIONS}.get(window, window - 1))
+
+
+def visible_pages(position: int, end: int, window: Window) -> Sequence[int]:
+    """The entries of a table, below `end`, that rows from this position on may read."""
+    pages = range(first_visible(position, window) // PAGE, end)
+    return [0, *pages] if window == TAIL and pages.start else pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +57,7 @@ class Span:
     pages: Mapping[Window, Sequence[int]]  # entries that no row can see are never read
     wanted: Mapping[int, Draw]  # the rows that yield logits, and how each picks its token
     parents: Sequence[int] | None = None  # an earlier row, or -1; None for a chain
+    pinned: int = 0  # leading positions that stay in view of attention with a limited reach
 
     @property
     def has_branches(self) -> bool:
@@ -58,6 +71,11 @@ class Span:
         while self.parents[path[-1]] >= 0:
             path.append(self.parents[path[-1]])
         return path[::-1]
+
+    def filled(self, rows: int) -> list[tuple[int, int]]:
+        """The f16 pages that so many rows complete, each with its entry in the tables."""
+        entries = range(self.start // PAGE, (self.start + rows) // PAGE)
+        return [(self.pages[TAIL][entry], entry) for entry in entries]
 
     def records(self, position: int) -> tuple[int | None, int]:
         """Where the states lie before this position, if anywhere, and after it."""
@@ -84,6 +102,10 @@ class Sight(Enum):
     @property
     def is_causal(self) -> bool:
         return self in (Sight.CAUSAL, Sight.STAIR)
+
+    @property
+    def has_stairs(self) -> bool:
+        return self in (Sight.STAIR, Sight.BLOCK)
 
     def reach(self, span: Span) -> tuple[int, int]:
         """For a row of depth 0: the position where its window ends, and the last it sees."""
@@ -144,10 +166,19 @@ class Limits:
             if len(table) < end:
                 raise ValueError("a page table is too short for its span")
             _check_range("page", table[first_visible(span.start, window) // PAGE : end], count)
+            _check_range("page", table[: window == TAIL], count)
         if span.parents is not None and not (
             len(span.parents) == rows and all(-1 <= p < row for row, p in enumerate(span.parents))
         ):
             raise ValueError("each row's parent must come before it")
+        if (
+            span.parents
+            and TAIL in self.pages
+            and max(span.positions()) > span.start + TAIL_POSITIONS
+        ):
+            raise ValueError(f"on a packed cache, a tree is at most {TAIL_POSITIONS} deep")
+        if not 0 <= span.pinned <= self.context:
+            raise ValueError("more positions are pinned than the context has")
         for draw in span.wanted.values():
             _check_range("adjusted token", list(draw.adjustments), vocabulary)
 

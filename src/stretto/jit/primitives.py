@@ -1,5 +1,6 @@
 """Operations whose instructions depend on the target."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 
 from stretto.jit.module import current, target
@@ -198,11 +199,17 @@ def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
     return choices[0].view(indices.type)
 
 
-def look_up_words(table: tuple[int, ...], indices: Value) -> Value:
-    """table[index] in each lane."""
-    name = f"@table{hash(table) % 2**64}"
-    current().declare(f"{name} = private constant {vector(table, u32)}, align 4")
-    return join([Pointer(u32, name)[lane] for lane in indices.split(1)])
+def table(numbers: tuple[float, ...], type: Type) -> Pointer:
+    """An array of constants."""
+    name = f"@{type.name}table{hashlib.sha256(repr(numbers).encode()).hexdigest()[:16]}"
+    current().declare(f"{name} = private constant {vector(numbers, type)}, align 4")
+    return Pointer(type, name)
+
+
+def look_up_words(words: tuple[int, ...], indices: Value) -> Value:
+    """words[index] in each lane."""
+    stored = table(words, u32)
+    return join([stored[lane] for lane in indices.split(1)])
 
 
 def prefetch(address: Pointer, size: int = CACHE_LINE, *, level: int = 1) -> None:

@@ -30,9 +30,13 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def _has_too_many_idle(self) -> bool:
+        return self._most_idle is not None and len(self._idle) > self._most_idle
+
     def take(self) -> int:
-        """A page to write to, which evicts the oldest idle one if none is free."""
-        if not self._free:
+        """A page to write to. It evicts the oldest idle one if none is free or too many idle."""
+        if not self._free or self._has_too_many_idle:
             self._evict()
         self.hold(page := heapq.heappop(self._free))
         return page
@@ -75,7 +79,7 @@ class PagePool:
     def end_prefix(self) -> None:
         """The pages released since the last call are one prefix. Evict what exceeds the limits."""
         self._prefix += 1
-        while self._most_idle is not None and len(self._idle) > self._most_idle:
+        while self._has_too_many_idle:
             self._evict()
         if self._most_prefixes is not None:
             kept = set(sorted(set(self._idle.values()), reverse=True)[: self._most_prefixes])

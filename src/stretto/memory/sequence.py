@@ -8,7 +8,7 @@ import hashlib
 from array import array
 from collections.abc import Callable, Mapping
 
-from stretto.graph.step import PAGE, STATE, Window, first_visible, pages_for
+from stretto.graph.step import PAGE, STATE, TAIL, Window, first_visible, pages_for, visible_pages
 from stretto.memory.pool import PagePool
 
 GONE = -1  # in place of a page that has left its window
@@ -17,15 +17,16 @@ MOST_RECORDS = 8  # that one sequence holds during a step: two, and one for each
 
 class Sequence:
     def __init__(
-        self, tokens: list[int], pools: Mapping[Window, PagePool], *, shares: bool
+        self, tokens: list[int], pools: Mapping[Window, PagePool], *, shares: bool, pinned: int = 0
     ) -> None:
         self.tokens = tokens
         self.stored = 0  # leading tokens whose keys and values are in the pages
         self.tables: dict[Window, list[int]] = {window: [] for window in pools}
-        self._pools, self.shares = pools, shares
+        self._pools, self.shares, self.pinned = pools, shares, pinned
         # Positions from which a later request is likely to go on: their windows are kept longest.
         self._checkpoints = {(len(tokens) - 1) // PAGE * PAGE, len(tokens) // PAGE * PAGE - PAGE}
         self.fork = 0  # another such position: where a request with the same beginning parts ways
+        self._resumed = 0  # and another: up to where it last found its pages
         self._keys: list[bytes] = []
 
     @property
@@ -33,7 +34,12 @@ class Sequence:
         return len(self.tokens) - self.stored
 
     def is_checkpoint(self, position: int) -> bool:
-        return position in self._checkpoints or position == self.fork
+        return position in (*self._checkpoints, self.fork, self._resumed)
+
+    def is_wanted_later(self, window: Window, place: int) -> bool:
+        """Whether a request that goes on from a checkpoint reads that entry of a table."""
+        ends = (*self._checkpoints, self.fork, self._resumed)
+        return any(place in visible_pages(end, end // PAGE, window) for end in ends)
 
     def common_length(self, other: "Sequence") -> int:
         """Of the whole pages to come that the two have alike."""
@@ -43,7 +49,7 @@ class Sequence:
     def key(self, page: int) -> bytes:
         for number in range(len(self._keys), page + 1):
             content = array("I", self.tokens[number * PAGE : (number + 1) * PAGE]).tobytes()
-            before = self._keys[-1] if self._keys else b""
+            before = self._keys[-1] if self._keys else self._salt
             self._keys.append(hashlib.blake2b(before + content, digest_size=16).digest())
         return self._keys[page]
 
@@ -57,11 +63,24 @@ class Sequence:
         return [self.key(page) for page in pages[: pages_for(self.stored + rows) - pages.start]]
 
     def key_of_all(self) -> bytes:
-        return hashlib.blake2b(array("I", self.tokens).tobytes(), digest_size=16).digest()
+        return hashlib.blake2b(
+            self._salt + array("I", self.tokens).tobytes(), digest_size=16
+        ).digest()
+
+    @property
+    def _salt(self) -> bytes:
+        return f"pinned {self.pinned}".encode() if self.pinned else b""
 
     def reusable_pages(self, exists: Callable[[Window, bytes], bool]) -> int:
         """The furthest page from which it could go on with the pages that exist; 0 for none."""
         end, missing = 0, dict.fromkeys(self._pools, -1)
+        if (
+            TAIL in self._pools
+            and self.stored < PAGE
+            and self._shareable()
+            and not exists(TAIL, self.key(0))
+        ):
+            return 0
         for page in self._shareable():
             missing |= {
                 window: page for window in self._pools if not exists(window, self.key(page))
@@ -80,16 +99,19 @@ class Sequence:
         if not end:
             return 0
         for window, pool in self._pools.items():
-            table, first = self.tables[window], _first_page(end * PAGE, window)
-            kept = max(first, self.stored // PAGE)
-            found = [pool.find(self.key(page)) for page in range(kept, end)]
-            pages = [page for page in found if page is not None]
-            for page in pages:
+            table, own = self.tables[window], self.stored // PAGE
+            found = {
+                n: pool.find(self.key(n))
+                for n in visible_pages(end * PAGE, end, window)
+                if n >= own
+            }
+            pages = {number: page for number, page in found.items() if page is not None}
+            for page in pages.values():
                 pool.hold(page)
-            self._give_back(window, range(self.stored // PAGE, len(table)))
-            table[self.stored // PAGE :] = [GONE] * (kept - self.stored // PAGE) + pages
-            self._give_back(window, range(first))
-        self._checkpoints.add(end * PAGE)
+            self._give_back(window, range(own, len(table)))
+            table[own:] = [pages.get(number, GONE) for number in range(own, end)]
+            self._give_back(window, _passed(0, end * PAGE, window))
+        self._resumed = end * PAGE
         skipped, self.stored = end * PAGE - self.stored, end * PAGE
         return skipped
 
@@ -134,9 +156,7 @@ class Sequence:
         for window, pool in self._pools.items():
             for page in self.filled(window, rows):
                 pool.publish(self.tables[window][page], self.key(page))
-            self._give_back(
-                window, range(_first_page(before, window), _first_page(before + rows, window))
-            )
+            self._give_back(window, _passed(before, before + rows, window))
         self.stored += rows
 
     def release(self) -> None:
@@ -151,13 +171,17 @@ class Sequence:
         table, pool = self.tables[window], self._pools[window]
         for place in places:
             if table[place] != GONE:
-                checkpoints = (*self._checkpoints, self.fork)
-                is_seen = any(_first_page(c, window) <= place < c // PAGE for c in checkpoints)
-                pool.release(table[place], likely_wanted=is_last or is_seen)
-                if window == STATE and not (is_last or is_seen):
+                is_wanted = is_last or self.is_wanted_later(window, place)
+                pool.release(table[place], likely_wanted=is_wanted)
+                if window == STATE and not is_wanted:
                     pool.forget(table[place])  # A record is large, and a newer one has come.
                 table[place] = GONE
 
 
 def _first_page(position: int, window: Window) -> int:
     return first_visible(position, window) // PAGE
+
+
+def _passed(before: int, after: int, window: Window) -> range:
+    """The entries that leave the window between two positions."""
+    return range(max(_first_page(before, window), int(window == TAIL)), _first_page(after, window))

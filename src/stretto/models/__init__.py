@@ -6,11 +6,11 @@ from functools import partial, reduce
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
-from stretto.graph.experts import Thinning
 from stretto.graph.ops import Join, Linear, Norm, Op, Sample
 from stretto.graph.program import Graph, wanted
 from stretto.models import deepseek2, gemma3, gemma4, gpt_oss, granite, llama, nemotron_h, qwen35
 from stretto.models.config import Config
+from stretto.models.lossy import LOSSLESS, Lossy
 from stretto.models.weights import Weights
 
 _QWEN3 = partial(llama.forward, adjacent=False, head_norms=True)
@@ -33,7 +33,6 @@ FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "qwen3moe": _QWEN3,
 }
 ASSISTANT = "gemma4-assistant"
-_WHOLE = Thinning()
 
 
 def architecture(file: ModelFile) -> str:
@@ -62,8 +61,8 @@ def short_rope_context(file: ModelFile) -> int:
     return _settings(file).integer("rope.scaling.original_context_length", 0) if has_two else 0
 
 
-def read_config(file: ModelFile, context: int, thinning: Thinning = _WHOLE) -> Config:
-    return Config.read(_settings(file), context, thinning)
+def read_config(file: ModelFile, context: int, lossy: Lossy = LOSSLESS) -> Config:
+    return Config.read(_settings(file), context, lossy.thinning)
 
 
 def describe(file: ModelFile) -> str:
@@ -74,15 +73,15 @@ def describe(file: ModelFile) -> str:
 
 
 def build_graph(
-    file: ModelFile, context: int, thinning: Thinning = _WHOLE, taps: Sequence[int] = ()
+    file: ModelFile, context: int, lossy: Lossy = LOSSLESS, taps: Sequence[int] = ()
 ) -> Graph:
     """The whole model. Its outputs are `hidden`, which the last layer reads, `logits`, `sample`.
 
     With `taps`, `features` has for every row what enters those layers, side by side. The layer
     after the last is the closing norm, and the one after that is the output layer.
     """
-    c, weights = read_config(file, context, thinning), Weights(file)
-    logits = FAMILIES[architecture(file)](c, weights)
+    c, weights = read_config(file, context, lossy), Weights(file)
+    logits = lossy.applied(FAMILIES[architecture(file)](c, weights))
     weights.skip(
         *(f"blk.{n}." for n in range(c.layers, c.meta.integer("block_count")))
     )  # a drafter

@@ -101,6 +101,7 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
         model.tokenizer.controls_in(spelled),
         markers=markers,
         is_reasoning=is_reasoning,
+        is_answering=markers.has_begun_answer(text),
         budget=budget,
         terminator=terminator,
     )
@@ -117,7 +118,12 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
     # Then nothing in it is a marker.
     is_pure = conversation.constraint and not is_reasoning and not markers.answer
     new_reply = partial(Reply, None if is_pure else markers, is_reasoning, form, tools)
-    return Prepared(Request(prompt, options, guidance), new_reply)
+    pinned = model.preamble(
+        prompt,
+        conversation.messages,
+        lambda turns: render(service, replace(conversation, messages=turns))[0],
+    )
+    return Prepared(Request(prompt, options, guidance, pinned=pinned), new_reply)
 
 
 def prepare_raw(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stretto.base.settings import Settings
 from stretto.graph.ops import Rows
-from stretto.graph.step import Limits, Span
+from stretto.graph.step import TAIL, TAIL_POSITIONS, Limits, Span
 from stretto.memory.sequence import Sequence
 from stretto.speculation.controller import Costs, Round
 from stretto.speculation.drafter import Drafter
@@ -71,7 +71,9 @@ class Speculator:
             if sequence.reserve(len(nodes)):
                 draws = {row: node.place.draw for row, node in enumerate(nodes) if node.place}
                 tokens = [node.token for node in nodes]
-                spans[sequence] = Span(tokens, sequence.stored, sequence.tables, draws, parents)
+                spans[sequence] = Span(
+                    tokens, sequence.stored, sequence.tables, draws, parents, sequence.pinned
+                )
         return spans
 
     def _begin(self, each: Decoding) -> Draft:
@@ -81,6 +83,7 @@ class Speculator:
         depth = min(
             size, each.room, size if settings.spec_draft_n_max < 0 else settings.spec_draft_n_max
         )
+        depth = min(depth, TAIL_POSITIONS) if TAIL in self._limits.pages else depth
         return Draft(
             each.sequence,
             len(each.sequence.tokens),

@@ -99,6 +99,8 @@ def _byte_level(steps: list[Metadata], whole_words: bool) -> dict[str, Any]:
                 splits.append(PRE_TOKENIZERS["deepseek-llm"].splits[1] if is_cased else pattern)
             case _:
                 raise _unknown(steps)
+    if (deepseek := PRE_TOKENIZERS["deepseek-llm"].splits)[:-1] == tuple(splits[:-1]):
+        splits[-1] = deepseek[-1] if splits[-1] == DIGIT else splits[-1]  # It merges no digits.
     names = [name for name, known in PRE_TOKENIZERS.items() if known.splits == tuple(splits)]
     if not names:
         raise _unknown(steps)

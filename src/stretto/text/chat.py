@@ -187,17 +187,22 @@ def _one_call_a_turn(turns: list[Message]) -> list[Message]:
     """Each call as a turn of its own, before its result, and with the reasoning that led to it."""
     split: list[Message] = []
     waiting: list[Any] = []
-    for turn in turns:
+    thought = ""
+    for turn in [*turns, {"role": ""}]:
         calls = turn.get("tool_calls")
-        if isinstance(calls, list) and all(isinstance(call, Mapping) for call in calls):
-            waiting, said = list(calls), (turn.get("reasoning_content"), turn["content"])
-            thought = "\n".join(text for text in said if text and isinstance(text, str))
-        elif turn["role"] == "tool" and waiting:
+        if turn["role"] == "tool" and waiting:
             call = next((c for c in waiting if c.get("id") == turn.get("tool_call_id")), waiting[0])
             waiting.remove(call)
             split += [_say("assistant", thought, tool_calls=[call]), turn]
             thought = ""
-        else:
+            continue
+        for number, call in enumerate(waiting):  # which got no result
+            split.append(_say("assistant", "" if number else thought, tool_calls=[call]))
+        waiting = []
+        if calls and isinstance(calls, list) and all(isinstance(call, Mapping) for call in calls):
+            waiting, said = list(calls), (turn.get("reasoning_content"), turn["content"])
+            thought = "\n".join(text for text in said if text and isinstance(text, str))
+        elif turn["role"]:
             split.append(turn)
     return split
 

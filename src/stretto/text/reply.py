@@ -25,6 +25,9 @@ class Markers:
     def spelled(self) -> list[str]:
         return [self.opening, self.closing, self.answer]
 
+    def has_begun_answer(self, prompt: str) -> bool:
+        return bool(self.answer) and self.answer in prompt.rpartition(harmony.NEXT_MESSAGE)[2]
+
 
 CHANNELS = Markers(harmony.ANALYSIS, harmony.END + harmony.NEXT_MESSAGE, answer=harmony.FINAL)
 

@@ -29,7 +29,8 @@ class Tokenizer:
         self.size = max(size, len(vocabulary.tokens))
         self.bytes_of = cache(vocabulary.bytes_of)
         adds_bos = vocabulary.meta.flag("add_bos_token", pre_tokenizer(vocabulary).adds_bos)
-        self._bos = vocabulary.bos if adds_bos else None
+        # Gemma 4 needs one, though its files may deny that.
+        self._bos = vocabulary.bos if adds_bos or vocabulary.model == "gemma4" else None
         adds_eos = vocabulary.meta.flag("add_eos_token", False)
         self.ending = [vocabulary.eos] if adds_eos and vocabulary.eos is not None else []
         self._encoder, literal = Encoder(vocabulary), vocabulary.literal_tokens

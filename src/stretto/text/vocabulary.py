@@ -12,7 +12,7 @@ SPACE = "\u2581"  # how SentencePiece writes a space
 _ENDS_OF_TURN = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
     *("<|return|>", "<|call|>"),
-    *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|EOT|>", "<EOT>"),
+    *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|EOT|>", "<EOT>"),
     *("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<fim_pad>", "<file_sep>", "<repo_name>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
@@ -37,6 +37,8 @@ class Vocabulary:
         if not self.tokens or len(self.kinds) != len(self.tokens):
             raise self.meta.error("token_type", f"does not cover the {len(self.tokens)} tokens")
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+        unwanted = self.meta.items("suppress_tokens", int, [])
+        self.suppressed = [token for token in unwanted if 0 <= token < len(self.tokens)]
         defaults = (1, 2, 0) if self.model == "llama" and len(self.tokens) > 2 else (None,) * 3
         self.bos, self.eos, self.unknown = map(self.special_id, ("bos", "eos", "unknown"), defaults)
         self.stops = self._stops()

@@ -23,7 +23,7 @@ from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles
 from stretto.graph.ops import Rows, Sample
 from stretto.graph.program import Graph
-from stretto.graph.step import Kept, Limits, Step, Window
+from stretto.graph.step import STATE, Kept, Limits, Step, Window
 from stretto.jit import memory
 from stretto.jit.pool import Pool
 from stretto.jit.targets import Target
@@ -41,6 +41,7 @@ class Footprint:
     workspace: int
     page_bytes: Mapping[Window, int]
     slot_bytes: int  # of one expert in every layer; the slots are among the weights
+    states: int  # of the cache, the part that does not grow with the context
 
     @property
     def total(self) -> int:
@@ -65,6 +66,7 @@ def footprint(
         sum(home.size for home in homes) - cache - experts,
         lowered[0].page_bytes,
         sum(mixture.slots.size for mixture in lowered[0].mixtures),
+        sum(each.pages[STATE].size for each in lowered if STATE in each.pages),
     )
 
 

@@ -1,19 +1,22 @@
 """A step as kernels read it: flat arrays that are refilled before each run."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from dataclasses import dataclass
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.kernels.attention import ROWS_PER_ITEM, SEGMENT, Item
+from stretto.backends.cpu.kernels.attention import Item
 from stretto.backends.cpu.kernels.recurrent import Move
 from stretto.backends.cpu.kernels.sample import Field, mask_words
+from stretto.backends.cpu.kernels.segments import SEGMENT
 from stretto.graph.sampling import Draw
 from stretto.graph.step import (
     PAGE,
     STATE,
+    TAIL,
     Kept,
     Limits,
     Sight,
@@ -28,6 +31,7 @@ from stretto.jit import memory
 
 # Partials beyond one for each row. They let a short span give each segment its own tile.
 SPARE_PARTIALS = 256
+ROWS_PER_ITEM = 24  # share each segment while it is in the cache
 
 
 def counter() -> NDArray[np.int64]:
@@ -39,19 +43,29 @@ def _fill(*tables: tuple[NDArray[Any], Sequence[float]]) -> None:
         array[: len(values)] = values
 
 
+@dataclass(frozen=True)
+class View:
+    """What kinds of attention must have in common to share their items."""
+
+    only_wanted: bool
+    sight: Sight
+    reach: int | None
+    is_packed: bool
+
+
 class Items:
     """The work of attention, for all of a step's rows or for its wanted ones."""
 
-    def __init__(self, limits: Limits, window: Window, only_wanted: bool, sight: Sight) -> None:
-        rows = limits.wanted if only_wanted else limits.rows
-        self._window, self._only_wanted, self._sight = window, only_wanted, sight
+    def __init__(self, limits: Limits, window: Window, view: View) -> None:
+        rows = limits.wanted if view.only_wanted else limits.rows
+        self._window, self._view = view.reach or window, view
         self.partials = rows + SPARE_PARTIALS
         self.bounds = memory.allocate(rows + 1, np.int32)  # of each row's partials
         self.items, self.count = memory.allocate(self.partials * Item.SIZE, np.int32), counter()
 
     def _runs(self, span: Span) -> list[range]:
         """Of rows that follow each other."""
-        if not self._only_wanted:
+        if not self._view.only_wanted:
             return [range(len(span.tokens))]
         runs: list[range] = []
         for row in span.wanted:
@@ -59,29 +73,40 @@ class Items:
             runs.append(range(first, row + 1))
         return runs
 
+    def _cut(self, span: Span, run: range) -> list[tuple[int, int, int]]:
+        """For each item its first row, its rows, and the page where their tail begins."""
+        if not self._view.is_packed:
+            return [(row, min(ROWS_PER_ITEM, run.stop - row), 0) for row in run[::ROWS_PER_ITEM]]
+        positions = span.positions() if self._view.sight.is_causal else [span.start] * run.stop
+        alike = groupby(run, lambda row: first_visible(positions[row], TAIL) // PAGE)
+        groups = [(tail, list(rows)) for tail, rows in alike]
+        return [
+            (r, min(PAGE, rows[-1] + 1 - r), tail) for tail, rows in groups for r in rows[::PAGE]
+        ]
+
     def fill(self, spans: Iterable[tuple[Span, int, int]]) -> None:
         """Each span comes with the starts of its tree and its page table."""
         items: list[int] = []
-        bounds, spare = [0], SPARE_PARTIALS
-        slides, grows = self._sight is Sight.CAUSAL, self._sight.is_causal
+        bounds, spare, sight = [0], SPARE_PARTIALS, self._view.sight
+        slides, grows = sight is Sight.CAUSAL, sight.is_causal
         for span, tree, table in spans:
-            origin, last = self._sight.reach(span)
+            (origin, last), pinned = sight.reach(span), span.pinned if self._view.reach else 0
             for run in self._runs(span):
-                for index in run[::ROWS_PER_ITEM]:
-                    count = min(ROWS_PER_ITEM, run.stop - index)
+                for index, count, tail in self._cut(span, run):
                     first = first_visible(origin + index * (slides and tree < 0), self._window)
-                    first, end = (
-                        first // SEGMENT,
-                        (last + (index + count - 1) * grows) // SEGMENT + 1,
-                    )
-                    cuts = [first, end]
-                    if len(run) <= ROWS_PER_ITEM and 0 < count * (end - first - 1) <= spare:
-                        spare -= count * (end - first - 1)
-                        cuts = list(range(first, end + 1))
-                    row, partial, parts = len(bounds) - 1, bounds[-1], len(cuts) - 1
-                    for part in range(parts):
-                        items += (row, count, index, origin, last, tree, table)
-                        items += (cuts[part], cuts[part + 1], partial + part, parts)
+                    end = (last + (index + count - 1) * grows) // SEGMENT + 1
+                    seen = [
+                        *range(min(-(-pinned // SEGMENT), first // SEGMENT)),
+                        *range(first // SEGMENT, end),
+                    ]
+                    cuts = [(seen[0] if seen else end, end)]
+                    if len(run) <= ROWS_PER_ITEM and 0 < count * (len(seen) - 1) <= spare:
+                        spare -= count * (len(seen) - 1)
+                        cuts = [(segment, segment + 1) for segment in seen]
+                    row, partial, parts = len(bounds) - 1, bounds[-1], len(cuts)
+                    for part, cut in enumerate(cuts):
+                        items += (row, count, index, origin, last, tree, table, tail, pinned)
+                        items += (*cut, partial + part, parts)
                     bounds += range(partial + parts, partial + parts * count + 1, parts)
         _fill((self.items, items), (self.bounds, bounds))
         self.count[0] = len(items) // Item.SIZE
@@ -93,17 +118,24 @@ class CacheTables:
     def __init__(self, limits: Limits, window: Window) -> None:
         self._limits, self._window, self.pages = limits, window, limits.pages[window]
         self.slots = memory.allocate(limits.rows, np.int32)
-        self.tables = memory.allocate(limits.rows * pages_for(limits.context), np.int32)
+        self.tables = memory.allocate(limits.rows * pages_for(limits.context) + 1, np.int32)
         self.trees = memory.allocate(2 * limits.tree_rows, np.int32)
         self.copies = memory.allocate(2 * limits.tree_rows, np.int32)
         self.copy_count, self.any_copy = counter(), counter()
-        self._items: dict[tuple[bool, Sight], Items] = {}
+        # Pairs of an f16 page that has become full, and the page to pack it into.
+        self.full, self.full_count = memory.allocate(2 * limits.rows, np.int32), counter()
+        self._items: dict[View, Items] = {}
 
-    def items(self, only_wanted: bool, sight: Sight) -> Items:
-        kind = (only_wanted, sight)
-        if kind not in self._items:
-            self._items[kind] = Items(self._limits, self._window, *kind)
-        return self._items[kind]
+    def items(self, view: View) -> Items:
+        if view not in self._items:
+            self._items[view] = Items(self._limits, self._window, view)
+        return self._items[view]
+
+    def _note_full(self, spans: Iterable[tuple[Span, int]]) -> None:
+        if TAIL in self._limits.pages:
+            pairs = [(p, s.pages[self._window][n]) for s, rows in spans for p, n in s.filled(rows)]
+            _fill((self.full, [page for pair in pairs for page in pair]))
+            self.full_count[0] = len(pairs)
 
     def _slots(self, span: Span, indices: Iterable[int]) -> list[int]:
         table = span.pages[self._window]
@@ -123,6 +155,7 @@ class CacheTables:
         _fill((self.slots, slots), (self.tables, tables))
         for items in self._items.values():
             items.fill(spans)
+        self._note_full((span, len(span.tokens)) for span in step if span.parents is None)
 
     def keep(self, step: Step, kept: Kept) -> None:
         pairs: list[int] = []
@@ -132,6 +165,7 @@ class CacheTables:
                     pairs += self._slots(span, (span.start + row, span.start + depth))
         _fill((self.copies, pairs))
         self.copy_count[0], self.any_copy[0] = len(pairs) // 2, bool(pairs)
+        self._note_full((span, len(path)) for _, span, path in kept_paths(step, kept))
 
 
 class StateTables:

@@ -19,11 +19,13 @@ RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
     "granitemoeshared": sparse.granite,
     "qwen3_moe": sparse.qwen3,
     "gemma4_text": sparse.gemma4,
+    "gemma4_unified_text": sparse.gemma4,
     "gpt_oss": sparse.gpt_oss,
     "deepseek_v2": sparse.deepseek2,
     "qwen3_5_text": lambda config: hybrid.qwen35(config, "qwen35"),
     "qwen3_5_moe_text": lambda config: hybrid.qwen35(config, "qwen35moe"),
     "nemotron_h": hybrid.nemotron_h,
     "gemma4_assistant": drafters.assistant,
+    "gemma4_unified_assistant": drafters.assistant,
     "dflash": drafters.dflash,
 }

@@ -6,29 +6,29 @@ within each segment, and the segments are folded in order. Whether one tile fold
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from stretto.backends.cpu.forms import BLOCK, Form, blocks_in
-from stretto.backends.cpu.kernels.heads import Heads, PageLayout
-from stretto.backends.cpu.kernels.products import add_outer_product, strips
+from stretto.backends.cpu.kernels.heads import Heads, turn_back
 from stretto.backends.cpu.kernels.rows import write_row
+from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, Segment, Source
+from stretto.backends.cpu.pages import PageLayout
+from stretto.formats.caches import Basis
 from stretto.graph.step import MAX_TREE_ROWS, PAGE, Sight
-from stretto.jit.flow import cases, loop, subroutine, when, while_
+from stretto.jit.flow import loop, when, while_
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import ceil_divide, exp, lane_max, lane_sum, maximum, minimum, transpose
+from stretto.jit.maths import exp, lane_max, lane_sum, maximum, minimum
 from stretto.jit.module import target
-from stretto.jit.primitives import fma, prefetch
-from stretto.jit.values import Pointer, Value, Var, constant, f16, f32, i32, i64, select, vector
+from stretto.jit.primitives import fma
+from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, i64, select, vector
 
-SEGMENT = 256
-_SCORES = SEGMENT + MAX_TREE_ROWS  # of one query
-ROWS_PER_ITEM = 24  # share each segment while it is in the cache
 _LOWEST = -1e30  # below any score, and finite so that differences are numbers
 
 
 class Item(IntEnum):
-    """Consecutive rows of one sequence against consecutive segments."""
+    """Up to `PAGE` consecutive rows of one sequence against consecutive segments."""
 
     ROW = 0
     ROWS = auto()
@@ -37,6 +37,8 @@ class Item(IntEnum):
     LAST = auto()
     TREE = auto()  # where the (depth, parent) of the span's rows start; -1 for a chain
     TABLE = auto()  # where the sequence's page table starts
+    TAIL = auto()  # of a packed cache, the first of the recent pages that these rows read as f16
+    PINNED = auto()
     FIRST_SEGMENT = auto()
     END_SEGMENT = auto()
     PARTIAL = auto()  # of the first row
@@ -78,90 +80,31 @@ class Partial:
         self.top[0], self.mass[0] = top, fma(self.mass[0], mine, other.mass[0] * theirs)
 
 
-@subroutine
-def _scores(
-    layout: PageLayout,
-    count: int,
-    q: Pointer,
-    cache: Pointer,
-    table: Pointer,
-    pages: Value,
-    out: Pointer,
+def _softmax(
+    scores: Pointer, start: Value, stop: Value, sees: Callable[[Value], Value], out: Partial
 ) -> None:
-    """out[query][position] = q[query] . key[position]; `cache` points at the head."""
-    zero = constant(0, i64)
-    for page in loop(pages):
-        keys = layout.keys(cache, table[page], zero)
-        next_keys = layout.keys(cache, table[minimum(page + 1, pages - 1)], zero)
-        for first, sums in strips(target().float_tile, count, out + page * PAGE, _SCORES):
-            for i in loop(layout.key_size):
-                prefetch(next_keys + i * PAGE)
-                prefetch(keys + (layout.key_size + i) * PAGE, level=2)  # the page's values
-                add_outer_product(sums, q + i, layout.key_size, keys + i * PAGE + first)
-
-
-def _softmax(scores: Pointer, pages: Value, first: Value, last: Value, out: Partial) -> None:
-    """Turn the scores from `first` to `last` into weights, and all others into exact zeros."""
+    """Turn the scores that it sees into weights, and all others into exact zeros."""
     highest, mass = Var(constant(_LOWEST, f32, PAGE)), Var(constant(0, f32, PAGE))
-    for offset in loop(0, pages * PAGE, PAGE):
-        at = vector(range(PAGE), i32) + offset.to(i32)
-        visible = (at >= first.to(i32)) & (at <= last.to(i32))
+    for offset in loop(start, stop, PAGE):
+        visible = sees(vector(range(PAGE), i32) + offset.to(i32))
         masked = select(visible, scores.load(offset, PAGE), -math.inf)
         scores[offset] = masked
         highest.set(maximum(highest, masked))
     top = lane_max(highest.get())
-    for offset in loop(0, pages * PAGE, PAGE):
+    for offset in loop(start, stop, PAGE):
         weights = exp(scores.load(offset, PAGE) - top)
         scores[offset] = weights
         mass += weights
     out.top[0], out.mass[0] = top, lane_sum(mass.get())
 
 
-@subroutine
-def _weigh(
-    layout: PageLayout,
-    count: int,
-    p: Pointer,
-    cache: Pointer,
-    table: Pointer,
-    stop: Value,
-    out: Pointer,
-) -> None:
-    """out[query] = the sum of p[query][position] * value[position], for positions below `stop`."""
-    stride = Partial.size(layout.value_blocks)
-    for block in loop(layout.value_blocks):
-        for first, sums in strips(target().float_tile, count, out + block * BLOCK, stride):
-            for page in loop(ceil_divide(stop, PAGE)):
-                values = layout.values(cache, table[page], constant(0, i64), block) + first
-                for i in loop(minimum(stop - page * PAGE, PAGE)):
-                    add_outer_product(sums, p + page * PAGE + i, _SCORES, values + i * BLOCK)
-
-
-class _LatentValues:
-    """A segment's values, transposed out of its keys into pages of scratch memory."""
-
-    def __init__(self, stored: PageLayout, frame: Frame) -> None:
-        halves, pages = stored.value_blocks * BLOCK * PAGE, _SCORES // PAGE
-        self._stored, self._spare = stored, frame.scratch(f16, BLOCK * PAGE)
-        self.layout = PageLayout(1, 0, stored.value_size, page_stride=2 * halves)
-        self.cache, self.table = frame.scratch(f16, pages * halves), frame.scratch(i32, pages)
-        self.table[0] = vector(range(pages), i32)
-
-    def fill(self, cache: Pointer, table: Pointer, start: Value, end: Value) -> None:
-        """`table` and the positions count from the start of the segment."""
-        zero = constant(0, i64)
-        for page in loop(start // PAGE, ceil_divide(maximum(end, 0), PAGE)):
-            for block in loop(self.layout.value_blocks):
-                keys = self._stored.values(cache, table[page], zero, block)
-                transpose(
-                    keys, PAGE, self._spare, self.layout.values(self.cache, page, zero, block)
-                )
-
-
 class _Rows:
     """What an item's rows see. Positions count from the start of a segment."""
 
-    def __init__(self, item: dict[Item, Value], frame: Frame, sight: Sight, base: Value) -> None:
+    def __init__(
+        self, item: dict[Item, Value], frame: Frame, sight: Sight, base: Value, pins: bool
+    ) -> None:
+        self._pinned = item[Item.PINNED] - base if pins else None
         self._sight, self._index, self.is_tree = sight, item[Item.INDEX], item[Item.TREE] >= 0
         self._first = item[Item.ORIGIN] - frame.integer("window") + 1 - base
         self._last, self._tree = (
@@ -179,19 +122,28 @@ class _Rows:
         start = self._sees(select(self.is_tree, 0, self._index + first))[0]
         end = self._sees(self._index + last)[1] + 1
         overhangs = self.is_tree & (self._last < SEGMENT)  # A row lies behind its position.
-        return maximum(start, 0) // PAGE * PAGE, select(overhangs, end, minimum(end, SEGMENT))
+        end = select(overhangs, end, minimum(end, SEGMENT))
+        if self._pinned is not None:
+            end = select(start >= SEGMENT, minimum(end, self._pinned), end)
+            start = select(self._pinned > 0, 0, start)
+        return maximum(start, 0) // PAGE * PAGE, maximum(end, 0)
 
-    def softmax(
-        self, row: Value, scores: Pointer, start: Value, pages: Value, out: Partial
-    ) -> None:
+    def softmax(self, row: Value, scores: Pointer, start: Value, stop: Value, out: Partial) -> None:
         index, depth = self._index + row, Var(self._index + row)
         with when(self.is_tree):
             depth.set(self._tree[2 * index].to(i64))
-            self._move(index, scores + -start, start, to_positions=True)
+            self._move(index, scores, start, to_positions=True)
         first, last = self._sees(depth.get())
-        _softmax(scores, pages, first - start, minimum(last, SEGMENT - 1) - start, out)
+
+        def sees(at: Value) -> Value:
+            is_near = at >= first.to(i32)
+            if self._pinned is not None:
+                is_near |= at < self._pinned.to(i32)
+            return is_near & (at <= minimum(last, SEGMENT - 1).to(i32))
+
+        _softmax(scores, start, stop, sees, out)
         with when(self.is_tree):
-            self._move(index, scores + -start, start, to_positions=False)
+            self._move(index, scores, start, to_positions=False)
 
     def _move(self, index: Value, scores: Pointer, start: Value, *, to_positions: bool) -> None:
         """Between a path's slots and its true positions, where a chain would sum its scores.
@@ -220,6 +172,8 @@ class Attend:
     queries: Heads
     scale: float
     sight: Sight = Sight.CAUSAL
+    packed: PageLayout | None = None
+    pins: bool = False
 
     def trace(self, tile: Value, frame: Frame) -> None:
         layout, items = self.layout, frame.count("item_count")
@@ -228,10 +182,8 @@ class Attend:
         item: dict[Item, Value] = {
             name: fields[name].to(i64) for name in Item if name is not Item.SIZE
         }
-        cache = layout.keys(frame.pointer("cache", f16), constant(0, i64), head)
-        blocks, most = layout.value_blocks, target().float_tile.rows
-        q = frame.scratch(f32, ROWS_PER_ITEM * sharing * layout.key_size)
-        scores = frame.scratch(f32, most * _SCORES)
+        blocks, size, most = layout.values.runs, layout.keys.size, target().float_tile.rows
+        q, scores = frame.scratch(f32, PAGE * sharing * size), frame.scratch(f32, most * SCORES)
         fresh = frame.scratch(f32, most * Partial.size(blocks))
 
         def result(query: Value) -> Partial:
@@ -242,34 +194,39 @@ class Attend:
         queries = item[Item.ROWS] * sharing
         for query in loop(queries):
             row, own_head = item[Item.ROW] + query // sharing, head * sharing + query % sharing
-            self.queries.read(frame, row, own_head, q + query * layout.key_size, self.scale)
+            self.queries.read(frame, row, own_head, q + query * size, self.scale)
             result(query).clear()
 
-        latent = _LatentValues(layout, frame) if layout.is_latent else None
-        for segment in loop(item[Item.FIRST_SEGMENT], item[Item.END_SEGMENT]):
-            rows = _Rows(item, frame, self.sight, segment * SEGMENT)
-            table = frame.pointer("tables", i32) + item[Item.TABLE] + segment * (SEGMENT // PAGE)
-            if latent:
-                latent.fill(cache, table, *rows.stored(constant(0, i64), item[Item.ROWS] - 1))
-            values, pages, order = (
-                (latent.layout, latent.cache, latent.table) if latent else (layout, cache, table)
+        def source(layout: PageLayout, name: str, base: Value) -> Source:
+            pages = frame.pointer(f"{name}_tables", i32) + item[Item.TABLE] + base
+            return Source(layout, frame.pointer(name) + head * layout.head_bytes, pages)
+
+        def part(query: Value) -> Partial:
+            return Partial(blocks, fresh + query * Partial.size(blocks))
+
+        for number in loop(item[Item.FIRST_SEGMENT], item[Item.END_SEGMENT]):
+            rows, base = (
+                _Rows(item, frame, self.sight, number * SEGMENT, self.pins),
+                number * (SEGMENT // PAGE),
             )
+            packed = source(self.packed, "packed", base) if self.packed else None
+            segment = Segment(
+                frame, source(layout, "cache", base), packed, base, item[Item.TAIL], queries
+            )
+            segment.prepare(*rows.stored(constant(0, i64), item[Item.ROWS] - 1))
             for first in loop(0, queries, most):
                 count = minimum(queries - first, most)
-                start, end = rows.stored(first // sharing, (first + count - 1) // sharing)
-                seen, page = maximum(end - start, 0), start // PAGE
-                filled = ceil_divide(seen, PAGE)
-                for n in cases(count, range(1, most + 1)):
-                    _scores(
-                        layout, n, q + first * layout.key_size, cache, table + page, filled, scores
-                    )
-                for i in loop(count):
-                    part = Partial(blocks, fresh + i * Partial.size(blocks))
-                    rows.softmax((first + i) // sharing, scores + i * _SCORES, start, filled, part)
-                for n in cases(count, range(1, most + 1)):
-                    _weigh(values, n, scores, pages, order + page, seen, fresh)
-                for i in loop(count):
-                    result(first + i).fold(Partial(blocks, fresh + i * Partial.size(blocks)))
+                start, stop = rows.stored(first // sharing, (first + count - 1) // sharing)
+                with when(start < stop):
+                    segment.score(q + first * size, count, start, stop, scores)
+                    for i in loop(count):
+                        part(i).clear()
+                        rows.softmax(
+                            (first + i) // sharing, scores + i * SCORES, start, stop, part(i)
+                        )
+                    segment.weigh(scores, count, start, stop, fresh, Partial.size(blocks))
+                    for i in loop(count):
+                        result(first + i).fold(part(i))
 
 
 @dataclass(frozen=True)
@@ -280,6 +237,7 @@ class Finish:
     value_size: int
     form: Form
     has_sinks: bool = False
+    basis: Basis | None = None
 
     def trace(self, tile: Value, frame: Frame) -> None:
         blocks, width = blocks_in(self.value_size), self.heads * self.value_size
@@ -298,6 +256,8 @@ class Finish:
             if self.has_sinks:
                 mass += exp(frame.pointer("sinks", f32)[head] - whole.top[0])
             scale = 1.0 / mass
+            if self.basis:
+                turn_back(whole.at, self.basis)
             for offset in range(0, blocks * BLOCK, BLOCK):
                 row[head * self.value_size + offset] = whole.at.load(offset, BLOCK) * scale
         write_row(frame, tile, width, self.form, row)

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from stretto.backends.cpu.forms import BLOCK, blocks_in
 from stretto.backends.cpu.kernels.rows import inverse_rms, pieces, row_of
+from stretto.backends.cpu.pages import PageLayout
+from stretto.formats.caches import RUN, Basis
 from stretto.graph.step import PAGE
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import minimum
-from stretto.jit.primitives import to_half
-from stretto.jit.values import Index, Pointer, Value, f16, f32, i32, i64
+from stretto.jit.primitives import fma, table, to_half
+from stretto.jit.values import Index, Pointer, Value, constant, f16, f32, i32, vector
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Heads:
     epsilon: float | None = None  # of its RMS norm, if it has one
     rotated: int = 0  # leading values that RoPE turns
     adjacent: bool = False
+    basis: Basis | None = None  # of the cache
 
     def read(self, frame: Frame, row: Value, head: Value, out: Pointer, scale: float = 1) -> None:
         x = row_of(frame, self.name, row, self.count * self.size).cast(f32) + head * self.size
@@ -47,48 +49,42 @@ class Heads:
                     out[i], out[half + i] = a * cos - b * sin, a * sin + b * cos
         for i, lanes in pieces(self.size - self.rotated):
             out[self.rotated + i] = load(self.rotated + i, lanes)
+        if self.basis:
+            turn(out, self.basis)
 
 
-@dataclass(frozen=True)
-class PageLayout:
-    """For each head, f16 keys[value][position] and then values[block][position][value in block].
+def _hadamard(x: Pointer, basis: Basis, width: int) -> None:
+    for at in loop(0, width, RUN):
+        run = x.load(at, RUN)
+        for half in (1, 2, 4, 8, 16):
+            signs = vector([-1 if lane & half else 1 for lane in range(RUN)], f32)
+            run = fma(run, signs, run.shuffle([lane ^ half for lane in range(RUN)]))
+        x[at] = run
+    for half in (RUN << n for n in range((basis.block // RUN).bit_length() - 1)):
+        for pair in loop(0, width // 2, RUN):
+            low = x + (pair // half * (2 * half) + pair % half)
+            a, b = low.load(0, RUN), low.load(half, RUN)
+            low[0], low[half] = a + b, a - b
 
-    Both are panels, so scores and weighted values are ordinary matrix products. A latent cache
-    holds keys alone, whose last `value_size` values are transposed when they are needed.
-    """
 
-    heads: int
-    key_size: int
-    value_size: int
-    is_latent: bool = False
-    page_stride: int = 0  # bytes; a page holds all layers, so it is resident only while in use
+def _sign(x: Pointer, basis: Basis, sketch: int, out: Pointer) -> None:
+    factors = table(tuple(sign * basis.norm for sign in basis.signs(sketch)), f32)
+    for at in loop(0, basis.padded, RUN):
+        out[at] = x.load(at, RUN) * factors.load(at, RUN)
 
-    @property
-    def value_blocks(self) -> int:
-        return blocks_in(self.value_size)
 
-    @property
-    def head_halves(self) -> int:
-        return (self._values_from + self.value_blocks * BLOCK) * PAGE
+def turn(x: Pointer, basis: Basis) -> None:
+    """In place. `x` has room for the basis's width."""
+    if basis.size < basis.padded:
+        x[basis.size] = constant(0, f32, basis.padded - basis.size)
+    for sketch in reversed(range(basis.sketches)):
+        _sign(x, basis, sketch, x + sketch * basis.padded)
+    _hadamard(x, basis, basis.width)
 
-    @property
-    def _values_from(self) -> int:
-        return self.key_size - self.value_size * self.is_latent
 
-    @property
-    def stored_blocks(self) -> int:
-        """Of values that are stored apart from the keys."""
-        return 0 if self.is_latent else self.value_blocks
-
-    @property
-    def layer_bytes(self) -> int:
-        return 2 * self.heads * self.head_halves
-
-    def keys(self, cache: Pointer, page: Value, head: Value) -> Pointer:
-        return cache + page.to(i64) * (self.page_stride // 2) + head * self.head_halves
-
-    def values(self, cache: Pointer, page: Value, head: Value, block: Index) -> Pointer:
-        return self.keys(cache, page, head) + (self._values_from + block * BLOCK) * PAGE
+def turn_back(x: Pointer, basis: Basis) -> None:
+    _hadamard(x, basis, basis.padded)
+    _sign(x, basis, 0, x)
 
 
 @dataclass(frozen=True)
@@ -100,27 +96,28 @@ class StoreHeads:
     values: Heads | None
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        layout, cache, groups = self.layout, frame.pointer("cache", f16), frame.count("groups")
-        head, first = tile // groups, tile % groups * PAGE
-        key = frame.scratch(f32, layout.key_size)
-        halves = frame.scratch(f16, layout.key_size)
-        value = frame.scratch(f32, layout.value_blocks * BLOCK)
+        layout, groups = self.layout, frame.count("groups")
+        head, first, size = tile // groups, tile % groups * PAGE, layout.keys.size
+        key, halves = frame.scratch(f32, size), frame.scratch(f16, size)
+        value = frame.scratch(f32, layout.values.rows)
         for row in loop(first, minimum(first + PAGE, frame.count("rows"))):
-            slot = frame.pointer("slots", i32)[row].to(i64)
-            page, position = slot // PAGE, slot % PAGE
+            keys, values = _slot(layout, frame, frame.pointer("slots", i32)[row], head)
             self.keys.read(frame, row, head, key)
+            for offset, lanes in pieces(size):
+                halves[offset] = to_half(key.load(offset, lanes))
             if self.values:
                 self.values.read(frame, row, head, value)
-            for offset, lanes in pieces(layout.key_size):
-                halves[offset] = to_half(key.load(offset, lanes))
-            for block in loop(layout.stored_blocks):
-                stored = layout.values(cache, page, head, block)
-                stored[position * BLOCK] = to_half(value.load(block * BLOCK, BLOCK))
-            for offset, lanes in pieces(layout.key_size, 8):
+                for at in loop(0, layout.values.rows, RUN):
+                    values[at * PAGE] = to_half(value.load(at, RUN))
+            for offset, lanes in pieces(size, 8):
                 for i in range(lanes):
-                    layout.keys(cache, page, head)[(offset + i) * PAGE + position] = halves[
-                        offset + i
-                    ]
+                    keys[(offset + i) * PAGE] = halves[offset + i]
+
+
+def _slot(layout: PageLayout, frame: Frame, slot: Value, head: Value) -> tuple[Pointer, Pointer]:
+    """A position's first key and first value."""
+    at, position = layout.head(frame.pointer("cache"), slot // PAGE, head), slot % PAGE
+    return at.cast(f16) + position, (at + layout.values_from).cast(f16) + position * RUN
 
 
 @dataclass(frozen=True)
@@ -130,12 +127,10 @@ class CopySlots:
     layout: PageLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        layout, cache, head = self.layout, frame.pointer("cache", f16), tile
+        layout, pairs = self.layout, frame.pointer("pairs", i32)
         for pair in loop(frame.count("pair_count")):
-            source, to = (frame.pointer("pairs", i32)[2 * pair + side].to(i64) for side in (0, 1))
-            old, new = (layout.keys(cache, s // PAGE, head) + s % PAGE for s in (source, to))
-            for i in loop(layout.key_size):
-                new[i * PAGE] = old[i * PAGE]
-            for block in loop(layout.stored_blocks):
-                old, new = (layout.values(cache, s // PAGE, head, block) for s in (source, to))
-                new[to % PAGE * BLOCK] = old.load(source % PAGE * BLOCK, BLOCK)
+            old, new = (_slot(layout, frame, pairs[2 * pair + side], tile) for side in (0, 1))
+            for at in loop(0, layout.keys.size * PAGE, PAGE):
+                new[0][at] = old[0][at]
+            for at in loop(0, 0 if layout.is_latent else layout.values.rows * PAGE, RUN * PAGE):
+                new[1][at] = old[1].load(at, RUN)

@@ -63,19 +63,21 @@ def strip_width(tile: Tile, rows: int) -> int:
     return lanes
 
 
-def strips(tile: Tile, rows: int, out: Pointer, stride: int) -> Iterator[tuple[Value, list[Var]]]:
-    """Yield each strip's first lane and its zeroed sums, and then store those in `out`."""
+def strips(
+    tile: Tile, rows: int, out: Pointer, stride: int, *, resume: bool = False
+) -> Iterator[tuple[Value, list[Var]]]:
+    """Yield each strip's first lane and its sums, zero or resumed; then store those in `out`."""
     lanes = strip_width(tile, rows)
     for first in loop(0, PANEL, lanes):
-        sums = [Var(constant(0, f32, lanes)) for _ in range(rows)]
+        places = [out + (row * stride + first) for row in range(rows)]
+        sums = [Var(at.load(0, lanes) if resume else constant(0, f32, lanes)) for at in places]
         yield first, sums
-        for row, total in enumerate(sums):
-            out[row * stride + first] = total
+        for at, total in zip(places, sums, strict=True):
+            at[0] = total
 
 
-def add_outer_product(sums: Sequence[Var], x: Pointer, stride: int, weights: Pointer) -> None:
-    """sums[row] += x[row] * weights"""
-    column = widen(weights.load(0, sums[0].lanes))
+def add_outer_product(sums: Sequence[Var], x: Pointer, stride: int, column: Value) -> None:
+    """sums[row] += x[row] * column"""
     for row, total in enumerate(sums):
         total.set(fma(x[row * stride], column, total))
 
@@ -115,7 +117,7 @@ def multiply(
         for first, sums in strips(tile, rows, out, PANEL):
             for k in loop(product.depth):
                 lookahead.advance()
-                weights = panel.cast(layout.type) + first + k * PANEL
+                weights = widen(panel.cast(layout.type).load(first + k * PANEL, sums[0].lanes))
                 add_outer_product(sums, x.cast(f32) + k, product.stride // 4, weights)
         return
     lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows)

@@ -5,8 +5,12 @@ from dataclasses import replace
 from stretto.backends.cpu.forms import Form
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels.attention import Attend, Finish, Partial
-from stretto.backends.cpu.kernels.heads import CopySlots, Heads, PageLayout, StoreHeads
+from stretto.backends.cpu.kernels.heads import CopySlots, Heads, StoreHeads
+from stretto.backends.cpu.kernels.pack import PackPages
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
+from stretto.backends.cpu.pages import PageLayout, page_layout
+from stretto.backends.cpu.tables import View
+from stretto.formats.caches import Basis
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope
 from stretto.graph.ops import Op
@@ -17,20 +21,24 @@ class Caches:
     def __init__(self, builder: Builder, caches: list[KeyValues], lender: "Caches | None") -> None:
         self._builder = builder
         self.pages: dict[Window, Buffer] = {}
-        self._places: dict[Op, tuple[PageLayout, Buffer]] = dict(lender._places) if lender else {}
-        for window in {op.window for op in caches}:
+        self._places: dict[tuple[Op, Window], tuple[PageLayout, Buffer]] = (
+            dict(lender._places) if lender else {}
+        )
+        for window in dict.fromkeys(w for op in caches for w in (op.window, op.exact_window)):
             layouts = {
-                op: PageLayout(op.heads, op.key_size, op.value_size, isinstance(op.values, int))
+                op: page_layout(op, is_packed=window == op.window)
                 for op in caches
-                if op.window == window
+                if window in (op.window, op.exact_window)
             }
             count = builder.tables.caches[window].pages
             whole, places = lay_out_pages([each.layer_bytes for each in layouts.values()], count)
             self.pages[window] = whole
             for (op, layout), place in zip(layouts.items(), places, strict=True):
-                self._places[op] = replace(layout, page_stride=whole.size // count), place
+                self._places[op, window] = replace(layout, page_stride=whole.size // count), place
 
-    def _heads(self, name: str, op: Op, size: int, arguments: Arguments) -> Heads:
+    def _heads(
+        self, name: str, op: Op, size: int, basis: Basis | None, arguments: Arguments
+    ) -> Heads:
         """Fuse a rotation and a norm of each head into the kernel that reads the heads."""
         epsilon, rotated, adjacent = None, 0, False
         if isinstance(op, Rope) and op.head_size == size:
@@ -40,45 +48,64 @@ class Caches:
             arguments[f"{name}_weight"] = padded(op.weight)
             epsilon, op = op.epsilon, op.x
         arguments[name] = self._builder.buffer(op)
-        return Heads(name, op.width // size, size, epsilon, rotated, adjacent)
+        return Heads(name, op.width // size, size, epsilon, rotated, adjacent, basis)
 
     def store(self, op: KeyValues) -> list[Job]:
-        builder, (layout, cache) = self._builder, self._places[op]
-        tables, groups = builder.tables.caches[op.window], builder.tables.count(False, PAGE)
+        builder, (layout, cache) = self._builder, self._places[op, op.exact_window]
+        tables, groups = builder.tables.caches[op.exact_window], builder.tables.count(False, PAGE)
         arguments: Arguments = {"cache": cache, "slots": tables.slots, "groups": groups}
         arguments["rows"] = builder.tables.count(False)
-        keys, values = self._heads("keys", op.keys, op.key_size, arguments), None
+        keys, values = self._heads("keys", op.keys, op.key_size, op.bases[0], arguments), None
         if isinstance(op.values, Op):
-            values = self._heads("values", op.values, op.value_size, arguments)
-        pairs: Arguments = {"cache": cache, "pairs": tables.copies, "pair_count": tables.copy_count}
+            values = self._heads("values", op.values, op.value_size, op.bases[1], arguments)
         if builder.limits.tree_rows:
-            builder.keeping.append(Job(CopySlots(layout), pairs, None, tables.any_copy, op.heads))
-        return [Job(StoreHeads(layout, keys, values), arguments, cache, groups, op.heads)]
+            pairs: Arguments = {
+                "cache": cache,
+                "pairs": tables.copies,
+                "pair_count": tables.copy_count,
+            }
+            copy = Job(CopySlots(layout), pairs, cache, tables.any_copy, op.heads)
+            builder.keeping += [copy, *self._pack(op)]
+        return [
+            Job(StoreHeads(layout, keys, values), arguments, cache, groups, op.heads),
+            *self._pack(op),
+        ]
+
+    def _pack(self, op: KeyValues) -> list[Job]:
+        if not op.is_packed:
+            return []
+        (exact, cache), (layout, packed) = (
+            self._places[op, w] for w in (op.exact_window, op.window)
+        )
+        tables = self._builder.tables.caches[op.window]
+        arguments: Arguments = {"cache": cache, "packed": packed, "pairs": tables.full}
+        return [Job(PackPages(exact, layout), arguments, packed, tables.full_count, op.heads)]
 
     def attend(self, op: Attention, form: Form) -> list[Job]:
-        builder, (layout, cache) = self._builder, self._places[op.cache]
-        tables = builder.tables.caches[op.cache.window]
-        items = tables.items(op.only_wanted, op.sight)
-        partials = Buffer(4 * items.partials * op.heads * Partial.size(layout.value_blocks))
+        builder, kept, packed = self._builder, op.cache, None
+        (layout, cache), tables = (
+            self._places[kept, kept.exact_window],
+            builder.tables.caches[kept.window],
+        )
+        items = tables.items(View(op.only_wanted, op.sight, op.reach, kept.is_packed))
+        partials = Buffer(4 * items.partials * op.heads * Partial.size(layout.values.runs))
         arguments: Arguments = {
             "cache": cache,
+            "cache_tables": builder.tables.caches[kept.exact_window].tables,
             "items": items.items,
             "item_count": items.count,
-            "tables": tables.tables,
             "trees": tables.trees,
-            "window": op.cache.window or builder.limits.context,
+            "window": op.reach or kept.window or builder.limits.context,
             "partials": partials,
         }
-        queries = self._heads("queries", op.queries, layout.key_size, arguments)
+        if kept.is_packed:
+            packed, arguments["packed"] = self._places[kept, kept.window]
+            arguments["packed_tables"] = tables.tables
+        queries = self._heads("queries", op.queries, kept.key_size, kept.bases[0], arguments)
+        attend = Attend(layout, queries, op.scale, op.sight, packed, bool(op.reach))
         sinks = {} if op.sinks is None else {"sinks": padded(op.sinks)}
-        finish = Finish(op.heads, layout.value_size, form, bool(sinks))
+        finish = Finish(op.heads, kept.value_size, form, bool(sinks), kept.bases[1])
         return [
-            Job(
-                Attend(layout, queries, op.scale, op.sight),
-                arguments,
-                partials,
-                items.count,
-                layout.heads,
-            ),
+            Job(attend, arguments, partials, items.count, layout.heads),
             builder.by_row(op, form, finish, partials=partials, bounds=items.bounds, **sinks),
         ]

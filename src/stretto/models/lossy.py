@@ -1,0 +1,43 @@
+"""The options that trade accuracy for memory or speed, applied to any family's ops."""
+
+from dataclasses import dataclass, field, replace
+
+from stretto.base.errors import InputError
+from stretto.formats.caches import F16, RUN, CacheFormat
+from stretto.graph.attention import Attention, KeyValues
+from stretto.graph.experts import Thinning
+from stretto.graph.ops import Op
+from stretto.graph.program import rewritten
+from stretto.graph.step import TAIL_POSITIONS
+
+
+@dataclass(frozen=True)
+class Lossy:
+    thinning: Thinning = field(default_factory=Thinning)
+    keys: CacheFormat = F16
+    values: CacheFormat = F16
+    reach: int | None = None
+
+    def applied(self, logits: Op) -> Op:
+        is_plain = self.keys.is_float and self.values.is_float and not self.reach
+        return logits if is_plain else rewritten(logits, self._changed)
+
+    def _changed(self, op: Op) -> Op:
+        if isinstance(op, Attention) and op.cache.window is None:
+            return replace(op, reach=self.reach)
+        if not isinstance(op, KeyValues) or (op.window and op.window <= TAIL_POSITIONS + 1):
+            return op
+        if isinstance(op.values, Op):
+            return replace(op, key_format=self.keys, value_format=self.values)
+        if not self.keys.is_float and (
+            self.keys.sketches > 1 or op.key_size % RUN or op.values % RUN
+        ):
+            raise InputError(
+                f"this model's latent keys of {op.key_size} are its values too, and cannot be "
+                f"cached as {self.keys.name}; choose another --cache-type-k",
+                "cache_type_k",
+            )
+        return replace(op, key_format=self.keys, value_format=self.keys)
+
+
+LOSSLESS = Lossy()
