@@ -284,7 +284,7 @@ def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
     if all(cache.window for cache in caches):
         idle["fa_window"] = "every layer has a window of its own"
     if settings.cache_type_k == "qjl":
-        log.warning("qjl keys change answers far more than tcq3, for half a bit less")
+        log.warning("qjl keys change answers far more than tcq3 keys, and save under a bit")
     if not plan.residency.lazy:
         idle["ple_prefetch"] = "no table is lazy"
     idle |= idle_settings(plan.draft.network if plan.draft else None, settings)
