@@ -7,7 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stretto.base.errors import InputError, StrettoError
+from stretto.base.settings import Settings
 from stretto.engine.model import Model
+
+_KNOWN_TYPES = ("f16", "q8_0", "q4_0")
+
+
+def cache_types(settings: Settings) -> tuple[str, str]:
+    """The peer's formats for keys and values. Its smallest stands in for those that it lacks."""
+    keys, values = (
+        name if name in _KNOWN_TYPES else "q4_0"
+        for name in (settings.cache_type_k, settings.cache_type_v)
+    )
+    return keys, values
 
 
 class Peer:
@@ -21,6 +33,7 @@ class Peer:
 
     def tokens_per_second(self, model: Model, prompt: int, generated: int, depth: int) -> float:
         settings = model.settings
+        keys, values = cache_types(settings)
         flags = {
             "-m": model.file.path,
             "-p": prompt,
@@ -28,11 +41,13 @@ class Peer:
             "-t": model.plan.threads,
             "-b": settings.batch_size,
             "-ub": settings.ubatch_size,
-            "-ctk": settings.cache_type_k,
-            "-ctv": settings.cache_type_v,
+            "-ctk": keys,
+            "-ctv": values,
             "-r": 1,
             "-o": "json",
         } | ({"-d": depth} if depth else {})
+        if {keys, values} != {"f16"} and not {"-fa", "--flash-attn"} & set(self._arguments):
+            flags["-fa"] = 1  # llama.cpp reads quantised values only with flash attention.
         command = [
             str(self.path),
             *(str(word) for flag in flags.items() for word in flag),

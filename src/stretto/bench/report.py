@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Result = dict[str, Any]
+Columns = dict[str, tuple[int, Callable[[Result], str]]]  # heading: width and content
 
 _CSV_EXTRA = ("int8_peak_gops", "gops", "read_bandwidth_gbs", "gbs")
 
@@ -17,23 +18,26 @@ def _limit(r: Result) -> str:
     return f"{r['share']:.0%} of {r['int8_peak_gops']:.0f} GOPS int8"
 
 
-_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
+_COLUMNS: Columns = {
     "model": (22, lambda r: r["model_type"].replace("|", " ")),
     "size": (11, lambda r: f"{r['model_size'] / 2**20:.2f} MiB"),
     "threads": (7, lambda r: str(r["n_threads"])),
     "batch": (9, lambda r: f"{r['n_batch']}/{r['n_ubatch']}"),
+    "type": (13, lambda r: cache_name(r["type_k"], r["type_v"])),
     "test": (14, lambda r: str(r["test"])),
     "t/s": (17, lambda r: f"{r['avg_ts']:.2f} ± {r['stddev_ts']:.2f}"),
     "share of the limit": (22, _limit),
 }
-_PEER_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
+_PEER_COLUMNS: Columns = {
     "median": (8, lambda r: f"{r['median_ts']:.2f}"),
     "peer": (8, lambda r: f"{r['peer_ts']:.2f}"),
+    "peer type": (9, lambda r: cache_name(r["peer_type_k"], r["peer_type_v"])),
     "ratio": (6, lambda r: f"{r['ratio']:.2f}x"),
 }
 
-_PROMPT_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
+_PROMPT_COLUMNS: Columns = {
     "kind": (10, lambda r: r["kind"].replace("|", " ")),
+    "type": (13, lambda r: cache_name(r["type_k"], r["type_v"])),
     "prompts": (7, lambda r: str(r["prompts"])),
     "tokens": (6, lambda r: str(r["tokens"])),
     "plain t/s": (9, lambda r: f"{r['plain_ts']:.2f}"),
@@ -44,14 +48,25 @@ _PROMPT_COLUMNS: dict[str, tuple[int, Callable[[Result], str]]] = {
 }
 
 
-def markdown(results: Iterable[Result]) -> Iterator[str]:
+def cache_name(keys: str, values: str) -> str:
+    return keys if keys == values else f"{keys}/{values}"
+
+
+def table_lines(columns: Columns, result: Result, *, is_first: bool) -> Iterator[str]:
+    widths = [width for width, _ in columns.values()]
+    heading = [list(columns), ["-" * (width - 1) + ":" for width in widths]]
+    for cells in (*heading * is_first, [show(result) for _, show in columns.values()]):
+        yield f"| {' | '.join(map(str.rjust, cells, widths))} |"
+
+
+def markdown(results: Iterable[Result], *, with_types: bool = False) -> Iterator[str]:
+    """Rows appear as they are measured, so the caller says whether any cache is compressed."""
     for number, result in enumerate(results):
         columns = _COLUMNS | (_PEER_COLUMNS if "peer" in result else {})
         columns = _PROMPT_COLUMNS if "kind" in result else columns
-        widths = [width for width, _ in columns.values()]
-        heading = [list(columns), ["-" * (width - 1) + ":" for width in widths]]
-        for cells in (*heading * (number == 0), [show(result) for _, show in columns.values()]):
-            yield f"| {' | '.join(map(str.rjust, cells, widths))} |"
+        if not with_types:
+            columns = {name: each for name, each in columns.items() if not name.endswith("type")}
+        yield from table_lines(columns, result, is_first=number == 0)
 
 
 def as_csv(results: Iterable[Result]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import stretto
 from stretto.base import machine
 from stretto.base.settings import Options
 from stretto.bench.limits import MachineLimits
-from stretto.bench.peer import Peer
+from stretto.bench.peer import Peer, cache_types
 from stretto.engine.model import Model
 from stretto.engine.request import Request, Timings
 from stretto.formats.model_file import Tensor
@@ -78,6 +78,7 @@ def measure(
         result["expert_hit_rate"] = model.program.cache.traffic.hit_rate
     if peer:
         result |= {"peer": str(peer.path), "peer_samples_ts": theirs}
+        result["peer_type_k"], result["peer_type_v"] = cache_types(model.settings)
         result |= {
             "peer_ts": statistics.median(theirs),
             "ratio": median / statistics.median(theirs),

@@ -3,15 +3,16 @@
 import itertools
 import logging
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from stretto.base.settings import DRAFTING, Settings
-from stretto.bench.report import FORMATS
+from stretto.bench.report import FORMATS, markdown
 from stretto.cli.flags import (
     EXISTING_FILE,
     device_flags,
@@ -20,43 +21,15 @@ from stretto.cli.flags import (
     memory_flags,
     read_text,
 )
+from stretto.cli.grid_flags import grid_flags
 
 log = logging.getLogger(__name__)
 
 
-def _list_flag(
-    spellings: str, name: str, default: str, help: str, kind: Any = int
-) -> Callable[..., Any]:
-    """It may be repeated, and each value may be a comma list."""
-
-    def parse(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Any:
-        convert: Any = click.IntRange(min=-(name == "threads")) if kind is int else click.STRING
-        words = [word.strip() for each in given or [default] for word in each.split(",")]
-        return [convert(word, parameter, context) for word in words if word]
-
-    shown = f"{help}  [default: {default}]" if default not in ("", "-1") else help
-    return click.option(
-        *spellings.split(), name, multiple=True, callback=parse, metavar="LIST", help=shown
-    )
-
-
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="[MODEL]...")
-@_list_flag("-m --model", "models", "", "The models.", str)
-@_list_flag("-p --n-prompt", "prompts", "512", "Tokens to read.")
-@_list_flag("-n --n-gen", "generated", "128", "Tokens to generate.")
-@_list_flag("-d --n-depth", "depths", "0", "Tokens that are in the context before.")
-@_list_flag("-t --threads", "threads", "-1", "Default: one for each physical core.")
-@_list_flag("-b --batch-size", "batch_size", "2048", "Most rows in a step.")
-@_list_flag("-ub --ubatch-size", "ubatch_size", "512", "Most rows in a step, too.")
-@_list_flag("-ctk --cache-type-k", "cache_type_k", "f16", "Format of cached keys.", str)
-@_list_flag("-ctv --cache-type-v", "cache_type_v", "f16", "Format of cached values.", str)
-@click.option(
-    "-r", "--repetitions", default=5, show_default=True, type=click.IntRange(1), metavar="N"
-)
+@grid_flags
 @click.option("-o", "--output", default="md", show_default=True, type=click.Choice(list(FORMATS)))
-@click.option("--peer", metavar="PATH", help="A llama-bench binary to alternate with.")
-@click.option("--peer-args", default="", metavar="TEXT", help="More arguments for the peer.")
 @click.option(
     "--prompts",
     "prompts_file",
@@ -87,7 +60,9 @@ def bench(output: str, prompts_file: Path | None, **flags: Any) -> None:
             log.warning("flags for drafts and sampling have no effect without --prompts")
         Settings().changed({name: flags[name] for name in DRAFTING})
         results = _results(**_undrafted(flags))
-    for line in FORMATS[output](results):
+    types = {name.lower() for name in (*flags["cache_type_k"], *flags["cache_type_v"])}
+    show = partial(markdown, with_types=types != {"f16"}) if output == "md" else FORMATS[output]
+    for line in show(results):
         click.echo(line)
 
 
@@ -129,7 +104,8 @@ def _prompt_results(
             closing(load_model(name, cell)) as drafting,
             closing(load_model(name, _undrafted(cell))) as plain,
         ):
-            yield from compare(plain, drafting, prompts, options)
+            types = {"type_k": plain.settings.cache_type_k, "type_v": plain.settings.cache_type_v}
+            yield from (each | types for each in compare(plain, drafting, prompts, options))
 
 
 def _results(
