@@ -8,7 +8,8 @@ import click
 
 from stretto import __version__
 from stretto.base.errors import StrettoError
-from stretto.cli import bench, calibrate, inspect, manage, quality, run, serve
+from stretto.bench.children import end_with_parent
+from stretto.cli import bench, calibrate, gate, inspect, manage, plot, quality, run, serve, sweep
 from stretto.cli.flags import verbose_flag
 
 
@@ -31,6 +32,9 @@ for _command in (
     manage.convert,
     inspect.inspect,
     bench.bench,
+    sweep.sweep,
+    plot.plot,
+    gate.gate,
     quality.quality,
     calibrate.calibrate,
 ):
@@ -41,6 +45,7 @@ def main() -> None:
     # NumPy's BLAS would start threads that spin beside the workers.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    end_with_parent()
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

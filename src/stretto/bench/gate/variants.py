@@ -1,0 +1,65 @@
+"""The gate's variants, and what drafts for those that speculate."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stretto.base.settings import Settings
+from stretto.bench.documents import check_names
+from stretto.engine.drafting import choose_network
+from stretto.formats.model_file import ModelFile
+from stretto.models.drafters.heads import has_head
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    label: str
+    keys: str
+    values: str
+    speculates: bool = False
+    is_quick: bool = False
+
+    @property
+    def is_lossy(self) -> bool:
+        return (self.keys, self.values) != ("f16", "f16")
+
+
+VARIANTS = {
+    variant.name: variant
+    for variant in (
+        Variant("baseline_f16_kv", "f16 cache", "f16", "f16", is_quick=True),
+        Variant("turbo4_polar_kv", "turbo4 cache", "turbo4", "turbo4", is_quick=True),
+        Variant("turbo3_polar_kv", "turbo3 cache", "turbo3", "turbo3"),
+        Variant("qjl_tcq_forced", "qjl keys, tcq3 values", "qjl", "tcq3"),
+        Variant("mtp_only", "speculation, f16 cache", "f16", "f16", True, is_quick=True),
+        Variant("mtp_turbo4_polar", "speculation, turbo4 cache", "turbo4", "turbo4", True),
+        Variant("all_mtp_qjl_tcq", "speculation, qjl keys, tcq3 values", "qjl", "tcq3", True),
+    )
+}
+
+
+def select(names: Sequence[str], *, quick: bool) -> list[Variant]:
+    check_names(names, VARIANTS, "variant", "--variants")
+    usual = [variant for variant in VARIANTS.values() if variant.is_quick or not quick]
+    return [VARIANTS[name] for name in dict.fromkeys(names)] or usual
+
+
+@dataclass(frozen=True)
+class Drafter:
+    source: str  # "head" or "model-draft"
+    spec_type: str
+    path: Path
+
+
+def choose_drafter(file: ModelFile, settings: Settings) -> Drafter | None:
+    """The model's own head, or else `-md`."""
+    if has_head(file):
+        if settings.model_draft:
+            log.warning("-md has no effect: %s has an MTP head of its own", file.path.name)
+        return Drafter("head", "draft-mtp", file.path)
+    network = choose_network(file, settings)
+    return Drafter("model-draft", network.kind.spec_type, network.file.path) if network else None

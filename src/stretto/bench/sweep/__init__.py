@@ -1,0 +1,1 @@
+"""A resumable grid of benchmarks, and its charts."""

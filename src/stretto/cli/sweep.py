@@ -1,0 +1,90 @@
+"""`stretto sweep`: a resumable grid of benchmarks."""
+
+import importlib
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stretto.base.errors import StrettoError
+from stretto.cli.flags import device_flags, read_text
+from stretto.cli.grid_flags import grid_flags, list_flag
+from stretto.cli.plot import FOLDER, draw_report
+
+log = logging.getLogger(__name__)
+
+_KEYS = {"prompts": "n_prompt", "generated": "n_gen", "depths": "n_depth"}
+
+
+@click.command()
+@click.argument("arguments", nargs=-1, metavar="[GRID.toml] [MODEL]...")
+@grid_flags
+@list_flag("-q --quant", "quants", "", "For each repository, folder or {quant} in a path.", str)
+@click.option(
+    "-o",
+    "--output",
+    "--report",
+    default="sweep.json",
+    show_default=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The report. If it exists, the sweep resumes.",
+)
+@click.option("--fresh", is_flag=True, help="Discard the report's cells instead.")
+@click.option("--plot", type=FOLDER, metavar="DIR", help="Draw the charts there at the end.")
+@click.option(
+    "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Fail a cell that takes longer."
+)
+@device_flags
+def sweep(
+    arguments: tuple[str, ...], output: Path, fresh: bool, plot: Path | None, **flags: Any
+) -> None:
+    """Benchmark every combination of models and settings, into one JSON report.
+
+    The keys of GRID.toml are the long flags, as in `threads = [1, 2]`. A flag replaces its key.
+    """
+    from stretto.bench import documents
+    from stretto.bench.sweep.grid import Cell, Grid, combinations, common_flags, subjects
+    from stretto.bench.sweep.report import open_report
+    from stretto.bench.sweep.runner import run_cells
+
+    grid = documents.checked(Grid, _keys(arguments, flags), "the flags")
+    settings, each_model = common_flags(grid), combinations(grid)
+    if plot:
+        importlib.import_module("stretto.bench.sweep.charts")  # Without matplotlib, stop now.
+    documents.check_writable(output)
+    report = open_report(output, read_text, settings, fresh=fresh)
+    cells = [Cell(subject, each) for subject in subjects(grid) for each in each_model]
+    try:
+        failed = run_cells(cells, report, output, grid.timeout)
+    except KeyboardInterrupt:
+        without = " without --fresh" * fresh
+        log.warning("interrupted: the same command%s resumes from %s", without, output)
+        raise
+    if plot and failed < len(cells):
+        report["plots"] = [str(path) for path in draw_report(output, plot)]
+        documents.write_json(output, report)
+    if failed:
+        raise StrettoError(
+            f"{failed} of {len(cells)} cells failed, and {output} says why; "
+            "the same command tries them again"
+        )
+    log.info("wrote %s", output)
+
+
+def _keys(arguments: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
+    from stretto.bench.sweep.grid import read_grid
+
+    source = click.get_current_context().get_parameter_source
+    files = [Path(name) for name in arguments if name.lower().endswith(".toml")]
+    if len(files) > 1 or not all(file.is_file() for file in files):
+        raise click.UsageError(f"name one grid file that exists, not {', '.join(map(str, files))}")
+    keys = read_grid(read_text(files[0]), files[0]) if files else {}
+    for name, value in flags.items():
+        if source(name) is not click.core.ParameterSource.DEFAULT:
+            keys[_KEYS.get(name, name)] = value
+    if named := [name for name in arguments if not name.lower().endswith(".toml")]:
+        keys["models"] = named + flags["models"]
+    if not keys.get("models"):
+        raise click.UsageError("name a model with -m, or a TOML file with `models`")
+    return keys
