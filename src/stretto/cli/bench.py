@@ -21,7 +21,7 @@ from stretto.cli.flags import (
     memory_flags,
     read_text,
 )
-from stretto.cli.grid_flags import grid_flags
+from stretto.cli.grid_flags import grid_flags, is_given
 
 log = logging.getLogger(__name__)
 
@@ -91,10 +91,9 @@ def _prompt_results(
     from stretto.bench.prompts import compare, parse_prompts
 
     prompts, generated = parse_prompts(read_text(path), str(path)), keywords.pop("generated")
-    source = click.get_current_context().get_parameter_source
     for name in ("prompts", "depths", "repetitions", "peer", "peer_args"):
         del keywords[name]
-        if source(name) is not click.core.ParameterSource.DEFAULT:
+        if is_given(name):
             raise click.UsageError("--prompts excludes -p, -d, -r and --peer")
     if not (models or arguments) or len(generated) != 1 or generated[0] < 2:
         raise click.UsageError("name a model with -m, and one length of 2 or more with -n")

@@ -13,7 +13,7 @@ from stretto import __version__
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.settings import Settings
 from stretto.cli.flags import EXISTING_FILE, F, device_flags, model_flag, one_model, read_text
-from stretto.cli.grid_flags import list_flag
+from stretto.cli.grid_flags import is_given, list_flag
 
 if TYPE_CHECKING:
     from stretto.bench.gate.floors import Floors
@@ -87,6 +87,8 @@ def gate(model: str | None, named: str | None, **given: Any) -> None:
     from stretto.bench.gate.earlier import Earlier
 
     source, baseline = one_model(model, named), given["baseline"]
+    if is_given("variants") and not given["variants"]:
+        raise InputError("--variants is empty; name some, or leave it out", "variants")
     _announce_idle_flags(given)
     limits = given["max_slowdown"], given["max_kl_growth"]
     earlier = baseline and Earlier.read(read_text(baseline), str(baseline), *limits)
@@ -102,12 +104,11 @@ def gate(model: str | None, named: str | None, **given: Any) -> None:
 
 
 def _announce_idle_flags(given: dict[str, Any]) -> None:
-    source = click.get_current_context().get_parameter_source
     idle = dict.fromkeys(("text", "max_kl", "max_kl_growth") * given["no_kl"], "with --no-kl")
     if not given["baseline"]:
         idle |= dict.fromkeys(("max_slowdown", "max_kl_growth"), "without --baseline")
     for name, reason in idle.items():
-        if source(name) is not click.core.ParameterSource.DEFAULT:
+        if is_given(name):
             log.warning("--%s has no effect %s", name.replace("_", "-"), reason)
 
 

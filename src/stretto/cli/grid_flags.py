@@ -24,6 +24,12 @@ def list_flag(
     )
 
 
+def is_given(name: str) -> bool:
+    """Whether the user typed this flag of the running command."""
+    source = click.get_current_context().get_parameter_source(name)
+    return source is not click.core.ParameterSource.DEFAULT
+
+
 grid_flags = flag_group(
     list_flag("-m --model", "models", "", "The models.", str),
     list_flag("-p --n-prompt", "prompts", "512", "Tokens to read."),

@@ -9,7 +9,7 @@ import click
 
 from stretto.base.errors import StrettoError
 from stretto.cli.flags import device_flags, read_text
-from stretto.cli.grid_flags import grid_flags, list_flag
+from stretto.cli.grid_flags import grid_flags, is_given, list_flag
 from stretto.cli.plot import FOLDER, draw_report
 
 log = logging.getLogger(__name__)
@@ -75,13 +75,12 @@ def sweep(
 def _keys(arguments: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
     from stretto.bench.sweep.grid import read_grid
 
-    source = click.get_current_context().get_parameter_source
     files = [Path(name) for name in arguments if name.lower().endswith(".toml")]
     if len(files) > 1 or not all(file.is_file() for file in files):
         raise click.UsageError(f"name one grid file that exists, not {', '.join(map(str, files))}")
     keys = read_grid(read_text(files[0]), files[0]) if files else {}
     for name, value in flags.items():
-        if source(name) is not click.core.ParameterSource.DEFAULT:
+        if is_given(name):
             keys[_KEYS.get(name, name)] = value
     if named := [name for name in arguments if not name.lower().endswith(".toml")]:
         keys["models"] = named + flags["models"]

@@ -88,16 +88,14 @@ def points_of(runs: Sequence[Run], source: str) -> list[Point]:
 
 def against(ours: Sequence[Point], theirs: Sequence[Point], source: str) -> list[Point]:
     """Each point is paired with the other report's of the same file name and settings."""
-    speeds = {test: median_speed(same) for test, same in grouped(theirs, lambda p: p.test).items()}
-    if not any(point.test in speeds for point in ours):
+    own, other = (grouped(points, lambda point: point.test) for points in (ours, theirs))
+    pairs = {t: (median_speed(own[t]), median_speed(other[t])) for t in own.keys() & other.keys()}
+    if not pairs:
         message = f"{source} has no cell with the same file name and settings; sweep the same grid"
         raise InputError(message, "against")
     if {point.cpu for point in ours} != {point.cpu for point in theirs}:
         log.warning("%s was measured on another processor", source)
-    return [
-        replace(p, paired=(p.speed, speeds[p.test]) if p.test in speeds else None, peer_cache="")
-        for p in ours
-    ]
+    return [replace(point, paired=pairs.get(point.test), peer_cache="") for point in ours]
 
 
 def _names(models: dict[str, Params]) -> dict[str, str]:
