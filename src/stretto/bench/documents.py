@@ -18,6 +18,12 @@ T = TypeVar("T")
 Amount = Annotated[float, Field(strict=True, ge=0, le=1e30, allow_inf_nan=False)]
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 
+_RULES = {  # where pydantic's words are Python's
+    "model_type": "should be an object",
+    "dict_type": "should be an object",
+    "too_short": "should have a value",
+}
+
 
 class Shape(BaseModel):
     """The keys that a reader needs. Others are left alone."""
@@ -47,8 +53,7 @@ def checked(shape: type[T], document: Any, source: str) -> T:
     key = "".join(steps).removeprefix(".") or "the top level"
     if error["type"] == "missing":
         raise InputError(f"{source} lacks {key}; is it the right file?", key)
-    is_object = error["type"] in ("model_type", "dict_type")
-    rule = "should be an object" if is_object else error["msg"].partition(" ")[2]
+    rule = _RULES.get(error["type"]) or error["msg"].partition(" ")[2]
     found = json.dumps(error["input"], default=str, ensure_ascii=False)
     raise InputError(f"{source}: {key} {rule}, not {found:.40}", key)
 

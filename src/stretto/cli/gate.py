@@ -1,6 +1,8 @@
 """`stretto gate`: seven variants of cache format and speculation, held to floors and ceilings."""
 
 import logging
+import signal
+import sys
 import tempfile
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -70,10 +72,10 @@ def _number(
 @click.option("--no-kl", is_flag=True, help="Measure only speed.")
 @click.option("--baseline", type=EXISTING_FILE, help="An earlier report to compare with.")
 @_number("--max-slowdown", click.FloatRange(0, 100), 20, "PERCENT", "Allowed against it.")
-@_number("--max-kl-growth", click.FloatRange(0, 1e9), 20, "PERCENT", "Allowed against it, too.")
+@_number("--max-kl-growth", click.FloatRange(0), 20, "PERCENT", "Allowed against it, too.")
 @_number("-r --runs", click.IntRange(1), None, "N", "Timed answers of each variant; 3 by default.")
 @_number("-n --max-tokens", click.IntRange(1), None, "N", "Most tokens in each; 256 by default.")
-@_number("--timeout", click.FloatRange(0.001, 1e6), 180, "SECONDS", "For a start or an answer.")
+@_number("--timeout", click.IntRange(1, 86400), 180, "SECONDS", "For a start or an answer.")
 @_number("-t --threads", int, None, "N", "Default: one for each physical core.")
 @_number("-c --ctx-size", int, 6048, "N", "The servers' context.")
 @device_flags
@@ -92,6 +94,7 @@ def gate(model: str | None, named: str | None, **given: Any) -> None:
     _announce_idle_flags(given)
     limits = given["max_slowdown"], given["max_kl_growth"]
     earlier = baseline and Earlier.read(read_text(baseline), str(baseline), *limits)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     with tempfile.TemporaryDirectory(prefix="stretto-gate-") as scratch:
         report, path = _run(source, given, Path(scratch))
     report = verdict.judged(report, earlier, require_all=given["require_all"])
