@@ -33,7 +33,7 @@ def measure(path, prompts, slots, half_life, mode):
     settings = {"moe_expert_cache_size": slots, "load_mode": mode, "ctx_size": 1024}
     with closing(load_model(path, settings)) as model:
         options = model.defaults.changed({"max_tokens": TOKENS, "seed": 1, "ignore_eos": True})
-        traffic = model.program.cache.traffic
+        traffic = model.program.traffic
         for prompt in prompts:
             pieces = model.stream(
                 model.chat_request([{"role": "user", "content": prompt}], options)

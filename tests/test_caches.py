@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
-from programs import limits_for, run, run_both, span
+from programs import limits_for, run, span
 
 from stretto import LLM, StrettoError
 from stretto.api import load_model
@@ -82,7 +82,11 @@ def attention(names, heads, kv_heads, sizes, window=None, reach=None, is_latent=
     return Graph({"y": Attention(given["q"], cache, sizes[0] ** -0.5, reach=reach)}, given)
 
 
-def check_against_the_reference(graph, target, rng, pinned=0):
+def on_cpu(target):
+    return lambda graph, limits: CpuProgram(graph, limits, target, 2)
+
+
+def check_against_the_reference(graph, make_program, rng, pinned=0):
     limits = limits_for(graph, 330, context=600, sequences=2, tree_rows=6)
     steps = [
         [span(limits, [0] * 297), span(limits, [0] * 31, sequence=1)],
@@ -98,9 +102,8 @@ def check_against_the_reference(graph, target, rng, pinned=0):
     plain = replace(op, cache=replace(op.cache, key_format=F16, value_format=F16))
     plain = Graph({"y": plain}, graph.inputs)
     exact = run(ReferenceProgram(plain, limits_for(plain, 330, 600, 2, tree_rows=6)), steps)
-    for (actual, expected), unpacked in zip(
-        run_both(graph, limits, target, steps), exact, strict=True
-    ):
+    both = (run(make(graph, limits), steps) for make in (make_program, ReferenceProgram))
+    for actual, expected, unpacked in zip(*both, exact, strict=True):
         # A value within a rounding of a threshold may take either code, at a far smaller cost.
         cost = abs(expected["y"] - unpacked["y"]).mean()
         assert (cost > 1e-4) == op.cache.is_packed
@@ -109,7 +112,7 @@ def check_against_the_reference(graph, target, rng, pinned=0):
 
 @pytest.mark.parametrize("names", PAIRS, ids="-".join)
 def test_each_format_on_each_target(names, target, rng):
-    check_against_the_reference(attention(names, 6, 2, (64, 64)), target, rng)
+    check_against_the_reference(attention(names, 6, 2, (64, 64)), on_cpu(target), rng)
 
 
 @pytest.mark.parametrize(
@@ -123,14 +126,14 @@ def test_each_format_on_each_target(names, target, rng):
     ],
 )
 def test_other_shapes(names, heads, sizes, more, guard_pages, rng):
-    check_against_the_reference(attention(names, heads, 1, sizes, **more), NATIVE, rng)
+    check_against_the_reference(attention(names, heads, 1, sizes, **more), on_cpu(NATIVE), rng)
 
 
 @pytest.mark.parametrize("name", ["f16", "turbo4"])
 @pytest.mark.parametrize(("reach", "pinned"), [(1, 70), (40, 45), (130, 4), (100, 290)])
 def test_a_limited_reach(name, reach, pinned, guard_pages, rng):
     graph = attention((name, name), 6, 2, (64, 64), reach=reach)
-    check_against_the_reference(graph, NATIVE, rng, pinned)
+    check_against_the_reference(graph, on_cpu(NATIVE), rng, pinned)
 
 
 def test_a_row_sees_the_pinned_and_the_near_and_reads_the_first_and_newest_exactly():

@@ -59,7 +59,7 @@ def test_every_load_mode_gives_the_same_bits(mode):
 
 def test_a_chunk_reads_each_expert_once_and_a_forecast_reads_ahead(readers):
     with closing(load_model(MOE, {"moe_expert_cache_size": 3})) as model:
-        traffic = model.program.cache.traffic
+        traffic = model.program.traffic
         model.logits(TOKENS[:32])
         needed = sum(np.count_nonzero(uses) for uses in model.program.uses)
         assert (traffic.hits, traffic.misses) == (0, needed)

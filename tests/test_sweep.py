@@ -12,13 +12,13 @@ from commands import command, refusal, stretto
 from tiny import FIXTURES
 
 from stretto.base.errors import InputError
+from stretto.base.files import read_text
 from stretto.base.settings import Settings
 from stretto.bench import children
 from stretto.bench.peer import Peer
 from stretto.bench.sweep.grid import Cell, Grid, Subject, combinations, read_grid, subjects
 from stretto.bench.sweep.report import open_report
 from stretto.bench.sweep.runner import seconds_left
-from stretto.cli.flags import read_text
 
 needs_scripts = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in peer is a script")
 

@@ -25,6 +25,8 @@ _FLAG_NAMES = {
     "n_predict": "max_tokens",
     "predict": "max_tokens",
     "spec_draft_model": "model_draft",
+    "gpu_layers": "n_gpu_layers",
+    "n_gpu_layers_draft": "spec_draft_ngl",
     "draft_p_min": "spec_draft_p_min",
 }
 

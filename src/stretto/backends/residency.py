@@ -15,10 +15,12 @@ class Residency:
     announces_rows: bool = False  # whether a step's rows of those are all asked for first
     is_direct: bool = False  # whether reads bypass the page cache
     is_locked: bool = False  # whether what is held is kept from being swapped out
+    gpu_layers: int = 0  # the last ones, with the output layer as one; there `slots` apply
+    upload_share: float = 0.17  # on a GPU, of the experts that a small step misses
 
     @property
-    def of_drafter(self) -> "Residency":
-        """A drafter must be quick, so it holds all its experts."""
+    def holding_all(self) -> "Residency":
+        """For a drafter, which must be quick, and for the RAM behind a GPU's slots."""
         return replace(self, slots=0, profile=())
 
 

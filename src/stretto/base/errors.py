@@ -31,3 +31,7 @@ class ContextError(InputError):
 
 class BusyError(StrettoError):
     """The engine takes no more requests: its queue is full or it has been closed."""
+
+
+class DeviceError(StrettoError):
+    """A GPU is absent, full or lost."""

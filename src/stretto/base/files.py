@@ -6,10 +6,13 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import platformdirs
 import psutil
+
+from stretto.base.errors import InputError
 
 
 def cache_folder() -> Path:
@@ -68,3 +71,22 @@ def human_size(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1000
     return f"{size:.1f} TB"
+
+
+def decode_text(data: bytes, source: str) -> str:
+    """Text as people save it: with or without a byte-order mark, with any line ends."""
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{source} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from None
+
+
+def read_text(path: Path, most_bytes: int = 1 << 30) -> str:
+    with path.open("rb") as file:
+        data = b"".join(islice(iter(lambda: file.read(1 << 20), b""), (most_bytes >> 20) + 1))
+    if len(data) > most_bytes:
+        raise InputError(f"{path} is larger than {human_size(most_bytes)}")
+    return decode_text(data, str(path))

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
@@ -23,6 +24,11 @@ DRAFTING = (
     *("spec_type", "model_draft", "spec_draft_n_max", "spec_draft_p_min", "spec_lookup_chain"),
     *("spec_lookup_chain_min", "ddtree", "ddtree_budget", "verify_width", "draft_swa"),
 )
+FOR_GPU = (
+    *("n_gpu_layers", "spec_draft_ngl", "gpu_memory", "kv_offload", "moe_gpu_miss_fraction"),
+    *("backend_sampling", "command_batching", "decode_burst", "decode_overlap"),
+    *("decode_boundary_overlap", "phase_aware_workspace", "rules"),
+)
 _HUGE = 2**31 - 1
 
 
@@ -36,6 +42,11 @@ def _real(default: float | None, least: float, most: float) -> Any:
 
 def _one_of(*choices: Any) -> Any:
     return field(default=choices[0], metadata={"choices": choices})
+
+
+def _switch() -> Any:
+    """On wherever it applies, unless it is False."""
+    return field(default=None, metadata={"choices": (True, False)})
 
 
 class _Checked:
@@ -108,6 +119,23 @@ def _spec_type(value: Any) -> str:
     return ",".join(names)
 
 
+def _device(value: Any) -> str:
+    if not (isinstance(value, str) and re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,3})?", value.lower())):
+        raise InputError(f"device must be auto, cpu, gpu or gpu:N, not {value!r:.40}", "device")
+    return value.lower()
+
+
+def _layers(name: str, value: Any) -> int | str:
+    """As in llama.cpp, -1 is auto and a lower number all."""
+    if isinstance(value, str) and value.lower() in ("auto", "all"):
+        return value.lower()
+    if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,9}", value):
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputError(f"{name} must be a whole number, all or auto, not {value!r:.40}", name)
+    return "auto" if value == -1 else "all" if value < 0 else int(value)
+
+
 def _number(name: str, value: Any, kind: Any, least: float, most: float) -> float:
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
         noun = "a whole number" if kind is Integral else "a number"
@@ -124,7 +152,7 @@ class Settings(_Checked):
     batch_size: int = _whole(2048, 1, 2**16)
     ubatch_size: int = _whole(512, 1, 2**16)
     parallel: int = _whole(8, 1, 256)
-    device: str = _one_of("auto", "cpu")
+    device: str = "auto"  # or "cpu", "gpu" or "gpu:N"
     cpu_target: str = _one_of(*CPU_TARGETS)
     spec_type: str = "auto"  # or "none", or a comma list of `SPEC_TYPES`
     cache_type_k: str = _one_of(*CACHE_TYPES)
@@ -157,11 +185,28 @@ class Settings(_Checked):
     verify_width: int = _whole(0, 0, 128)  # 0: as the controller finds best
     draft_swa: int = _whole(0, 0)
     fa_window: int = _whole(0, 0, 2**24)  # 0: attention sees the whole context
+    n_gpu_layers: int | str = "auto"  # or "all"
+    spec_draft_ngl: int | str = "auto"
+    gpu_memory: int = _whole(0, 0)  # MiB; 0: what the GPU has free
+    kv_offload: bool | None = _switch()
+    moe_gpu_miss_fraction: float = _real(0.17, 0, 1)
+    backend_sampling: bool | None = _switch()
+    command_batching: bool | None = _switch()
+    decode_burst: int = _whole(4, 1, 32)
+    decode_overlap: bool | None = _switch()
+    decode_boundary_overlap: bool | None = _switch()
+    phase_aware_workspace: bool = _one_of(False, True)
+    rules: str | os.PathLike[str] | None = field(default=None, metadata={"path": True})
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec_type", _spec_type(self.spec_type))
         if isinstance(self.adaptive_experts, bool):
             object.__setattr__(self, "adaptive_experts", self.adaptive_experts * USUAL_TAU or None)
+        object.__setattr__(self, "device", _device(self.device))
+        for name in ("n_gpu_layers", "spec_draft_ngl"):
+            object.__setattr__(self, name, _layers(name, getattr(self, name)))
+        if self.device.startswith("gpu") and self.n_gpu_layers == 0:
+            raise InputError("--device gpu contradicts -ngl 0; drop one of them", "n_gpu_layers")
         for name in ("cache_type_k", "cache_type_v"):
             given = getattr(self, name)
             object.__setattr__(self, name, _CACHE_ALIASES.get(str(given).lower(), given))

@@ -14,7 +14,7 @@ def measure_use(model: Model, texts: Mapping[str, str]) -> tuple[list[list[float
     """For each layer, each expert's uses in a row; and the tokens that were read."""
     if not model.plan.graph.mixtures:
         raise InputError(f"{model.file.path.name} has no experts to calibrate", "model")
-    size, counts, total = model.plan.limits.context, model.program.uses, 0
+    size, counts, total = model.plan.limits.context, model.programs.on_cpu[0].uses, 0
     use = [np.zeros(len(layer)) for layer in counts]
     for name, text in texts.items():
         if not text.strip():

@@ -69,8 +69,8 @@ class MachineLimits:
         """Bytes a second."""
         return len(self._region) * _runs_per_second(self._reader)
 
-    def int8_peak(self) -> float:
-        """Operations a second; a product and its addition are two."""
+    def peak(self) -> float:
+        """Operations on bytes a second; a product and its addition are two."""
         return self._operations * _runs_per_second(self._multiplier)
 
     def close(self) -> None:

@@ -46,6 +46,8 @@ class Peer:
             "-r": 1,
             "-o": "json",
         } | ({"-d": depth} if depth else {})
+        if model.plan.adapter:
+            flags["-ngl"] = model.plan.gpu_layers
         if {keys, values} != {"f16"} and not {"-fa", "--flash-attn"} & set(self._arguments):
             flags["-fa"] = 1  # llama.cpp reads quantised values only with flash attention.
         command = [

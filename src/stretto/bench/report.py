@@ -9,12 +9,14 @@ from typing import Any
 Result = dict[str, Any]
 Columns = dict[str, tuple[int, Callable[[Result], str]]]  # heading: width and content
 
-_CSV_EXTRA = ("int8_peak_gops", "gops", "read_bandwidth_gbs", "gbs")
+_CSV_EXTRA = ("int8_peak_gops", "gops", "read_bandwidth_gbs", "gbs", "f32_peak_gops")
 
 
 def _limit(r: Result) -> str:
     if r["n_gen"]:
         return f"{r['share']:.0%} of {r['read_bandwidth_gbs']:.1f} GB/s read"
+    if "f32_peak_gops" in r:
+        return f"{r['share']:.0%} of {r['f32_peak_gops']:.0f} GOPS f32"
     return f"{r['share']:.0%} of {r['int8_peak_gops']:.0f} GOPS int8"
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import stretto
 from stretto.base import machine
 from stretto.base.settings import Options
+from stretto.bench.gpu import GpuLimits
 from stretto.bench.limits import MachineLimits
 from stretto.bench.peer import Peer, cache_types
 from stretto.engine.model import Model
@@ -57,12 +58,17 @@ def tokens_per_second(model: Model, test: Test, rng: random.Random) -> float:
     return _complete(model, tokens[:-1], 1, cached=bool(test.depth)).prompt_per_second
 
 
+def limits_of(model: Model) -> MachineLimits | GpuLimits:
+    plan = model.plan
+    return GpuLimits(plan.adapter) if plan.adapter else MachineLimits(plan.target, plan.threads)
+
+
 def measure(
-    model: Model, test: Test, repetitions: int, limits: MachineLimits, peer: Peer | None
+    model: Model, test: Test, repetitions: int, limits: MachineLimits | GpuLimits, peer: Peer | None
 ) -> dict[str, Any]:
     """Runs alternate with the peer's and with the limit's, so that all meet the same noise."""
     rng = random.Random(time.time_ns())
-    limit = limits.int8_peak if test.prompt else limits.read_bandwidth
+    limit = limits.peak if test.prompt else limits.read_bandwidth
     tokens_per_second(model, Test(min(test.prompt, 512), min(test.generated, 8), 0), rng)
     ours, theirs, ceilings = [], [], []
     for _ in range(repetitions):
@@ -75,7 +81,7 @@ def measure(
     result = _llama_bench_fields(model, test, ours) | {"median_ts": median}
     result |= _share_of_limit(model, test, median, statistics.median(ceilings))
     if model.plan.slots < model.plan.experts:
-        result["expert_hit_rate"] = model.program.cache.traffic.hit_rate
+        result["expert_hit_rate"] = model.program.traffic.hit_rate
     if peer:
         result |= {"peer": str(peer.path), "peer_samples_ts": theirs}
         result["peer_type_k"], result["peer_type_v"] = cache_types(model.settings)
@@ -100,7 +106,8 @@ def _share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> d
             for op, count, matrix in matrices
         )
     )
-    return {"int8_peak_gops": ceiling / 1e9, "gops": done / 1e9, "share": done / ceiling}
+    peak = "f32_peak_gops" if model.plan.adapter else "int8_peak_gops"
+    return {peak: ceiling / 1e9, "gops": done / 1e9, "share": done / ceiling}
 
 
 def _matrices(graph: Graph) -> Iterator[tuple[Op, int, Tensor]]:
@@ -115,7 +122,7 @@ def _matrices(graph: Graph) -> Iterator[tuple[Op, int, Tensor]]:
 
 
 def _llama_bench_fields(model: Model, test: Test, speeds: list[float]) -> dict[str, Any]:
-    settings = model.settings
+    settings, adapter = model.settings, model.plan.adapter
     times = [round(1e9 * (test.prompt + test.generated) / speed) for speed in speeds]
     return {
         "report_version": REPORT_VERSION,
@@ -123,8 +130,8 @@ def _llama_bench_fields(model: Model, test: Test, speeds: list[float]) -> dict[s
         "build_number": 0,
         "cpu_info": machine.cpu_name(),
         "cpu_target": model.plan.target.name,
-        "gpu_info": "",
-        "backends": "CPU",
+        "gpu_info": adapter.name if adapter else "",
+        "backends": f"WebGPU ({adapter.api})" if adapter else "CPU",
         "model_filename": str(model.file.path),
         "model_type": describe(model.file),
         "model_size": model.file.size,
@@ -134,7 +141,7 @@ def _llama_bench_fields(model: Model, test: Test, speeds: list[float]) -> dict[s
         "n_threads": model.plan.threads,
         "type_k": settings.cache_type_k,
         "type_v": settings.cache_type_v,
-        "n_gpu_layers": 0,
+        "n_gpu_layers": model.plan.gpu_layers,
         "flash_attn": True,
         "test": test.name,
         "n_prompt": test.prompt,

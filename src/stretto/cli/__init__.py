@@ -9,7 +9,19 @@ import click
 from stretto import __version__
 from stretto.base.errors import StrettoError
 from stretto.bench.children import end_with_parent
-from stretto.cli import bench, calibrate, gate, inspect, manage, plot, quality, run, serve, sweep
+from stretto.cli import (
+    bench,
+    calibrate,
+    gate,
+    gpu,
+    inspect,
+    manage,
+    plot,
+    quality,
+    run,
+    serve,
+    sweep,
+)
 from stretto.cli.flags import verbose_flag
 
 
@@ -37,6 +49,7 @@ for _command in (
     gate.gate,
     quality.quality,
     calibrate.calibrate,
+    gpu.gpu,
 ):
     stretto.add_command(verbose_flag(_command))
 

@@ -11,15 +11,16 @@ from typing import Any
 
 import click
 
+from stretto.base.files import read_text
 from stretto.base.settings import DRAFTING, Settings
 from stretto.bench.report import FORMATS, markdown
 from stretto.cli.flags import (
     EXISTING_FILE,
     device_flags,
     draft_flags,
+    gpu_flags,
     lossy_flags,
     memory_flags,
-    read_text,
 )
 from stretto.cli.grid_flags import grid_flags, is_given
 
@@ -49,6 +50,7 @@ log = logging.getLogger(__name__)
 @memory_flags
 @lossy_flags
 @device_flags
+@gpu_flags
 def bench(output: str, prompts_file: Path | None, **flags: Any) -> None:
     """Measure prompt reading (pp) and text generation (tg), in tokens a second."""
     sampling = {"temperature": flags.pop("temperature"), "seed": flags.pop("seed")}
@@ -119,9 +121,8 @@ def _results(
     **keywords: Any,
 ) -> Iterator[dict[str, Any]]:
     from stretto.api import load_model
-    from stretto.bench.limits import MachineLimits
     from stretto.bench.peer import Peer
-    from stretto.bench.speed import Test, measure
+    from stretto.bench.speed import Test, limits_of, measure
 
     sizes = [(n, 0) for n in prompts if n] + [(0, n) for n in generated if n]
     tests = [Test(*size, depth) for depth in depths for size in sizes]
@@ -134,6 +135,6 @@ def _results(
     for source, cell in itertools.product([*arguments, *models], _cells(keywords)):
         with (
             closing(load_model(source, cell)) as model,
-            closing(MachineLimits(model.plan.target, model.plan.threads)) as limits,
+            closing(limits_of(model)) as limits,
         ):
             yield from (measure(model, test, repetitions, limits, other) for test in tests)

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model, read_text
+from stretto.base.files import read_text
+from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model
 
 CHUNK = 2048
 
@@ -43,6 +44,9 @@ def calibrate(
     contents = {str(path): read_text(path) for path in texts}
     keywords["ctx_size"] = keywords["ctx_size"] or CHUNK
     keywords["spec_type"] = "none"  # Nothing is generated.
+    if (keywords["device"] or "").lower().startswith("gpu"):
+        raise click.UsageError("experts are counted on the CPU; drop --device")
+    keywords["device"] = "cpu"
     with closing(load_model(one_model(model, named), keywords)) as loaded:
         use, tokens = measure_use(loaded, contents)
         write_profile(output, loaded.file, loaded.plan.graph, use, tokens)

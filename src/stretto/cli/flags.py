@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import click
 
-from stretto.base.errors import InputError
 from stretto.base.settings import CACHE_TYPES, CPU_TARGETS, SPEC_TYPES, USUAL_TAU, Options, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,10 +64,89 @@ model_flag = click.option(
     "-m", "--model", "named", metavar="MODEL", help="In place of the argument."
 )
 
+
+def _list_devices(context: click.Context, parameter: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        from stretto.engine.placement import list_devices
+
+        click.echo("\n".join(list_devices()))
+        context.exit()
+
+
 device_flags = flag_group(
-    _flag("--device -dev", "device", str, "Where the model runs.", metavar="auto|cpu"),
+    _flag("--device -dev", "device", str, "Where the model runs.", metavar="auto|cpu|gpu[:N]"),
+    click.option(
+        "--list-devices",
+        is_flag=True,
+        is_eager=True,
+        expose_value=False,
+        callback=_list_devices,
+        help="Print the devices and exit.",
+    ),
     _flag("--cpu-target", "cpu_target", str, f"One of {', '.join(CPU_TARGETS)}.", metavar="NAME"),
     offline_flag,
+)
+gpu_flags = flag_group(
+    _flag(
+        "-ngl --n-gpu-layers --gpu-layers",
+        "n_gpu_layers",
+        str,
+        "The last layers, on the GPU.",
+        metavar="N|all",
+    ),
+    _flag(
+        "--spec-draft-ngl -ngld --n-gpu-layers-draft --gpu-layers-draft",
+        "spec_draft_ngl",
+        str,
+        "Those of the drafter.",
+        metavar="N|all",
+    ),
+    _flag("--gpu-memory", "gpu_memory", int, "MiB to plan for. Default: what is free."),
+    _flag(
+        "-kvo/-nkvo --kv-offload/--no-kv-offload",
+        "kv_offload",
+        bool,
+        "A layer's cache is where the layer is.",
+    ),
+    _flag(
+        "--moe-gpu-miss-fraction",
+        "moe_gpu_miss_fraction",
+        float,
+        "Share of missed experts to upload.",
+    ),
+    _flag(
+        "-bs --backend-sampling/--no-backend-sampling",
+        "backend_sampling",
+        bool,
+        "Draw tokens on the GPU.",
+    ),
+    _flag(
+        "--command-batching/--no-command-batching",
+        "command_batching",
+        bool,
+        "Submit a step at once.",
+    ),
+    _flag("--decode-burst", "decode_burst", int, "Most tokens for one read-back."),
+    _flag(
+        "--decode-overlap/--no-decode-overlap",
+        "decode_overlap",
+        bool,
+        "Queue a burst before reading the last.",
+    ),
+    _flag(
+        "--decode-boundary-overlap/--no-decode-boundary-overlap",
+        "decode_boundary_overlap",
+        bool,
+        "Record commands while the GPU works.",
+    ),
+    _flag(
+        "--phase-aware-workspace",
+        "phase_aware_workspace",
+        bool,
+        "Free a prompt's scratch memory while decoding.",
+        is_flag=True,
+    ),
+    _flag("--rules", "rules", str, "Execution rules, to replace ours by name.", metavar="FILE"),
 )
 memory_flags = flag_group(
     _flag("--fit -fit", "fit", str, "Choose unset sizes to suit the memory.", metavar="on|off"),
@@ -181,6 +259,7 @@ engine_flags = flag_group(
     memory_flags,
     lossy_flags,
     device_flags,
+    gpu_flags,
 )
 cache_flags = flag_group(
     _flag("--max-queue", "max_queue", int, "Requests that may wait."),
@@ -221,21 +300,6 @@ def one_model(argument: str | None, named: str | None) -> str:
     if (argument is None) == (named is None):
         raise click.UsageError("name one model, as the argument or with -m")
     return argument or named or ""
-
-
-def decode_text(data: bytes, source: str) -> str:
-    """Text as people save it: with or without a byte-order mark, with any line ends."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{source} is not UTF-8 text (byte {error.start}); save it as UTF-8"
-        ) from None
-
-
-def read_text(path: Path) -> str:
-    return decode_text(path.read_bytes(), str(path))
 
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

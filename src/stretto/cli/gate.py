@@ -13,8 +13,9 @@ import click
 
 from stretto import __version__
 from stretto.base.errors import InputError, StrettoError
+from stretto.base.files import read_text
 from stretto.base.settings import Settings
-from stretto.cli.flags import EXISTING_FILE, F, device_flags, model_flag, one_model, read_text
+from stretto.cli.flags import EXISTING_FILE, F, device_flags, model_flag, one_model
 from stretto.cli.grid_flags import is_given, list_flag
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ def _run(source: str, given: dict[str, Any], scratch: Path) -> tuple[dict[str, A
     if not given["no_kl"]:
         content = read_text(text) if text else divergence.default_text()
         scorer = divergence.Scorer(flags, content, str(text or "pydoc_data"), scratch)
-    used, start = floors.backend_of(settings.device), datetime.now(UTC)
+    used, start = floors.backend_of(settings), datetime.now(UTC)
     backend = given["backend"] or used
     path = given["report"] or REPORTS / f"{start:%Y-%m-%dT%H-%M-%S}-{backend}.json"
     inputs = file.path, drafter and drafter.path, thresholds, text

@@ -1,6 +1,7 @@
 """`stretto inspect`: what a model is, and how it would run here."""
 
 import json
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,12 +24,18 @@ def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any
     if as_json:
         click.echo(json.dumps(facts, indent=2))
         return
+    rules = facts.pop("rules")
     for name, value in facts.items():
         if isinstance(value, dict):
             value = ", ".join(f"{key} {human_size(size)}" for key, size in value.items())
         elif isinstance(value, list):
             value = ", ".join(value) or "none"
         line = f"{name.replace('_', ' '):16} {value}"
+        click.echo(line if line.isprintable() else ascii(line))
+    click.echo("rules, for one row at the start of an answer:")
+    for name, it in rules.items():
+        why = "{source} entry {entry} ({reason})".format(**it)
+        line = f"  {name} = {json.dumps(it['value'])}: {why}"
         click.echo(line if line.isprintable() else ascii(line))
 
 
@@ -44,13 +51,16 @@ def _experts(plan: "Plan") -> dict[str, int]:
 def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto import models
     from stretto.api import split_keywords
+    from stretto.base.rules import DEFAULTS
     from stretto.engine.plan import make_plan
+    from stretto.engine.programs import steering_of
     from stretto.formats.model_file import open_model
     from stretto.store.resolve import resolve
 
     settings, _ = split_keywords(keywords)
     file = open_model(resolve(model, offline=settings.offline))
     plan, meta = make_plan(file, settings), file.metadata
+    steering = steering_of(file, plan, settings)
     config = models.read_config(file, plan.limits.context)
     return {
         "path": str(file.path),
@@ -78,7 +88,21 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         }
         | {"available": plan.available},
         "fits": plan.fits,
-        "device": "cpu",
+        "device": plan.device,
+        **(
+            {
+                "gpu": str(plan.adapter),
+                "gpu_layers": plan.gpu_layers,
+                "gpu_memory": {"total": plan.on_device.total, "available": plan.adapter.memory},
+            }
+            if plan.adapter
+            else {}
+        ),
         "cpu_target": plan.target.name,
         "threads": plan.threads,
+        "rules": {
+            name: asdict(steering.decide(name))
+            | {"source": str(settings.rules) if name in steering.rules.replaced else "default"}
+            for name in DEFAULTS
+        },
     }

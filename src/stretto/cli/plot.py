@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from stretto.cli.flags import EXISTING_FILE, read_text
+from stretto.base.files import read_text
+from stretto.cli.flags import EXISTING_FILE
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+from stretto.base.files import read_text
 from stretto.base.settings import LOSSY
-from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model, read_text
+from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model
 
 CHUNK = 512
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stretto.base.errors import InputError
-from stretto.cli.flags import decode_text, engine_flags, model_flag, sampling_flags
+from stretto.base.files import decode_text
+from stretto.cli.flags import engine_flags, model_flag, sampling_flags
 
 if TYPE_CHECKING:
     from stretto.engine.model import Model

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from stretto.base.errors import StrettoError
-from stretto.cli.flags import device_flags, read_text
+from stretto.base.files import read_text
+from stretto.cli.flags import device_flags
 from stretto.cli.grid_flags import grid_flags, is_given, list_flag
 from stretto.cli.plot import FOLDER, draw_report
 

@@ -31,6 +31,12 @@ class Drawing:
         self._counts[token] += 1
         self.steering.accept(token)
 
+    @property
+    def has_penalties(self) -> bool:
+        options = self.options
+        repeats = options.repeat_penalty != 1 and options.repeat_last_n
+        return bool(repeats or options.presence_penalty or options.frequency_penalty)
+
     def key(self, later: int) -> int:
         return noise_key(self._seed, len(self._tokens) + later)
 

@@ -31,7 +31,7 @@ class Totals:
     finished: int = 0  # requests
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shared:
     """What all of an engine's generations use."""
 
@@ -101,6 +101,27 @@ class Generation:
         generated = len(self.sequence.tokens) - self._prompt_length
         return 0 if self.wants_all_logits else self._limit - generated - 1
 
+    @property
+    def foresight(self) -> int:
+        """How many of its next draws are known already, whichever tokens come."""
+        return 0 if self._drawing.has_penalties else min(self._steering.free_tokens, self.room + 1)
+
+    def span_ahead(self, steps: int) -> Span:
+        """The row that will follow so many others. Its token is right only for none."""
+        sequence, draw = self.sequence, Cursor(self._drawing, self._steering).ahead(steps)
+        return Span(
+            sequence.tokens[-1:],
+            sequence.stored + steps,
+            sequence.tables,
+            {0: draw},
+            pinned=sequence.pinned,
+        )
+
+    def accept_row(self, sample: Rows) -> None:
+        if not self.is_over:
+            self._advance(1)
+            self._take(sample.tolist())
+
     def decoding(self) -> Decoding:
         """After `span`, for a single row."""
         return Decoding(self.sequence, self._cursor, self.room, not self._steps)
@@ -111,8 +132,7 @@ class Generation:
         for depth, row in enumerate(path):
             if not self.is_over:
                 self._count_drafts(0, depth + 1 < len(path))
-                self._advance(1)
-                self._take(samples[row].tolist())
+                self.accept_row(samples[row])
 
     def _count_drafts(self, drafted: int, accepted: int) -> None:
         totals = self._shared.totals

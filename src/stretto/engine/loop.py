@@ -5,49 +5,69 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import cast
 
-from stretto.base.errors import BusyError, ContextError, InputError, StrettoError
+from stretto.base.errors import BusyError, ContextError, DeviceError, InputError, StrettoError
 from stretto.base.settings import Settings
-from stretto.engine.generation import Generation, Shared
+from stretto.engine.bursts import Burst, launch
+from stretto.engine.generation import Generation, Shared, Totals
+from stretto.engine.prefixes import Prefixes
 from stretto.engine.request import Completion, Event, Piece, Request, Sink
 from stretto.engine.scheduler import Scheduler
 from stretto.graph.ops import Rows
-from stretto.graph.program import Program
+from stretto.graph.program import Bursting, Program
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Limits, Span, Window
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 from stretto.speculation.speculator import Speculator, walk
-from stretto.text.tokenizer import checked_ids
+from stretto.text.tokenizer import Tokenizer, checked_ids
 
 log = logging.getLogger(__name__)
 
 _SINKS = 4  # Models rest their attention on the first tokens, and fall apart without them.
 
 
+@dataclass(frozen=True)
+class Equipment:
+    """What an engine runs on."""
+
+    program: Program
+    limits: Limits
+    pools: Mapping[Window, PagePool]
+    prefixes: Prefixes
+    speculator: Speculator | None
+    features: str | None  # the output that its network reads, if it has one
+    unload: Callable[[], None]
+
+
 class Engine:
     def __init__(
         self,
-        program: Program,
-        limits: Limits,
-        pools: Mapping[Window, PagePool],
-        shared: Shared,
+        equipment: Equipment,
+        tokenizer: Tokenizer,
         settings: Settings,
-        speculator: Speculator | None,
-        features: str,  # the output that its network reads
-        on_close: Callable[[], None],
+        recover: Callable[[DeviceError], Equipment],  # which raises if there is no other
     ) -> None:
-        self._speculator, self._features, self._on_close = speculator, features, on_close
-        self._program, self.limits, self.pools = program, limits, pools
-        self._shared, self._tokenizer, self._settings = shared, shared.tokenizer, settings
-        self.totals, self.scheduler = (
-            shared.totals,
-            Scheduler[Generation](limits, pools, settings.parallel),
-        )
+        self._tokenizer, self._settings, self._recover = tokenizer, settings, recover
+        self._parts, self.totals = equipment, Totals()
+        self._shared = Shared(tokenizer, self.limits.context, equipment.prefixes, self.totals)
+        self.scheduler = Scheduler[Generation](self.limits, self.pools, settings.parallel)
+        self._queued: Burst | None = None
+        self._fault: StrettoError | None = None  # that has ended all service
         self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
         self._door, self._is_open = threading.Lock(), True
         self._thread = threading.Thread(target=self._serve, name="stretto-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def limits(self) -> Limits:
+        return self._parts.limits
+
+    @property
+    def pools(self) -> Mapping[Window, PagePool]:
+        return self._parts.pools
 
     @property
     def waiting(self) -> int:
@@ -118,42 +138,88 @@ class Engine:
         scheduler = self.scheduler
         while self._receive(wait=not (scheduler.running or scheduler.waiting)):
             try:
-                self._step()
+                if self._fault:
+                    self._fail_all(self._fault)
+                else:
+                    self._step()
+            except DeviceError as error:
+                self._change_equipment(error)
             except Exception as error:  # It fails those who took part, and the engine lives on.
                 log.debug("a step failed", exc_info=True)
+                self._queued, is_meant = None, isinstance(error, StrettoError)
                 for generation in scheduler.running:
-                    generation.fail(StrettoError(f"a step failed: {error!r}"))
-        for generation in (*scheduler.running, *scheduler.waiting):
-            generation.fail(BusyError("the model has been closed"))
-        self._shared.prefixes.close()
-        self._on_close()
+                    generation.fail(
+                        StrettoError(error if is_meant else f"a step failed: {error!r}")
+                    )
+        self._fail_all(BusyError("the model has been closed"))
+        self._parts.prefixes.close()
+        self._parts.unload()
+
+    def _fail_all(self, error: StrettoError) -> None:
+        for generations in (self.scheduler.running, self.scheduler.waiting):
+            while generations:
+                generations.pop().fail(error)
+
+    def _change_equipment(self, error: DeviceError) -> None:
+        """Every request starts over from its tokens, as after a preemption."""
+        self._queued = None
+        self._parts.prefixes.close()
+        try:
+            self._parts = self._recover(error)
+        except StrettoError as fault:
+            log.error("%s", fault)
+            self._fault = fault
+            return
+        self._shared.prefixes = self._parts.prefixes
+        self.scheduler.restart(self.limits, self.pools)
 
     def _receive(self, *, wait: bool) -> bool:
         while wait or not self._inbox.empty():
             generation, wait = self._inbox.get(), False
             if generation is None:
                 return False
+            generation.sequence.move_to(self.pools)  # They may have changed since it came.
             self.scheduler.waiting.append(generation)
         return True
 
     def _step(self) -> None:
-        spans, speculator = self._schedule(), self._speculator
+        if self._queued:
+            self._land(self._queued, is_first=False)
+            return
+        spans, program, speculator = self._schedule(), self._parts.program, self._parts.speculator
         if speculator:
             speculator.retain([generation.sequence for generation in self.scheduler.running])
         if not spans:
             return
         # Beside a prompt, a step is bound by arithmetic and a draft's rows would cost in full.
         decodes = all(g.sequence.pending == 1 and not g.wants_all_logits for g in spans)
-        if speculator and decodes:
-            trees = speculator.draft([generation.decoding() for generation in spans])
-            spans = {g: trees.get(g.sequence, span) for g, span in spans.items()}
-        started = time.perf_counter()
-        features = self._accept(spans, self._program.run(list(spans.values())))
+        trees = speculator.draft([g.decoding() for g in spans]) if speculator and decodes else {}
+        spans = {g: trees.get(g.sequence, span) for g, span in spans.items()}
+        started, steps, features = time.perf_counter(), 1, {}
+        if decodes and not trees and (burst := self._launch(list(spans))):
+            self._land(burst, is_first=True)
+            steps = burst.steps
+        else:
+            features = self._accept(spans, program.run(list(spans.values())))
         if speculator:
             if decodes:
                 rows = sum(len(span.tokens) for span in spans.values())
-                speculator.learn(rows, time.perf_counter() - started)
+                speculator.learn(rows, (time.perf_counter() - started) / steps)
             speculator.follow(features, is_prompt=not decodes)
+
+    def _launch(self, generations: list[Generation], behind: int = 0) -> Burst | None:
+        program, is_whole = self._parts.program, len(generations) == len(self.scheduler.running)
+        if is_whole and not self._parts.features and hasattr(program, "launch"):
+            return launch(cast(Bursting, program), generations, behind)
+        return None
+
+    def _land(self, burst: Burst, *, is_first: bool) -> None:
+        """The next is queued first, unless a request could join or history should get its turn."""
+        has_room = len(self.scheduler.running) < self._settings.parallel
+        overlaps = self._settings.decode_overlap is not False and not (has_room and self.waiting)
+        goes_on = overlaps and (is_first or not self._parts.speculator)
+        self._queued = self._launch(list(burst.generations), burst.steps) if goes_on else None
+        burst.accept()
 
     def _schedule(self) -> dict[Generation, Span]:
         spans = {}
@@ -169,20 +235,24 @@ class Engine:
     ) -> dict[Sequence, Rows | None]:
         """Returns the sequences that a drafter should follow, with their kept rows' features."""
         shares, paths, rows, wanted = [], {}, slice(0), slice(0)
+        # A GPU reads an output back only if it is asked for.
+        needs_all = any(generation.wants_all_logits for generation in spans)
+        names = {"sample", self._parts.features, *(("logits", "hidden") * needs_all)}
+        outputs = {name: outputs[name] for name in outputs if name in names}
         for number, span in enumerate(spans.values()):
             rows = slice(rows.stop, rows.stop + len(span.tokens))
             wanted = slice(wanted.stop, wanted.stop + len(span.wanted))
             shares.append(
                 {n: each[rows if n == "features" else wanted] for n, each in outputs.items()}
             )
-            if span.parents and number not in self._program.failed:
+            if span.parents and number not in self._parts.program.failed:
                 paths[number] = walk(span, shares[-1]["sample"][:, Slot.TOKEN].astype(int).tolist())
         if paths:  # first, since accepting a row may publish its page
-            self._program.keep({number: path[-1] for number, path in paths.items()})
+            self._parts.program.keep({number: path[-1] for number, path in paths.items()})
         followed = {}
         for number, ((generation, span), own) in enumerate(zip(spans.items(), shares, strict=True)):
-            features = own.get(self._features)
-            if fault := self._program.failed.get(number):
+            features = own.get(self._parts.features or "")
+            if fault := self._parts.program.failed.get(number):
                 generation.fail(fault)
             elif path := paths.get(number):
                 generation.accept_path(span, path, own["sample"])

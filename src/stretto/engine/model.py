@@ -1,10 +1,10 @@
 """A loaded model: its plan, tokenizer and template, wired to a program and an engine."""
 
 import atexit
+import logging
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
@@ -13,24 +13,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.residency import Residency
-from stretto.base.errors import ContextError, InputError, ModelError
+from stretto.base.errors import ContextError, DeviceError, InputError, ModelError
 from stretto.base.settings import Options, Settings
-from stretto.engine.generation import Shared, Totals
-from stretto.engine.loop import Engine
-from stretto.engine.plan import approve, make_plan
+from stretto.engine.approval import approve
+from stretto.engine.loop import Engine, Equipment
+from stretto.engine.plan import make_plan
 from stretto.engine.prefixes import Prefixes
+from stretto.engine.programs import Programs
 from stretto.engine.request import Piece, Request
 from stretto.engine.scheduler import RECORDS_EACH
 from stretto.engine.steering import Guidance
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Rows
-from stretto.graph.program import Graph
+from stretto.graph.program import Program
 from stretto.graph.step import STATE, TAIL, TAIL_PAGES, Limits, Window
 from stretto.memory.pool import PagePool
-from stretto.speculation.drafter import Drafter
 from stretto.speculation.networks import DRAFTERS
 from stretto.speculation.speculator import Speculator
 from stretto.text.chat import ChatFormat
@@ -38,6 +36,8 @@ from stretto.text.grammar import Grammars
 from stretto.text.reply import Kind, Reply
 from stretto.text.template import ChatTemplate, plain_messages
 from stretto.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CACHE_BYTES = 4 << 30  # of idle prefixes, where the context has that much to spare
 
@@ -59,22 +59,17 @@ def recommended_options(metadata: Metadata) -> Options:
     return options
 
 
-def _pools(program: CpuProgram, limits: Limits, settings: Settings) -> dict[Window, PagePool]:
+def _pools(program: Program, limits: Limits, settings: Settings) -> dict[Window, PagePool]:
     budget = DEFAULT_CACHE_BYTES if settings.cache_ram < 0 else settings.cache_ram << 20
     slots, pools = settings.prefix_cache_slots, {}
-    for window, pages in program.pages.items():
-        most_idle = budget // pages.shape[1] if window is None or settings.ctx_checkpoints else 0
+    for window, size in program.page_bytes.items():
+        most_idle = budget // size if window is None or settings.ctx_checkpoints else 0
         if window == STATE:
             most_idle = min(most_idle, RECORDS_EACH * settings.ctx_checkpoints)
         elif window == TAIL:
             most_idle = min(most_idle, (TAIL_PAGES + 2) * settings.ctx_checkpoints)
         pools[window] = PagePool(limits.pages[window], most_idle, None if slots < 0 else slots)
     return pools
-
-
-def _unload(programs: list[CpuProgram]) -> None:
-    for program in programs:
-        program.close()
 
 
 class Model:
@@ -90,53 +85,68 @@ class Model:
             )
         self.template = ChatTemplate(self.tokenizer.vocabulary)
         self.chat, self.grammars = ChatFormat(self.template), Grammars(self.tokenizer)
-        disk = Prefixes.open_disk(self.file, plan, settings)
-        self._programs: list[CpuProgram] = []
-        self.program = program = self._load(plan.graph, plan.limits, plan.residency)
-        drafter, pools = self._drafter(), _pools(program, plan.limits, settings)
-        keeps_prompts = settings.cache_ram and settings.prefix_cache_slots
-        # A drafter needs the features of a prompt's last rows, so those are run again.
-        tails = (
-            settings.prefill_cache_slots
-            if keeps_prompts and "features" not in plan.graph.outputs
-            else 0
-        )
-        shared = Shared(
-            self.tokenizer,
-            plan.limits.context,
-            Prefixes(program.pages, pools, tails, disk),
-            Totals(),
-        )
-        speculator = Speculator(drafter, plan.limits, settings) if plan.limits.tree_rows else None
-        features = "hidden" if plan.draft and plan.draft.graph.borrowed else "features"
-        unload = partial(_unload, self._programs)
-        self.engine = Engine(
-            program, plan.limits, pools, shared, settings, speculator, features, unload
-        )
+        try:
+            self.programs = Programs(self.file, plan, settings)
+        except DeviceError as error:
+            self._fall_back(error)
+        self.engine = Engine(self._equipment(), self.tokenizer, settings, self._recover)
         atexit.register(self.close)  # before the interpreter unloads the kernels
 
-    def _load(self, graph: Graph, limits: Limits, residency: Residency) -> CpuProgram:
-        plan, beside = self.plan, next(iter(self._programs), None)
-        try:
-            self._programs.append(
-                CpuProgram(graph, limits, plan.target, plan.threads, residency, beside)
-            )
-        except BaseException as error:
-            _unload(self._programs)
-            if isinstance(error, MemoryError):
-                raise ModelError(
-                    f"{self.file.path.name} does not fit in memory: {error}"
-                ) from error
-            raise
-        return self._programs[-1]
+    @property
+    def program(self) -> Program:
+        return self.programs.model
 
-    def _drafter(self) -> Drafter | None:
-        if not (draft := self.plan.draft):
-            return None
-        program = self._load(draft.graph, draft.limits, self.plan.residency.of_drafter)
-        pools, least = _pools(program, draft.limits, self.settings), self.settings.spec_draft_p_min
-        return DRAFTERS[draft.network.kind](
-            draft.network, draft.graph, program, draft.limits, pools, least
+    def _fall_back(self, error: DeviceError) -> None:
+        """Under `--device auto` the CPU takes over, with the same context."""
+        if self.settings.device != "auto":
+            raise error
+        log.warning("%s; the CPU takes over", str(error).partition(";")[0])
+        settings = replace(self.settings, device="cpu", ctx_size=self.plan.limits.context)
+        plan = make_plan(
+            self.file, replace(settings, moe_expert_cache_size=0, moe_expert_cache_mib=0)
+        )
+        if not plan.fits:
+            raise error
+        self.plan, self.programs = plan, Programs(self.file, plan, settings)
+
+    def _recover(self, error: DeviceError) -> Equipment:
+        self.programs.close()
+        self._fall_back(error)
+        return self._equipment()
+
+    def _equipment(self) -> Equipment:
+        plan, settings, programs, drafter = self.plan, self.settings, self.programs, None
+        if (draft := plan.draft) and programs.drafter:
+            pools, least = (
+                _pools(programs.drafter, draft.limits, settings),
+                settings.spec_draft_p_min,
+            )
+            drafter = DRAFTERS[draft.network.kind](
+                draft.network, draft.graph, programs.drafter, draft.limits, pools, least
+            )
+        # A drafter needs the features of a prompt's last rows, so those are run again.
+        keeps_prompts = (
+            settings.cache_ram
+            and settings.prefix_cache_slots
+            and "features" not in plan.graph.outputs
+        )
+        try:
+            disk = Prefixes.open_disk(self.file, plan, settings)
+        except InputError:
+            programs.close()
+            raise
+        pools = _pools(programs.model, plan.limits, settings)
+        features = "hidden" if draft and draft.graph.borrowed else "features"
+        return Equipment(
+            programs.model,
+            plan.limits,
+            pools,
+            Prefixes(
+                programs.model, pools, settings.prefill_cache_slots if keeps_prompts else 0, disk
+            ),
+            Speculator(drafter, plan.limits, settings) if plan.limits.tree_rows else None,
+            features if drafter else None,
+            programs.close,
         )
 
     def prompt(self, prompt: str | Sequence[int]) -> Sequence[int]:

@@ -2,19 +2,30 @@
 
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from stretto.backends.cpu.pages import page_layout
-from stretto.backends.cpu.program import Footprint, footprint
+from stretto.backends.footprint import Footprint
 from stretto.backends.residency import Residency
+from stretto.backends.webgpu.adapters import Adapter
 from stretto.base import machine
-from stretto.base.errors import InputError, ModelError
+from stretto.base.errors import DeviceError, InputError
 from stretto.base.files import human_size
+from stretto.base.rules import Rules
 from stretto.base.settings import Settings
-from stretto.engine.drafting import choose_network, idle_settings
+from stretto.engine.drafting import choose_network
+from stretto.engine.placement import (
+    Stage,
+    adapter_for,
+    asked_layers,
+    first_on_gpu,
+    measure,
+    stages_of,
+)
 from stretto.engine.profile import read_profile
 from stretto.engine.scheduler import RECORDS_EACH
 from stretto.formats.caches import CACHE_FORMATS
@@ -22,6 +33,7 @@ from stretto.formats.model_file import ModelFile, Tensor
 from stretto.graph.experts import MAX_USED, Thinning
 from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
+from stretto.graph.split import layer_inputs
 from stretto.graph.step import (
     MAX_TREE_ROWS,
     PAGE,
@@ -55,6 +67,7 @@ class DraftPlan:
     network: Network
     graph: Graph
     limits: Limits
+    stages: list[Stage]
 
 
 @dataclass(frozen=True)
@@ -62,15 +75,46 @@ class Plan:
     graph: Graph
     limits: Limits
     residency: Residency
+    stages: list[Stage]
     target: Target
     threads: int
-    footprint: Footprint
-    available: int
+    adapter: Adapter | None
+    on_host: Footprint
+    on_device: Footprint
+    available: int  # of RAM
     draft: DraftPlan | None
 
     @property
+    def footprint(self) -> Footprint:
+        return self.on_host + self.on_device
+
+    @property
+    def in_ram(self) -> Footprint:
+        return self.footprint if self.adapter and self.adapter.shares_ram else self.on_host
+
+    @property
     def fits(self) -> bool:
-        return self.footprint.total <= self.available
+        return self.in_ram.total <= self.available and self.fits_device
+
+    @property
+    def fits_device(self) -> bool:
+        size, adapter = self.on_device, self.adapter
+        return not adapter or (
+            size.total <= adapter.memory and size.largest <= adapter.binding_limit
+        )
+
+    @property
+    def layers(self) -> int:
+        """With the output layer."""
+        return len(layer_inputs(self.graph))
+
+    @property
+    def gpu_layers(self) -> int:
+        return self.layers - first_on_gpu(self.graph, self.residency.gpu_layers)
+
+    @property
+    def device(self) -> str:
+        return f"gpu:{self.adapter.number}" if self.adapter else "cpu"
 
     @property
     def experts(self) -> int:
@@ -97,6 +141,9 @@ class Plan:
         if self.slots < self.experts:
             parts.append(f"{self.slots} of {self.experts} experts a layer")
         parts += sorted(f"{table.name} stays in the file" for table in self.residency.lazy)
+        if self.adapter:
+            held = f"{human_size(self.on_device.total)} of {human_size(self.adapter.memory)}"
+            parts.append(f"{self.gpu_layers} of {self.layers} layers on {self.adapter}, in {held}")
         detail = f" ({', '.join(parts)})" if parts else ""
         return (
             f"memory plan: weights {human_size(size.weights)}{detail}, "
@@ -123,8 +170,8 @@ def _look_up_tables(graph: Graph) -> frozenset[Tensor]:
 
 
 class _Planner:
-    def __init__(self, file: ModelFile, settings: Settings) -> None:
-        self._file, self._settings = file, settings
+    def __init__(self, file: ModelFile, settings: Settings, adapter: Adapter | None) -> None:
+        self._file, self._settings, self._adapter = file, settings, adapter
         self._target, self.available = (
             choose_target(settings.cpu_target),
             machine.available_memory(),
@@ -141,7 +188,7 @@ class _Planner:
         parallel, checkpoints = self._settings.parallel, self._settings.ctx_checkpoints
         return {w: pool_pages(w, context, rows, parallel, checkpoints) for w in graph.windows}
 
-    def _draft(self, target: Graph, limits: Limits) -> DraftPlan | None:
+    def _draft(self, target: Graph, limits: Limits, stages: list[Stage]) -> DraftPlan | None:
         if not self._network:
             return None
         graph, rows = self._network.build(target, limits.context), max(limits.rows, _DRAFT_ROWS)
@@ -153,7 +200,25 @@ class _Planner:
                 pages[STATE], max(RECORDS_EACH * self._settings.parallel, MOST_RECORDS)
             )
         trees = limits.tree_rows * (STATE in pages)
-        return DraftPlan(self._network, graph, Limits(rows, wanted, limits.context, pages, trees))
+        limits, layers = (
+            Limits(rows, wanted, limits.context, pages, trees),
+            self._settings.spec_draft_ngl,
+        )
+        if graph.borrowed:
+            sides = {
+                s.is_on_gpu for s in stages for cache in graph.borrowed if cache in s.graph.caches
+            }
+            if len(sides) > 1:
+                raise InputError(
+                    "-ngl parts the caches that the drafter reads; raise it", "n_gpu_layers"
+                )
+            layers = "all" if True in sides else 0
+        residency = replace(
+            stages[0].residency.holding_all, gpu_layers=asked_layers(layers) * bool(self._adapter)
+        )
+        return DraftPlan(
+            self._network, graph, limits, stages_of(graph, limits, residency, self._settings)
+        )
 
     def sized(self, context: int, residency: Residency) -> Plan:
         settings, taps = self._settings, self._network.taps if self._network else ()
@@ -167,11 +232,20 @@ class _Planner:
         )
 
         def plan_of(limits: Limits) -> Plan:
-            draft, target = self._draft(graph, limits), self._target
-            graphs = [(graph, limits), *([(draft.graph, draft.limits)] if draft else [])]
-            size = footprint(graphs, target, residency)
+            stages, target = stages_of(graph, limits, residency, settings), self._target
+            draft = self._draft(graph, limits, stages)
+            sizes = measure(stages, draft.stages if draft else (), target, self._adapter)
             return Plan(
-                graph, limits, residency, target, settings.workers, size, self.available, draft
+                graph,
+                limits,
+                residency,
+                stages,
+                target,
+                settings.workers,
+                self._adapter,
+                *sizes,
+                self.available,
+                draft,
             )
 
         plan, changed = plan_of(limits), dict(pages)
@@ -179,16 +253,15 @@ class _Planner:
             changed[None] += (settings.cache_ram << 20) // plan.footprint.page_bytes[None]
         if STATE in pages and settings.fit == "on":
             size = plan.footprint
-            spare = min(self.available * _SIDE_SHARE, (self.available * _USABLE - size.weights) / 3)
+            memory = self._adapter.memory if self._adapter else self.available
+            spare = min(memory * _SIDE_SHARE, (memory * _USABLE - size.weights) / 3)
             affordable = int(spare) // size.page_bytes[STATE]
             changed[STATE] = min(pages[STATE], max(affordable, MOST_RECORDS))
         return plan if changed == pages else plan_of(replace(limits, pages=changed))
 
-    def shortened(self, plan: Plan, least: int, is_enough: Callable[[Footprint], bool]) -> Plan:
+    def shortened(self, plan: Plan, least: int, is_enough: Callable[[Plan], bool]) -> Plan:
         """A context that the user did not choose is halved until that is enough."""
-        while not (
-            self._settings.ctx_size or plan.limits.context <= least or is_enough(plan.footprint)
-        ):
+        while not (self._settings.ctx_size or plan.limits.context <= least or is_enough(plan)):
             plan = self.sized(max(plan.limits.context // 2, least), plan.residency)
         return plan
 
@@ -205,6 +278,8 @@ class _Planner:
             announces_rows=settings.ple_prefetch,
             is_direct=settings.load_mode == "dio",
             is_locked="mlock" in settings.load_mode,
+            gpu_layers=asked_layers(settings.n_gpu_layers) if self._adapter else 0,
+            upload_share=settings.moe_gpu_miss_fraction,
         )
         plan = self.sized(settings.ctx_size or own, residency)
         least = {"on": 0, "auto": _LARGE_TABLE, "off": math.inf}[settings.lazy_mode]
@@ -237,7 +312,8 @@ class _Planner:
         """First the context gives way, then the look-up tables, and then the experts."""
         usable = self.available * _USABLE
 
-        def is_roomy(size: Footprint) -> bool:
+        def is_roomy(plan: Plan) -> bool:
+            size = plan.footprint
             return size.total + size.cache - size.states <= self.available
 
         plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
@@ -246,87 +322,54 @@ class _Planner:
             plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
         if plan.footprint.total > usable and plan.experts and not plan.residency.slots:
             share = self.available * _SIDE_SHARE * (1 + (STATE in plan.limits.pages))
-            plan = self.shortened(asked, _USEFUL_CONTEXT, lambda size: size.cache <= share)
+            plan = self.shortened(asked, _USEFUL_CONTEXT, lambda p: p.footprint.cache <= share)
             excess = math.ceil((plan.footprint.total - usable) / plan.footprint.slot_bytes)
             plan = self.holding(plan, slots=max(plan.experts - excess, plan.experts_used))
-            return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, lambda size: size.total <= usable)
+            return self.shortened(
+                plan, _LEAST_DEFAULT_CONTEXT, lambda p: p.footprint.total <= usable
+            )
         return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, is_roomy)
+
+    def fitted_to_device(self, asked: Plan, memory: float) -> Plan:
+        """First the context gives way, then the experts' slots, and then the first layers."""
+
+        def fits(plan: Plan) -> bool:
+            return plan.fits_device and plan.on_device.total <= memory
+
+        plan = self.shortened(
+            asked, _USEFUL_CONTEXT, lambda p: fits(p) and p.fits and p.on_device.cache <= memory / 2
+        )
+        if (
+            not fits(plan)
+            and plan.experts
+            and not plan.residency.slots
+            and plan.on_device.slot_bytes
+        ):
+            excess = math.ceil((plan.on_device.total - memory) / plan.on_device.slot_bytes)
+            plan = self.holding(plan, slots=max(plan.experts - max(excess, 0), plan.experts_used))
+        if not fits(plan) and self._settings.n_gpu_layers == "auto":
+            whole, counts = plan, range(1, plan.layers)
+            most = bisect_left(
+                counts, True, key=lambda n: not fits(self.holding(whole, gpu_layers=n))
+            )
+            plan = self.holding(plan, gpu_layers=max(most, 1))
+        return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, fits)
 
 
 def make_plan(file: ModelFile, settings: Settings) -> Plan:
-    planner = _Planner(file, settings)
+    """Under `--device auto`, a model that does not fit with the GPU is planned without it."""
+    Rules.load(settings.rules)
+    if adapter := adapter_for(settings):
+        try:
+            plan = (planner := _Planner(file, settings, adapter)).as_asked()
+            if settings.fit == "on":
+                plan = planner.fitted_to_device(plan, adapter.memory * _USABLE)
+            if plan.fits or settings.device != "auto":
+                return plan
+            log.warning("the model does not fit on %s, so the CPU runs it", adapter)
+        except DeviceError as error:
+            if settings.device != "auto":
+                raise
+            log.warning("%s; the CPU runs the model", str(error).partition(";")[0])
+    planner = _Planner(file, settings, None)
     return planner.fitted(planner.as_asked()) if settings.fit == "on" else planner.as_asked()
-
-
-def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
-    """Refuse a plan that cannot fit. Of any other, point out what has no effect in it."""
-    if not plan.fits:
-        raise _refusal(plan, file, settings)
-    context, trained = plan.limits.context, trained_context(file)
-    if context < trained and not settings.ctx_size:
-        log.info("the model's own context is %d tokens; --ctx-size changes it", trained)
-    if context > trained:
-        log.warning("the context of %d tokens is longer than the model's own %d", context, trained)
-    usual, idle = Settings(), dict[str, str]()
-    if plan.slots == plan.experts:
-        idle |= dict.fromkeys(("moe_expert_profile", "moe_profile_adapt"), "all experts are held")
-    if not plan.experts:
-        names = (name for name in Settings.names() if "expert" in name or "moe" in name)
-        idle |= dict.fromkeys(names, "the model has no experts")
-    caches = plan.graph.caches
-    if not any(cache.is_packed for cache in caches):
-        idle |= dict.fromkeys(("cache_type_k", "cache_type_v"), "no layer has a cache to pack")
-    if (
-        any(isinstance(cache.values, int) for cache in caches)
-        and settings.cache_type_v != settings.cache_type_k
-    ):
-        idle["cache_type_v"] = "the model's values are part of its keys"
-    if all(cache.window for cache in caches):
-        idle["fa_window"] = "every layer has a window of its own"
-    if settings.cache_type_k == "qjl":
-        log.warning("qjl keys change answers far more than tcq3 keys, and save under a bit")
-    if not plan.residency.lazy:
-        idle["ple_prefetch"] = "no table is lazy"
-    idle |= idle_settings(plan.draft.network if plan.draft else None, settings)
-    if settings.load_mode == "mmap":
-        idle["load_mode"] = "weights are repacked, never mapped"
-    for name, reason in idle.items():
-        if getattr(settings, name) != getattr(usual, name):
-            log.warning("--%s has no effect: %s", name.replace("_", "-"), reason)
-
-
-def _refusal(plan: Plan, file: ModelFile, settings: Settings) -> InputError | ModelError:
-    size, context = plan.footprint, plan.limits.context
-    room = plan.available - size.total + size.cache - size.states
-    fitting = context * room // max(size.cache - size.states, 1) // PAGE * PAGE
-    for _ in range(4):  # Some pools do not shrink with the context.
-        if fitting > 0 and make_plan(file, replace(settings, ctx_size=fitting)).fits:
-            return InputError(
-                f"a context of {context} tokens needs {human_size(size.cache - size.states)} of "
-                f"memory and {human_size(room)} is left beside the weights; "
-                f"use --ctx-size {fitting} or less",
-                "ctx_size",
-            )
-        fitting = fitting // 2 // PAGE * PAGE
-    chosen = (
-        "ctx_size",
-        "moe_expert_cache_size",
-        "moe_expert_cache_mib",
-        "lazy_mode",
-        "fit",
-        "cache_ram",
-    )
-    least = make_plan(file, replace(settings, **{name: getattr(Settings, name) for name in chosen}))
-    remedy = f"use a smaller model or quantisation (at best {human_size(least.footprint.total)})"
-    if least.fits:
-        remedy = f"use --ctx-size {least.limits.context}" + " --lazy-mode on" * bool(
-            least.residency.lazy
-        )
-        remedy += f" --moe-expert-cache-size {least.slots}" * (least.slots < least.experts)
-        remedy += " and no --cache-ram" * (settings.cache_ram > 0)
-    elif plan.draft:
-        remedy += ", or --spec-type none"
-    return ModelError(
-        f"{file.path.name} needs {human_size(size.total)} of memory and "
-        f"{human_size(plan.available)} is available; {remedy}"
-    )

@@ -11,6 +11,7 @@ from stretto.base.settings import Settings
 from stretto.engine.plan import Plan
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rotations
+from stretto.graph.program import Program
 from stretto.graph.step import PAGE, STATE, TAIL, Window, visible_pages
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
@@ -34,6 +35,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     digest.update(repr((angles, windows, plan.target.name, types)).encode())
     if reaches := [op.reach for op in plan.graph.ops if isinstance(op, Attention) and op.reach]:
         digest.update(repr(reaches).encode())
+    if plan.adapter:
+        digest.update(repr((plan.adapter.name, plan.gpu_layers)).encode())
     if plan.graph.mixtures:
         digest.update(repr(plan.graph.mixtures[0].route.routing).encode())
     return f"v{PAGE_VERSION}-{digest.hexdigest()[:32]}"
@@ -42,12 +45,12 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
 class Prefixes:
     def __init__(
         self,
-        pages: Mapping[Window, NDArray[np.uint8]],
+        program: Program,
         pools: Mapping[Window, PagePool],
         prompt_slots: int,
         disk: DiskTier | None,
     ) -> None:
-        self._pages, self._pools, self._disk = pages, pools, disk
+        self._program, self._pools, self._disk = program, pools, disk
         # The last token of a prompt is run again, which a recurrent state cannot go back to.
         self._slots = 0 if STATE in pools else prompt_slots
         self._tails: dict[bytes, dict[Window, NDArray[np.uint8]]] = {}  # oldest first
@@ -73,7 +76,7 @@ class Prefixes:
         )
         if tail and sequence.stored % PAGE == 0 and sequence.reserve(rows):
             for window, data in tail.items():
-                self._pages[window][sequence.tables[window][-1]] = data
+                self._program.write_page(window, sequence.tables[window][-1], data)
             sequence.advance(rows)
             skipped += rows
         return skipped
@@ -87,14 +90,13 @@ class Prefixes:
             for number in visible_pages(end * PAGE, end, window):
                 if number < sequence.stored // PAGE:
                     continue
-                key, rows = sequence.key(number), self._pages[window]
+                key, size = sequence.key(number), self._program.page_bytes[window]
                 if (page := pool.find(key)) is not None:
                     pool.hold(page)
-                elif (
-                    pool.available
-                    and len(data := disk.read(_name(window, key)) or b"") == rows.shape[1]
-                ):
-                    rows[page := pool.take()] = np.frombuffer(data, np.uint8)
+                elif pool.available and len(data := disk.read(_name(window, key)) or b"") == size:
+                    self._program.write_page(
+                        window, page := pool.take(), np.frombuffer(data, np.uint8)
+                    )
                     pool.publish(page, key)
                 else:
                     continue  # Reading on finds any other damaged file, to be written again.
@@ -110,7 +112,7 @@ class Prefixes:
             key, tables = sequence.key_of_all(), sequence.tables.items()
             tail = self._tails.pop(key, None)
             self._tails[key] = tail or {
-                w: self._pages[w][table[(end - 1) // PAGE]].copy() for w, table in tables
+                w: self._program.read_page(w, table[(end - 1) // PAGE]) for w, table in tables
             }
             if len(self._tails) > self._slots:
                 del self._tails[next(iter(self._tails))]
@@ -122,7 +124,7 @@ class Prefixes:
             is_passing = window in (STATE, TAIL) and not sequence.is_wanted_later(window, number)
             if not is_passing and name not in self._disk:
                 self._disk.write(
-                    name, self._pages[window][page].tobytes(), _chain(sequence, number)
+                    name, self._program.read_page(window, page).tobytes(), _chain(sequence, number)
                 )
         if ends_prompt:
             self._disk.touch(_chain(sequence, end // PAGE))
@@ -130,7 +132,7 @@ class Prefixes:
     def close(self) -> None:
         if self._disk:
             self._disk.close()
-        self._pages, self._tails = {}, {}
+        self._disk, self._tails = None, {}
 
 
 def _name(window: Window, key: bytes) -> str:

@@ -45,6 +45,13 @@ class Scheduler(Generic[W]):
             victim.sequence.release()
             self.waiting.appendleft(victim)
 
+    def restart(self, limits: Limits, pools: Mapping[Window, PagePool]) -> None:
+        """All pages have been lost."""
+        self._limits, self._pools = limits, pools
+        self.running, self.waiting = [], deque([*self.running, *self.waiting])
+        for work in self.waiting:
+            work.sequence.move_to(pools)
+
     def _retire(self) -> None:
         for work in self.running:
             if work.is_over:

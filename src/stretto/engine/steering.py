@@ -80,6 +80,16 @@ class Steering:
             self._recent.strip() or not self.reasoning_tokens
         )
 
+    @property
+    def free_tokens(self) -> int:
+        """How many of the next tokens are sure to be free."""
+        budget = self._guidance.budget
+        if self._guidance.matcher or self._forced:
+            return 0
+        if budget is None or self._phase is Phase.ANSWER:
+            return 2**31
+        return max(budget - self.reasoning_tokens, 0)
+
     def allowed(self) -> bytes | None:
         """One bit for each token; None allows all."""
         if self._forced:

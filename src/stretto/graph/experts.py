@@ -14,6 +14,20 @@ MAX_EXPERTS, MAX_USED = 4096, 64
 SKIPPED = -1  # in place of an expert
 
 
+@dataclass
+class Traffic:
+    """Of an expert cache. A step needs each expert once, however many of its rows chose it."""
+
+    hits: int = 0
+    misses: int = 0
+    prefetched: int = 0  # among the misses: already read, or under way, when they were needed
+    bytes_read: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return 1 - self.misses / max(1, self.hits + self.misses)
+
+
 @dataclass(frozen=True)
 class Thinning:
     """Lossy: a row drops its least experts, and the others grow to the weight that all had."""

@@ -1,14 +1,17 @@
 """A graph is a slice of the op list with named ends; a back end turns it into a program."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stretto.base.errors import StrettoError
 from stretto.graph.attention import Attention, KeyValues
-from stretto.graph.experts import Experts
+from stretto.graph.experts import Experts, Traffic
 from stretto.graph.ops import Embed, Op, Rows, Sample, Wanted
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.step import STATE, Kept, Step, Window
@@ -59,6 +62,10 @@ class Program(Protocol):
     # Spans of the last step, by their place in it, whose weights could not be read. Their rows
     # and pages mean nothing; the others' are whole.
     failed: dict[int, StrettoError]
+    page_bytes: dict[Window, int]
+
+    @property
+    def traffic(self) -> Traffic: ...
 
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
         """Each output's rows, valid until the next run."""
@@ -68,7 +75,28 @@ class Program(Protocol):
         """Add the paths that end at these rows of the last step's trees to their sequences."""
         ...
 
+    def read_page(self, window: Window, page: int) -> NDArray[np.uint8]:
+        """A copy of its bytes, between steps."""
+        ...
+
+    def write_page(self, window: Window, page: int, data: NDArray[np.uint8]) -> None: ...
+
     def close(self) -> None: ...
+
+
+class Bursting(Protocol):
+    """A program that can take several decoding steps without the host."""
+
+    def burst_length(self, rows: int, position: int, room: int) -> int:
+        """Steps that `launch` may take; 0 if it cannot be used."""
+        ...
+
+    def launch(self, steps: Sequence[Step], *, is_fed: bool) -> Callable[[], list[Rows]]:
+        """Start steps of one row a span. The function that it returns waits for their samples.
+
+        A row's token is what its span last drew; in the first step only if `is_fed`.
+        """
+        ...
 
 
 def wanted(x: Op, *needed: Op) -> Op:

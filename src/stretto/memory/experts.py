@@ -1,23 +1,8 @@
 """Which of a layer's experts have a slot in the fast tier. The least used of late makes way."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 HALF_LIFE = 16.0  # rows, after which a use counts half. Below 1, this is plain LRU.
-
-
-@dataclass
-class Traffic:
-    """Since the start. A step needs each expert once, however many of its rows chose it."""
-
-    hits: int = 0
-    misses: int = 0
-    prefetched: int = 0  # among the misses: already read, or under way, when they were needed
-    bytes_read: int = 0
-
-    @property
-    def hit_rate(self) -> float:
-        return 1 - self.misses / max(1, self.hits + self.misses)
 
 
 class ExpertSlots:

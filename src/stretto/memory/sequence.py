@@ -167,6 +167,10 @@ class Sequence:
             table.clear()
         self.stored = 0
 
+    def move_to(self, pools: Mapping[Window, PagePool]) -> None:
+        """Start again in other pools."""
+        self._pools, self.tables, self.stored = pools, {window: [] for window in pools}, 0
+
     def _give_back(self, window: Window, places: range, *, is_last: bool = False) -> None:
         table, pool = self.tables[window], self._pools[window]
         for place in places:

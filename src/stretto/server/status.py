@@ -34,15 +34,26 @@ _METRICS = (
     (CounterMetricFamily, "experts", "hits", "Experts that a step found in their slots"),
     (CounterMetricFamily, "experts", "misses", "Experts that had to be read for a step"),
     (CounterMetricFamily, "experts", "prefetched", "Misses whose read began a layer early"),
-    (CounterMetricFamily, "experts", "bytes_read", "Bytes of experts read from the file"),
+    (
+        CounterMetricFamily,
+        "experts",
+        "bytes_read",
+        "Bytes of experts read from the file, or sent to the GPU",
+    ),
     (GaugeMetricFamily, "experts", "hit_rate", "Share of the experts needed that were hits"),
+    (CounterMetricFamily, "gpu", "submissions", "Command buffers given to the GPU"),
+    (CounterMetricFamily, "gpu", "dispatches", "Kernels in those"),
+    (CounterMetricFamily, "gpu", "bytes_written", "Bytes sent to the GPU"),
+    (CounterMetricFamily, "gpu", "bytes_read", "Bytes read back"),
+    (CounterMetricFamily, "gpu", "f32_retries", "Steps that overflowed f16 and ran again in f32"),
+    (GaugeMetricFamily, "gpu", "bytes_held", "Bytes of its memory in use"),
 )
 
 
 def _experts(model: Model) -> Json | None:
     if not model.plan.experts:
         return None
-    traffic = model.program.cache.traffic
+    traffic = model.program.traffic
     sizes = {"count": model.plan.experts, "slots": model.plan.slots}
     return sizes | asdict(traffic) | {"hit_rate": traffic.hit_rate}
 
@@ -76,6 +87,10 @@ def snapshot(service: Service) -> Json:
             "cache_total": plan.footprint.cache,
         },
         "experts": _experts(service.model),
+        "gpu": asdict(service.model.programs.device.counts)
+        if service.model.programs.device
+        else None,
+        "device": plan.device,
         "context": plan.limits.context,
         "threads": plan.threads,
         "cpu_target": plan.target.name,

@@ -22,8 +22,8 @@ from stretto.backends.cpu.weights import Loader, Memory
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import CAN_READ_AT
-from stretto.graph.experts import SKIPPED
-from stretto.memory.experts import ExpertSlots, Traffic
+from stretto.graph.experts import SKIPPED, Traffic
+from stretto.memory.experts import ExpertSlots
 
 READERS = 8  # reads that a device has in its queue
 # Reads count as waiting while this share of the bytes last missed came from a device.

@@ -5,7 +5,6 @@ Only a layer whose experts are cached makes it pause, for the host to say which 
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -17,10 +16,12 @@ from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.cpu.weights import Loader, Memory, packed_size, side_by_side
+from stretto.backends.footprint import Footprint
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles
+from stretto.graph.experts import Traffic
 from stretto.graph.ops import Rows, Sample
 from stretto.graph.program import Graph
 from stretto.graph.step import STATE, Kept, Limits, Step, Window
@@ -32,42 +33,30 @@ from stretto.memory.experts import ExpertSlots
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes. The cache, the workspace and a cache's slots become resident only as they are used."""
-
-    weights: int
-    cache: int
-    workspace: int
-    page_bytes: Mapping[Window, int]
-    slot_bytes: int  # of one expert in every layer; the slots are among the weights
-    states: int  # of the cache, the part that does not grow with the context
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.cache + self.workspace
-
-
-def footprint(
-    graphs: Sequence[tuple[Graph, Limits]], target: Target, residency: Residency = RESIDENT
-) -> Footprint:
-    """Of a program, and of any that runs beside it. The pages' and slots' sizes are the first's."""
+def footprint(graphs: Sequence[tuple[Graph, Limits, Residency]], target: Target) -> list[Footprint]:
+    """Of a program, and of each that runs beside it."""
     lowered: list[Lowering] = []
-    for graph, limits in graphs:
-        own, beside = (residency.of_drafter, lowered[0]) if lowered else (residency, None)
-        lowered.append(Lowering(graph, limits, StepTables(limits, 0), target, own, beside))
-    matrices = {matrix for each in lowered for matrix in jobs.matrices(each.jobs)}
-    homes = {h for each in lowered for h in jobs.assign_memory(each.jobs + each.keeping).values()}
-    cache = sum(buffer.size for each in lowered for buffer in each.pages.values())
-    experts = sum(mixture.slots.whole.size for each in lowered for mixture in each.mixtures)
-    return Footprint(
-        experts + sum(packed_size(matrix, target) for matrix in matrices),
-        cache,
-        sum(home.size for home in homes) - cache - experts,
-        lowered[0].page_bytes,
-        sum(mixture.slots.size for mixture in lowered[0].mixtures),
-        sum(each.pages[STATE].size for each in lowered if STATE in each.pages),
-    )
+    sizes = []
+    for graph, limits, residency in graphs:
+        first = next(iter(lowered), None)
+        lowered.append(
+            own := Lowering(graph, limits, StepTables(limits, 0), target, residency, first)
+        )
+        matrices = set(jobs.matrices(own.jobs)) - set(jobs.matrices(first.jobs) if first else ())
+        homes = set(jobs.assign_memory(own.jobs + own.keeping).values())
+        homes -= set(first.pages.values() if first else ())
+        cache = sum(buffer.size for buffer in own.pages.values())
+        experts = sum(mixture.slots.whole.size for mixture in own.mixtures)
+        size = Footprint(
+            experts + sum(packed_size(matrix, target) for matrix in matrices),
+            cache,
+            sum(home.size for home in homes) - cache - experts,
+            own.page_bytes,
+            sum(mixture.slots.size for mixture in own.mixtures),
+            own.pages[STATE].size if STATE in own.pages else 0,
+        )
+        sizes.append(size)
+    return sizes
 
 
 class CpuProgram:
@@ -102,12 +91,14 @@ class CpuProgram:
         self._step: Step = []
         self.failed: dict[int, StrettoError] = {}
         self.uses = [mixture.uses for mixture in lowered.mixtures]  # of each expert, ever
-        # For each window, a row of bytes for each page. They may be copied between steps.
-        self.pages = {
+        self.page_bytes = lowered.page_bytes
+        self._pages = {
             window: self._arrays[whole].reshape(self._tables.windows[window].pages, -1)
             for window, whole in lowered.pages.items()
         }
-        layers = [self._layer(lowered.mixtures, n) for n in range(len(lowered.mixtures))]
+        self.layers = layers = [
+            self._layer(lowered.mixtures, n) for n in range(len(lowered.mixtures))
+        ]
         experts = [p for layer in layers for e in layer.policy.slot_of for p in layer.places(e)]
         self._loader = Loader(OpenFiles(direct=residency.is_direct), target)
         try:
@@ -182,8 +173,19 @@ class CpuProgram:
         self._tables.keep(self._step, kept)
         self._pool.run(len(self._numbers))
 
+    @property
+    def traffic(self) -> Traffic:
+        return self.cache.traffic
+
+    def read_page(self, window: Window, page: int) -> Memory:
+        return np.array(self._pages[window][page])
+
+    def write_page(self, window: Window, page: int, data: Memory) -> None:
+        self._pages[window][page] = data
+
     def close(self) -> None:
+        self.layers = []
         self._pool.close()
         self.cache.close()
         self._loader.files.close()
-        self._ends, self.pages, self._arrays, self._lazy, self._panels = {}, {}, {}, {}, {}
+        self._ends, self._pages, self._arrays, self._lazy, self._panels = {}, {}, {}, {}, {}

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from stretto.base.settings import Settings
 from stretto.bench import documents
 from stretto.bench.documents import Amount
 from stretto.bench.gate.variants import VARIANTS
 from stretto.bench.system import spellings
+from stretto.engine.placement import adapter_for
 
 THRESHOLDS_VERSION = 1
 
@@ -23,9 +25,10 @@ def read_floors(text: str, source: str) -> Floors:
     return floors
 
 
-def backend_of(device: str) -> str:
-    """What thresholds files call the back end that `--device` leads to."""
-    return {"auto": "cpu", "cpu": "cpu"}[device]
+def backend_of(settings: Settings) -> str:
+    """What thresholds files call the back end that `--device` leads to. They know no Direct3D."""
+    adapter = adapter_for(settings)
+    return "cpu" if not adapter else "metal" if adapter.api == "metal" else "vulkan"
 
 
 def lookup_keys(platform: str, architecture: str, backend: str) -> list[str]:

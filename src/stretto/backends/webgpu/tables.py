@@ -1,0 +1,238 @@
+"""A step as shaders read it: one array of i32, with a header that points to its parts."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from itertools import accumulate
+
+import numpy as np
+
+from stretto.graph.sampling import Draw
+from stretto.graph.step import (
+    MAX_TREE_ROWS,
+    PAGE,
+    STATE,
+    TAIL,
+    Kept,
+    Span,
+    Step,
+    Window,
+    kept_paths,
+    pages_for,
+)
+
+FEW_ROWS = 16  # Up to so many, a matrix is streamed for each few rows; more share tiles of it.
+POSITIONS, MOST_SPLITS = 64, 16  # Attention takes so many at a time, in so many workgroups.
+LOWEST = -3e38  # WGSL has no infinity.
+STAY, ZEROS = -1, -2  # in place of a record
+
+
+class Header(IntEnum):
+    ROWS = 0
+    WANTED = auto()
+    SPLITS = auto()
+    COPIES = auto()
+    ROWS_AT = auto()
+    WANTED_AT = auto()  # their rows
+    DRAWS_AT = auto()
+    COPIES_AT = auto()  # span, index and new index of each kept row that moves
+    FULL_AT = auto()  # span and entry of each page to pack
+    WALKS_AT = auto()  # where each walk's moves begin, and the last one's end
+    TREE_ROWS_AT = auto()
+
+
+class Row(IntEnum):
+    TOKEN = 0  # or the complement of the wanted row whose last draw it is
+    POSITION = auto()
+    SPAN = auto()  # where its record is
+    INDEX = auto()
+    PATH = auto()  # in a tree, where a bit for each of its ancestors and itself is; else -1
+    WANTED = auto()  # its number among those; else -1
+
+
+class Of(IntEnum):
+    """A span's record. Behind it is the place of each window's page table."""
+
+    START = 0
+    LENGTH = auto()
+    PINNED = auto()
+    FIRST_WANTED = auto()
+
+
+class Move(IntEnum):
+    ROW = 0
+    BEFORE = auto()  # the record to load first
+    AFTER = auto()  # the record to store in
+
+
+class Drawn(IntEnum):
+    ADJUSTMENTS = 0
+    ADJUSTMENTS_END = auto()
+    MASK = auto()  # where it is, or -1
+    ALTERNATIVES = auto()  # -1 for no log-probabilities
+    TOP_K = auto()
+    KEY_LOW = auto()
+    KEY_HIGH = auto()
+    TOP_P = auto()  # These three are f32.
+    LOG_MIN_P = auto()
+    INVERSE_TEMPERATURE = auto()  # 0 for greedy
+
+
+CONSTANTS = "".join(
+    f"const {kind.__name__.upper()}_{name} = {value};\n"
+    for kind in (Header, Row, Of, Move, Drawn)
+    for name, value in (*((each.name, each.value) for each in kind), ("SIZE", len(kind)))
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a step's commands depend on."""
+
+    rows: int = 0
+    wanted: int = 0
+    splits: int = 1
+    copies: int = 0
+    full: int = 0
+    walks: int = 0
+    tree_rows: int = 0
+    in_halves: bool = False
+
+    def count(self, only_wanted: bool) -> int:
+        return self.wanted if only_wanted else self.rows
+
+
+def _bits(*numbers: float) -> tuple[int, ...]:
+    bounded = (min(max(number, LOWEST), -LOWEST) for number in numbers)
+    return struct.unpack(f"{len(numbers)}i", struct.pack(f"{len(numbers)}f", *bounded))
+
+
+def _words(number: int, count: int) -> tuple[int, ...]:
+    return struct.unpack(f"<{count}i", number.to_bytes(4 * count, "little"))
+
+
+class Table:
+    def __init__(self, step: Step, windows: Sequence[Window]) -> None:
+        self._step, self._windows, self.words = step, windows, [0] * len(Header)
+        self._spans = list(map(self._span, step))
+
+    def _add(self, words: Iterable[int], field: Header | None = None) -> int:
+        at = len(self.words)
+        self.words += words
+        if field is not None:
+            self.words[field] = at
+        return at
+
+    def _span(self, span: Span) -> int:
+        end = pages_for(span.start + len(span.tokens))
+        tables = [self._add(span.pages[window][:end]) for window in self._windows]
+        return self._add(
+            (span.start, len(span.tokens), span.pinned, min(span.wanted, default=0), *tables)
+        )
+
+    def _draw(self, draw: Draw, vocabulary: int) -> tuple[int, ...]:
+        first = self._add(
+            [w for t, change in draw.adjustments.items() for w in (t, *_bits(*change))]
+        )
+        end, mask, size = len(self.words), -1, 4 * -(-vocabulary // 32)
+        if draw.allowed is not None:
+            mask = self._add(np.frombuffer(draw.allowed.ljust(size, b"\0")[:size], "<i4").tolist())
+        return (
+            *(first, end, mask, -1 if draw.alternatives is None else draw.alternatives),
+            *(min(draw.top_k, vocabulary), *_words(draw.key, 2)),
+            *_bits(
+                draw.top_p, min(draw.log_min_p, 0), 0 if draw.is_greedy else 1 / draw.temperature
+            ),
+        )
+
+    def _finish(
+        self, chains: list[tuple[int, Sequence[int]]], walks: list[list[int]]
+    ) -> tuple[int, int]:
+        """For the spans with these numbers, these rows become lasting."""
+        full: list[int] = []
+        for number, rows in chains:
+            span = self._step[number]
+            if TAIL in self._windows:
+                full += (
+                    w for _, entry in span.filled(len(rows)) for w in (self._spans[number], entry)
+                )
+            if STATE in span.pages:
+                walks.append(_chain(span, rows))
+        self._add(full, Header.FULL_AT)
+        first = self._add(word for moves in walks for word in moves)
+        self._add(accumulate(map(len, walks), initial=first), Header.WALKS_AT)
+        return len(full) // 2, len(walks)
+
+    def for_running(self, vocabulary: int, *, is_fed: bool = False) -> Shape:
+        """`vocabulary` is 0 where nothing is drawn. A fed row's token is its span's last draw."""
+        rows, wanted, draws, tree_rows = list[int](), list[int](), list[int](), list[int]()
+        chains, walks, first = list[tuple[int, Sequence[int]]](), list[list[int]](), 0
+        for number, span in enumerate(self._step):
+            own, numbers = range(first, first + len(span.tokens)), {}
+            for row, draw in span.wanted.items():
+                numbers[row] = len(wanted)
+                wanted.append(first + row)
+                draws += self._draw(draw, vocabulary) if vocabulary else ()
+            paths = [-1] * len(own)
+            if span.parents is None:
+                chains.append((number, own))
+            else:
+                bits = (sum(1 << each for each in span.path(row)) for row in range(len(own)))
+                paths = [self._add(_words(each, MAX_TREE_ROWS // 32)) for each in bits]
+                walks += _branches(span, first) if STATE in span.pages else ()
+                tree_rows += own
+            for row, (token, position) in enumerate(
+                zip(span.tokens, span.positions(), strict=True)
+            ):
+                rows += (~number if is_fed else token, position, self._spans[number], row)
+                rows += (paths[row], numbers.get(row, -1))
+            first = own.stop
+        parts = (Header.ROWS_AT, Header.WANTED_AT, Header.DRAWS_AT, Header.TREE_ROWS_AT)
+        for field, words in zip(parts, (rows, wanted, draws, tree_rows), strict=True):
+            self._add(words, field)
+        longest = max(span.start + len(span.tokens) for span in self._step)
+        splits = min(-(-longest // POSITIONS), MOST_SPLITS) if first <= FEW_ROWS else 1
+        self.words[: Header.COPIES] = first, len(wanted), splits
+        return Shape(first, len(wanted), splits, 0, *self._finish(chains, walks), len(tree_rows))
+
+    def for_keeping(self, kept: Kept) -> Shape:
+        firsts = [0, *accumulate(len(span.parents or ()) for span in self._step)]
+        copies, chains = list[int](), list[tuple[int, Sequence[int]]]()
+        for number, span, path in kept_paths(self._step, kept):
+            chains.append((number, [firsts[number] + row for row in path]))
+            for depth, row in enumerate(path):
+                copies += (self._spans[number], span.start + row, span.start + depth) * (
+                    row != depth
+                )
+        self._add(copies, Header.COPIES_AT)
+        self.words[Header.COPIES] = len(copies) // 3
+        return Shape(0, 0, 1, len(copies) // 3, *self._finish(chains, []))
+
+
+def _start(span: Span) -> int:
+    before = span.records(span.start)[0]
+    return ZEROS if before is None else before
+
+
+def _chain(span: Span, rows: Sequence[int]) -> list[int]:
+    """The state stays in registers, and is stored where its record ends."""
+    table, moves = span.pages[STATE], list[int]()
+    for position, row in enumerate(rows, span.start):
+        record = table[position // PAGE]
+        is_last = row == rows[-1] or record != table[(position + 1) // PAGE]
+        moves += (row, STAY if moves else _start(span), record if is_last else STAY)
+    return moves
+
+
+def _branches(span: Span, first: int) -> list[list[int]]:
+    """One walk to each leaf. Where they overlap, they write the same results."""
+    leaves = sorted(set(range(len(span.tokens))) - set(span.parents or ()))
+    return [
+        [
+            w
+            for n, row in enumerate(span.path(leaf))
+            for w in (first + row, STAY if n else _start(span), STAY)
+        ]
+        for leaf in leaves
+    ]

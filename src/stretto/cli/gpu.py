@@ -1,0 +1,107 @@
+"""`stretto gpu`: check a GPU against the CPU, and time it against its own limits."""
+
+import json
+import logging
+import random
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stretto.base.errors import DeviceError
+from stretto.cli.flags import device_flags, gpu_flags, model_flag
+
+if TYPE_CHECKING:
+    from stretto.backends.webgpu.adapters import Adapter
+    from stretto.jit.targets import Target
+
+log = logging.getLogger(__name__)
+
+REPORT_VERSION = 1
+_FORMATS = "Q4_0,Q4_K,Q6_K,Q8_0,F16"
+_MOST_KL = 0.01
+
+
+@click.command()
+@click.argument("model", required=False)
+@model_flag
+@click.option("--formats", default=_FORMATS, show_default=True, metavar="LIST|all")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@gpu_flags
+@device_flags
+def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **keywords: Any) -> None:
+    """Check and time a GPU's kernels, and with MODEL that model too."""
+    from stretto.api import split_keywords
+    from stretto.base.settings import FOR_GPU, refuse_unknown
+    from stretto.bench.gpu import GpuLimits
+    from stretto.engine.placement import adapter_for
+    from stretto.formats.weights import FORMATS
+    from stretto.jit.targets import choose_target
+
+    if (keywords["device"] or "auto").lower() == "auto":
+        keywords["device"] = "gpu"
+    settings, source = split_keywords(keywords)[0], model or named
+    names = list(FORMATS) if formats.lower() == "all" else formats.upper().split(",")
+    refuse_unknown(names, FORMATS)
+    if not (adapter := adapter_for(settings)) or (model and named):
+        raise click.UsageError("name a GPU with --device, and at most one model")
+    if not source and any(keywords[name] is not None for name in FOR_GPU):
+        log.warning("flags for placing and running a model have no effect without MODEL")
+    with closing(GpuLimits(adapter)) as limits:
+        best = {"read_gbs": limits.read_bandwidth() / 1e9, "f32_gops": limits.peak() / 1e9}
+    report = {"report_version": REPORT_VERSION, "gpu": str(adapter), **best, "formats": {}}
+    say = (lambda line: None) if as_json else click.echo
+    say(
+        f"{adapter}: reads {best['read_gbs']:.1f} GB/s, computes {best['f32_gops']:.0f} GOPS in f32"
+    )
+    rows: dict[str, dict[str, Any]] = {}
+    for name in names:
+        rows[name] = row = _format(adapter, choose_target(settings.cpu_target), name)
+        say(
+            f"{name:8} {'right' if row['is_right'] else 'WRONG'}; "
+            f"one row {row['gbs']:.1f} GB/s ({row['gbs'] / best['read_gbs']:.0%}), "
+            f"many rows {row['gops']:.0f} GOPS ({row['gops'] / best['f32_gops']:.0%})"
+        )
+    report["formats"], wrong = rows, [name for name, row in rows.items() if not row["is_right"]]
+    if source:
+        report["model"] = found = _model(source, keywords)
+        wrong += [source] * (not found["kl_mean"] <= _MOST_KL)
+        say(
+            "KL from the CPU {kl_mean:.5f}; pp128 {pp128:.1f}, tg32 {tg32:.1f} tokens/s".format(
+                **found
+            )
+        )
+        say(", ".join(f"{kind} {share:.0%}" for kind, share in found["decoding"].items()))
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    if wrong:
+        raise DeviceError(f"{adapter} differs from the CPU on {', '.join(wrong)}; use --device cpu")
+
+
+def _format(adapter: "Adapter", target: "Target", name: str) -> dict[str, Any]:
+    from stretto.backends.webgpu.check import TOLERANCE, deviation
+    from stretto.bench.gpu import product_speeds
+    from stretto.formats.weights import FORMATS
+
+    is_right = deviation(adapter, target, FORMATS[name]) < TOLERANCE
+    streamed, tiled = product_speeds(adapter, target, FORMATS[name])
+    return {"is_right": is_right, "gbs": streamed / 1e9, "gops": tiled / 1e9}
+
+
+def _model(source: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    from stretto.api import load_model
+    from stretto.bench.gate.divergence import default_text
+    from stretto.bench.gpu import shares_of_a_step
+    from stretto.bench.quality import measure_quality
+    from stretto.bench.speed import Test, tokens_per_second
+
+    common = {"ctx_size": 160, "spec_type": "none", "offline": keywords["offline"]}
+    with closing(load_model(source, keywords | common)) as model:
+        with closing(load_model(source, common | {"device": "cpu"})) as on_cpu:
+            found = {"kl_mean": measure_quality(model, on_cpu, default_text(), 1)["kl_mean"]}
+        for test in (Test(128, 0, 0), Test(0, 32, 0)):
+            found[test.name] = max(tokens_per_second(model, test, random.Random(n)) for n in (0, 1))
+        is_whole = model.program in model.programs.on_gpu and model.plan.slots == model.plan.experts
+        return found | {
+            "decoding": shares_of_a_step(model, model.programs.on_gpu[0], 128) if is_whole else {}
+        }

@@ -1,0 +1,135 @@
+"""A plan that cannot fit is refused with what would; of any other, idle settings are announced."""
+
+import logging
+from dataclasses import replace
+
+from stretto.base.errors import DeviceError, InputError, ModelError, StrettoError
+from stretto.base.files import human_size
+from stretto.base.settings import FOR_GPU, Settings
+from stretto.engine.drafting import idle_settings
+from stretto.engine.plan import Plan, make_plan
+from stretto.formats.model_file import ModelFile
+from stretto.graph.step import PAGE
+from stretto.models import trained_context
+
+log = logging.getLogger(__name__)
+
+
+def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
+    if not plan.fits_device:
+        raise _device_refusal(plan, file, settings)
+    if not plan.fits:
+        raise _refusal(plan, file, settings)
+    context, trained = plan.limits.context, trained_context(file)
+    if context < trained and not settings.ctx_size:
+        log.info("the model's own context is %d tokens; --ctx-size changes it", trained)
+    if context > trained:
+        log.warning("the context of %d tokens is longer than the model's own %d", context, trained)
+    if settings.cache_type_k == "qjl":
+        log.warning("qjl keys change answers far more than tcq3 keys, and save under a bit")
+    usual = Settings()
+    for name, reason in (_idle(plan, settings) | _idle_for_gpu(plan, settings)).items():
+        if getattr(settings, name) != getattr(usual, name):
+            log.warning("--%s has no effect: %s", name.replace("_", "-"), reason)
+
+
+def _idle_for_gpu(plan: Plan, settings: Settings) -> dict[str, str]:
+    if not plan.adapter:
+        idle = dict.fromkeys(FOR_GPU, "no GPU is in use (see --list-devices)")
+        return {name: reason for name, reason in idle.items() if getattr(settings, name) != 0}
+    idle = {}
+    if not plan.draft or plan.draft.graph.borrowed:
+        idle["spec_draft_ngl"] = (
+            "the drafter follows the caches it reads" if plan.draft else "no network drafts"
+        )
+    if plan.slots == plan.experts:
+        idle["moe_gpu_miss_fraction"] = "no expert is missing from the GPU"
+    if plan.draft or len(plan.stages) > 1 or plan.slots < plan.experts:
+        reason = "a drafter or the CPU takes part in every step"
+        idle |= dict.fromkeys(("decode_burst", "decode_overlap"), reason)
+    return idle
+
+
+def _idle(plan: Plan, settings: Settings) -> dict[str, str]:
+    idle = dict[str, str]()
+    if plan.slots == plan.experts:
+        idle |= dict.fromkeys(("moe_expert_profile", "moe_profile_adapt"), "all experts are held")
+    if not plan.experts:
+        names = (name for name in Settings.names() if "expert" in name or "moe" in name)
+        idle |= dict.fromkeys(names, "the model has no experts")
+    caches = plan.graph.caches
+    if not any(cache.is_packed for cache in caches):
+        idle |= dict.fromkeys(("cache_type_k", "cache_type_v"), "no layer has a cache to pack")
+    if (
+        any(isinstance(cache.values, int) for cache in caches)
+        and settings.cache_type_v != settings.cache_type_k
+    ):
+        idle["cache_type_v"] = "the model's values are part of its keys"
+    if all(cache.window for cache in caches):
+        idle["fa_window"] = "every layer has a window of its own"
+    if not plan.residency.lazy:
+        idle["ple_prefetch"] = "no table is lazy"
+    idle |= idle_settings(plan.draft.network if plan.draft else None, settings)
+    if settings.load_mode == "mmap":
+        idle["load_mode"] = "weights are repacked, never mapped"
+    return idle
+
+
+def _device_refusal(plan: Plan, file: ModelFile, settings: Settings) -> DeviceError:
+    assert plan.adapter
+    size, adapter = plan.on_device, plan.adapter
+    fault = f"needs {human_size(size.total)} on {adapter}, which has {human_size(adapter.memory)}"
+    if size.largest > adapter.binding_limit:
+        limit = human_size(adapter.binding_limit)
+        fault = f"needs an array of {human_size(size.largest)}, and {adapter} binds {limit}"
+    chosen = (
+        "ctx_size",
+        "moe_expert_cache_size",
+        "moe_expert_cache_mib",
+        "fit",
+        "n_gpu_layers",
+        "cache_ram",
+    )
+    least = make_plan(file, replace(settings, **{name: getattr(Settings, name) for name in chosen}))
+    remedy = "lower -ub or -np, or use --device cpu"
+    if least.fits:
+        remedy = f"use --ctx-size {least.limits.context} -ngl {least.gpu_layers}"
+        remedy += f" --moe-expert-cache-size {least.slots}" * (least.slots < least.experts)
+    return DeviceError(f"{file.path.name} {fault}; {remedy}")
+
+
+def _refusal(plan: Plan, file: ModelFile, settings: Settings) -> StrettoError:
+    size, context = plan.in_ram, plan.limits.context
+    room = plan.available - size.total + size.cache - size.states
+    fitting = context * room // max(size.cache - size.states, 1) // PAGE * PAGE
+    for _ in range(4):  # Some pools do not shrink with the context.
+        if fitting > 0 and make_plan(file, replace(settings, ctx_size=fitting)).fits:
+            return InputError(
+                f"a context of {context} tokens needs {human_size(size.cache - size.states)} of "
+                f"memory and {human_size(room)} is left beside the weights; "
+                f"use --ctx-size {fitting} or less",
+                "ctx_size",
+            )
+        fitting = fitting // 2 // PAGE * PAGE
+    chosen = (
+        "ctx_size",
+        "moe_expert_cache_size",
+        "moe_expert_cache_mib",
+        "lazy_mode",
+        "fit",
+        "cache_ram",
+    )
+    least = make_plan(file, replace(settings, **{name: getattr(Settings, name) for name in chosen}))
+    remedy = f"use a smaller model or quantisation (at best {human_size(least.in_ram.total)})"
+    if least.fits:
+        remedy = f"use --ctx-size {least.limits.context}" + " --lazy-mode on" * bool(
+            least.residency.lazy
+        )
+        remedy += f" --moe-expert-cache-size {least.slots}" * (least.slots < least.experts)
+        remedy += " and no --cache-ram" * (settings.cache_ram > 0)
+    elif plan.draft:
+        remedy += ", or --spec-type none"
+    return ModelError(
+        f"{file.path.name} needs {human_size(size.total)} of memory and "
+        f"{human_size(plan.available)} is available; {remedy}"
+    )
