@@ -228,7 +228,7 @@ def test_true_bits_and_memory_that_grows_with_them(tmp_path):
 
     bits = {"f16": 16, "q8_0": 8.5, "q4_0": 4.6875, "turbo4": 4.3125, "tcq3": 3.3125}
     assert {name: plan(name, 512).cache_bits for name in bits} == bits
-    small, middle, large = (plan("turbo4", n).footprint.total for n in (8192, 16384, 24576))
+    small, middle, large = (plan("turbo4", n).footprint.total for n in (24576, 32768, 40960))
     assert large - middle == middle - small
     assert 2 * plan("turbo4", 24576).footprint.cache < plan("f16", 24576).footprint.cache
 
@@ -258,3 +258,14 @@ def test_the_window_keeps_instructions_in_view(model_path):
 
         assert changed(request.pinned - 1) != first_scores(request) == changed(request.pinned)
         assert first_scores(replace(request, pinned=0)) != first_scores(request)
+
+
+def test_a_conversation_resumes_from_disk_after_turns_that_were_generated(model_path, tmp_path):
+    keywords = lossy(PAIRS[2], kv_cache_dir=tmp_path)
+    with LLM(model_path, **keywords) as llm:
+        said = llm.generate(TOKENS[:20], max_tokens=200, ignore_eos=True, seed=1).tokens
+        second = [*TOKENS[:20], *said, 5, 6]
+        expected = llm.generate(second, max_tokens=3, logprobs=1, seed=1)
+    with LLM(model_path, **keywords) as llm:
+        done = llm.generate(second, max_tokens=3, logprobs=1, seed=1)
+    assert (done.timings.cache_n, done.logprobs) == (192, expected.logprobs)

@@ -1,6 +1,7 @@
 """The engine on a GPU. Without a real one, counts stand in for speed."""
 
 import json
+import queue
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -19,7 +20,7 @@ from stretto.backends.webgpu.device import Device
 from stretto.backends.webgpu.kernels.functions import repeated
 from stretto.base.settings import Options, Settings
 from stretto.bench.gpu import shares_of_a_step
-from stretto.engine import placement
+from stretto.engine import devices
 from stretto.engine.plan import make_plan
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
@@ -83,8 +84,15 @@ def check_like_the_cpu(model, path, prompt=TOKENS[:40]):
 )
 def test_whole_and_split(keywords, sides, path):
     with on_gpu(path, **keywords) as model:
-        assert [stage.is_on_gpu for stage in model.plan.stages] == sides
+        assert [bool(stage.site.adapter) for stage in model.plan.stages] == sides
         assert model.plan.gpu_layers == keywords.get("n_gpu_layers", 3)
+        check_like_the_cpu(model, path)
+
+
+@pytest.mark.parametrize("mode", ["layer", "tensor"])
+def test_as_one_of_two_shards(mode, path):
+    with on_gpu(path, device="auto", target_devices="gpu:0,cpu", target_split_mode=mode) as model:
+        assert [stage.site.name for stage in model.plan.stages] == ["gpu:0", "cpu"]
         check_like_the_cpu(model, path)
 
 
@@ -256,7 +264,7 @@ def test_what_gives_way_on_a_small_gpu(monkeypatch):
 
     def planned(memory):
         monkeypatch.setattr(
-            placement, "choose_adapter", lambda _: replace(gpus.adapter(), memory=memory)
+            devices, "choose_adapter", lambda _: replace(gpus.adapter(), memory=memory)
         )
         return make_plan(file, Settings(device="gpu", ubatch_size=1))
 
@@ -273,11 +281,11 @@ def test_what_gives_way_on_a_small_gpu(monkeypatch):
 @pytest.fixture
 def as_hardware(monkeypatch):
     listed = [replace(gpus.adapter(), kind="other")]
-    monkeypatch.setattr(placement, "adapters", lambda: listed)
+    monkeypatch.setattr(devices, "adapters", lambda: listed)
     monkeypatch.setattr("stretto.backends.webgpu.kernels.products.repeated", _rolled)
-    placement._passes.cache_clear()
+    devices._passes.cache_clear()
     yield listed
-    placement._passes.cache_clear()
+    devices._passes.cache_clear()
 
 
 def _rolled(adapter, *more):
@@ -286,7 +294,7 @@ def _rolled(adapter, *more):
 
 def test_auto_takes_hardware_that_passes_the_check(as_hardware, path, monkeypatch, caplog):
     def device():
-        placement._passes.cache_clear()
+        devices._passes.cache_clear()
         return make_plan(open_model(path), Settings()).device
 
     assert device() == "gpu:0"
@@ -300,35 +308,29 @@ def test_auto_takes_hardware_that_passes_the_check(as_hardware, path, monkeypatc
 
 
 @pytest.mark.parametrize("device", ["auto", "gpu"])
-def test_a_lost_device(device, path, monkeypatch):
+def test_a_lost_device(device, path, monkeypatch, caplog):
     monkeypatch.undo()  # This one is destroyed, so it must be its own.
     monkeypatch.setattr(
-        "stretto.engine.plan.adapter_for", lambda s: None if s.device == "cpu" else gpus.adapter()
+        devices, "adapter_for", lambda s: None if s.device == "cpu" else gpus.adapter()
     )
     with (
         on_gpu(path, device="cpu") as cpu,
         on_gpu(path, device=device, decode_overlap=False) as model,
     ):
-        handle, tokens = model.programs.device.handle, []
-        request = Request(TOKENS[:1], Options().changed({"max_tokens": 30, **SAMPLING}))
+        handle, events = model.programs.device.handle, queue.SimpleQueue()
 
         def sink(event):
-            tokens.append(event)
-            if len(tokens) == 8:
+            events.put(event)
+            if events.qsize() == 8:
                 handle.destroy()
 
-        model.engine.submit(request, sink)
-        if device == "auto":
-            expected = generate(cpu, TOKENS[:1], 30).tokens
-            assert (
-                generate(model, TOKENS[:1], 31).tokens[:30]
-                == tokens[-1].completion.tokens
-                == expected
-            )
-            assert model.plan.device == "cpu"
-        for _ in range(2 * (device == "gpu")):
-            with pytest.raises(StrettoError, match="was lost"):
-                generate(model, TOKENS[:1], 30)
+        options = Options().changed({"max_tokens": 30, **SAMPLING})
+        model.engine.submit(Request(TOKENS[:1], options), sink)
+        expected = generate(cpu, TOKENS[:1], 30).tokens
+        assert generate(model, TOKENS[:1], 40).tokens[:30] == expected
+        assert [token for _ in expected for token in events.get().tokens] == expected
+        assert model.plan.device == {"auto": "cpu", "gpu": "gpu:0"}[device]
+    assert "was lost" in caplog.text
 
 
 def test_no_gpu_and_no_extra(path, monkeypatch):

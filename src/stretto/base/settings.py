@@ -17,6 +17,7 @@ SPEC_TYPES = ("lookup", "draft-simple", "draft-mtp", "draft-dflash")
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 USUAL_TAU = 0.8
+MAX_SHARDS = 64
 CACHE_TYPES = ("f16", "q8_0", "q4_0", "turbo4", "turbo3", "tcq3", "qjl")  # the last for keys only
 _CACHE_ALIASES = {"tbq4_0": "turbo4", "q4_polar": "turbo4", "tbq3_0": "turbo3", "qjl1_256": "qjl"}
 LOSSY = ("expert_top_k", "adaptive_experts", "cache_type_k", "cache_type_v", "fa_window")
@@ -125,6 +126,32 @@ def _device(value: Any) -> str:
     return value.lower()
 
 
+def _words(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    return [str(item).strip().lower() for item in items]
+
+
+def _sites(name: str, value: Any, most: int) -> str:
+    names = ["gpu:0" if word == "gpu" else word for word in _words(value)]
+    for word in names:
+        if not re.fullmatch(r"cpu|(gpu|ray):(0|[1-9][0-9]{0,2})", word):
+            raise InputError(f"{name} takes cpu, gpu:N and ray:N, not {word!r:.40}", name)
+        if word.startswith("ray") and names.count(word) > 1:
+            raise InputError(f"{name} has {word} twice; give each actor its own number", name)
+    if not 0 < len(names) <= most:
+        raise InputError(f"{name} takes from 1 to {most} devices", name)
+    return ",".join(names)
+
+
+def _weights(value: Any, count: int) -> str:
+    name, words = "target_layer_split", _words(value)
+    if not all(re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,20}", w) and float(w) > 0 for w in words):
+        raise InputError(f"{name} takes positive numbers, not {value!r:.40}", name)
+    if len(words) != count:
+        raise InputError(f"{name} has {len(words)} weights for {count} --target-devices", name)
+    return ",".join(words)
+
+
 def _layers(name: str, value: Any) -> int | str:
     """As in llama.cpp, -1 is auto and a lower number all."""
     if isinstance(value, str) and value.lower() in ("auto", "all"):
@@ -197,6 +224,11 @@ class Settings(_Checked):
     decode_boundary_overlap: bool | None = _switch()
     phase_aware_workspace: bool = _one_of(False, True)
     rules: str | os.PathLike[str] | None = field(default=None, metadata={"path": True})
+    target_devices: str | None = None  # a comma list of cpu, gpu:N and ray:N
+    target_layer_split: str | None = None  # a weight for each
+    target_split_mode: str = _one_of("layer", "tensor")
+    draft_device: str | None = None
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "spec_type", _spec_type(self.spec_type))
@@ -205,6 +237,7 @@ class Settings(_Checked):
         object.__setattr__(self, "device", _device(self.device))
         for name in ("n_gpu_layers", "spec_draft_ngl"):
             object.__setattr__(self, name, _layers(name, getattr(self, name)))
+        self._check_devices()
         if self.device.startswith("gpu") and self.n_gpu_layers == 0:
             raise InputError("--device gpu contradicts -ngl 0; drop one of them", "n_gpu_layers")
         for name in ("cache_type_k", "cache_type_v"):
@@ -216,6 +249,27 @@ class Settings(_Checked):
         if self.moe_expert_cache_size and self.moe_expert_cache_mib:
             message = "give --moe-expert-cache-size or --moe-expert-cache-mib, not both"
             raise InputError(message, "moe_expert_cache_mib")
+
+    def _check_devices(self) -> None:
+        for name, most in (("target_devices", MAX_SHARDS), ("draft_device", 1)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _sites(name, getattr(self, name), most))
+        if self.target_layer_split is not None:
+            weights = _weights(self.target_layer_split, len(self.shards))
+            object.__setattr__(self, "target_layer_split", weights)
+        if self.shards and (self.device != "auto" or not isinstance(self.n_gpu_layers, str)):
+            message = "--target-devices places the layers itself; drop --device and -ngl N"
+            raise InputError(message, "target_devices")
+        if not isinstance(self.ray_address, str | None):
+            raise InputError("ray_address must be HOST:PORT", "ray_address")
+
+    @property
+    def shards(self) -> list[str]:
+        return self.target_devices.split(",") if self.target_devices else []
+
+    @property
+    def divides_tensors(self) -> bool:
+        return self.target_split_mode == "tensor" and len(self.shards) > 1
 
     @property
     def spec_types(self) -> set[str]:

@@ -16,6 +16,7 @@ from stretto.base.settings import DRAFTING, Settings
 from stretto.bench.report import FORMATS, markdown
 from stretto.cli.flags import (
     EXISTING_FILE,
+    cluster_flags,
     device_flags,
     draft_flags,
     gpu_flags,
@@ -51,6 +52,7 @@ log = logging.getLogger(__name__)
 @lossy_flags
 @device_flags
 @gpu_flags
+@cluster_flags
 def bench(output: str, prompts_file: Path | None, **flags: Any) -> None:
     """Measure prompt reading (pp) and text generation (tg), in tokens a second."""
     sampling = {"temperature": flags.pop("temperature"), "seed": flags.pop("seed")}

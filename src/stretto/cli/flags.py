@@ -67,7 +67,7 @@ model_flag = click.option(
 
 def _list_devices(context: click.Context, parameter: click.Parameter, is_given: bool) -> None:
     if is_given:
-        from stretto.engine.placement import list_devices
+        from stretto.engine.devices import list_devices
 
         click.echo("\n".join(list_devices()))
         context.exit()
@@ -147,6 +147,33 @@ gpu_flags = flag_group(
         is_flag=True,
     ),
     _flag("--rules", "rules", str, "Execution rules, to replace ours by name.", metavar="FILE"),
+)
+cluster_flags = flag_group(
+    _flag(
+        "--target-devices",
+        "target_devices",
+        str,
+        "Split the model over cpu, gpu:N and ray:N.",
+        metavar="LIST",
+    ),
+    _flag(
+        "--target-layer-split",
+        "target_layer_split",
+        str,
+        "Their weights. Default: their free memory.",
+        metavar="LIST",
+    ),
+    _flag(
+        "--target-split-mode", "target_split_mode", str, "What is divided.", metavar="layer|tensor"
+    ),
+    _flag("--draft-device", "draft_device", str, "Where the drafter runs.", metavar="DEVICE"),
+    _flag(
+        "--ray-address",
+        "ray_address",
+        str,
+        "A running Ray. Default: start one here.",
+        metavar="HOST:PORT",
+    ),
 )
 memory_flags = flag_group(
     _flag("--fit -fit", "fit", str, "Choose unset sizes to suit the memory.", metavar="on|off"),
@@ -260,6 +287,7 @@ engine_flags = flag_group(
     lossy_flags,
     device_flags,
     gpu_flags,
+    cluster_flags,
 )
 cache_flags = flag_group(
     _flag("--max-queue", "max_queue", int, "Requests that may wait."),

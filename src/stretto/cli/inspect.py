@@ -60,7 +60,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     settings, _ = split_keywords(keywords)
     file = open_model(resolve(model, offline=settings.offline))
     plan, meta = make_plan(file, settings), file.metadata
-    steering = steering_of(file, plan, settings)
+    steering = steering_of(file, plan, settings, plan.adapter)
     config = models.read_config(file, plan.limits.context)
     return {
         "path": str(file.path),
@@ -96,6 +96,15 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
                 "gpu_memory": {"total": plan.on_device.total, "available": plan.adapter.memory},
             }
             if plan.adapter
+            else {}
+        ),
+        **(
+            {
+                "shards": [
+                    f"{s.name}: {human_size(plan.sizes[s].total)}" for s in plan.devices.shards
+                ]
+            }
+            if plan.devices.shards
             else {}
         ),
         "cpu_target": plan.target.name,

@@ -125,7 +125,7 @@ def serve(model: str | None, named: str | None, dry_run: bool, **keywords: Any) 
                 f"[{address}]" if ":" in address else address,
                 port,
             )
-            app.serve(service, access, listener)
+            app.serve(app.create_app(service), access, listener)
 
 
 def _service(model: "Model", own: dict[str, Any], keywords: dict[str, Any]) -> "Service":

@@ -3,21 +3,25 @@
 import logging
 from dataclasses import replace
 
+from stretto.backends.sites import Site
 from stretto.base.errors import DeviceError, InputError, ModelError, StrettoError
 from stretto.base.files import human_size
 from stretto.base.settings import FOR_GPU, Settings
 from stretto.engine.drafting import idle_settings
 from stretto.engine.plan import Plan, make_plan
+from stretto.engine.scheduler import RECORDS_EACH
 from stretto.formats.model_file import ModelFile
-from stretto.graph.step import PAGE
+from stretto.graph.step import PAGE, STATE
 from stretto.models import trained_context
 
 log = logging.getLogger(__name__)
 
+_BURSTS = ("decode_burst", "decode_overlap")
+
 
 def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
-    if not plan.fits_device:
-        raise _device_refusal(plan, file, settings)
+    if site := plan.overfull:
+        raise _site_refusal(plan, site, file, settings)
     if not plan.fits:
         raise _refusal(plan, file, settings)
     context, trained = plan.limits.context, trained_context(file)
@@ -27,15 +31,20 @@ def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
         log.warning("the context of %d tokens is longer than the model's own %d", context, trained)
     if settings.cache_type_k == "qjl":
         log.warning("qjl keys change answers far more than tcq3 keys, and save under a bit")
+    if (most := plan.limits.pages.get(STATE, 2**31) // RECORDS_EACH) < settings.parallel:
+        log.warning("there is memory for the recurrent states of only %d requests at once", most)
     usual = Settings()
-    for name, reason in (_idle(plan, settings) | _idle_for_gpu(plan, settings)).items():
+    idle = _idle(plan, settings) | _idle_for_gpu(plan, settings) | _idle_for_sites(plan)
+    for name, reason in idle.items():
         if getattr(settings, name) != getattr(usual, name):
             log.warning("--%s has no effect: %s", name.replace("_", "-"), reason)
 
 
 def _idle_for_gpu(plan: Plan, settings: Settings) -> dict[str, str]:
-    if not plan.adapter:
+    if not any(site.adapter for site in plan.sizes):
         idle = dict.fromkeys(FOR_GPU, "no GPU is in use (see --list-devices)")
+        for name in _BURSTS * plan.can_burst:
+            del idle[name]
         return {name: reason for name, reason in idle.items() if getattr(settings, name) != 0}
     idle = {}
     if not plan.draft or plan.draft.graph.borrowed:
@@ -44,9 +53,21 @@ def _idle_for_gpu(plan: Plan, settings: Settings) -> dict[str, str]:
         )
     if plan.slots == plan.experts:
         idle["moe_gpu_miss_fraction"] = "no expert is missing from the GPU"
-    if plan.draft or len(plan.stages) > 1 or plan.slots < plan.experts:
-        reason = "a drafter or the CPU takes part in every step"
-        idle |= dict.fromkeys(("decode_burst", "decode_overlap"), reason)
+    if plan.adapter and settings.cache_ram > 0:
+        log.warning("--cache-ram adds no pages on a GPU: prefixes keep the context's spare ones")
+    if not plan.can_burst:
+        idle |= dict.fromkeys(_BURSTS, "a drafter or the CPU takes part in every step")
+    return idle
+
+
+def _idle_for_sites(plan: Plan) -> dict[str, str]:
+    idle = dict[str, str]()
+    if len(plan.devices.shards) < 2:
+        idle |= dict.fromkeys(("target_split_mode", "target_layer_split"), "the model is not split")
+    if not plan.draft:
+        idle["draft_device"] = "no network drafts"
+    if not any(site.is_remote for site in plan.sizes):
+        idle["ray_address"] = "no device is ray:N"
     return idle
 
 
@@ -75,11 +96,11 @@ def _idle(plan: Plan, settings: Settings) -> dict[str, str]:
     return idle
 
 
-def _device_refusal(plan: Plan, file: ModelFile, settings: Settings) -> DeviceError:
-    assert plan.adapter
-    size, adapter = plan.on_device, plan.adapter
-    fault = f"needs {human_size(size.total)} on {adapter}, which has {human_size(adapter.memory)}"
-    if size.largest > adapter.binding_limit:
+def _site_refusal(plan: Plan, site: Site, file: ModelFile, settings: Settings) -> DeviceError:
+    size, adapter = plan.beside(site), site.adapter
+    where = adapter or site.home
+    fault = f"needs {human_size(size.total)} on {where}, which has {human_size(site.memory)}"
+    if adapter and size.largest > adapter.binding_limit:
         limit = human_size(adapter.binding_limit)
         fault = f"needs an array of {human_size(size.largest)}, and {adapter} binds {limit}"
     chosen = (
@@ -92,7 +113,9 @@ def _device_refusal(plan: Plan, file: ModelFile, settings: Settings) -> DeviceEr
     )
     least = make_plan(file, replace(settings, **{name: getattr(Settings, name) for name in chosen}))
     remedy = "lower -ub or -np, or use --device cpu"
-    if least.fits:
+    if site is not plan.devices.gpu:
+        remedy = f"use --ctx-size {least.limits.context}" if least.fits else "change the split"
+    elif least.fits:
         remedy = f"use --ctx-size {least.limits.context} -ngl {least.gpu_layers}"
         remedy += f" --moe-expert-cache-size {least.slots}" * (least.slots < least.experts)
     return DeviceError(f"{file.path.name} {fault}; {remedy}")

@@ -93,6 +93,7 @@ class Generation:
             sequence.tables,
             wanted,
             pinned=sequence.pinned,
+            shows_logits=self.wants_all_logits,
         )
 
     @property

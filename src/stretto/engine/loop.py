@@ -55,7 +55,8 @@ class Engine:
         self._shared = Shared(tokenizer, self.limits.context, equipment.prefixes, self.totals)
         self.scheduler = Scheduler[Generation](self.limits, self.pools, settings.parallel)
         self._queued: Burst | None = None
-        self._fault: StrettoError | None = None  # that has ended all service
+        self._fault: DeviceError | None = None  # until there is new equipment
+        self._is_proven = True  # by a step, if it is new
         self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()
         self._door, self._is_open = threading.Lock(), True
         self._thread = threading.Thread(target=self._serve, name="stretto-engine", daemon=True)
@@ -139,11 +140,14 @@ class Engine:
         while self._receive(wait=not (scheduler.running or scheduler.waiting)):
             try:
                 if self._fault:
-                    self._fail_all(self._fault)
+                    self._change_equipment(self._fault)
                 else:
                     self._step()
+                    self._is_proven = True
             except DeviceError as error:
-                self._change_equipment(error)
+                self._queued, self._fault = None, error
+                if not self._is_proven:  # Loading again has not helped.
+                    self._fail_all(error)
             except Exception as error:  # It fails those who took part, and the engine lives on.
                 log.debug("a step failed", exc_info=True)
                 self._queued, is_meant = None, isinstance(error, StrettoError)
@@ -162,15 +166,14 @@ class Engine:
 
     def _change_equipment(self, error: DeviceError) -> None:
         """Every request starts over from its tokens, as after a preemption."""
-        self._queued = None
         self._parts.prefixes.close()
         try:
             self._parts = self._recover(error)
-        except StrettoError as fault:
+        except Exception as fault:  # The next request tries again.
             log.error("%s", fault)
-            self._fault = fault
+            self._fail_all(error if fault is error else DeviceError(f"{error}; {fault}"))
             return
-        self._shared.prefixes = self._parts.prefixes
+        self._shared.prefixes, self._fault, self._is_proven = self._parts.prefixes, None, False
         self.scheduler.restart(self.limits, self.pools)
 
     def _receive(self, *, wait: bool) -> bool:
@@ -235,8 +238,7 @@ class Engine:
     ) -> dict[Sequence, Rows | None]:
         """Returns the sequences that a drafter should follow, with their kept rows' features."""
         shares, paths, rows, wanted = [], {}, slice(0), slice(0)
-        # A GPU reads an output back only if it is asked for.
-        needs_all = any(generation.wants_all_logits for generation in spans)
+        needs_all = any(span.shows_logits for span in spans.values())
         names = {"sample", self._parts.features, *(("logits", "hidden") * needs_all)}
         outputs = {name: outputs[name] for name in outputs if name in names}
         for number, span in enumerate(spans.values()):

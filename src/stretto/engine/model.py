@@ -88,7 +88,9 @@ class Model:
         try:
             self.programs = Programs(self.file, plan, settings)
         except DeviceError as error:
-            self._fall_back(error)
+            if not self._can_fall_back:
+                raise
+            self._load_again(error)
         self.engine = Engine(self._equipment(), self.tokenizer, settings, self._recover)
         atexit.register(self.close)  # before the interpreter unloads the kernels
 
@@ -96,22 +98,26 @@ class Model:
     def program(self) -> Program:
         return self.programs.model
 
-    def _fall_back(self, error: DeviceError) -> None:
-        """Under `--device auto` the CPU takes over, with the same context."""
-        if self.settings.device != "auto":
+    @property
+    def _can_fall_back(self) -> bool:
+        return self.plan.devices.gpu is not None and self.settings.device == "auto"
+
+    def _load_again(self, error: DeviceError) -> None:
+        """With the same context, on the devices that there are now."""
+        changes: dict[str, Any] = {"ctx_size": self.plan.limits.context}
+        if self._can_fall_back:
+            changes |= {"device": "cpu", "moe_expert_cache_size": 0, "moe_expert_cache_mib": 0}
+        outcome = "the CPU takes over" if self._can_fall_back else "loading it again"
+        log.warning("%s; %s", str(error).partition(";")[0], outcome)
+        settings = replace(self.settings, **changes)
+        if not (plan := make_plan(self.file, settings)).fits:
             raise error
-        log.warning("%s; the CPU takes over", str(error).partition(";")[0])
-        settings = replace(self.settings, device="cpu", ctx_size=self.plan.limits.context)
-        plan = make_plan(
-            self.file, replace(settings, moe_expert_cache_size=0, moe_expert_cache_mib=0)
-        )
-        if not plan.fits:
-            raise error
-        self.plan, self.programs = plan, Programs(self.file, plan, settings)
+        self.programs = Programs(self.file, plan, settings)
+        self.plan, self.settings = plan, settings
 
     def _recover(self, error: DeviceError) -> Equipment:
         self.programs.close()
-        self._fall_back(error)
+        self._load_again(error)
         return self._equipment()
 
     def _equipment(self) -> Equipment:

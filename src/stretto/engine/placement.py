@@ -1,143 +1,162 @@
-"""Which device runs which part of a model, and what that takes on each."""
+"""Which site runs which part of a model, and how much memory that takes at each."""
 
-import logging
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from importlib.util import find_spec
+from dataclasses import replace
+from itertools import accumulate
 
 from stretto.backends.cpu import program as cpu
 from stretto.backends.footprint import Footprint
 from stretto.backends.residency import Residency
-from stretto.backends.webgpu import check, hybrid, lowering
-from stretto.backends.webgpu.adapters import Adapter, adapters, choose_adapter
-from stretto.base import machine
-from stretto.base.errors import DeviceError, InputError
-from stretto.base.files import human_size
+from stretto.backends.sites import Site, Stage
+from stretto.backends.webgpu import hybrid, lowering
+from stretto.base.errors import InputError
 from stretto.base.settings import Settings
-from stretto.formats.weights import FORMATS
+from stretto.engine.devices import Devices
 from stretto.graph.ops import Embed, Op, Sample
 from stretto.graph.program import Graph
+from stretto.graph.shares import divide
 from stretto.graph.split import can_cut, layer_inputs, split
 from stretto.graph.step import Limits
-from stretto.jit.targets import Target, choose_target
-
-log = logging.getLogger(__name__)
+from stretto.jit.targets import Target
 
 ALL_LAYERS = 1 << 20
-
-
-def list_devices() -> list[str]:
-    lines = [f"cpu ({machine.cpu_name()}): {human_size(machine.available_memory())} free"]
-    try:
-        return lines + [f"{each}: {human_size(each.memory)} free" for each in adapters()]
-    except DeviceError as error:
-        return [*lines, f"({error})"]
-
-
-@cache
-def _passes(adapter: Adapter) -> bool:
-    try:
-        if check.deviation(adapter, choose_target("native"), FORMATS["Q4_0"]) < check.TOLERANCE:
-            return True
-        log.warning("%s computes wrong results, and is not used; see `stretto gpu`", adapter)
-    except DeviceError as error:
-        log.warning("%s", error)
-    return False
-
-
-def adapter_for(settings: Settings) -> Adapter | None:
-    """`auto` takes the first that is hardware and passes a quick check."""
-    chosen = None
-    if settings.device.startswith("gpu"):
-        chosen = choose_adapter(int(settings.device.partition(":")[2] or 0))
-    elif settings.device == "auto" and settings.n_gpu_layers != 0 and find_spec("wgpu"):
-        try:
-            hardware = (each for each in adapters() if each.kind != "software")
-            chosen = next((each for each in hardware if _passes(replace(each, memory=0))), None)
-        except DeviceError as error:
-            log.warning("%s", error)
-    if chosen and settings.kv_offload is False:
-        raise InputError(
-            "a cache stays with its layer: in place of --no-kv-offload, lower -ngl", "kv_offload"
-        )
-    return (
-        replace(chosen, memory=settings.gpu_memory << 20)
-        if chosen and settings.gpu_memory
-        else chosen
-    )
+DIVISIBLE = ("gemma3", "granite", "llama", "mistral3", "phi3", "qwen2", "qwen3")
 
 
 def asked_layers(given: int | str) -> int:
     return ALL_LAYERS if isinstance(given, str) else given
 
 
-@dataclass(frozen=True, eq=False)
-class Stage:
-    graph: Graph
-    limits: Limits
-    residency: Residency
-    is_on_gpu: bool
-
-
 def first_on_gpu(graph: Graph, gpu_layers: int) -> int:
     """Layers that share a cache stay together, on the CPU."""
     inputs = layer_inputs(graph)
     first = max(len(inputs) - gpu_layers, 0)
-    return first and next(
-        (n for n in range(first, len(inputs)) if can_cut(graph, inputs[n])), len(inputs)
+    cuts = (n for n in range(first, len(inputs)) if can_cut(graph, inputs[n]))
+    return first and next(cuts, len(inputs))
+
+
+def _weights(shards: Sequence[Site], settings: Settings) -> list[float]:
+    if settings.target_layer_split:
+        return list(map(float, settings.target_layer_split.split(",")))
+    return [
+        max(site.memory, 1) / sum(other.home == site.home for other in shards) for site in shards
+    ]
+
+
+def layer_cuts(graph: Graph, weights: Sequence[float]) -> list[Op]:
+    """What enters the first layer of each shard but the first."""
+    inputs = layer_inputs(graph)[:-1]
+    usable = [n for n in range(1, len(inputs)) if can_cut(graph, inputs[n])]
+    if len(weights) > len(usable) + 1:
+        shared = f", in {len(usable) + 1} runs that share no cache" * (
+            len(usable) + 1 < len(inputs)
+        )
+        message = f"there are {len(weights)} shards and the model has {len(inputs)} layers{shared}"
+        raise InputError(f"{message}; name fewer --target-devices", "target_devices")
+    cuts = []
+    for number, weight in enumerate(accumulate(weights[:-1])):
+        later = len(weights) - 2 - number  # cuts that need a place behind this one
+        wish = weight / sum(weights) * len(inputs)
+        cuts.append(min(usable[: len(usable) - later], key=lambda n: abs(n - wish)))
+        usable = usable[usable.index(cuts[-1]) + 1 :]
+    return [inputs[n] for n in cuts]
+
+
+def in_stages(
+    graph: Graph,
+    limits: Limits,
+    residency: Residency,
+    settings: Settings,
+    host: Site,
+    sites: Sequence[Site],
+    cuts: Sequence[Op],
+) -> list[Stage]:
+    """The sites take turns at the cuts. For a GPU the host reads lazy tables, and may draw."""
+    has_gpu, outputs = any(site.adapter for site in sites), graph.outputs.values()
+    lazy = [
+        op for op in graph.ops if has_gpu and isinstance(op, Embed) and op.table in residency.lazy
+    ]
+    draws = settings.backend_sampling is not False or not sites[-1].adapter
+    ends: list[list[Op]] = [
+        list(lazy),
+        *([cut] for cut in cuts),
+        [op for op in outputs if draws or not isinstance(op, Sample)],
+    ]
+    places = [host, *sites, host]
+    if sites[0] is host and cuts:
+        ends, places = [ends[0] + ends[1], *ends[2:]], places[1:]
+    stages, uses = [], dict(zip(graph.mixtures, residency.profile, strict=False))
+    for part, site in zip(split(graph, ends), places, strict=True):
+        own = replace(residency, profile=[uses[op] for op in part.mixtures if uses])
+        if part.outputs:
+            stages.append(
+                Stage(part, limits, own.holding_all if has_gpu and site is host else own, site)
+            )
+    return stages
+
+
+def offloaded(
+    graph: Graph, limits: Limits, residency: Residency, settings: Settings, devices: Devices
+) -> list[Stage]:
+    """With the last layers on the GPU, if there is one."""
+    inputs, first, host = (
+        layer_inputs(graph),
+        first_on_gpu(graph, residency.gpu_layers),
+        devices.host,
     )
+    if not (devices.gpu and residency.gpu_layers) or (first and first == len(inputs)):
+        return [Stage(graph, limits, residency, host)]
+    sites, cuts = ([host, devices.gpu], [inputs[first]]) if first else ([devices.gpu], [])
+    return in_stages(graph, limits, residency, settings, host, sites, cuts)
 
 
 def stages_of(
-    graph: Graph, limits: Limits, residency: Residency, settings: Settings
+    graph: Graph, limits: Limits, residency: Residency, settings: Settings, devices: Devices
 ) -> list[Stage]:
-    """The CPU has the first layers and any lazy table, and draws if the GPU must not."""
-    inputs, first = layer_inputs(graph), first_on_gpu(graph, residency.gpu_layers)
-    if not residency.gpu_layers or (first and first == len(inputs)):
-        return [Stage(graph, limits, residency, False)]
-    front: list[Op] = [
-        op for op in graph.ops if isinstance(op, Embed) and op.table in residency.lazy
-    ]
-    front += inputs[first : first + 1] * bool(first)
-    on_gpu = [
-        op
-        for op in graph.outputs.values()
-        if settings.backend_sampling is not False or not isinstance(op, Sample)
-    ]
+    if not (shards := devices.shards):
+        return offloaded(graph, limits, residency, settings, devices)
+    weights = _weights(shards, settings)
+    if not settings.divides_tensors:
+        return in_stages(
+            graph, limits, residency, settings, devices.host, shards, layer_cuts(graph, weights)
+        )
+    # Every share starts from the embeddings, but only the first needs their whole table.
+    tables = frozenset(op.table for op in graph.ops if isinstance(op, Embed))
     return [
-        Stage(part, limits, residency if n == 1 else residency.holding_all, n == 1)
-        for n, part in enumerate(split(graph, [front, on_gpu]))
-        if part.outputs
+        Stage(share, limits, replace(residency, lazy=tables if n else residency.lazy), site)
+        for n, (share, site) in enumerate(zip(divide(graph, weights), shards, strict=True))
     ]
 
 
 def measure(
-    stages: Sequence[Stage], drafting: Sequence[Stage], target: Target, adapter: Adapter | None
-) -> tuple[Footprint, Footprint]:
-    """In RAM and on the GPU. The sizes of pages and slots are those of the model itself."""
-    on_cpu, on_gpu = (
-        [s for s in (*stages, *drafting) if s.is_on_gpu == side] for side in (False, True)
-    )
-    lowered: list[lowering.Lowering] = []
-    for stage in on_gpu:
-        assert adapter
-        beside = next(iter(lowered), None)
-        lowered.append(
-            lowering.Lowering(
-                stage.graph, stage.limits, adapter, target, stage.residency.slots, beside
+    stages: Sequence[Stage], drafting: Sequence[Stage], target: Target, host: Site
+) -> dict[Site, Footprint]:
+    """The sizes of pages are those of the model itself, and of slots those that can shrink."""
+    sizes: dict[Site, Footprint] = defaultdict(Footprint)
+    for site in dict.fromkeys(stage.site for stage in (*stages, *drafting)):
+        own = [stage for stage in (*stages, *drafting) if stage.site is site]
+        if site.adapter:
+            lowered: list[lowering.Lowering] = []
+            for s in own:
+                lender = next(iter(lowered), None)
+                lowered.append(
+                    lowering.Lowering(
+                        s.graph, s.limits, site.adapter, target, s.residency.slots, lender
+                    )
+                )
+            found, cached = (
+                lowering.footprint(lowered),
+                [m.op for each in lowered for m in each.mixtures if m.from_host],
             )
-        )
-    cached = [mixture.op for each in lowered for mixture in each.mixtures if mixture.from_host]
-    graphs = [(s.graph, s.limits, s.residency) for s in on_cpu]
-    graphs += [(hybrid.host_graph(op), hybrid.HOST_LIMITS, Residency()) for op in cached]
-
-    def total(sizes: Sequence[Footprint], placed: Sequence[Stage]) -> Footprint:
-        own = sum(stage in stages for stage in placed)
-        others = (replace(size, page_bytes={}, slot_bytes=0) for size in sizes[own:])
-        return sum([*sizes[:own], *others], Footprint())
-
-    host = total(cpu.footprint(graphs, target), on_cpu)
-    return replace(host, slot_bytes=host.slot_bytes * (not on_gpu)), total(
-        lowering.footprint(lowered), on_gpu
-    )
+            in_ram = cpu.footprint(
+                [(hybrid.host_graph(op), hybrid.HOST_LIMITS, Residency()) for op in cached], target
+            )
+            sizes[host] += replace(sum(in_ram, Footprint()), slot_bytes=0)
+        else:
+            found = cpu.footprint([(s.graph, s.limits, s.residency) for s in own], target)
+        holds_all = site is host and any(stage.site.adapter for stage in stages)
+        for stage, size in zip(own, found, strict=True):
+            size = size if stage in stages else replace(size, page_bytes={}, slot_bytes=0)
+            sizes[site] += replace(size, slot_bytes=0) if holds_all else size
+    return dict(sizes)

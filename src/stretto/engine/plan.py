@@ -3,7 +3,7 @@
 import logging
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,21 @@ from typing import Any
 from stretto.backends.cpu.pages import page_layout
 from stretto.backends.footprint import Footprint
 from stretto.backends.residency import Residency
+from stretto.backends.sites import HOST, Site, Stage
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.base import machine
 from stretto.base.errors import DeviceError, InputError
 from stretto.base.files import human_size
 from stretto.base.rules import Rules
 from stretto.base.settings import Settings
+from stretto.engine.devices import Devices, choose_devices
 from stretto.engine.drafting import choose_network
 from stretto.engine.placement import (
-    Stage,
-    adapter_for,
+    DIVISIBLE,
     asked_layers,
-    first_on_gpu,
+    in_stages,
+    layer_cuts,
     measure,
+    offloaded,
     stages_of,
 )
 from stretto.engine.profile import read_profile
@@ -46,7 +48,7 @@ from stretto.graph.step import (
 )
 from stretto.jit.targets import Target, choose_target
 from stretto.memory.sequence import MOST_RECORDS
-from stretto.models import build_graph, short_rope_context, trained_context
+from stretto.models import architecture, build_graph, short_rope_context, trained_context
 from stretto.models.drafters.network import Network
 from stretto.models.lossy import Lossy
 
@@ -77,31 +79,65 @@ class Plan:
     residency: Residency
     stages: list[Stage]
     target: Target
-    threads: int
-    adapter: Adapter | None
-    on_host: Footprint
-    on_device: Footprint
-    available: int  # of RAM
+    devices: Devices
+    sizes: Mapping[Site, Footprint]
     draft: DraftPlan | None
+
+    def _at(self, counts: Callable[[Site], object]) -> Footprint:
+        return sum((size for site, size in self.sizes.items() if counts(site)), Footprint())
 
     @property
     def footprint(self) -> Footprint:
-        return self.on_host + self.on_device
+        return self._at(lambda site: True)
 
     @property
     def in_ram(self) -> Footprint:
-        return self.footprint if self.adapter and self.adapter.shares_ram else self.on_host
+        return self._at(
+            lambda site: site.home == HOST or (site.adapter and site.adapter.shares_ram)
+        )
+
+    @property
+    def on_device(self) -> Footprint:
+        return self._at(lambda site: site.adapter)
+
+    def beside(self, site: Site) -> Footprint:
+        """Of all that share its memory."""
+        return self._at(lambda other: other.home == site.home)
+
+    @property
+    def overfull(self) -> Site | None:
+        """A GPU or another machine that cannot hold its part."""
+        for site in (site for site in self.sizes if site.home != HOST):
+            size = self.beside(site)
+            if size.total > site.memory or (
+                site.adapter and size.largest > site.adapter.binding_limit
+            ):
+                return site
+        return None
 
     @property
     def fits(self) -> bool:
-        return self.in_ram.total <= self.available and self.fits_device
+        return self.in_ram.total <= self.available and not self.overfull
 
     @property
-    def fits_device(self) -> bool:
-        size, adapter = self.on_device, self.adapter
-        return not adapter or (
-            size.total <= adapter.memory and size.largest <= adapter.binding_limit
-        )
+    def available(self) -> int:
+        return self.devices.host.memory
+
+    @property
+    def threads(self) -> int:
+        return self.stages[-1].site.threads
+
+    @property
+    def adapter(self) -> Adapter | None:
+        sites = (self.devices.gpu, *self.devices.shards)
+        return next((site.adapter for site in sites if site and site.adapter), None)
+
+    @property
+    def can_burst(self) -> bool:
+        """On a GPU alone, or through shards of layers."""
+        flows = len(self.devices.shards) > 1
+        is_suited = flows or all(stage.site.adapter for stage in self.stages)
+        return is_suited and not (self.draft or self.residency.lazy or self.slots < self.experts)
 
     @property
     def layers(self) -> int:
@@ -110,11 +146,12 @@ class Plan:
 
     @property
     def gpu_layers(self) -> int:
-        return self.layers - first_on_gpu(self.graph, self.residency.gpu_layers)
+        return sum(len(layer_inputs(stage.graph)) for stage in self.stages if stage.site.adapter)
 
     @property
     def device(self) -> str:
-        return f"gpu:{self.adapter.number}" if self.adapter else "cpu"
+        sites = self.devices.shards or [self.devices.gpu or self.devices.host]
+        return ",".join(site.name for site in sites)
 
     @property
     def experts(self) -> int:
@@ -141,7 +178,10 @@ class Plan:
         if self.slots < self.experts:
             parts.append(f"{self.slots} of {self.experts} experts a layer")
         parts += sorted(f"{table.name} stays in the file" for table in self.residency.lazy)
-        if self.adapter:
+        parts += (
+            f"{human_size(self.sizes[site].weights)} on {site.name}" for site in self.devices.shards
+        )
+        if self.adapter and not self.devices.shards:
             held = f"{human_size(self.on_device.total)} of {human_size(self.adapter.memory)}"
             parts.append(f"{self.gpu_layers} of {self.layers} layers on {self.adapter}, in {held}")
         detail = f" ({', '.join(parts)})" if parts else ""
@@ -159,7 +199,19 @@ def pool_pages(window: Window, context: int, rows: int, parallel: int, checkpoin
     if window == STATE:
         return max(RECORDS_EACH * (parallel + checkpoints), MOST_RECORDS)
     each = TAIL_PAGES + 2 if window == TAIL else pages_for(window) + 2
-    return min(pages_for(context), (parallel + checkpoints) * each + pages_for(rows))
+    needed, spare = parallel * each + pages_for(rows), checkpoints * each
+    if window == TAIL:  # They must not outweigh what packing saves.
+        spare = min(spare, pages_for(context) // 16)
+    return min(pages_for(context), needed + spare)
+
+
+def _records_at(plan: Plan, site: Site) -> int:
+    """How many records of recurrent states its memory can afford."""
+    size = plan.beside(site)
+    spare = site.memory * _SIDE_SHARE
+    if (left := site.memory * _USABLE - size.weights) > 0 and not site.adapter:
+        spare = min(spare, left / 3)  # Where weights give way, as on a GPU, they do so first.
+    return int(spare) // size.page_bytes[STATE] if STATE in size.page_bytes else 2**31
 
 
 def _look_up_tables(graph: Graph) -> frozenset[Tensor]:
@@ -170,13 +222,11 @@ def _look_up_tables(graph: Graph) -> frozenset[Tensor]:
 
 
 class _Planner:
-    def __init__(self, file: ModelFile, settings: Settings, adapter: Adapter | None) -> None:
-        self._file, self._settings, self._adapter = file, settings, adapter
-        self._target, self.available = (
-            choose_target(settings.cpu_target),
-            machine.available_memory(),
-        )
-        self._network = choose_network(file, settings)
+    def __init__(
+        self, file: ModelFile, settings: Settings, network: Network | None, devices: Devices
+    ) -> None:
+        self._file, self._settings, self._network, self._devices = file, settings, network, devices
+        self._target, self.available = choose_target(settings.cpu_target), devices.host.memory
         self._lossy = Lossy(
             Thinning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1),
             CACHE_FORMATS[settings.cache_type_k],
@@ -191,7 +241,8 @@ class _Planner:
     def _draft(self, target: Graph, limits: Limits, stages: list[Stage]) -> DraftPlan | None:
         if not self._network:
             return None
-        graph, rows = self._network.build(target, limits.context), max(limits.rows, _DRAFT_ROWS)
+        graph = self._network.build(target, limits.context)
+        rows = max(stages[0].limits.rows, _DRAFT_ROWS)
         pages = self._pages(graph, limits.context, rows)
         pages |= {w: limits.pages[w] for c in graph.borrowed for w in (c.window, c.exact_window)}
         wanted = MAX_TREE_ROWS if self._network.block else min(limits.wanted, MAX_TREE_ROWS)
@@ -200,25 +251,28 @@ class _Planner:
                 pages[STATE], max(RECORDS_EACH * self._settings.parallel, MOST_RECORDS)
             )
         trees = limits.tree_rows * (STATE in pages)
-        limits, layers = (
-            Limits(rows, wanted, limits.context, pages, trees),
-            self._settings.spec_draft_ngl,
+        limits = Limits(rows, wanted, limits.context, pages, trees)
+        return DraftPlan(self._network, graph, limits, self._draft_stages(graph, limits, stages))
+
+    def _draft_stages(self, graph: Graph, limits: Limits, stages: list[Stage]) -> list[Stage]:
+        settings, devices, site = self._settings, self._devices, self._devices.draft
+        residency = replace(
+            stages[0].residency.holding_all, gpu_layers=asked_layers(settings.spec_draft_ngl)
         )
         if graph.borrowed:
-            sides = {
-                s.is_on_gpu for s in stages for cache in graph.borrowed if cache in s.graph.caches
-            }
-            if len(sides) > 1:
+            owners = {s.site for s in stages for cache in graph.borrowed if cache in s.graph.caches}
+            if len(owners | {site} - {None}) > 1:
                 raise InputError(
-                    "-ngl parts the caches that the drafter reads; raise it", "n_gpu_layers"
+                    "this drafter reads the caches of the model's last layers, so it must be on "
+                    "their one device; change -ngl, the split or --draft-device",
+                    "draft_device",
                 )
-            layers = "all" if True in sides else 0
-        residency = replace(
-            stages[0].residency.holding_all, gpu_layers=asked_layers(layers) * bool(self._adapter)
-        )
-        return DraftPlan(
-            self._network, graph, limits, stages_of(graph, limits, residency, self._settings)
-        )
+            (site,) = owners
+        elif not site and devices.shards and devices.shards[-1].adapter:
+            devices = replace(devices, gpu=devices.shards[-1])
+        if site:
+            return in_stages(graph, limits, residency, settings, devices.host, [site], [])
+        return offloaded(graph, limits, residency, settings, devices)
 
     def sized(self, context: int, residency: Residency) -> Plan:
         settings, taps = self._settings, self._network.taps if self._network else ()
@@ -226,36 +280,25 @@ class _Planner:
         rows, trees = min(settings.rows_per_step, context), 0
         if "none" not in settings.spec_types:
             trees = min(rows, max(settings.draft_nodes + 1, _LOGIT_ROWS))
-        pages = self._pages(graph, context, rows)
-        limits = Limits(
-            rows, min(rows, max(settings.parallel, _LOGIT_ROWS, trees)), context, pages, trees
-        )
+        wanted = min(rows, max(settings.parallel, _LOGIT_ROWS, trees))
+        # Shards of layers take a large step in parts, one behind the other.
+        flows = len(self._devices.shards) > 1 and not settings.divides_tensors
+        whole = min(settings.batch_size, context) if flows else rows
+        pages = self._pages(graph, context, whole)
+        limits = Limits(whole, wanted, context, pages, trees)
 
         def plan_of(limits: Limits) -> Plan:
-            stages, target = stages_of(graph, limits, residency, settings), self._target
+            devices, target = self._devices, self._target
+            stages = stages_of(graph, replace(limits, rows=rows), residency, settings, devices)
             draft = self._draft(graph, limits, stages)
-            sizes = measure(stages, draft.stages if draft else (), target, self._adapter)
-            return Plan(
-                graph,
-                limits,
-                residency,
-                stages,
-                target,
-                settings.workers,
-                self._adapter,
-                *sizes,
-                self.available,
-                draft,
-            )
+            sizes = measure(stages, draft.stages if draft else (), target, devices.host)
+            return Plan(graph, limits, residency, stages, target, devices, sizes, draft)
 
         plan, changed = plan_of(limits), dict(pages)
-        if settings.cache_ram > 0 and None in pages:
+        if settings.cache_ram > 0 and None in pages and not plan.adapter:
             changed[None] += (settings.cache_ram << 20) // plan.footprint.page_bytes[None]
         if STATE in pages and settings.fit == "on":
-            size = plan.footprint
-            memory = self._adapter.memory if self._adapter else self.available
-            spare = min(memory * _SIDE_SHARE, (memory * _USABLE - size.weights) / 3)
-            affordable = int(spare) // size.page_bytes[STATE]
+            affordable = min(_records_at(plan, site) for site in plan.sizes)
             changed[STATE] = min(pages[STATE], max(affordable, MOST_RECORDS))
         return plan if changed == pages else plan_of(replace(limits, pages=changed))
 
@@ -278,7 +321,7 @@ class _Planner:
             announces_rows=settings.ple_prefetch,
             is_direct=settings.load_mode == "dio",
             is_locked="mlock" in settings.load_mode,
-            gpu_layers=asked_layers(settings.n_gpu_layers) if self._adapter else 0,
+            gpu_layers=asked_layers(settings.n_gpu_layers) if self._devices.gpu else 0,
             upload_share=settings.moe_gpu_miss_fraction,
         )
         plan = self.sized(settings.ctx_size or own, residency)
@@ -313,7 +356,7 @@ class _Planner:
         usable = self.available * _USABLE
 
         def is_roomy(plan: Plan) -> bool:
-            size = plan.footprint
+            size = plan.in_ram
             return size.total + size.cache - size.states <= self.available
 
         plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
@@ -330,11 +373,19 @@ class _Planner:
             )
         return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, is_roomy)
 
+    def fitted_to_shards(self, asked: Plan) -> Plan:
+        def is_roomy(plan: Plan) -> bool:
+            sizes = ((site, plan.beside(site)) for site in plan.sizes)
+            return plan.fits and all(n.total + n.cache - n.states <= s.memory for s, n in sizes)
+
+        plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
+        return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, lambda plan: plan.fits)
+
     def fitted_to_device(self, asked: Plan, memory: float) -> Plan:
         """First the context gives way, then the experts' slots, and then the first layers."""
 
         def fits(plan: Plan) -> bool:
-            return plan.fits_device and plan.on_device.total <= memory
+            return not plan.overfull and plan.on_device.total <= memory
 
         plan = self.shortened(
             asked, _USEFUL_CONTEXT, lambda p: fits(p) and p.fits and p.on_device.cache <= memory / 2
@@ -346,7 +397,9 @@ class _Planner:
             and plan.on_device.slot_bytes
         ):
             excess = math.ceil((plan.on_device.total - memory) / plan.on_device.slot_bytes)
-            plan = self.holding(plan, slots=max(plan.experts - max(excess, 0), plan.experts_used))
+            hybrid = self.holding(plan, slots=max(plan.experts - max(excess, 0), plan.experts_used))
+            # Slots need a copy of every expert in RAM.
+            plan = hybrid if hybrid.in_ram.total <= self.available else plan
         if not fits(plan) and self._settings.n_gpu_layers == "auto":
             whole, counts = plan, range(1, plan.layers)
             most = bisect_left(
@@ -355,21 +408,42 @@ class _Planner:
             plan = self.holding(plan, gpu_layers=max(most, 1))
         return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, fits)
 
+    def planned(self) -> Plan:
+        asked, devices = self.as_asked(), self._devices
+        if self._settings.fit == "off":
+            return asked
+        if devices.gpu:
+            return self.fitted_to_device(asked, devices.gpu.memory * _USABLE)
+        return self.fitted_to_shards(asked) if devices.shards else self.fitted(asked)
+
+
+def _check_shards(file: ModelFile, settings: Settings) -> None:
+    """Before any cluster is asked."""
+    if len(settings.shards) < 2:
+        return
+    graph = build_graph(file, 1)
+    if not settings.divides_tensors:
+        layer_cuts(graph, [1] * len(settings.shards))
+    elif architecture(file) not in DIVISIBLE or graph.mixtures:
+        raise InputError(
+            f"a tensor split takes dense {', '.join(DIVISIBLE)} models, and this one is "
+            f"{architecture(file)}; use --target-split-mode layer",
+            "target_split_mode",
+        )
+
 
 def make_plan(file: ModelFile, settings: Settings) -> Plan:
     """Under `--device auto`, a model that does not fit with the GPU is planned without it."""
     Rules.load(settings.rules)
-    if adapter := adapter_for(settings):
+    _check_shards(file, settings)
+    network = choose_network(file, settings)
+    devices = choose_devices(settings, drafts=network is not None)
+    if devices.gpu and settings.device == "auto":
         try:
-            plan = (planner := _Planner(file, settings, adapter)).as_asked()
-            if settings.fit == "on":
-                plan = planner.fitted_to_device(plan, adapter.memory * _USABLE)
-            if plan.fits or settings.device != "auto":
+            if (plan := _Planner(file, settings, network, devices).planned()).fits:
                 return plan
-            log.warning("the model does not fit on %s, so the CPU runs it", adapter)
+            log.warning("the model does not fit on %s, so the CPU runs it", devices.gpu)
         except DeviceError as error:
-            if settings.device != "auto":
-                raise
             log.warning("%s; the CPU runs the model", str(error).partition(";")[0])
-    planner = _Planner(file, settings, None)
-    return planner.fitted(planner.as_asked()) if settings.fit == "on" else planner.as_asked()
+        devices = replace(devices, gpu=None)
+    return _Planner(file, settings, network, devices).planned()

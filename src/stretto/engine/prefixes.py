@@ -15,7 +15,7 @@ from stretto.graph.program import Program
 from stretto.graph.step import PAGE, STATE, TAIL, Window, visible_pages
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
-from stretto.memory.sequence import Sequence
+from stretto.memory.sequence import GONE, Sequence
 
 # Of the bytes in a saved page: their layout, and the arithmetic that made them.
 PAGE_VERSION = 1
@@ -35,6 +35,10 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     digest.update(repr((angles, windows, plan.target.name, types)).encode())
     if reaches := [op.reach for op in plan.graph.ops if isinstance(op, Attention) and op.reach]:
         digest.update(repr(reaches).encode())
+    if len(plan.devices.shards) > 1:
+        caches = [[cache.heads for cache in stage.graph.caches] for stage in plan.stages]
+        split = settings.target_layer_split if settings.divides_tensors else None
+        digest.update(repr((plan.device, caches, settings.target_split_mode, split)).encode())
     if plan.adapter:
         digest.update(repr((plan.adapter.name, plan.gpu_layers)).encode())
     if plan.graph.mixtures:
@@ -119,9 +123,17 @@ class Prefixes:
         if not self._disk:
             return
         filled = [(n, window) for window in sequence.tables for n in sequence.filled(window, rows)]
+        if ends_prompt and TAIL in sequence.tables:  # They may have been filled for another.
+            filled += (
+                (n, TAIL)
+                for n, page in enumerate(sequence.tables[TAIL][: sequence.stored // PAGE])
+                if page != GONE
+            )
         for number, window in sorted(filled, key=lambda entry: entry[0]):
             name, page = _name(window, sequence.key(number)), sequence.tables[window][number]
-            is_passing = window in (STATE, TAIL) and not sequence.is_wanted_later(window, number)
+            is_passing = window in (STATE, TAIL) and not (
+                sequence.is_wanted_later(window, number) or (window, number) == (TAIL, 0)
+            )
             if not is_passing and name not in self._disk:
                 self._disk.write(
                     name, self._program.read_page(window, page).tobytes(), _chain(sequence, number)

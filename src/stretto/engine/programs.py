@@ -1,22 +1,27 @@
 """A plan's programs, loaded: the model's, and its drafter's."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.pipeline import Pipeline
+from stretto.backends.ensembles import Group, Pipeline
+from stretto.backends.sites import Site, Stage
+from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.device import Device
 from stretto.backends.webgpu.program import GpuProgram
 from stretto.backends.webgpu.steering import Steering, steering_for
 from stretto.base.errors import ModelError
 from stretto.base.settings import Settings
-from stretto.engine.placement import Stage
+from stretto.cluster.shard import RemoteSite
 from stretto.engine.plan import Plan
 from stretto.formats.model_file import ModelFile
-from stretto.graph.program import Program
+from stretto.graph.program import Program, Sharing
 from stretto.models import read_config
 
 
-def steering_of(file: ModelFile, plan: Plan, settings: Settings) -> Steering:
+def steering_of(
+    file: ModelFile, plan: Plan, settings: Settings, adapter: Adapter | None
+) -> Steering:
     config = read_config(file, plan.limits.context)
     return steering_for(
         settings,
@@ -24,48 +29,83 @@ def steering_of(file: ModelFile, plan: Plan, settings: Settings) -> Steering:
         file.path.stem.lower(),
         config.layers,
         config.width,
-        adapter=plan.adapter,
+        adapter=adapter,
         has_lazy_tables=bool(plan.residency.lazy),
         drafts=plan.draft is not None,
     )
 
 
 class Programs:
-    """On each device, the first lends its weights, caches and workers to the others."""
+    """At each site, the first lends its weights, caches and workers to the others."""
 
     def __init__(self, file: ModelFile, plan: Plan, settings: Settings) -> None:
-        self._plan, self._steering = plan, steering_of(file, plan, settings)
+        self._file, self._plan, self._settings = file, plan, settings
         self.on_cpu, self.on_gpu = list[CpuProgram](), list[GpuProgram]()
-        self.device = Device(plan.adapter) if plan.adapter else None
+        stages = [*plan.stages, *(plan.draft.stages if plan.draft else ())]
+        at = {site: [each for each in stages if each.site is site] for site in plan.sizes}
+        with ExitStack() as self._opened:
+            remote = {site: self._start(site, at[site]) for site in at if site.is_remote}
+            self._loaded: dict[Stage, Sharing] = {}
+            for site in sorted(at, key=lambda site: site.is_remote):
+                programs = remote[site].programs() if site in remote else self._load(site, at[site])
+                self._loaded |= zip(at[site], programs, strict=True)
+            bursts = settings.decode_burst if plan.can_burst else 0
+            self.model = self._joined(plan.stages, settings.divides_tensors, bursts)
+            self.drafter = self._joined(plan.draft.stages, False, 0) if plan.draft else None
+            self.remote, opened = list(remote.values()), self._opened.pop_all()
+        self._opened = opened
+
+    @property
+    def device(self) -> Device | None:
+        return next((program.device for program in self.on_gpu), None)
+
+    def _start(self, site: Site, stages: Sequence[Stage]) -> RemoteSite:
+        remote = RemoteSite(site, stages, self._settings.cpu_target, self._settings.ray_address)
+        self._opened.callback(remote.close)
+        return remote
+
+    def _joined(self, stages: Sequence[Stage], are_shares: bool, bursts: int) -> Program:
+        programs = [self._loaded[stage] for stage in stages]
+        if len(programs) == 1:
+            return programs[0]
+        inputs, rows = [list(stage.graph.inputs) for stage in stages], stages[0].limits.rows
+        whole = Group(programs) if are_shares else Pipeline(programs, inputs, rows, bursts)
+        self._opened.callback(whole.close)
+        return whole
+
+    def _load(self, site: Site, stages: Sequence[Stage]) -> Sequence[Sharing]:
+        on_cpu, on_gpu = list[CpuProgram](), list[GpuProgram]()
+        steering = steering_of(self._file, self._plan, self._settings, site.adapter)
+        if device := site.adapter and Device(site.adapter):
+            self._opened.callback(device.close)
         try:
-            self.model = self._joined(plan.stages)
-            self.drafter = self._joined(plan.draft.stages) if plan.draft else None
-        except BaseException as error:
-            self.close()
-            if isinstance(error, MemoryError):
-                raise ModelError(f"{file.path.name} does not fit in memory: {error}") from error
-            raise
-
-    def _joined(self, stages: Sequence[Stage]) -> Program:
-        programs = list(map(self._load, stages))
-        return programs[0] if len(programs) == 1 else Pipeline(programs)
-
-    def _load(self, stage: Stage) -> Program:
-        how = self._plan.target, self._plan.threads, stage.residency
-        if stage.is_on_gpu and self.device:
-            lender = next(iter(self.on_gpu), None)
-            self.on_gpu.append(
-                GpuProgram(stage.graph, stage.limits, self.device, self._steering, *how, lender)
-            )
-            return self.on_gpu[-1]
-        self.on_cpu.append(
-            CpuProgram(stage.graph, stage.limits, *how, next(iter(self.on_cpu), None))
-        )
-        return self.on_cpu[-1]
+            for stage in stages:
+                graph, limits, target = stage.graph, stage.limits, self._plan.target
+                if device:
+                    lender = next(iter(on_gpu), None)
+                    on_gpu.append(
+                        GpuProgram(
+                            graph,
+                            limits,
+                            device,
+                            steering,
+                            target,
+                            site.threads,
+                            stage.residency,
+                            lender,
+                        )
+                    )
+                else:
+                    first = next(iter(on_cpu), None)
+                    on_cpu.append(
+                        CpuProgram(graph, limits, target, site.threads, stage.residency, first)
+                    )
+                self._opened.callback(on_gpu[-1].close if device else on_cpu[-1].close)
+        except MemoryError as error:
+            raise ModelError(f"{self._file.path.name} does not fit in memory: {error}") from error
+        self.on_cpu += on_cpu
+        self.on_gpu += on_gpu
+        return on_gpu or on_cpu
 
     def close(self) -> None:
-        for programs in (self.on_cpu, self.on_gpu):
-            while programs:
-                programs.pop().close()
-        if self.device:
-            self.device.close()
+        self._opened.close()

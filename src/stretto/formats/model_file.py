@@ -85,6 +85,26 @@ class Transposed(Tensor):
 
 
 @dataclass(frozen=True)
+class Columns(Tensor):
+    """Whole blocks of each row of a matrix. Its offset counts their bytes."""
+
+    source: Tensor
+    first: int
+
+    @staticmethod
+    def of(source: Tensor, first: int, end: int) -> "Columns":
+        return Columns(
+            source.name, (source.rows, end - first), source.format, source.path, 0, source, first
+        )
+
+    def read_into(self, buffer: NDArray[np.uint8]) -> None:
+        rows = self.source.slice(self.offset // self.row_bytes, self.rows)
+        rows.read_into(whole := np.empty(rows.size, np.uint8))
+        skipped = self.first // self.format.length * self.format.size
+        buffer[: self.size] = whole.reshape(self.rows, -1)[:, skipped:][:, : self.row_bytes].ravel()
+
+
+@dataclass(frozen=True)
 class Stack:
     """`count` matrices of one shape: of each equal part of a tensor, `height` rows from `first`."""
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
 from stretto.formats.header import damaged
-from stretto.formats.model_file import Tensor, Transposed
+from stretto.formats.model_file import Columns, Tensor, Transposed
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class OpenFiles:
 
     def read(self, tensor: Tensor, staging: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """The part of `staging`, which is from `staging_for`, that starts with the tensor."""
-        if isinstance(tensor, Transposed) or not CAN_READ_AT:
+        if isinstance(tensor, Transposed | Columns) or not CAN_READ_AT:
             tensor.read_into(staging)
             return staging
         try:

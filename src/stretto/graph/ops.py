@@ -21,6 +21,7 @@ from stretto.graph.functions import FUNCTIONS
 from stretto.graph.step import Kept, Limits, Step
 
 Rows: TypeAlias = NDArray[Any]
+Exchange: TypeAlias = Callable[[Rows], Rows]  # waits for the other devices, and returns the sum
 _serials = count()
 
 
@@ -236,6 +237,16 @@ class Map(Op):
     def define(self, context: Context, *inputs: Rows) -> Rows:
         constants = [] if self.y is None or isinstance(self.y, Op) else [self.y]
         return np.asarray(FUNCTIONS[self.function](*inputs, *constants))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Exchanged(Op):
+    """The sum of `x` over all devices that have a share of the model. By itself, a share is all."""
+
+    x: Op
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        return inputs[0]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stretto.base.errors import StrettoError
 from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.experts import Experts, Traffic
-from stretto.graph.ops import Embed, Op, Rows, Sample, Wanted
+from stretto.graph.ops import Embed, Exchange, Op, Rows, Sample, Wanted
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.step import STATE, Kept, Step, Window
 
@@ -84,6 +84,12 @@ class Program(Protocol):
     def close(self) -> None: ...
 
 
+class Sharing(Program, Protocol):
+    """A program whose graph may exchange sums with others."""
+
+    exchange: Exchange
+
+
 class Bursting(Protocol):
     """A program that can take several decoding steps without the host."""
 
@@ -97,6 +103,12 @@ class Bursting(Protocol):
         A row's token is what its span last drew; in the first step only if `is_fed`.
         """
         ...
+
+
+def shown(step: Step, outputs: Mapping[str, Rows]) -> dict[str, Rows]:
+    """Lasting copies of a run's outputs, but for logits that only serve to be drawn from."""
+    skips = "sample" in outputs and not any(span.shows_logits for span in step)
+    return {name: np.array(outputs[name]) for name in outputs if not (skips and name == "logits")}
 
 
 def wanted(x: Op, *needed: Op) -> Op:

@@ -58,6 +58,7 @@ class Span:
     wanted: Mapping[int, Draw]  # the rows that yield logits, and how each picks its token
     parents: Sequence[int] | None = None  # an earlier row, or -1; None for a chain
     pinned: int = 0  # leading positions that stay in view of attention with a limited reach
+    shows_logits: bool = False  # whether they will be read: from far away, they come only then
 
     @property
     def has_branches(self) -> bool:

@@ -92,7 +92,7 @@ def _field_name(data: Any, location: tuple[int | str, ...], *, is_missing: bool)
     return name.lstrip(".") or "body"
 
 
-async def _read_json(request: Request) -> dict[str, Any]:
+async def read_bytes(request: Request) -> bytes:
     raw, declared = bytearray(), request.headers.get("content-length", "")
     too_large = TooLargeError(f"the body is larger than {MAX_BODY_BYTES} bytes")
     if declared.isdigit() and int(declared) > MAX_BODY_BYTES:
@@ -102,12 +102,20 @@ async def _read_json(request: Request) -> dict[str, Any]:
             raw += chunk
             if len(raw) > MAX_BODY_BYTES:
                 raise too_large
+    except ClientDisconnect:
+        raise InputError("the client has left") from None
+    return bytes(raw)
+
+
+async def _read_json(request: Request) -> dict[str, Any]:
+    raw = await read_bytes(request)
+    try:
         data = json.loads(raw, parse_constant=_refuse_constant)
         if _SURROGATE.search(raw):
             json.dumps(data, ensure_ascii=False).encode()  # Half of a pair is no character.
     except RecursionError:
         data = None
-    except (ValueError, ClientDisconnect) as error:
+    except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict) or _is_too_deep(data):
         raise InputError(f"the body must be a JSON object, nested at most {MAX_NESTING} deep")

@@ -1,5 +1,6 @@
 """What the server is doing, as JSON for the status page and as Prometheus metrics."""
 
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -58,6 +59,22 @@ def _experts(model: Model) -> Json | None:
     return sizes | asdict(traffic) | {"hit_rate": traffic.hit_rate}
 
 
+def _rates(tokens: Json) -> Json:
+    return {
+        "draft_acceptance": tokens["accepted"] / max(1, tokens["drafted"]),
+        "cache_hit_rate": tokens["cached"] / max(1, tokens["cached"] + tokens["prompt"]),
+    }
+
+
+def summed(snapshots: list[Json]) -> Json:
+    """Of replicas. What cannot be added is the first one's."""
+    groups = {
+        group: {name: sum(each[group][name] for each in snapshots) for name in snapshots[0][group]}
+        for group in ("requests", "tokens", "memory")
+    }
+    return snapshots[0] | groups | _rates(groups["tokens"])
+
+
 def snapshot(service: Service) -> Json:
     engine, plan = service.model.engine, service.model.plan
     totals, sizes = engine.totals, plan.footprint.page_bytes
@@ -77,8 +94,7 @@ def snapshot(service: Service) -> Json:
             "drafted": totals.drafted,
             "accepted": totals.accepted,
         },
-        "draft_acceptance": totals.accepted / max(1, totals.drafted),
-        "cache_hit_rate": totals.cached / max(1, totals.cached + totals.prompt),
+        **_rates(vars(totals)),
         "memory": {
             "resident": psutil.Process().memory_info().rss,
             "weights": plan.footprint.weights,
@@ -91,6 +107,7 @@ def snapshot(service: Service) -> Json:
         if service.model.programs.device
         else None,
         "device": plan.device,
+        "pid": os.getpid(),
         "context": plan.limits.context,
         "threads": plan.threads,
         "cpu_target": plan.target.name,
@@ -104,8 +121,10 @@ async def status(http: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    now = snapshot(service_of(http))
+    return as_metrics(snapshot(service_of(http)))
 
+
+def as_metrics(now: Json) -> Response:
     class Figures(Collector):
         def collect(self) -> Iterator[Metric]:
             for family, group, name, meaning in _METRICS:

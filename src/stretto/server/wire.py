@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from stretto.base.errors import BusyError, InputError, StrettoError
+from stretto.base.errors import BusyError, DeviceError, InputError, StrettoError
 from stretto.engine.model import Model
 from stretto.engine.thinking import Budgets
 from stretto.server.body import TooLargeError
@@ -77,5 +77,5 @@ def streamed(
 
 
 def status_of(error: Exception) -> int:
-    statuses = ((TooLargeError, 413), (InputError, 400), (BusyError, 503))
+    statuses = ((TooLargeError, 413), (InputError, 400), (BusyError | DeviceError, 503))
     return next((status for kind, status in statuses if isinstance(error, kind)), 500)

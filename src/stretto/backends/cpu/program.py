@@ -1,6 +1,6 @@
 """A graph on the CPU: Python describes a step, and one native call runs it.
 
-Only a layer whose experts are cached makes it pause, for the host to say which are read.
+It pauses only for the host to say which cached experts are read, or to exchange a sum.
 """
 
 import logging
@@ -22,7 +22,7 @@ from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles
 from stretto.graph.experts import Traffic
-from stretto.graph.ops import Rows, Sample
+from stretto.graph.ops import Exchange, Rows, Sample
 from stretto.graph.program import Graph
 from stretto.graph.step import STATE, Kept, Limits, Step, Window
 from stretto.jit import memory
@@ -89,6 +89,12 @@ class CpuProgram:
         self._lazy = {op.table: self._arrays[buffer] for op, buffer in lowered.lazy.items()}
         self._ends = {op: self._floats(buffer, op.width) for op, buffer in lowered.ends.items()}
         self._step: Step = []
+        self.exchange: Exchange = lambda rows: rows
+        self._sums = [
+            (self._numbers[job] + 1, op, self._floats(job.writes, op.width))
+            for op, job in lowered.exchanges
+            if job.writes
+        ]
         self.failed: dict[int, StrettoError] = {}
         self.uses = [mixture.uses for mixture in lowered.mixtures]  # of each expert, ever
         self.page_bytes = lowered.page_bytes
@@ -146,7 +152,11 @@ class CpuProgram:
             for token in set(tokens) if self._residency.announces_rows else ():
                 self._loader.files.announce(table.slice(token, 1))
             self._blame(self._loader.load_rows(table, tokens, panels), only_wanted=False)
-        self._pool.run(self._run_cached_layers(rows), len(self._numbers))
+        done = self._run_cached_layers(rows)
+        for end, op, sums in self._sums:
+            self._pool.run(done, done := end)
+            sums[: rows[op.only_wanted]] = self.exchange(sums[: rows[op.only_wanted]])
+        self._pool.run(done, len(self._numbers))
         outputs = self._graph.outputs.items()
         return {name: self._ends[op][: rows[op.only_wanted]] for name, op in outputs}
 
@@ -184,7 +194,7 @@ class CpuProgram:
         self._pages[window][page] = data
 
     def close(self) -> None:
-        self.layers = []
+        self.layers, self._sums = [], []
         self._pool.close()
         self.cache.close()
         self._loader.files.close()

@@ -18,7 +18,7 @@ from stretto.backends.webgpu.workspace import Workspace, load
 from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.open_files import OpenFiles
 from stretto.graph.experts import Traffic
-from stretto.graph.ops import Map, Op, Rows, Sample
+from stretto.graph.ops import Exchange, Exchanged, Map, Op, Rows, Sample
 from stretto.graph.program import Graph
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Kept, Limits, Step, Window
@@ -98,9 +98,14 @@ class GpuProgram:
             )
             for (n, each), host in zip(cached, hosts, strict=True)
         ]
-        starts = [0, *(lowered.jobs.index(each.weighing) for _, each in cached)]
-        ends = [*(lowered.jobs.index(each.body[0]) for _, each in cached), len(lowered.jobs)]
-        self._stretches = [lowered.jobs[start:end] for start, end in zip(starts, ends, strict=True)]
+        self.exchange: Exchange = lambda rows: rows
+        # The host acts between stretches of jobs: for a layer of experts, or for an exchange.
+        self._sums = [op for op in graph.ops if isinstance(op, Exchanged)]
+        place = {job: number for number, job in enumerate(lowered.jobs)}
+        gaps = [(place[each.body[0]], place[each.weighing]) for _, each in cached]
+        gaps += [(place[job] + 1,) * 2 for job, op in lowered.sources.items() if op in self._sums]
+        edges = [0, *(edge for gap in gaps for edge in gap), len(place)]
+        self._stretches = [lowered.jobs[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True)]
         with device.guarded():
             for layer in self._hybrids:
                 layer.seed(self._space)
@@ -209,42 +214,51 @@ class GpuProgram:
 
     def _execute(self, table: Region, shape: Shape, regions: list[Region]) -> list[Bytes]:
         chunk, space = self._chunk(shape), self._space
-        if not (chunk or self._hybrids):
+        if not chunk and len(self._stretches) == 1:
             return self._replay([(table, shape, regions)])()
-        first: Region | None = table
-        for layer, jobs in zip(self._hybrids, self._stretches, strict=False):
-            op = layer.mixture.op
-            seen = [op.route, op.x] if shape.count(op.only_wanted) <= HOST_ROWS else [op.route]
-            data = self._submit(
-                first,
-                space.dispatches(jobs, shape),
-                chunk,
-                [self._region(each, shape) for each in seen],
-            )()
-            routes, x, *_ = (
-                *(_floats(d, each.width) for d, each in zip(data, seen, strict=True)),
-                None,
-            )
-            wave = partial(
-                self._submit, None, space.dispatches(layer.mixture.body, shape), chunk, ()
-            )
-            if routes is not None and len(routes):
-                layer.run(space, routes, x, wave)
-            first = None
-        return self._submit(first, space.dispatches(self._stretches[-1], shape), chunk, regions)()
+        stretches = iter(self._stretches)
+
+        def run_on(regions: Sequence[Region]) -> list[Bytes]:
+            jobs = next(stretches)
+            first = table if jobs is self._stretches[0] else None
+            return self._submit(first, space.dispatches(jobs, shape), chunk, regions)()
+
+        def rows_of(*ops: Op) -> list[Rows]:
+            data = run_on([self._region(op, shape) for op in ops])
+            return [_floats(rows, op.width) for rows, op in zip(data, ops, strict=True)]
+
+        for layer in self._hybrids:
+            op, body = layer.mixture.op, space.dispatches(layer.mixture.body, shape)
+            routes, *x = rows_of(op.route, *[op.x] * (shape.count(op.only_wanted) <= HOST_ROWS))
+            if len(routes):
+                layer.run(
+                    space, routes, next(iter(x), None), partial(self._submit, None, body, chunk, ())
+                )
+        for each in self._sums:
+            self._write(each, shape, self.exchange(*rows_of(each)))
+        return run_on(regions)
+
+    def _write(self, op: Op, shape: Shape, rows: Rows) -> None:
+        whole = np.zeros((shape.count(op.only_wanted), padded(op.width)), np.float32)
+        whole[:, : op.width] = rows
+        self.device.write(self._region(op, shape)[0], whole)
 
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
         (table, shape), outputs = self._describe(step), self._graph.outputs
         self._step, overflow = step, self._buffers[self._lowered.builder.overflow]
-        in_halves = shape.rows > FEW_ROWS and self._steering.facts["activationDtype"] == "f16"
+        # Other devices could not follow a second run.
+        can_retry = shape.rows > FEW_ROWS and not self._sums
+        in_halves = can_retry and self._steering.facts["activationDtype"] == "f16"
         with self.device.guarded():
             self._space = self._workspace(shape.rows)
             for name, op in self._graph.inputs.items():
-                rows = np.zeros((shape.count(op.only_wanted), padded(op.width)), np.float32)
-                rows[:, : op.width] = (inputs or {})[name]
-                self.device.write(self._region(op, shape)[0], rows)
+                self._write(op, shape, (inputs or {})[name])
             # Who draws on the device seldom wants the logits, or what they came from.
-            eager = [n for n in outputs if not (self._sample and n in ("logits", "hidden"))]
+            is_shown = not self._sample or any(span.shows_logits for span in step)
+            skipped = (
+                () if is_shown else ("logits",) if self._graph.inputs else ("logits", "hidden")
+            )
+            eager = [name for name in outputs if name not in skipped]
             regions = [
                 self._sample_region(step, shape)
                 if n == self._sample

@@ -201,6 +201,8 @@ class Shader:
             case ops.Join():
                 a, b = op.x.width // op.heads, op.y.width // op.heads
                 return wgsl(_JOIN, x=self.value(op.x), y=self.value(op.y), a=a, b=b)
+            case ops.Exchanged():
+                return f"return {self.value(op.x)}(row, col);"
             case ops.Wanted():
                 return f"return {self.value(op.x)}(wanted_row(row), col);"
             case ops.Overlay():

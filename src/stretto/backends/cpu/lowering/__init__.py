@@ -24,7 +24,7 @@ from stretto.graph.recurrent import Recurrent
 from stretto.graph.step import STATE, Limits, Window
 from stretto.jit.targets import Target
 
-_ONLY_FLOATS = ops.Embed | Rotations | ops.Sample | ops.Overlay | Route | Recurrent
+_ONLY_FLOATS = ops.Embed | Rotations | ops.Sample | ops.Overlay | ops.Exchanged | Route | Recurrent
 
 
 class Lowering:
@@ -47,6 +47,7 @@ class Lowering:
             self.pages[STATE] = self._states.records
         self.page_bytes = {w: b.size // tables.windows[w].pages for w, b in self.pages.items()}
         self.mixtures: list[Mixture] = []
+        self.exchanges: list[tuple[Op, Job]] = []  # after each, the host sums its result
         self.lazy: dict[ops.Embed, Buffer] = {}  # the panels that get a step's rows of a table
         self.jobs = self._lower_all(graph.ops)
         for op in graph.inputs.values():
@@ -78,6 +79,10 @@ class Lowering:
                 return self._caches.attend(op, form)
             case Recurrent():
                 return self._states.lower(op)
+            case ops.Exchanged():
+                job = rows.copy(self._builder, op.x, op)
+                self.exchanges.insert(0, (op, job))
+                return [job]
             case Route():
                 return [lower_route(self._builder, op)]
             case Experts():

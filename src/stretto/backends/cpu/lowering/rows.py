@@ -56,9 +56,8 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
         case ops.Overlay():
             out = buffer(op)
             arguments = {"x": buffer(op.y), "rows": tables.wanted, "out": out}
-            every = np.arange(builder.limits.rows, dtype=np.int32)
             return [
-                *by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=every),
+                copy(builder, op.x, op),
                 Job(rows.PlaceRow(op.width), arguments, out, tables.count(True)),
             ]
         case ops.Sample():
@@ -69,6 +68,13 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
             }
             return by_row(SampleRow(op.logits.width), logits=buffer(op.logits), **draws)
     raise NotImplementedError(f"the CPU back end runs {op!r} only on the way into attention")
+
+
+def copy(builder: Builder, x: Op, to: Op) -> Job:
+    every = np.arange(builder.limits.rows, dtype=np.int32)
+    return builder.by_row(
+        to, FLOATS, rows.PickRow(x.width, FLOATS), x=builder.buffer(x), rows=every
+    )
 
 
 def lower_lazy(builder: Builder, op: ops.Embed) -> tuple[Job, Buffer]:

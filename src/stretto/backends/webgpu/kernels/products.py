@@ -99,6 +99,7 @@ _TILE = """
 fn section_$n(group: vec3i, matrix: i32, first: i32) {
     let loaded = row_of(group, 64, t / 4);
     let own = first + t % 16 * 4;
+    let quads = select(0, 8, row_of(group, 64, t / 16 * 4) >= 0);  // A tile is seldom full.
     var scale = 1.0;
     $norm
     each(4, $count) var sums_@_# = vec4f();
@@ -116,7 +117,7 @@ fn section_$n(group: vec3i, matrix: i32, first: i32) {
             each(4) ws[(t / 16 * 4 + @) * 16 + t % 16] = narrowed(m[@]);
         }
         workgroupBarrier();
-        for (var quad = 0; quad < 8; quad++) {
+        for (var quad = 0; quad < quads; quad++) {
             each($count, 4) let w_@# = vec4f(ws[(32 * @ + 4 * quad + #) * 16 + t % 16]);
             each(4) let x_@ = vec4f(xs[(t / 16 * 4 + @) * 9 + quad]);
             each(4, $count) sums_@_# += mat4x4f(w_#0, w_#1, w_#2, w_#3) * x_@;

@@ -1,0 +1,1 @@
+"""Shards and replicas on Ray, which does their placement, transport and supervision."""

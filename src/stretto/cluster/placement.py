@@ -1,0 +1,37 @@
+"""Which node each numbered actor gets, and how many threads."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from stretto.backends.sites import Site
+from stretto.base import machine
+from stretto.base.errors import DeviceError
+from stretto.base.settings import Settings
+from stretto.cluster.session import nodes
+
+
+def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 0) -> list[Site]:
+    """`ray:N` goes to node N, counting round. Those on one node share its cores.
+
+    Without an address they run here, beside `local_sharers` others, and nothing starts yet.
+    """
+    if not names:
+        return []
+    if settings.ray_address is None:
+        share = max(machine.default_threads() // (len(names) + local_sharers), 1)
+        threads = settings.threads if settings.threads > 0 else share
+        return [Site(name, threads, machine.available_memory(), is_remote=True) for name in names]
+    if not (alive := nodes(settings.ray_address)):
+        raise DeviceError(f"no node of the Ray at {settings.ray_address} has a CPU")
+    homes = [alive[int(name.partition(":")[2]) % len(alive)] for name in names]
+    sites, sharers = [], Counter(homes)
+    for name, node in zip(names, homes, strict=True):
+        threads = settings.threads if settings.threads > 0 else max(node.cores // sharers[node], 1)
+        if threads * sharers[node] > node.cores:
+            raise DeviceError(
+                f"the node {node.name} has too few resources: {node.cores} CPUs, for "
+                f"{sharers[node]} actors of {threads} threads; lower --threads or add a node"
+            )
+        home = f"node {alive.index(node)} ({node.name})"
+        sites.append(Site(name, threads, node.memory, home, is_remote=True, node=node.id))
+    return sites

@@ -1,0 +1,148 @@
+"""Copies of a web application on Ray Serve, which restarts any that dies."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
+from pathlib import Path
+from typing import Any
+
+from stretto.backends.sites import Site
+from stretto.base.errors import DeviceError, ModelError, StrettoError
+from stretto.cluster import identity
+from stretto.cluster.session import connect
+from stretto.cluster.shard import START_SECONDS
+
+Message = MutableMapping[str, Any]  # of ASGI
+# Given the node's own model file and its threads, it returns the application.
+Factory = Callable[[Path, int], Any]
+
+_ANSWER_SECONDS = 5  # for a replica to take a request
+_HEALTH_SECONDS = 1
+
+
+class Replica:
+    """A mistake in loading is kept for `fault`: Serve would try again, and bury the message."""
+
+    def __init__(self, factory: Factory, version: str, files: Any, threads: int) -> None:
+        self._fault = ""
+        try:
+            self._app = factory(next(iter(identity.locate(version, files).values())), threads)
+        except (StrettoError, OSError) as error:
+            self._fault = str(error)
+
+    def fault(self) -> str:
+        return self._fault
+
+    async def answer(self, scope: Mapping[str, Any], body: bytes) -> AsyncIterator[Message]:
+        """An empty message says that it has the request."""
+        received, sent = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
+        received.put_nowait({"type": "http.request", "body": body})
+        task = asyncio.create_task(self._app(dict(scope), received.get, sent.put))
+        task.add_done_callback(lambda _: sent.put_nowait(None))
+        try:
+            yield {}
+            while message := await sent.get():
+                yield message
+        finally:
+            for _ in range(2):  # Both the answers and a streamed response listen.
+                received.put_nowait({"type": "http.disconnect"})
+
+
+class Replicas:
+    """Each is an application of its own, so that a request can be sent to a chosen one."""
+
+    def __init__(
+        self, factory: Factory, paths: Sequence[Path], sites: Sequence[Site], address: str | None
+    ) -> None:
+        self._ray, self._sites = connect(address), sites
+        from ray import serve
+
+        quiet = {"log_level": "ERROR", "enable_access_log": False}
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.ERROR)
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        self._serve, prefix = serve, f"stretto-{uuid.uuid4().hex[:8]}"
+        self._names = [f"{prefix}-{number}" for number in range(len(sites))]
+        arguments = factory, identity.version(), identity.describe(paths)
+        targets = [
+            serve.RunTarget(
+                self._deployment(site).bind(*arguments, site.threads), name, None, quiet
+            )
+            for name, site in zip(self._names, sites, strict=True)
+        ]
+        try:
+            self._handles = serve.run_many(targets, wait_for_applications_running=False)
+            self._await_start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _deployment(self, site: Site) -> Any:
+        return self._serve.deployment(
+            Replica,
+            max_ongoing_requests=1 << 16,  # Its engine has the queue.
+            health_check_period_s=_HEALTH_SECONDS,
+            graceful_shutdown_wait_loop_s=0.1,
+            ray_actor_options={"num_cpus": site.threads if site.node else 0},
+        )
+
+    def _await_start(self) -> None:
+        """Loading may take long, but finding cores must not."""
+        started = time.monotonic()
+        while waiting := [
+            a
+            for name, a in self._serve.status().applications.items()
+            if name in self._names and a.status != "RUNNING"
+        ]:
+            said = " ".join(d.message for each in waiting for d in each.deployments.values())
+            if any(each.status == "DEPLOY_FAILED" for each in waiting):
+                raise DeviceError(
+                    f"a replica could not start: {said.strip().splitlines()[-1]:.300}"
+                )
+            if time.monotonic() - started > START_SECONDS and "to be scheduled" in said:
+                raise DeviceError(
+                    "the cluster has too few free CPUs; lower --replicas or --threads"
+                )
+            time.sleep(0.2)
+        for number, handle in enumerate(self._handles):
+            if fault := handle.fault.remote().result():
+                raise ModelError(f"replica {number}: {fault}")
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    async def is_well(self, number: int) -> bool:
+        response = self._handles[number].fault.remote()
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return not await response
+        except Exception:
+            response.cancel()
+            return False
+
+    async def ask(
+        self, number: int, scope: Mapping[str, Any], body: bytes
+    ) -> AsyncGenerator[Message, None]:
+        """The messages of its response. If the iterator is closed, the client has left."""
+        messages = self._handles[number].options(stream=True).answer.remote(scope, body)
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await anext(messages)
+            async for message in messages:
+                yield message
+        except Exception as error:
+            raise DeviceError(f"replica {number} was lost; it is being started again") from error
+        finally:
+            messages.cancel()
+
+    def close(self) -> None:
+        for name in self._names:
+            self._serve.delete(name)

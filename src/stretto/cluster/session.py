@@ -1,0 +1,132 @@
+"""Starting or joining Ray, without anything that reaches beyond the cluster."""
+
+import ipaddress
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from stretto.base.errors import DeviceError, InputError
+
+_CONNECT_SECONDS, _JOIN_SECONDS = 3, 20
+_STORE_BYTES = 256 << 20  # Only a step's rows pass through Ray's object store.
+_joining = threading.Lock()
+_joined: list[str | None] = []  # the address that this process has asked for
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    name: str
+    cores: int
+    memory: int
+
+
+def _import_ray() -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        import ray
+    except ImportError as error:
+        raise DeviceError('Ray needs the extra: pip install "stretto[cluster]"') from error
+    return ray
+
+
+@contextmanager
+def confined() -> Iterator[Any]:
+    """Yields Ray. What starts within binds to loopback, and asks no outside address anything.
+
+    Left alone, Ray learns its own address from a route to a public name server, and even without a
+    dashboard starts that server's process, which asks the clouds' metadata addresses where it runs.
+    """
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: stay on loopback
+    ray = _import_ray()
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    with mock.patch.object(ray._private.node.Node, "start_api_server"):
+        yield ray
+
+
+def _reach(address: str) -> bool:
+    """Returns whether it is on loopback."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdecimal() and int(port) < 65536):
+        raise InputError(
+            f"--ray-address is HOST:PORT of the head node, not {address!r:.80}", "ray_address"
+        )
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as link:
+            return ipaddress.ip_address(link.getpeername()[0]).is_loopback
+    except OSError as error:
+        raise DeviceError(
+            f"no Ray answers at {address} ({error.strerror or error}); run `ray start` there"
+        ) from None
+
+
+def _join(ray: Any, address: str, **options: Any) -> None:
+    """Ray itself would go on trying for minutes."""
+    done: Future[object] = Future()
+
+    def attempt() -> None:
+        try:
+            done.set_result(ray.init(address, **options))
+        except Exception as error:
+            done.set_exception(error)
+
+    threading.Thread(target=attempt, daemon=True).start()
+    try:
+        done.result(_JOIN_SECONDS)
+    except Exception as error:
+        said = " ".join(str(error).split()) or "it does not answer"
+        raise DeviceError(
+            f"cannot join the Ray at {address}: {said:.300}; "
+            "this machine must be one of its nodes, with the same Ray and Python"
+        ) from error
+
+
+def connect(address: str | None) -> Any:
+    """Returns Ray, which stays until the process ends. One that is running already is used."""
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with _joining:
+        if _joined and _joined[0] != address:
+            raise InputError("this process has joined another Ray already", "ray_address")
+        if address is not None and not _reach(address):
+            if not (ray := _import_ray()).is_initialized():
+                _join(ray, address, **quiet)
+        else:
+            with confined() as ray:
+                if address is not None and not ray.is_initialized():
+                    _join(ray, address, **quiet)
+                elif not ray.is_initialized():
+                    ray.init(
+                        "local",
+                        num_cpus=1,  # or it would start a spare process for each core
+                        num_gpus=0,
+                        object_store_memory=_STORE_BYTES,
+                        include_dashboard=False,
+                        _system_config={"enable_metrics_collection": False},
+                        **quiet,
+                    )
+        _joined[:] = [address]
+        return ray
+
+
+def nodes(address: str) -> list[Node]:
+    """Those that are alive and have cores: this machine's first, and then by address."""
+    ray = connect(address)
+    here = ray.get_runtime_context().get_node_id()
+    alive = [each for each in ray.nodes() if each["Alive"] and each["Resources"].get("CPU")]
+    alive.sort(key=lambda n: (n["NodeID"] != here, n["NodeManagerAddress"], n["NodeID"]))
+    return [
+        Node(
+            n["NodeID"],
+            n["NodeManagerAddress"],
+            int(n["Resources"]["CPU"]),
+            int(n["Resources"].get("memory", 0)),
+        )
+        for n in alive
+    ]

@@ -1,0 +1,111 @@
+"""The one address of several replicas. It passes requests on, and their responses back."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import cast
+
+from fastapi import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from stretto.base.errors import BusyError, DeviceError, StrettoError
+from stretto.cluster.replicas import Replicas
+from stretto.server import status
+from stretto.server.body import read_bytes
+from stretto.server.refusals import last_event, refusal
+from stretto.server.routing import Routes, beginnings
+from stretto.server.wire import Json, json_response, status_of
+
+_PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers")
+_RETRY_SECONDS = 0.5
+
+
+class Front:
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas, self._routes = replicas, Routes(len(replicas))
+        self._down: dict[int, asyncio.Task[None]] = {}  # each with the task that awaits its return
+
+    @property
+    def _up(self) -> list[int]:
+        return [number for number in range(len(self._replicas)) if number not in self._down]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        scope = {name: scope[name] for name in _PASSED}
+        try:
+            if scope["path"] in ("/status/json", "/metrics") and scope["method"] == "GET":
+                now = await self._status(scope | {"path": "/status/json"})
+                response = (
+                    status.as_metrics(now) if scope["path"] == "/metrics" else json_response(now)
+                )
+                await response(scope, receive, send)
+                return
+            passing = asyncio.create_task(self._pass_on(scope, await read_bytes(request), send))
+            leaving = asyncio.ensure_future(receive())
+            leaving.add_done_callback(lambda _: passing.cancel())
+            await asyncio.wait([passing])
+            leaving.cancel()
+            if not passing.cancelled():
+                passing.result()
+        except StrettoError as error:
+            await refusal(request, error, status_of(error))(scope, receive, send)
+
+    async def _ask(self, number: int, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
+        self._routes.active[number] += 1
+        try:
+            async with aclosing(self._replicas.ask(number, scope, body)) as messages:
+                async for message in messages:
+                    yield message
+        except DeviceError:
+            if number not in self._down:
+                self._down[number] = asyncio.create_task(self._await_return(number))
+            raise
+        finally:
+            self._routes.active[number] -= 1
+
+    async def _await_return(self, number: int) -> None:
+        while not await self._replicas.is_well(number):
+            await asyncio.sleep(_RETRY_SECONDS)
+        del self._down[number]
+
+    async def _pass_on(self, scope: Scope, body: bytes, send: Send) -> None:
+        """Until its response has begun, a request can go to another."""
+        keys, has_begun = await asyncio.to_thread(beginnings, body), False
+        for _ in range(len(self._replicas)):
+            if not self._up:
+                break
+            try:
+                async with aclosing(
+                    self._ask(self._routes.choose(keys, self._up), scope, body)
+                ) as messages:
+                    async for message in messages:
+                        has_begun = True
+                        await send(message)
+                return
+            except DeviceError as error:
+                if has_begun:
+                    await send(
+                        {
+                            "type": "http.response.body",
+                            "body": last_event(scope["path"], error).encode(),
+                        }
+                    )
+                    return
+        raise BusyError("every replica was lost and is being started again; try again shortly")
+
+    async def _status(self, scope: Scope) -> Json:
+        async def of(number: int) -> Json | None:
+            try:
+                parts = [each.get("body", b"") async for each in self._ask(number, scope, b"")]
+            except DeviceError:
+                return None
+            return cast(Json, json.loads(b"".join(parts)))
+
+        up = self._up
+        found = dict(zip(up, await asyncio.gather(*map(of, up)), strict=True))
+        if not (known := [each for each in found.values() if each]):
+            raise BusyError("every replica was lost and is being started again; try again shortly")
+        return status.summed(known) | {
+            "replicas": [found.get(n) for n in range(len(self._replicas))]
+        }

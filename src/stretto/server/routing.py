@@ -1,0 +1,72 @@
+"""Which replica gets a request: the one that answered its conversation's last turn."""
+
+import hashlib
+import json
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+_REMEMBERED = 1 << 16  # requests
+_BLOCK = 32  # characters or ids of a prompt without turns
+_MOST_TURNS = 1 << 14
+
+
+def _text(content: Any) -> str:
+    """Without the marks that clients move from turn to turn, such as `cache_control`."""
+    parts = content if isinstance(content, list) else [content]
+    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+    return "".join(text for text in texts if isinstance(text, str))
+
+
+def _turns(body: dict[str, Any]) -> Iterator[object]:
+    """Without system prompts: some change with every request, and conversations share them."""
+    for name in ("messages", "input", "prompt", "input_prefix"):
+        given = body.get(name)
+        if isinstance(given, list) and given and isinstance(given[0], dict):
+            turns = (turn for turn in given if isinstance(turn, dict))
+            yield from (
+                _text(t.get("content"))
+                for t in turns
+                if t.get("role") not in ("system", "developer")
+            )
+        elif isinstance(given, str) and name == "input":
+            yield given
+        elif isinstance(given, str | list):
+            yield from (given[at - _BLOCK : at] for at in range(_BLOCK, len(given) + 1, _BLOCK))
+
+
+def beginnings(raw: bytes) -> list[bytes]:
+    """A key for the request up to each of its turns, the whole last."""
+    keys, digest = list[bytes](), hashlib.blake2b(digest_size=12)
+    try:
+        body = json.loads(raw)
+        for _, turn in zip(
+            range(_MOST_TURNS), _turns(body if isinstance(body, dict) else {}), strict=False
+        ):
+            digest.update(ascii(turn).encode())
+            keys.append(digest.digest())
+    except (ValueError, RecursionError):  # The replica says what is wrong with it.
+        return []
+    return keys
+
+
+class Routes:
+    def __init__(self, replicas: int) -> None:
+        self.active = [0] * replicas  # requests under way
+        self._owners: OrderedDict[bytes, int] = OrderedDict()
+        self._last = -1
+
+    def choose(self, keys: list[bytes], candidates: list[int]) -> int:
+        """The owner of the longest earlier request that this one continues, or the least busy."""
+        owners = (self._owners.get(key) for key in reversed(keys))
+        chosen = next((owner for owner in owners if owner in candidates), None)
+        if chosen is None:
+            turn = (self._last + 1, len(self.active))
+            chosen = min(candidates, key=lambda n: (self.active[n], (n - turn[0]) % turn[1]))
+            self._last = chosen if keys else self._last
+        if keys:
+            self._owners[keys[-1]] = chosen
+            self._owners.move_to_end(keys[-1])
+            if len(self._owners) > _REMEMBERED:
+                self._owners.popitem(last=False)
+        return chosen
