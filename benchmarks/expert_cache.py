@@ -72,7 +72,7 @@ def main(path, prompts_path, chart):
         axes.set(xlabel=f"slots, of {count} experts a layer", ylabel=label, xticks=sizes)
         axes.grid(alpha=0.3)
     right.set_ylim(bottom=0)
-    right.legend()
+    figure.legend(loc="outside upper center", ncols=3)
     figure.savefig(chart, dpi=90)
 
 

@@ -21,6 +21,8 @@ def refusal(*arguments, status=1, **options):
     """The one line that a mistake earns."""
     done = stretto(*arguments, status=status, **options)
     assert done.stdout == ""
-    (line,) = [line for line in done.stderr.splitlines() if "% of " not in line]
+    lines = [line for line in done.stderr.splitlines() if "% of " not in line]
+    assert len(lines) == 1, lines
+    (line,) = lines
     assert "--verbose shows where" not in line
     return line

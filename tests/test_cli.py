@@ -153,3 +153,14 @@ def test_quality_follows_the_definitions(model_path, llm, tmp_path):
     )
     assert report["kl_mean"] == pytest.approx((np.exp(p) * (p - q)).sum(axis=1).mean())
     assert report["top1"] == (p.argmax(axis=1) == q.argmax(axis=1)).mean()
+
+
+def test_bench_profiles_each_op(model_path):
+    arguments = "bench", "-m", model_path, "-p", 40, "-n", 8, "-r", 1, "--profile"
+    reading, writing = json.loads(stretto(*arguments, "-o", "json").stdout)
+    for result, limited in ((reading, {"Linear"}), (writing, {"Linear", "Attention"})):
+        rows = {row["op"]: row for row in result["profile"]}
+        assert {name for name, row in rows.items() if row["limit_ms"]} == limited
+        assert (rows["Linear"]["jobs"], rows["Attention"]["jobs"]) == (2 * 6 + 1, 2)
+        assert sum(row["share"] for row in rows.values()) == pytest.approx(1)
+    assert "excludes" in refusal(*arguments, "-o", "csv", status=2)

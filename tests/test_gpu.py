@@ -19,11 +19,12 @@ from stretto.backends.webgpu import adapters, check
 from stretto.backends.webgpu.device import Device
 from stretto.backends.webgpu.kernels.functions import repeated
 from stretto.base.settings import Options, Settings
-from stretto.bench.gpu import shares_of_a_step
 from stretto.engine import devices
 from stretto.engine.plan import make_plan
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
+from stretto.graph.sampling import Draw
+from stretto.graph.step import Span
 from stretto.store.resolve import resolve
 
 TOKENS = np.random.default_rng(2).integers(3, 269, 200).tolist()
@@ -226,7 +227,8 @@ def test_each_rule_steers_the_engine(path, tmp_path):
         with on_gpu(
             path, rules=rules_file(tmp_path, profileDecodeRecorderEnabled=together)
         ) as model:
-            assert "Attention" in shares_of_a_step(model, model.program, 5)
+            timed = model.program.profile([Span([5], 0, {None: [0]}, {0: Draw()})])
+            assert {"Linear", "Attention", "Sample"} < {each.kind for each in timed}
             assert (model.programs.device.counts.submissions == 2) == (
                 together and "timestamp-query" in model.plan.adapter.features
             )

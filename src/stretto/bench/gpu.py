@@ -3,7 +3,6 @@
 import statistics
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -13,13 +12,10 @@ import numpy as np
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.check import bare_program, random_matrix
 from stretto.backends.webgpu.device import Commands, Device
-from stretto.backends.webgpu.program import GpuProgram
-from stretto.engine.model import Model
 from stretto.formats.blocks import WeightFormat
 from stretto.graph.ops import Given, Linear
 from stretto.graph.program import Graph
-from stretto.graph.sampling import Draw
-from stretto.graph.step import Limits, Span, pages_for
+from stretto.graph.step import Limits, Span
 from stretto.jit.targets import Target
 
 _KERNEL = """
@@ -104,19 +100,6 @@ def product_speeds(adapter: Adapter, target: Target, format: WeightFormat) -> tu
                     [Span([0] * count, 0, {}, {})],
                     {"x": np.ones((count, _COLUMNS), "f4")},
                 )
-                runs = [sum(s for _, s in program.profile(step, inputs)) for _ in range(3)]
+                runs = [program.profile(step, inputs)[0].seconds for _ in range(3)]
                 speeds.append(1 / statistics.median(runs))
     return matrix.size * speeds[0], 2 * rows * height * _COLUMNS * speeds[1]
-
-
-def shares_of_a_step(model: Model, program: GpuProgram, position: int) -> dict[str, float]:
-    """Of each kind of op, in decoding. It overwrites pages, so the model must not be used again."""
-    limits, seconds = model.plan.limits, Counter[str]()
-    pages = {
-        w: [n % size for n in range(pages_for(limits.context))] for w, size in limits.pages.items()
-    }
-    for kind, each in program.profile(
-        [Span([0], position, pages, {0: Draw(top_k=40, temperature=1)})]
-    ):
-        seconds[kind] += round(each * 1e9)
-    return {kind: each / seconds.total() for kind, each in seconds.most_common()}

@@ -50,6 +50,16 @@ _PROMPT_COLUMNS: Columns = {
 }
 
 
+_PROFILE_COLUMNS: Columns = {
+    "op": (14, lambda r: str(r["op"])),
+    "jobs": (4, lambda r: str(r["jobs"])),
+    "least tiles": (11, lambda r: str(r["least_tiles"])),
+    "ms": (9, lambda r: f"{r['ms']:.3f}"),
+    "share": (6, lambda r: f"{r['share']:.1%}"),
+    "ms at the limit": (15, lambda r: f"{r['limit_ms']:.3f}" if r["limit_ms"] else ""),
+}
+
+
 def cache_name(keys: str, values: str) -> str:
     return keys if keys == values else f"{keys}/{values}"
 
@@ -63,12 +73,18 @@ def table_lines(columns: Columns, result: Result, *, is_first: bool) -> Iterator
 
 def markdown(results: Iterable[Result], *, with_types: bool = False) -> Iterator[str]:
     """Rows appear as they are measured, so the caller says whether any cache is compressed."""
+    profiled: list[Result] = []
     for number, result in enumerate(results):
         columns = _COLUMNS | (_PEER_COLUMNS if "peer" in result else {})
         columns = _PROMPT_COLUMNS if "kind" in result else columns
         if not with_types:
             columns = {name: each for name, each in columns.items() if not name.endswith("type")}
         yield from table_lines(columns, result, is_first=number == 0)
+        profiled += [result] * ("profile" in result)
+    for result in profiled:
+        yield from ("", f"{result['model_type']}, one step of {result['test']}:", "")
+        for number, row in enumerate(result["profile"]):
+            yield from table_lines(_PROFILE_COLUMNS, row, is_first=number == 0)
 
 
 def as_csv(results: Iterable[Result]) -> Iterator[str]:

@@ -94,23 +94,23 @@ def measure(
 
 def _share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> dict[str, float]:
     """Only the matrices count as work: attention's products and the cache's bytes do not."""
-    matrices = list(_matrices(model.plan.graph))
+    found = list(matrices(model.plan.graph))
     if test.generated:
-        read = speed * sum(count * matrix.size for _, count, matrix in matrices)
+        read = speed * sum(count * matrix.size for _, count, matrix in found)
         return {"read_bandwidth_gbs": ceiling / 1e9, "gbs": read / 1e9, "share": read / ceiling}
     done = (
         2
         * speed
         * sum(
             count * matrix.rows * matrix.columns / (test.prompt if op.only_wanted else 1)
-            for op, count, matrix in matrices
+            for op, count, matrix in found
         )
     )
     peak = "f32_peak_gops" if model.plan.adapter else "int8_peak_gops"
     return {peak: ceiling / 1e9, "gops": done / 1e9, "share": done / ceiling}
 
 
-def _matrices(graph: Graph) -> Iterator[tuple[Op, int, Tensor]]:
+def matrices(graph: Graph) -> Iterator[tuple[Op, int, Tensor]]:
     """Each kind of matrix that a row meets, and how many of it."""
     for op in graph.ops:
         if isinstance(op, Linear):

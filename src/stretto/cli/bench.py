@@ -47,15 +47,18 @@ log = logging.getLogger(__name__)
     help="For those; 0 by default.",
 )
 @click.option("-s", "--seed", type=int, metavar="N", help="For those.")
+@click.option("--profile", is_flag=True, help="Add the time of each op, beside its limit.")
 @draft_flags
 @memory_flags
 @lossy_flags
 @device_flags
 @gpu_flags
 @cluster_flags
-def bench(output: str, prompts_file: Path | None, **flags: Any) -> None:
+def bench(output: str, prompts_file: Path | None, profile: bool, **flags: Any) -> None:
     """Measure prompt reading (pp) and text generation (tg), in tokens a second."""
     sampling = {"temperature": flags.pop("temperature"), "seed": flags.pop("seed")}
+    if profile and (prompts_file or output == "csv"):
+        raise click.UsageError("--profile excludes --prompts and -o csv")
     if prompts_file:
         results = _prompt_results(prompts_file, sampling, **flags)
     else:
@@ -63,7 +66,7 @@ def bench(output: str, prompts_file: Path | None, **flags: Any) -> None:
         if any(given[name] not in (None, "none") for name in (*DRAFTING, *sampling)):
             log.warning("flags for drafts and sampling have no effect without --prompts")
         Settings().changed({name: flags[name] for name in DRAFTING})
-        results = _results(**_undrafted(flags))
+        results = _results(profile, **_undrafted(flags))
     types = {name.lower() for name in (*flags["cache_type_k"], *flags["cache_type_v"])}
     show = partial(markdown, with_types=types != {"f16"}) if output == "md" else FORMATS[output]
     for line in show(results):
@@ -112,6 +115,7 @@ def _prompt_results(
 
 
 def _results(
+    profiles: bool,
     arguments: tuple[str, ...],
     models: list[str],
     prompts: list[int],
@@ -124,6 +128,7 @@ def _results(
 ) -> Iterator[dict[str, Any]]:
     from stretto.api import load_model
     from stretto.bench.peer import Peer
+    from stretto.bench.profile import profile
     from stretto.bench.speed import Test, limits_of, measure
 
     sizes = [(n, 0) for n in prompts if n] + [(0, n) for n in generated if n]
@@ -139,4 +144,7 @@ def _results(
             closing(load_model(source, cell)) as model,
             closing(limits_of(model)) as limits,
         ):
-            yield from (measure(model, test, repetitions, limits, other) for test in tests)
+            for test in tests:
+                limit = limits.peak if test.prompt else limits.read_bandwidth
+                result = measure(model, test, repetitions, limits, other)
+                yield result | ({"profile": profile(model, test, limit())} if profiles else {})

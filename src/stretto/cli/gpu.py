@@ -91,7 +91,7 @@ def _format(adapter: "Adapter", target: "Target", name: str) -> dict[str, Any]:
 def _model(source: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto.api import load_model
     from stretto.bench.gate.divergence import default_text
-    from stretto.bench.gpu import shares_of_a_step
+    from stretto.bench.profile import profile
     from stretto.bench.quality import measure_quality
     from stretto.bench.speed import Test, tokens_per_second
 
@@ -102,6 +102,5 @@ def _model(source: str, keywords: dict[str, Any]) -> dict[str, Any]:
         for test in (Test(128, 0, 0), Test(0, 32, 0)):
             found[test.name] = max(tokens_per_second(model, test, random.Random(n)) for n in (0, 1))
         is_whole = model.program in model.programs.on_gpu and model.plan.slots == model.plan.experts
-        return found | {
-            "decoding": shares_of_a_step(model, model.programs.on_gpu[0], 128) if is_whole else {}
-        }
+        rows = profile(model, Test(0, 32, 0)) if is_whole else []
+        return found | {"decoding": {row["op"]: row["share"] for row in rows}}

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import secrets
 import socket
 import threading
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ class Node:
 
 def _import_ray() -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # The first of an actor's errors is reported.
     try:
         import ray
     except ImportError as error:
@@ -102,6 +104,7 @@ def connect(address: str | None) -> Any:
                 if address is not None and not ray.is_initialized():
                     _join(ray, address, **quiet)
                 elif not ray.is_initialized():
+                    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # not a file
                     ray.init(
                         "local",
                         num_cpus=1,  # or it would start a spare process for each core

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +82,14 @@ class Program(Protocol):
     def write_page(self, window: Window, page: int, data: NDArray[np.uint8]) -> None: ...
 
     def close(self) -> None: ...
+
+
+class Timed(NamedTuple):
+    """One job of a step."""
+
+    kind: str
+    tiles: int  # that workers or workgroups could take at the same time
+    seconds: float
 
 
 class Sharing(Program, Protocol):

@@ -4,6 +4,7 @@ It pauses only for the host to say which cached experts are read, or to exchange
 """
 
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -12,6 +13,8 @@ import numpy as np
 from stretto.backends.cpu import jobs
 from stretto.backends.cpu.expert_cache import ExpertCache, Layer
 from stretto.backends.cpu.forms import FLOATS
+from stretto.backends.cpu.kernels.attention import Attend
+from stretto.backends.cpu.kernels.formula import Formula
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.tables import StepTables
@@ -23,7 +26,7 @@ from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import Exchange, Rows, Sample
-from stretto.graph.program import Graph
+from stretto.graph.program import Graph, Timed
 from stretto.graph.step import STATE, Kept, Limits, Step, Window
 from stretto.jit import memory
 from stretto.jit.pool import Pool
@@ -57,6 +60,12 @@ def footprint(graphs: Sequence[tuple[Graph, Limits, Residency]], target: Target)
         )
         sizes.append(size)
     return sizes
+
+
+def _kind(job: jobs.Job) -> str:
+    if isinstance(job.kernel, Formula):
+        return "Experts" if job.kernel.is_batched else "Linear" if jobs.matrices([job]) else "Map"
+    return "Attention" if isinstance(job.kernel, Attend) else type(job.kernel).__name__
 
 
 class CpuProgram:
@@ -178,6 +187,17 @@ class CpuProgram:
             sizes = [len(span.wanted if only_wanted else span.tokens) for span in self._step]
             owners = np.repeat(range(len(sizes)), sizes)
             self.failed |= {int(owners[row]): error for row, error in faults.items()}
+
+    def profile(self, step: Step) -> list[Timed]:
+        """The step once more, a job at a time. All experts must be held."""
+        self.run(step)
+        timed = []
+        for job, number in self._numbers.items():
+            started = time.perf_counter()
+            self._pool.run(number, number + 1)
+            seconds = time.perf_counter() - started
+            timed.append(Timed(_kind(job), int(job.units[0]) * job.tiles_per_unit, seconds))
+        return timed
 
     def keep(self, kept: Kept) -> None:
         self._tables.keep(self._step, kept)

@@ -1,5 +1,6 @@
 """A graph on a GPU: Python writes a step's table, and one submission runs it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,7 @@ from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.open_files import OpenFiles
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import Exchange, Exchanged, Map, Op, Rows, Sample
-from stretto.graph.program import Graph
+from stretto.graph.program import Graph, Timed
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Kept, Limits, Step, Window
 from stretto.jit.targets import Target
@@ -334,10 +335,8 @@ class GpuProgram:
             if dispatches := self._space.dispatches(self._lowered.keeping, shape):
                 self._submit(self._upload([table])[0], dispatches, 0, ())
 
-    def profile(
-        self, step: Step, inputs: Mapping[str, Rows] | None = None
-    ) -> list[tuple[str, float]]:
-        """The kind and the seconds of each job, once the step has run."""
+    def profile(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> list[Timed]:
+        """The step once more, with each dispatch timed."""
         self.run(step, inputs)
         shape = self._describe(step)[1]
         jobs = [job for job in self._lowered.jobs if all(job.plan(shape)[1])]
@@ -353,7 +352,7 @@ class GpuProgram:
             for job in jobs
             for op in [self._lowered.sources.get(job)]
         ]
-        return list(zip(kinds, seconds, strict=True))
+        return list(map(Timed, kinds, (math.prod(grid) for *_, grid in dispatches), seconds))
 
     def read_page(self, window: Window, page: int) -> Bytes:
         regions = [
