@@ -50,7 +50,11 @@ def requests():
                 "/v1/messages",
                 {"system": system, "messages": [user], "max_tokens": 40} | greedy | more,
             )
-        yield "/completion", {"prompt": question, "n_predict": 90, "repeat_penalty": 1.1} | seeded
+        yield (
+            "/completion",
+            {"prompt": question, "n_predict": 200, "ignore_eos": True, "repeat_penalty": 1.1}
+            | seeded,
+        )
         options = {"messages": messages, "options": seeded | {"num_predict": 40}}
         yield "/api/chat", options | {"format": CITY}
         yield "/v1/embeddings", {"input": [system, question]}
@@ -124,7 +128,7 @@ def main():
     parser.add_argument("--clients", type=int, default=32)
     given, flags = parser.parse_known_args()
     command = [sys.executable, "-m", "stretto", "serve", given.model, "--port", "0"]
-    command += ["-c", "640", "--max-queue", "20", *flags]
+    command += ["-c", "512", "--max-queue", "20", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             line = next(line for line in server.stderr if "http://" in line)

@@ -38,8 +38,16 @@ def profile(model: Model, test: Test, limit: float = 0) -> list[dict[str, Any]]:
 
     `limit` is the read bandwidth, or for a prompt the peak. It overwrites the prefix cache's pages.
     """
-    programs, limits = [*model.programs.on_cpu, *model.programs.on_gpu], model.plan.limits
-    if programs != [model.program] or model.plan.slots < model.plan.experts:
+    limits, (program, *others) = (
+        model.plan.limits,
+        model.programs.on_gpu or model.programs.on_cpu or [None],
+    )
+    if (
+        not program
+        or others
+        or program is not model.program
+        or model.plan.slots < model.plan.experts
+    ):
         raise InputError("--profile needs the whole model, with all its experts, on one device")
     rows, position = min(test.prompt, limits.rows) or 1, test.depth + test.generated // 2
     pages = {
@@ -49,7 +57,7 @@ def profile(model: Model, test: Test, limit: float = 0) -> list[dict[str, Any]]:
     step = [Span(tokens, position, pages, {rows - 1: Draw(top_k=40, top_p=0.95, temperature=0.8)})]
     runs, started = list[list[Timed]](), time.perf_counter()
     while len(runs) < _LEAST_RUNS or time.perf_counter() - started < _SECONDS:
-        runs.append(programs[0].profile(step))
+        runs.append(program.profile(step))
     kinds: dict[str, list[Timed]] = defaultdict(list)
     for job in zip(*runs, strict=True):
         if job[0].tiles:

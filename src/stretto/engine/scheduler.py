@@ -53,10 +53,10 @@ class Scheduler(Generic[W]):
             work.sequence.move_to(pools)
 
     def _retire(self) -> None:
-        for work in self.running:
-            if work.is_over:
+        for work in list(self.running):
+            if work.is_over:  # Asked only once: another thread may cancel it at any moment.
                 work.sequence.release()
-        self.running = [work for work in self.running if not work.is_over]
+                self.running.remove(work)
         self.waiting = deque(work for work in self.waiting if not work.is_over)
 
     def _admit(self) -> None:
