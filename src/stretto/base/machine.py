@@ -1,19 +1,34 @@
-"""How many cores and how much memory this process may really use."""
+"""Which cores and how much memory this process may really use."""
 
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 
 import psutil
 
 ROOT = Path("/")
+CAN_PIN = hasattr(os, "sched_setaffinity")
 
 
 def default_threads() -> int:
     """One thread for each physical core that affinity allows, within the container's quota."""
     return max(1, int(min(_physical_cores(), _cpu_quota())))
+
+
+def allowed_cpus() -> list[int]:
+    """One of each physical core comes before a second of any. Empty where the system cannot say."""
+    return [cpu for turn in zip_longest(*_cores()) for cpu in turn if cpu is not None]
+
+
+def confine(cpus: Collection[int] = ()) -> None:
+    """The calling thread and those that it starts; by default to what the main thread may use."""
+    if hasattr(os, "sched_setaffinity"):
+        with suppress(OSError):  # A container has lost those CPUs since they were listed.
+            os.sched_setaffinity(0, cpus or os.sched_getaffinity(os.getpid()))
 
 
 def available_memory() -> int:
@@ -46,11 +61,18 @@ def has_arm_dot_product() -> bool:
 
 
 def _physical_cores() -> int:
+    return len(_cores()) or psutil.cpu_count(logical=False) or 1
+
+
+def _cores() -> list[list[int]]:
+    """The CPUs of each physical core that the main thread's affinity allows."""
     if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    cpus = ROOT / "sys/devices/system/cpu"
-    allowed = os.sched_getaffinity(0)
-    return len({_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+        return []
+    cores: dict[str | int, list[int]] = {}
+    for n in sorted(os.sched_getaffinity(os.getpid())):
+        siblings = _read(ROOT / f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list")
+        cores.setdefault(siblings or n, []).append(n)
+    return list(cores.values())
 
 
 def _cpu_quota() -> float:

@@ -28,7 +28,7 @@ DRAFTING = (
 FOR_GPU = (
     *("n_gpu_layers", "spec_draft_ngl", "gpu_memory", "kv_offload", "moe_gpu_miss_fraction"),
     *("backend_sampling", "command_batching", "decode_burst", "decode_overlap"),
-    *("decode_boundary_overlap", "phase_aware_workspace", "rules"),
+    *("decode_boundary_overlap", "phase_aware_workspace", "rules", "n_cpu_moe"),
 )
 _HUGE = 2**31 - 1
 
@@ -172,7 +172,7 @@ def _number(name: str, value: Any, kind: Any, least: float, most: float) -> floa
 
 @dataclass(frozen=True)
 class Settings(_Checked):
-    """How a model is loaded and run. On one CPU target, only those in `LOSSY` change an answer."""
+    """How a model is loaded and run. On one CPU target, only those in `LOSSY` change a logit."""
 
     threads: int = _whole(-1, -1, 1024)  # not positive: one for each physical core
     ctx_size: int = _whole(0, 0, 2**24)  # 0: the model's own, as far as memory allows
@@ -185,6 +185,8 @@ class Settings(_Checked):
     cache_type_k: str = _one_of(*CACHE_TYPES)
     cache_type_v: str = _one_of(*CACHE_TYPES[:-1])
     offline: bool = _one_of(False, True)
+    chat_template: str | None = None  # Jinja text or "chatml", in place of the model's
+    n_cpu_moe: int = _whole(0, 0)  # layers' worth of experts that stay off the GPU
     max_queue: int = _whole(1024, 1)  # requests that may wait
     cache_ram: int = _whole(-1, -1)  # MiB for prefixes; -1: whatever the context's pages have spare
     ctx_checkpoints: int = _whole(8, 0, 1024)  # windows kept for prefixes of windowed layers
@@ -246,6 +248,11 @@ class Settings(_Checked):
         if str(self.cache_type_v).lower() == "qjl":
             raise InputError("qjl is for keys only; use tcq3 for --cache-type-v", "cache_type_v")
         super().__post_init__()
+        if not re.search(r"^chatml$|\{[{%]", str(self.chat_template or "chatml")):
+            message = (
+                "--chat-template must be Jinja text or chatml; without it, the model's is used"
+            )
+            raise InputError(message, "chat_template")
         if self.moe_expert_cache_size and self.moe_expert_cache_mib:
             message = "give --moe-expert-cache-size or --moe-expert-cache-mib, not both"
             raise InputError(message, "moe_expert_cache_mib")

@@ -101,6 +101,7 @@ gpu_flags = flag_group(
         "Those of the drafter.",
         metavar="N|all",
     ),
+    _flag("-ncmoe --n-cpu-moe", "n_cpu_moe", int, "Layers' worth of experts to keep off the GPU."),
     _flag("--gpu-memory", "gpu_memory", int, "MiB to plan for. Default: what is free."),
     _flag(
         "-kvo/-nkvo --kv-offload/--no-kv-offload",

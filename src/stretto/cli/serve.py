@@ -7,22 +7,21 @@ import os
 import socket
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from stretto.base import machine
 from stretto.base.errors import InputError
+from stretto.base.files import read_text
 from stretto.base.settings import Options
-from stretto.cli.flags import (
-    EXISTING_FILE,
-    cache_flags,
-    engine_flags,
-    flag_group,
-    model_flag,
-    one_model,
-    sampling_flags,
-)
+from stretto.cli import serve_flags
+from stretto.cli.flags import cache_flags, engine_flags, model_flag, one_model, sampling_flags
+from stretto.cli.migration.devices import hardware_gpus
+from stretto.cli.migration.translate import Translation, translate
+from stretto.cli.migration.words import Grammar
+from stretto.cli.sections import help_all_flag, write_sections
 
 if TYPE_CHECKING:
     from stretto.engine.model import Model
@@ -30,80 +29,59 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BUDGETS = {
-    "think_max_tokens": "Most tokens of reasoning, also where a request does not ask for it.",
-    "default_max_tokens": "Tokens in an answer, if the request is silent. Wins over -n.",
-    "hard_limit_reply_budget": "Tokens kept for the answer after reasoning; 0 never cuts it short.",
-    **{
-        f"reasoning_effort_{tier}": "Tokens of reasoning at this effort."
-        for tier in ("low", "medium", "high", "x_high", "max")
-    },
-}
-_budget_flags = flag_group(
-    *(
-        click.option(f"--{name.replace('_', '-')}", type=click.IntRange(0), metavar="N", help=help)
-        for name, help in _BUDGETS.items()
-    )
-)
+
+class _DropIn(click.Command):
+    """Also takes other servers' flags. The context's object is their translation."""
+
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        if context.resilient_parsing:  # for a shell's completion
+            return super().parse_args(context, args)
+        context.obj = translate(args, Grammar(self.get_params(context)), os.environ)
+        return super().parse_args(context, context.obj.arguments)
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        write_sections(context, formatter, serve_flags.EVERYDAY, serve_flags.SECTIONS)
 
 
-@click.command()
+@click.command(cls=_DropIn)
 @click.argument("model", required=False)
 @model_flag
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", default=8080, show_default=True, type=click.IntRange(0, 65535), metavar="N")
-@click.option("-a", "--alias", metavar="NAME", help="The model's name in the API.")
-@click.option(
-    "--api-key", envvar="STRETTO_API_KEY", metavar="KEY", help="Require a key; a comma list."
-)
-@click.option(
-    "--cors-origin", multiple=True, metavar="URL", help="Allow pages from it, or * for all."
-)
-@click.option("--no-cors", is_flag=True, help="Allow no other page, not even a local one.")
-@click.option(
-    "--allowed-host", multiple=True, metavar="NAME", help="A name that a proxy serves it under."
-)
-@click.option(
-    "--pooling", type=click.Choice(["mean", "last", "cls"]), default="mean", help="For embeddings."
-)
-@click.option(
-    "--model-card", type=EXISTING_FILE, help="JSON with the model's budgets and sampling."
-)
-@click.option("--dry-run", is_flag=True, help="Print the resolved settings as JSON and exit.")
-@_budget_flags
+@serve_flags.launch_flags
+@serve_flags.server_flags
+@serve_flags.chat_flags
+@serve_flags.affinity_flags
+@serve_flags.default_flags
 @cache_flags
 @sampling_flags
 @engine_flags
-def serve(model: str | None, named: str | None, dry_run: bool, **keywords: Any) -> None:
-    """Serve MODEL over HTTP."""
-    names = (
-        "host",
-        "port",
-        "alias",
-        "cors_origin",
-        "no_cors",
-        "allowed_host",
-        "pooling",
-        "model_card",
-        *_BUDGETS,
-    )
-    own, source = {name: keywords.pop(name) for name in names}, one_model(model, named)
-    key = keywords.pop("api_key")
-    keys = [each.strip() for each in (key or "").split(",") if each.strip()]
-    if (key is not None and not keys) or (own["no_cors"] and own["cors_origin"]):
-        raise click.UsageError("--api-key must not be empty, and --no-cors excludes --cors-origin")
+@help_all_flag
+@click.pass_obj
+def serve(line: Translation, /, model: str | None, named: str | None, **keywords: Any) -> None:
+    """Serve MODEL over HTTP.
+
+    The flags of llama-server and dflash_server are accepted too; docs/migrating.md lists them.
+    """
+    own = {name: keywords.pop(name) for name in serve_flags.OWN if name in keywords}
+    source = _source(one_model(model, named), own["hf_file"])
+    keys = _keys(own.pop("api_key"), own["api_key_file"])
+    keywords["chat_template"] = _template(own.pop("chat_template"), own["chat_template_file"])
+    if own["no_cors"] and own["cors_origin"]:
+        raise click.UsageError("--no-cors excludes --cors-origin; drop one of them")
     own["alias"] = own["alias"] or (
         Path(source).resolve().name if Path(source).exists() else source
     )
     if own["default_max_tokens"] is not None:
         keywords["max_tokens"] = own["default_max_tokens"]
-    if dry_run:
-        _print_settings({"model": source, "api_key": bool(keys), **own}, keywords)
+    _check_certificate(own["ssl_cert_file"], own["ssl_key_file"])
+    _set_affinity(own["cpu_range"], own["cpu_strict"], line)
+    if own.pop("dry_run"):
+        _print_settings({"model": source, "api_key": bool(keys), **own}, keywords, line)
         return
+    if own["log_file"]:
+        logging.getLogger("stretto").addHandler(logging.FileHandler(own["log_file"], "a", "utf-8"))
     with _listen(
         own["host"], own["port"]
     ) as listener:  # first, so that a taken port costs no loading
-        from stretto.api import load_model
         from stretto.server import app
         from stretto.server.guard import Access
 
@@ -114,23 +92,108 @@ def serve(model: str | None, named: str | None, dry_run: bool, **keywords: Any) 
         hosts = [name.lower() for name in (own["host"], *own["allowed_host"])]
         origins = [each for given in own["cors_origin"] for each in given.split(",")]
         access = Access(
-            keys, origins, not own["no_cors"], hosts if is_local or own["allowed_host"] else None
+            keys,
+            origins,
+            not own["no_cors"],
+            hosts if is_local or own["allowed_host"] else None,
         )
-        with closing(load_model(source, keywords)) as loaded:
+        with closing(_load(source, keywords, line)) as loaded:
+            if own["hf_file"] and loaded.file.path.name != PurePosixPath(own["hf_file"]).name:
+                raise InputError(
+                    f"{source} is {loaded.file.path.name}, not {own['hf_file']}; check --hf-file, "
+                    "or download that file and name it with -m"
+                )
             service = _service(loaded, own, keywords)
-            log.info("%s", loaded.plan)
+            for notice in (*line.report(), loaded.plan):
+                log.info("%s", notice)
             log.info(
-                "serving %s on http://%s:%d",
+                "serving %s on %s://%s:%d",
                 service.name,
+                "https" if own["ssl_cert_file"] else "http",
                 f"[{address}]" if ":" in address else address,
                 port,
             )
-            app.serve(app.create_app(service), access, listener)
+            app.serve(
+                app.create_app(service), access, listener, own["ssl_cert_file"], own["ssl_key_file"]
+            )
+
+
+def _source(model: str, file: str | None) -> str:
+    if not file:
+        return model
+    from stretto.store.resolve import parse, quant_of
+
+    if not (quant := quant_of(file)):
+        raise click.UsageError(f"--hf-file must name a model's .gguf file, not {file!r:.80}")
+    return f"{parse(model)[0]}:{quant}"
+
+
+def _keys(listed: str | None, file: Path | None) -> list[str]:
+    keys = [each.strip() for each in (listed or "").split(",") if each.strip()]
+    if listed is not None and not keys:
+        raise click.UsageError("--api-key must not be empty")
+    lines = map(str.strip, read_text(file).splitlines()) if file else ()
+    stored = [each for each in lines if each and not each.startswith("#")]
+    if file and not stored:
+        raise click.UsageError(f"--api-key-file {file} holds no key; write one a line")
+    return keys + stored
+
+
+def _template(text: str | None, file: Path | None) -> str | None:
+    if text and file:
+        raise click.UsageError("give --chat-template or --chat-template-file, not both")
+    if file and "{" not in (text := read_text(file)):
+        raise click.UsageError(f"--chat-template-file {file} holds no Jinja template")
+    return text
+
+
+def _check_certificate(certificate: Path | None, key: Path | None) -> None:
+    if key and not certificate:
+        raise click.UsageError("--ssl-key-file needs --ssl-cert-file")
+    if certificate:
+        import ssl
+
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        except ssl.SSLError as error:
+            message = "--ssl-cert-file and --ssl-key-file must be a matching, unencrypted PEM pair"
+            raise InputError(message) from error
+
+
+def _set_affinity(cpus: list[int] | None, is_strict: bool, line: Translation) -> None:
+    if not machine.CAN_PIN:
+        names = ["cpu_range"] * (cpus is not None) + ["cpu_strict"] * is_strict
+        line.idle |= dict.fromkeys(map(line.origin, names), "only Linux pins threads")
+        return
+    if cpus is not None:
+        if not (usable := set(cpus) & set(allowed := machine.allowed_cpus())):
+            listed = ",".join(map(str, sorted(allowed)))
+            raise InputError(
+                f"{line.origin('cpu_range')} names no usable CPU; use some of {listed}"
+            )
+        machine.confine(usable)
+    if is_strict:
+        from stretto.jit.pool import pin_workers
+
+        pin_workers(machine.allowed_cpus())
+
+
+def _load(source: str, keywords: dict[str, Any], line: Translation) -> "Model":
+    """An expert profile changes only speed, so one that a mere variable names may be left out."""
+    from stretto.api import load_model
+
+    try:
+        return load_model(source, keywords)
+    except InputError as error:
+        if error.field != "moe_expert_profile" or line.origin(error.field).startswith("-"):
+            raise
+        line.notices.append(f"{line.origin(error.field)} is left out: {error}")
+    return load_model(source, keywords | {"moe_expert_profile": None})
 
 
 def _service(model: "Model", own: dict[str, Any], keywords: dict[str, Any]) -> "Service":
     from stretto import models
-    from stretto.engine.thinking import Budgets, card_options, read_card
+    from stretto.engine.thinking import Budgets, Thinking, card_options, read_card
     from stretto.server.wire import Service
     from stretto.text.reply import Markers
 
@@ -147,9 +210,22 @@ def _service(model: "Model", own: dict[str, Any], keywords: dict[str, Any]) -> "
         if closing_marker == usual.closing
         else Markers(closing_marker.replace("/", "", 1), closing_marker)
     )
-    terminator = card.text("thinking_terminator_hint", "")
+    terminator = own["reasoning_budget_message"] or card.text("thinking_terminator_hint", "")
     terminator += "" if markers.closing in terminator else markers.closing
-    return Service(model, own["alias"], budgets, markers, terminator, own["pooling"])
+    effort = own["reasoning_effort"]
+    variables = {} if effort in (None, "default") else {"reasoning_effort": effort}
+    return Service(
+        model,
+        own["alias"],
+        budgets,
+        markers,
+        terminator,
+        own["pooling"],
+        Thinking({"on": True, "off": False}.get(own["reasoning"])),
+        variables | own["chat_template_kwargs"],
+        own["reasoning_format"] != "none",
+        own["ui"],
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -165,10 +241,19 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _print_settings(server: dict[str, Any], keywords: dict[str, Any]) -> None:
+def _print_settings(server: dict[str, Any], keywords: dict[str, Any], line: Translation) -> None:
     """Nothing is downloaded or loaded."""
     from stretto.api import split_keywords
 
     settings, defaults = split_keywords(keywords)
     resolved = server | asdict(settings) | asdict(Options().changed(defaults))
-    click.echo(json.dumps(resolved | {"threads": settings.workers}, indent=2, default=str))
+    resolved |= {"threads": settings.workers, "without_effect": line.idle}
+    if (
+        settings.n_gpu_layers not in ("auto", 0)
+        and settings.device == "auto"
+        and not hardware_gpus()
+    ):
+        line.notices.append("there is no hardware GPU for -ngl, so the CPU runs the model")
+    for notice in line.report():
+        log.info("%s", notice)
+    click.echo(json.dumps(resolved, indent=2, default=str))

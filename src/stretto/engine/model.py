@@ -83,7 +83,7 @@ class Model:
             raise ModelError(
                 f"{path} has {self.tokenizer.size} tokens but {plan.graph.vocabulary} embeddings"
             )
-        self.template = ChatTemplate(self.tokenizer.vocabulary)
+        self.template = ChatTemplate(self.tokenizer.vocabulary, settings.chat_template)
         self.chat, self.grammars = ChatFormat(self.template), Grammars(self.tokenizer)
         try:
             self.programs = Programs(self.file, plan, settings)

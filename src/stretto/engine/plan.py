@@ -346,6 +346,9 @@ class _Planner:
                 f"{-(-used * each >> 20)}",
                 "moe_expert_cache_size",
             )
+        if settings.n_cpu_moe and self._adapter and not slots:
+            layers = len(plan.graph.mixtures)
+            slots = max(plan.experts * (layers - settings.n_cpu_moe) // layers, used)
         if not settings.moe_expert_profile:
             return {"slots": slots}
         path = Path(settings.moe_expert_profile).expanduser()

@@ -4,8 +4,9 @@ import hashlib
 import json
 from pathlib import Path
 
-from stretto.base.errors import InputError
+from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
+from stretto.engine.fork_profiles import read_ranked, read_statistics
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Graph
 
@@ -40,13 +41,23 @@ def read_profile(path: Path, file: ModelFile, graph: Graph) -> list[list[float]]
 
     try:
         with path.open("rb") as stored:
-            profile = json.loads(stored.read(MAX_BYTES))
+            data = stored.read(MAX_BYTES)
+        if data.startswith(b"STRP"):
+            return read_ranked(data, graph)
+        if data.startswith(b"GGUF"):
+            return read_statistics(path, graph)
     except OSError as error:
         raise refusal(f"cannot be read ({error.strerror})") from error
+    except ModelError as error:
+        raise refusal("is damaged") from error
+    except ValueError as error:
+        raise refusal(str(error)) from error
+    try:
+        profile = json.loads(data)
     except (ValueError, RecursionError):
         profile = None
     if not isinstance(profile, dict) or "expert_profile_version" not in profile:
-        raise refusal("is not one of Stretto's, or is damaged")
+        raise refusal("is not one of Stretto's or the fork's, or is damaged")
     if profile["expert_profile_version"] != PROFILE_VERSION:
         raise refusal("is from a newer Stretto")
     if profile.get("routers") != _routers(graph):

@@ -6,16 +6,23 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.base import machine
 from stretto.jit import memory
 from stretto.jit.dispatch import Dismiss, Entry, Follow, Lead, Seat, Shared
 from stretto.jit.kernel import Argument, Kernel, compile_kernel
 from stretto.jit.targets import Target
+
+_pinned: list[int] = []
+
+
+def pin_workers(cpus: Sequence[int]) -> None:
+    """In every later pool of this process, the workers take these CPUs in turn."""
+    _pinned[:] = cpus
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,14 @@ class _Crew:
         self._seats[:, Seat.LOCK] = locks
         follow = compile_kernel(Follow(), target).bind(state=state)
         dismiss = compile_kernel(Dismiss(), target).bind(state=state)
+        self.cpus = [_pinned[n % len(_pinned)] for n in range(threads)] if _pinned else []
         followers = [
-            threading.Thread(target=partial(follow, n), name=f"stretto-worker-{n}", daemon=True)
+            threading.Thread(
+                target=_work,
+                args=(follow, n, self.cpus[n : n + 1]),
+                name=f"stretto-worker-{n}",
+                daemon=True,
+            )
             for n in range(1, threads)
         ]
         for follower in followers:
@@ -85,6 +98,7 @@ class Pool:
         self._crew: _Crew = beside._crew if beside else _Crew(threads, target)
         self._crew.take_on((tasks, packed, table), max(kernel.scratch_bytes for kernel in kernels))
         self._count, self._range = len(tasks), np.zeros(2, np.int64)
+        self._leader = threading.main_thread()  # which stays free, since all others start from it
         lead = compile_kernel(Lead(), target)
         self._lead = lead.bind(state=self._crew.state, tasks=table, range=self._range)
 
@@ -95,11 +109,20 @@ class Pool:
         end = self._count if end is None else end
         if not 0 <= first <= end <= self._count:
             raise IndexError(f"there are no tasks {first} to {end}")
+        if self._crew.cpus and (caller := threading.current_thread()) is not self._leader:
+            self._leader = caller
+            machine.confine(self._crew.cpus[:1] if caller is not threading.main_thread() else ())
         self._range[0], self._range[1] = first, end
         self._lead(0)
 
     def close(self) -> None:
         self._crew.close()
+
+
+def _work(follow: Callable[[int], None], seat: int, cpus: Sequence[int]) -> None:
+    if cpus:
+        machine.confine(cpus)
+    follow(seat)
 
 
 def _dismiss(

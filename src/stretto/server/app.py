@@ -3,6 +3,7 @@
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -25,8 +26,10 @@ def create_app(service: Service) -> FastAPI:
     sys.setswitchinterval(SWITCH_INTERVAL)
     app = FastAPI(openapi_url=None)
     app.state.service = service
-    for module in (openai, responses, anthropic, llamacpp, ollama, status, pages):
+    for module in (openai, responses, anthropic, llamacpp, ollama, status):
         app.include_router(module.router)
+    if service.has_pages:
+        app.include_router(pages.router)
 
     @app.exception_handler(StrettoError)
     @app.exception_handler(HTTPException)
@@ -48,9 +51,22 @@ def guarded(app: ASGIApp, access: Access) -> ASGIApp:
     return CORSMiddleware(app, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"])
 
 
-def serve(app: ASGIApp, access: Access, listener: socket.socket) -> None:
+def serve(
+    app: ASGIApp,
+    access: Access,
+    listener: socket.socket,
+    certificate: Path | None = None,
+    key: Path | None = None,
+) -> None:
     """Until a signal, after which answers under way are finished and no more are taken."""
-    config = uvicorn.Config(guarded(app, access), log_level="warning", lifespan="off", ws="none")
+    config = uvicorn.Config(
+        guarded(app, access),
+        log_level="warning",
+        lifespan="off",
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        ws="none",
+    )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again when it has drained, which must not skip our own closing.
     signal.signal(signal.SIGTERM, server.handle_exit)

@@ -47,12 +47,16 @@ class Prepared:
 
 def render(service: Service, conversation: Conversation) -> tuple[str, bool]:
     """The prompt, and whether it ends in the middle of reasoning."""
-    thinking, markers = conversation.thinking, service.markers
+    is_asked, markers = conversation.thinking.enabled is not None, service.markers
+    thinking = conversation.thinking if is_asked else service.thinking
     variables: dict[str, Any] = {"enable_thinking": thinking.enabled, "thinking": thinking.enabled}
     if markers.answer:  # Such a model always reasons, at one of three levels.
         effort = "none" if thinking.enabled is False else thinking.effort
         variables["reasoning_effort"] = effort and _LEVELS.get(effort, "high")
     variables = {name: value for name, value in variables.items() if value is not None}
+    if "reasoning_effort" in service.variables and thinking.enabled and thinking.effort:
+        variables.setdefault("reasoning_effort", thinking.effort)
+    variables = {**service.variables, **variables} if is_asked else variables | service.variables
     if len(conversation.tools) > MAX_TOOLS:
         raise InputError(f"tools: a request may have {MAX_TOOLS} tools", "tools")
     chat, tools = (
@@ -117,6 +121,7 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
             options = options.changed({"logit_bias": {**options.logit_bias, opening[0]: -math.inf}})
     # Then nothing in it is a marker.
     is_pure = conversation.constraint and not is_reasoning and not markers.answer
+    is_pure = is_pure or not (service.splits_reasoning or (markers.answer and tools))
     new_reply = partial(Reply, None if is_pure else markers, is_reasoning, form, tools)
     pinned = model.preamble(
         prompt,

@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from stretto.base.errors import BusyError, DeviceError, InputError, StrettoError
 from stretto.engine.model import Model
-from stretto.engine.thinking import Budgets
+from stretto.engine.thinking import Budgets, Thinking
 from stretto.server.body import TooLargeError
 from stretto.text.reply import Markers
 
@@ -28,6 +28,10 @@ class Service:
     markers: Markers
     terminator: str  # which closes reasoning by force
     pooling: str
+    thinking: Thinking = field(default_factory=Thinking)  # for the template, if a request is silent
+    variables: Json = field(default_factory=dict)  # likewise
+    splits_reasoning: bool = True  # from the answer's text
+    has_pages: bool = True  # for chat and status
     started: int = field(default_factory=lambda: int(time.time()))
 
 

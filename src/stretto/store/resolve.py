@@ -214,6 +214,11 @@ def _ggufs(files: list[str]) -> dict[str, str]:
     return found
 
 
+def quant_of(file: str) -> str | None:
+    """The QUANT that picks a repository's file of this name, if it is a model in GGUF."""
+    return next(iter(_ggufs([file])), None)
+
+
 def _choose_gguf(source: str, files: list[str], quant: str | None) -> tuple[str, str]:
     choices = _ggufs(files)
     if not choices:

@@ -100,28 +100,36 @@ def _to_json(value: Any, **options: Any) -> str:
     return json.dumps(value, **{"ensure_ascii": False, **options})
 
 
+def _compiled(source: str, name: str) -> jinja2.Template:
+    extensions = [jinja2.ext.loopcontrols, _GenerationTag]
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    sandbox.filters |= {"tojson": _to_json, "timed": _timed, "bounded": _bounded}
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    try:
+        tree = _Limiter().visit(sandbox.parse(source))
+        return sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        raise ModelError(f"{name} does not parse: {error!s:.200}") from error
+
+
 class ChatTemplate:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.source = vocabulary.metadata.text("tokenizer.chat_template", "")
+    def __init__(self, vocabulary: Vocabulary, source: str | None = None) -> None:
+        """A `source` replaces the model's own template."""
+        own = vocabulary.metadata.text("tokenizer.chat_template", "")
+        self.source = _CHATML if source == "chatml" else source or own
         self._tokens = {
             f"{name}_token": "" if token is None else vocabulary.tokens[token]
             for name, token in (("bos", vocabulary.bos), ("eos", vocabulary.eos))
         }
+        if source:
+            self._template = _compiled(self.source, "the given chat template")
 
     @cached_property
     def _template(self) -> jinja2.Template:
         if not self.source:
             log.warning("this model has no chat template: using ChatML")
-        extensions = [jinja2.ext.loopcontrols, _GenerationTag]
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        sandbox.filters |= {"tojson": _to_json, "timed": _timed, "bounded": _bounded}
-        sandbox.globals["raise_exception"] = _refuse
-        sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-        try:
-            tree = _Limiter().visit(sandbox.parse(self.source or _CHATML))
-            return sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))
-        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-            raise ModelError(f"the model's chat template does not parse: {error!s:.200}") from error
+        return _compiled(self.source or _CHATML, "the model's chat template")
 
     def render(
         self,

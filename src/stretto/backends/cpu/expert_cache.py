@@ -19,6 +19,7 @@ from stretto.backends.cpu.kernels.formula import Batch
 from stretto.backends.cpu.kernels.repack import Fetching
 from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.weights import Loader, Memory
+from stretto.base import machine
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import CAN_READ_AT
@@ -59,7 +60,7 @@ def _device_bytes() -> int:
 class ExpertCache:
     def __init__(self, layers: Sequence[Layer], loader: Loader) -> None:
         self.layers, self.traffic, self._loader = layers, Traffic(), loader
-        self._readers = ThreadPoolExecutor(READERS, "stretto-reader")
+        self._readers = ThreadPoolExecutor(READERS, "stretto-reader", machine.confine)
         self._sizes = [sum(s[0].size for s in layer.mixture.op.stacks) for layer in layers]
         self._device_bytes, self._unobserved, self._is_slow = _device_bytes(), 0, False
         for layer in layers:

@@ -1,0 +1,143 @@
+"""The flags that only `serve` has, and how `--help` groups all of its flags."""
+
+import json
+import re
+from typing import Any
+
+import click
+
+from stretto.cli import flags
+from stretto.cli.flags import EXISTING_FILE, flag_group
+from stretto.cli.sections import names_in
+
+BUDGETS = {
+    "think_max_tokens": "Most tokens of reasoning, also where a request does not ask for it.",
+    "default_max_tokens": "Tokens in an answer, if the request is silent. Wins over -n.",
+    "hard_limit_reply_budget": "Tokens kept for the answer after reasoning; 0 never cuts it short.",
+    **{
+        f"reasoning_effort_{tier}": "Tokens of reasoning at this effort."
+        for tier in ("low", "medium", "high", "x_high", "max")
+    },
+}
+
+
+def _object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise click.BadParameter('write a JSON object, as in {"enable_thinking": false}')
+    return value
+
+
+def _cpus(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    cpus = set[int]()
+    for part in text.split(","):
+        match = re.fullmatch(r"([0-9]{0,4})-([0-9]{0,4})|([0-9]{1,4})", part.strip())
+        if not match:
+            raise click.BadParameter("write CPUs and ranges of them, as in 0-7,16")
+        cpus.update(range(int(match[3] or match[1] or 0), int(match[3] or match[2] or 1023) + 1))
+    return sorted(cpus)
+
+
+launch_flags = flag_group(
+    click.option("-hff", "--hf-file", metavar="FILE", help="The file of a GGUF repository."),
+    click.option("--launch", metavar="FILE:NAME", help="Start an entry of a launch-profile file."),
+    click.option(
+        "--set",
+        multiple=True,
+        expose_value=False,
+        metavar="NAME=VALUE",
+        help="Fill in its ${NAME}.",
+    ),
+    click.option("--dry-run", is_flag=True, help="Print the resolved settings as JSON and exit."),
+)
+server_flags = flag_group(
+    click.option(
+        "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
+    ),
+    click.option(
+        "--port", default=8080, show_default=True, type=click.IntRange(0, 65535), metavar="N"
+    ),
+    click.option("-a", "--alias", metavar="NAME", help="The model's name in the API."),
+    click.option(
+        "--api-key", envvar="STRETTO_API_KEY", metavar="KEY", help="Require a key; a comma list."
+    ),
+    click.option("--api-key-file", type=EXISTING_FILE, help="More keys, one a line."),
+    click.option("--ssl-cert-file", type=EXISTING_FILE, help="Serve HTTPS with this certificate."),
+    click.option("--ssl-key-file", type=EXISTING_FILE, help="Its key, unless that file has it."),
+    click.option(
+        "--cors-origin", multiple=True, metavar="URL", help="Allow pages from it, or * for all."
+    ),
+    click.option("--no-cors", is_flag=True, help="Allow no other page, not even a local one."),
+    click.option(
+        "--allowed-host", multiple=True, metavar="NAME", help="A name that a proxy serves it under."
+    ),
+    click.option("--ui/--no-ui", default=True, help="Serve the chat and status pages."),
+    click.option("--log-file", metavar="FILE", help="Append the log to it, too."),
+    click.option(
+        "--pooling",
+        type=click.Choice(["mean", "last", "cls"]),
+        default="mean",
+        help="For embeddings.",
+    ),
+)
+chat_flags = flag_group(
+    click.option("--chat-template", metavar="JINJA", help="In place of the model's; or chatml."),
+    click.option("--chat-template-file", type=EXISTING_FILE, help="The same, from a file."),
+    click.option(
+        "--chat-template-kwargs", metavar="JSON", callback=_object, help="Variables for it."
+    ),
+    click.option(
+        "-rea",
+        "--reasoning",
+        type=click.Choice(["auto", "on", "off"], case_sensitive=False),
+        default="auto",
+        help="Where a request does not say.",
+    ),
+    click.option("--reasoning-effort", metavar="LEVEL", help="For the template, likewise."),
+    click.option(
+        "--reasoning-format",
+        type=click.Choice(["auto", "deepseek", "none"], case_sensitive=False),
+        default="auto",
+        help="none leaves reasoning in the answer's text.",
+    ),
+    click.option(
+        "--reasoning-budget-message", metavar="TEXT", help="Ends reasoning that is cut short."
+    ),
+    click.option(
+        "--model-card", type=EXISTING_FILE, help="JSON with the model's budgets and sampling."
+    ),
+    *(
+        click.option(f"--{name.replace('_', '-')}", type=click.IntRange(0), metavar="N", help=help)
+        for name, help in BUDGETS.items()
+    ),
+)
+affinity_flags = flag_group(
+    click.option("-Cr", "--cpu-range", metavar="LO-HI", callback=_cpus, help="Use only these."),
+    click.option(
+        "--cpu-strict", type=bool, default=False, metavar="0|1", help="Pin each worker to one CPU."
+    ),
+)
+default_flags = flag_group(
+    click.option("--stop", multiple=True, metavar="TEXT", help="Ends an answer. Repeatable."),
+    click.option("--cache-prompt/--no-cache-prompt", default=None, help="Reuse cached prefixes."),
+)
+
+OWN = names_in(launch_flags, server_flags, chat_flags, affinity_flags)
+EVERYDAY = (
+    *("named", "host", "port", "alias", "api_key", "ctx_size", "threads", "n_gpu_layers"),
+    *("model_draft", "temperature", "launch", "set", "dry_run"),
+)
+SECTIONS = {
+    "Server": names_in(server_flags),
+    "Chat and reasoning": names_in(chat_flags),
+    "Sampling": [*names_in(flags.sampling_flags), "stop"],
+    "Caches": [*names_in(flags.cache_flags), "cache_prompt", "cache_type_k", "cache_type_v"],
+    "Speculation": names_in(flags.draft_flags),
+    "Memory and experts": names_in(flags.memory_flags, flags.lossy_flags),
+    "Devices": names_in(flags.device_flags, affinity_flags, flags.gpu_flags),
+}
