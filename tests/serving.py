@@ -1,5 +1,6 @@
 """A real server on a free loopback port."""
 
+import re
 import subprocess
 from contextlib import contextmanager
 
@@ -11,12 +12,15 @@ LETTERS = {str(token): 50 for token in range(100, 108)}
 
 @contextmanager
 def server(*arguments):
-    """Yield the process, with its address as `url`."""
+    """Yield the process, with its address as `url` and what it `said` before."""
     arguments = command("serve", *arguments, "--port", 0)
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = next(line for line in process.stderr if "http://" in line)
-            process.url = line[line.index("http://") :].strip()
+            process.said = ""
+            while not (found := re.search(r" on (https?://\S+)\n", process.said)):
+                process.said += (line := process.stderr.readline())
+                assert line, process.said
+            process.url = found[1]
             yield process
         finally:
             process.terminate()

@@ -129,6 +129,11 @@ def system(tmp_path, monkeypatch):
     return write
 
 
+def test_every_core_is_taken_before_a_second_thread_of_any(system):
+    system({}, allowed=[0, 1, 8, 10, 11])
+    assert machine.allowed_cpus() == [0, 1, 10, 11, 8]
+
+
 V1, V2 = {"proc/self/cgroup": "3:cpu,cpuacct:/a\n4:memory:/a"}, {"proc/self/cgroup": "0::/a/b"}
 V1_QUOTA = {
     "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50",

@@ -82,6 +82,7 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
     with _listen(
         own["host"], own["port"]
     ) as listener:  # first, so that a taken port costs no loading
+        from stretto.jit.pool import pin_workers
         from stretto.server import app
         from stretto.server.guard import Access
 
@@ -97,6 +98,7 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
             not own["no_cors"],
             hosts if is_local or own["allowed_host"] else None,
         )
+        pin_workers(machine.allowed_cpus() if own["cpu_strict"] else ())
         with closing(_load(source, keywords, line)) as loaded:
             if own["hf_file"] and loaded.file.path.name != PurePosixPath(own["hf_file"]).name:
                 raise InputError(
@@ -172,10 +174,6 @@ def _set_affinity(cpus: list[int] | None, is_strict: bool, line: Translation) ->
                 f"{line.origin('cpu_range')} names no usable CPU; use some of {listed}"
             )
         machine.confine(usable)
-    if is_strict:
-        from stretto.jit.pool import pin_workers
-
-        pin_workers(machine.allowed_cpus())
 
 
 def _load(source: str, keywords: dict[str, Any], line: Translation) -> "Model":

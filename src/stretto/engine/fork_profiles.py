@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stretto.formats.header import read_header
 from stretto.formats.metadata import Metadata
+from stretto.formats.model_file import ModelFile
 from stretto.graph.experts import Experts
 from stretto.graph.program import Graph
 
@@ -39,7 +40,7 @@ def read_ranked(data: bytes, graph: Graph) -> list[list[float]]:
     return [_uses(op, scores[_layer(op)]) for op in graph.mixtures]
 
 
-def read_statistics(path: Path, graph: Graph) -> list[list[float]]:
+def read_statistics(path: Path, file: ModelFile, graph: Graph) -> list[list[float]]:
     """A GGUF file with a run of counts, and from version 2 of scores, for each expert tensor."""
     keys = Metadata(path.name, read_header(path).values).under("moe.profile")
     if "version" not in keys:
@@ -56,7 +57,8 @@ def read_statistics(path: Path, graph: Graph) -> list[list[float]]:
         for name, run in zip(pairwise(names), pairwise(runs), strict=True)
     }
     found = [(op, scores.get(op.down.weights.tensor.name, [])) for op in graph.mixtures]
-    if any(len(own) != op.route.routing.experts for op, own in found):
+    is_foreign = any(name not in file.tensors for name in scores if "_down_" in name)
+    if is_foreign or any(len(own) != op.route.routing.experts for op, own in found):
         raise ValueError(_OTHER_MODEL)
     return [_uses(op, own) for op, own in found]
 

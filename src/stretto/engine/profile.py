@@ -45,7 +45,7 @@ def read_profile(path: Path, file: ModelFile, graph: Graph) -> list[list[float]]
         if data.startswith(b"STRP"):
             return read_ranked(data, graph)
         if data.startswith(b"GGUF"):
-            return read_statistics(path, graph)
+            return read_statistics(path, file, graph)
     except OSError as error:
         raise refusal(f"cannot be read ({error.strerror})") from error
     except ModelError as error:

@@ -105,6 +105,11 @@ class _Translator:
             if earlier and given.flag != MODEL and not (option and option.multiple):
                 self._replace(earlier.pop(), given)
             earlier.append(given)
+        hybrid, share = rank.get("--moe-hybrid"), rank.get("moe_gpu_miss_fraction")
+        if hybrid and share and (hybrid[0].value or "").lower() == "off":
+            _contradiction(f"{hybrid[0].origin} off", share[0].origin)
+        if share:
+            self.result.chosen.pop("--moe-hybrid", None)
         for rivals in _RIVALS:
             for name in rivals if rivals & rank.keys() else ():
                 self.result.chosen.pop(name, None)
