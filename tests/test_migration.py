@@ -131,6 +131,32 @@ def test_one_device(line, gpus, visible, device, resolved):
     assert resolved(f"m.gguf {line}", gpus, **environment)["device"] == device
 
 
+@pytest.mark.parametrize(
+    ("line", "gpus", "expected"),
+    [
+        (
+            "--target-devices cuda:0,hip:1 --target-layer-split 1,2",
+            2,
+            ("gpu:0,gpu:1", "1,2", "layer"),
+        ),
+        (
+            "--target-devices cuda:0,ray:0 --target-split-mode tensor",
+            0,
+            ("cpu,ray:0", None, "tensor"),
+        ),
+        ("-ngl 99 -ts 3,0,1,5", 3, ("gpu:0,gpu:2", "3,1", "layer")),
+        ("-ngl 999 -sm row", 2, ("gpu:0,gpu:1", None, "tensor")),
+        ("-dev CUDA1,CUDA0 -ts 1/2", 2, ("gpu:1,gpu:0", "1,2", "layer")),
+        ("-ngl 99 -ts 1,1", 1, (None, None, "layer")),
+        ("-ngl 0 -ts 1,1", 2, (None, None, "layer")),
+    ],
+)
+def test_several_devices(line, gpus, expected, resolved):
+    found = resolved(f"m.gguf {line} -devd CUDA0", gpus)
+    names = ("target_devices", "target_layer_split", "target_split_mode", "draft_device")
+    assert tuple(found[name] for name in names) == (*expected, "gpu:0" if gpus else "cpu")
+
+
 def test_a_profile_ranks_between_the_environment_and_the_command_line(resolved):
     process = {"MODEL": "e.gguf", "HEAD": "e.gguf", "DFLASH27B_DRAFT_SWA": "64"}
     process |= {"GGML_MOE_SOURCE_GPU_MISS_FRACTION": "0.5", "DFLASH_SPLIT_FAST_ROLLBACK": "1"}
@@ -188,6 +214,8 @@ def test_variables_of_the_process(resolved):
         ("m --fast-rollback --no-fast-rollback", "contradicts --no-fast-rollback"),
         ("m --reasoning on --reasoning-budget 0", "contradicts --reasoning-budget"),
         ("m --moe-hybrid off --moe-gpu-miss-fraction 0.2", "contradicts --moe-gpu-miss-fraction"),
+        ("m --target-devices cpu,cpu -sm none", "-sm none contradicts --target-devices"),
+        ("m -ngl 20 -dev CUDA0,CUDA1", "-ngl 20 contradicts -dev"),
         ("m -hf a/b", "name one model"),
         ("m --set A=1", "--set needs --launch"),
         ("--launch p.json:chat --set MODEL", "NAME=VALUE"),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stretto import __version__
 from stretto.base import machine
 from stretto.base.errors import InputError
 from stretto.base.files import read_text
@@ -54,6 +55,7 @@ class _DropIn(click.Command):
 @cache_flags
 @sampling_flags
 @engine_flags
+@click.version_option(__version__, prog_name="stretto")
 @help_all_flag
 @click.pass_obj
 def serve(line: Translation, /, model: str | None, named: str | None, **keywords: Any) -> None:

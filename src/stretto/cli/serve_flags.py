@@ -140,4 +140,5 @@ SECTIONS = {
     "Speculation": names_in(flags.draft_flags),
     "Memory and experts": names_in(flags.memory_flags, flags.lossy_flags),
     "Devices": names_in(flags.device_flags, affinity_flags, flags.gpu_flags),
+    "Several devices": names_in(flags.cluster_flags),
 }

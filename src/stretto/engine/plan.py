@@ -346,7 +346,8 @@ class _Planner:
                 f"{-(-used * each >> 20)}",
                 "moe_expert_cache_size",
             )
-        if settings.n_cpu_moe and self._adapter and not slots:
+        has_gpu = self._devices.gpu or any(site.adapter for site in self._devices.shards)
+        if settings.n_cpu_moe and has_gpu and not slots:
             layers = len(plan.graph.mixtures)
             slots = max(plan.experts * (layers - settings.n_cpu_moe) // layers, used)
         if not settings.moe_expert_profile:

@@ -4,6 +4,7 @@ import ctypes
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,12 +18,13 @@ from stretto.jit.dispatch import Dismiss, Entry, Follow, Lead, Seat, Shared
 from stretto.jit.kernel import Argument, Kernel, compile_kernel
 from stretto.jit.targets import Target
 
-_pinned: list[int] = []
+_pinned = deque[int]()
 
 
 def pin_workers(cpus: Sequence[int]) -> None:
     """In every later pool of this process, the workers take these CPUs in turn."""
-    _pinned[:] = cpus
+    _pinned.clear()
+    _pinned.extend(cpus)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class _Crew:
         follow = compile_kernel(Follow(), target).bind(state=state)
         dismiss = compile_kernel(Dismiss(), target).bind(state=state)
         self.cpus = [_pinned[n % len(_pinned)] for n in range(threads)] if _pinned else []
+        _pinned.rotate(-threads)  # Another crew may work at the same time.
         followers = [
             threading.Thread(
                 target=_work,

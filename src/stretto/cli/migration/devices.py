@@ -43,6 +43,15 @@ class Placer:
             self._spread(mode, shares, main, visible)
         else:
             self._split(mode, shares)
+        layers = self.chosen.get("n_gpu_layers", [])[-1:] * ("target_devices" in self.chosen)
+        if layers and re.fullmatch(r"99|[1-9][0-9]{2,}", layers[0].value or ""):  # a habit for all
+            self._set("--n-gpu-layers", "all", layers[0])
+        elif layers and (layers[0].value or "").isdecimal():
+            cause = self.chosen["target_devices"][-1].origin
+            raise click.UsageError(
+                f"{layers[0].origin} {layers[0].value} contradicts {cause}, which spreads all "
+                "layers; use -ngl all, or one device"
+            )
         for name in ("device", "target_devices", "draft_device"):
             if given := self._take(name):
                 named = ",".join(self._ours(each.strip()) for each in _items(given))

@@ -41,15 +41,15 @@ second thread of any.
 `cuda:N`, `hip:N`, `auto:N`, `CUDA0`, `ROCm0`, `Vulkan0`, `SYCL0` and `Metal` are `gpu:N`, or the
 CPU with a notice if there is no hardware GPU. GPUs of all vendors share one numbering, which
 `--list-devices` shows. `none` is `cpu`, and a list in `--device` is `--target-devices`. A model is
-split only when a flag asks for it.
+split only when a flag asks for it, and then `-ngl` must be `all`, or 99 or more.
 
 ## Expert profiles
 
 `--moe-expert-profile` reads the JSON of `stretto calibrate` and both forms of the expert-cache
 fork: ranked lists (STRP, version 1) and GGUF statistics (versions 1 to 3). The fork's files are
 matched by layers and expert counts, so they serve any quantisation of their model. These readers
-follow the fork's source and have not been run on files that it wrote. For other files, use `stretto
-calibrate`.
+follow the fork's source and have not been run on files that it wrote. For other files, use
+`stretto calibrate`.
 
 ## Flags
 """

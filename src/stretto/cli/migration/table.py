@@ -32,7 +32,10 @@ _MODELS = (
         "--mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload",
         "no projector is ever loaded",
     ),
-    Idle("--image-min-tokens --image-max-tokens N", "no projector is ever loaded"),
+    Idle(
+        "--image-min-tokens --image-max-tokens -mmdev --mmproj-device --media-path VALUE",
+        "no projector is ever loaded",
+    ),
     Refused("-mm --mmproj -mmu --mmproj-url FILE", _TEXT_ONLY),
     Refused("-mu --model-url -dr --docker-repo URL", "download the file and name it with -m"),
     Refused("-hft --hf-token TOKEN", "set HF_TOKEN in the environment"),
@@ -40,6 +43,12 @@ _MODELS = (
     Refused(
         "--lora --lora-scaled --control-vector --control-vector-scaled FILE",
         "merge it into the model's file",
+    ),
+    Refused(
+        "--gpt-oss-20b-default --gpt-oss-120b-default --fim-qwen-1.5b-default "
+        "--fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-30b-default --fim-qwen-7b-spec "
+        "--fim-qwen-14b-spec",
+        "there are no presets; name the model with -hf",
     ),
     Refused("--override-kv KEY=VALUE", "change the key in the model's file"),
     Refused("--models-dir --models-preset --models-max VALUE", "start one server for each model"),
@@ -88,16 +97,26 @@ _PROCESSORS = (
     Alias("-C --cpu-mask HEX", "--cpu-range", convert=values.cpu_mask),
     Idle(
         "-tb --threads-batch -td --threads-draft --spec-draft-threads -tbd --threads-batch-draft "
-        "--spec-draft-threads-batch --cpu-strict-batch --cpu-strict-draft N",
+        "--spec-draft-threads-batch --cpu-strict-batch --cpu-strict-draft --spec-draft-cpu-strict "
+        "--cpu-strict-batch-draft --spec-draft-cpu-strict-batch N",
         _ONE_POOL,
     ),
     Idle(
         "-Cb --cpu-mask-batch -Crb --cpu-range-batch -Cd --cpu-mask-draft -Crd --cpu-range-draft "
-        "CPUS",
+        "--spec-draft-cpu-mask --spec-draft-cpu-range -Cbd --cpu-mask-batch-draft "
+        "--spec-draft-cpu-mask-batch CPUS",
         _ONE_POOL,
     ),
-    Idle("--poll --poll-batch --poll-draft N", "workers spin briefly and then sleep"),
-    Idle("--prio --prio-batch --prio-draft N", "priority is left alone; use nice"),
+    Idle(
+        "--poll --poll-batch --poll-draft --spec-draft-poll --poll-batch-draft "
+        "--spec-draft-poll-batch N",
+        "workers spin briefly and then sleep",
+    ),
+    Idle(
+        "--prio --prio-batch --prio-draft --spec-draft-prio --prio-batch-draft "
+        "--spec-draft-prio-batch N",
+        "priority is left alone; use nice",
+    ),
     Idle("--numa distribute|isolate|numactl", "the system places memory; use numactl"),
     Idle("--threads-http N", "one event loop serves HTTP"),
 )
@@ -168,10 +187,18 @@ _EXPERTS = (
     Alias("--ds4-expert-top-k N", "--expert-top-k"),
     Idle("--moe-expert-cache-host-pinned-mb N", "the GPU's driver stages uploads"),
     Idle("--moe-source-graph-capacity", "every step already runs as one prepared program"),
-    Idle("--moe-early-router", "experts in the file are always read ahead"),
-    Idle("--moe-cache-allocation auto|uniform", "every layer has the same number of slots"),
+    Idle("--moe-early-router", "reads from a disk are always forecast, and uploads never"),
+    Idle(
+        "--spec-draft-moe-expert-profile --spec-draft-moe-profile-adapt VALUE",
+        "a drafter holds all its experts",
+    ),
+    Idle(
+        "--moe-cache-allocation --spec-draft-moe-cache-allocation auto|uniform",
+        "every layer has the same number of slots",
+    ),
     Refused(
-        "--spec-draft-moe-expert-cache-size -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe N",
+        "--spec-draft-moe-expert-cache-size -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe "
+        "--spec-draft-ncmoe N",
         _WHOLE_DRAFTER,
         (0,),
     ),
@@ -287,7 +314,7 @@ _SERVER = (
     Native("--pooling", "mean, last or cls"),
     Native(
         "-a --alias --api-key --api-key-file --ssl-key-file --ssl-cert-file --no-cors --ui "
-        "--no-ui --log-file -v --verbose"
+        "--no-ui --log-file -v --verbose --version"
     ),
     Alias("--model-name NAME", "--alias"),
     Alias("--cors-origins LIST", "--cors-origin", "localhost is the default", values.cors_origins),
@@ -319,6 +346,7 @@ _SERVER = (
     Refused("--rerank --reranking", "there is no such route; drop the flag"),
     Refused("--api-prefix --path PATH", "put a proxy in front", ("",)),
     Refused("--cors-methods --cors-headers LIST", "limit pages with --cors-origin", ("*",)),
+    Refused("--cors-credentials", "pages send their key in a header; drop the flag"),
     Refused("--reuse-port", "give each server a port of its own"),
     Refused("-ag --agent --ui-mcp-proxy --webui-mcp-proxy", "the server runs no tool; drop it"),
     Refused(

@@ -14,7 +14,7 @@ from stretto.cli.migration.rows import Alias, Idle, Refused
 from stretto.cli.migration.table import PROFILE_VARIABLES, VARIABLES
 from stretto.cli.migration.words import MODEL, Given, Grammar, fits
 
-_ANSWERED_AT_ONCE = {"-h", "--help", "--help-all", "--usage", "--list-devices"}
+_ANSWERED_AT_ONCE = {"-h", "--help", "--help-all", "--usage", "--version", "--list-devices"}
 # Of each of these groups, a higher rank replaces all.
 _RIVALS = (
     {MODEL, "named"},
@@ -84,8 +84,9 @@ def translate(line: Sequence[str], grammar: Grammar, environ: Mapping[str, str])
     translator.add(typed)
     result = translator.finish()
     result.idle |= idle | more | dict.fromkeys(profile.other_keys, "a profile has no such key")
-    used = {given.origin for listed in result.chosen.values() for given in listed}
-    result.notices += [f"{g.origin} acts as {g.flag}" for g in from_process if g.origin in used]
+    inherits = {given.origin for given in from_process}
+    used = (g for listed in result.chosen.values() for g in listed if g.origin in inherits)
+    result.notices += [f"{given.origin} acts as {given.flag}" for given in used]
     return result
 
 
