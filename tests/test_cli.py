@@ -70,7 +70,7 @@ def test_in_a_chat_ctrl_c_stops_the_answer_and_the_cache_is_kept(model_path):
         (("run", "absent.gguf", "Hi"), 1, "absent.gguf' does not exist"),
         (("run", "MODEL"), 1, "no prompt"),
         (("run", "MODEL", "word " * 40, "-c", 64), 1, "the context holds 64"),
-        (("run", "MODEL", "Hi", "--device", "tpu"), 1, "device must be one of auto, cpu"),
+        (("run", "MODEL", "Hi", "--device", "tpu"), 1, "device must be auto, cpu, gpu"),
         (("run", "MODEL", "Hi", "--temp", "hot"), 2, "--temp"),
         (("run", "MODEL", "Hi", "--bogus"), 2, "--bogus"),
         (("serve",), 2, "name one model"),

@@ -119,3 +119,21 @@ def test_a_windowed_layer_holds_only_its_window_and_the_next_turn_is_still_cache
     second = bench.add([*first.sequence.tokens, 1, 2, 3])
     bench.finish()
     assert second.computed < PAGE + 3
+
+
+def test_a_cancel_between_two_looks_leaks_no_page():
+    class Fickle(Work):
+        looks = 0
+
+        def __getattribute__(self, name):
+            if name != "is_over":
+                return super().__getattribute__(name)
+            self.looks += 1
+            return self.looks > self.length
+
+    for moment in range(2, 8):
+        bench = Bench()
+        bench.scheduler.waiting.append(Fickle(Sequence([1, 2], bench.pools, shares=True), moment))
+        for _ in range(10):
+            bench.scheduler.schedule()
+        assert (bench.scheduler.running, bench.pools[None].held) == ([], 0)

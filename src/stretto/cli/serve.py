@@ -5,7 +5,8 @@ import json
 import logging
 import os
 import socket
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,8 @@ from stretto.cli.migration.words import Grammar
 from stretto.cli.sections import help_all_flag, write_sections
 
 if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
     from stretto.engine.model import Model
     from stretto.server.wire import Service
 
@@ -101,25 +104,62 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
             hosts if is_local or own["allowed_host"] else None,
         )
         pin_workers(machine.allowed_cpus() if own["cpu_strict"] else ())
-        with closing(_load(source, keywords, line)) as loaded:
-            if own["hf_file"] and loaded.file.path.name != PurePosixPath(own["hf_file"]).name:
-                raise InputError(
-                    f"{source} is {loaded.file.path.name}, not {own['hf_file']}; check --hf-file, "
-                    "or download that file and name it with -m"
-                )
-            service = _service(loaded, own, keywords)
-            for notice in (*line.report(), loaded.plan):
-                log.info("%s", notice)
+        with (_replicated if own["replicas"] else _local)(
+            source, own, keywords, line
+        ) as application:
             log.info(
                 "serving %s on %s://%s:%d",
-                service.name,
+                own["alias"],
                 "https" if own["ssl_cert_file"] else "http",
                 f"[{address}]" if ":" in address else address,
                 port,
             )
-            app.serve(
-                app.create_app(service), access, listener, own["ssl_cert_file"], own["ssl_key_file"]
+            app.serve(application, access, listener, own["ssl_cert_file"], own["ssl_key_file"])
+
+
+@contextmanager
+def _local(
+    source: str, own: dict[str, Any], keywords: dict[str, Any], line: Translation
+) -> Iterator["ASGIApp"]:
+    from stretto.server.app import create_app
+
+    with closing(_load(source, keywords, line)) as loaded:
+        if own["hf_file"] and loaded.file.path.name != PurePosixPath(own["hf_file"]).name:
+            raise InputError(
+                f"{source} is {loaded.file.path.name}, not {own['hf_file']}; check --hf-file, "
+                "or download that file and name it with -m"
             )
+        service = _service(loaded, own, keywords)
+        for notice in (*line.report(), loaded.plan):
+            log.info("%s", notice)
+        yield create_app(service)
+
+
+@contextmanager
+def _replicated(
+    source: str, own: dict[str, Any], keywords: dict[str, Any], line: Translation
+) -> Iterator["ASGIApp"]:
+    from stretto.api import split_keywords
+    from stretto.cluster.placement import remote_sites
+    from stretto.cluster.replicas import Replicas
+    from stretto.formats.model_file import open_model
+    from stretto.server.front import Front
+    from stretto.store.resolve import resolve
+
+    settings, _ = split_keywords(keywords)
+    if any(name.startswith("ray") for name in (*settings.shards, settings.draft_device or "")):
+        raise click.UsageError("a replica's devices are its own node's; drop ray:N or --replicas")
+    if own["cpu_strict"]:
+        line.idle[line.origin("cpu_strict")] = "replicas are not pinned"
+    file = open_model(resolve(source, offline=settings.offline))
+    paths = list(dict.fromkeys([file.path, *(tensor.path for tensor in file.tensors.values())]))
+    sites = remote_sites([f"ray:{number}" for number in range(own["replicas"])], settings)
+
+    def start(path: Path, threads: int) -> AbstractContextManager["ASGIApp"]:
+        return _local(str(path), own, keywords | {"threads": threads, "ray_address": None}, line)
+
+    with closing(Replicas(start, paths, sites, settings.ray_address)) as replicas:
+        yield Front(replicas)
 
 
 def _source(model: str, file: str | None) -> str:

@@ -62,6 +62,12 @@ server_flags = flag_group(
     click.option(
         "--port", default=8080, show_default=True, type=click.IntRange(0, 65535), metavar="N"
     ),
+    click.option(
+        "--replicas",
+        type=click.IntRange(1, 64),
+        metavar="N",
+        help="Copies on Ray, behind this address.",
+    ),
     click.option("-a", "--alias", metavar="NAME", help="The model's name in the API."),
     click.option(
         "--api-key", envvar="STRETTO_API_KEY", metavar="KEY", help="Require a key; a comma list."

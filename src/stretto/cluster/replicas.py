@@ -12,6 +12,8 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
+from contextlib import AbstractContextManager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +23,34 @@ from stretto.cluster import identity
 from stretto.cluster.session import connect
 from stretto.cluster.shard import START_SECONDS
 
+log = logging.getLogger(__name__)
+
 Message = MutableMapping[str, Any]  # of ASGI
-# Given the node's own model file and its threads, it returns the application.
-Factory = Callable[[Path, int], Any]
+# Given the node's own model file and its threads, it opens the application.
+Factory = Callable[[Path, int], AbstractContextManager[Any]]
 
 _ANSWER_SECONDS = 5  # for a replica to take a request
 _HEALTH_SECONDS = 1
 
 
 class Replica:
-    """A mistake in loading is kept for `fault`: Serve would try again, and bury the message."""
+    """A mistake in loading is kept for `report`: Serve would try again, and bury the message."""
 
     def __init__(self, factory: Factory, version: str, files: Any, threads: int) -> None:
-        self._fault = ""
+        self._fault, self._said = "", BufferingHandler(1000)
+        own = logging.getLogger("stretto")
+        own.setLevel(logging.INFO)
+        own.addHandler(self._said)
         try:
-            self._app = factory(next(iter(identity.locate(version, files).values())), threads)
+            self._opened = factory(next(iter(identity.locate(version, files).values())), threads)
+            self._app = self._opened.__enter__()
         except (StrettoError, OSError) as error:
             self._fault = str(error)
+        own.removeHandler(self._said)
 
-    def fault(self) -> str:
-        return self._fault
+    def report(self) -> tuple[str, list[str]]:
+        """Any fault, and what was logged while it loaded."""
+        return self._fault, [record.getMessage() for record in self._said.buffer]
 
     async def answer(self, scope: Mapping[str, Any], body: bytes) -> AsyncIterator[Message]:
         """An empty message says that it has the request."""
@@ -113,17 +123,20 @@ class Replicas:
                 )
             time.sleep(0.2)
         for number, handle in enumerate(self._handles):
-            if fault := handle.fault.remote().result():
+            fault, lines = handle.report.remote().result()
+            if fault:
                 raise ModelError(f"replica {number}: {fault}")
+            for line in () if number else lines:
+                log.info("%s", line)
 
     def __len__(self) -> int:
         return len(self._sites)
 
     async def is_well(self, number: int) -> bool:
-        response = self._handles[number].fault.remote()
+        response = self._handles[number].report.remote()
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                return not await response
+                return not (await response)[0]
         except Exception:
             response.cancel()
             return False
