@@ -111,6 +111,7 @@ PAIRS = {
         )
         for kind, name in TARGETS.items()
     },
+    "lookup-laguna": ("laguna", {}),
     "simple-latent-cached": (
         "deepseek2",
         {"model_draft": peer("deepseek2"), "moe_expert_cache_size": 3},

@@ -62,6 +62,13 @@ def metaspace(scheme):
     return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
 
 
+def laguna():
+    pipeline, breaks = byte_level("qwen2"), {"Regex": r"(?:\r?\n)+(?!\r?\n)"}
+    lines = {"type": "Split", "pattern": breaks, "behavior": "MergedWithNext", "invert": False}
+    pipeline["pre_tokenizer"]["pretokenizers"].insert(0, lines)
+    return pipeline
+
+
 PREPENDING = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, SPACES]}
 STRIPPING = [
     tiny.added_token(n, t, rstrip=n == 2, lstrip=n == 2) for n, t in enumerate(tiny.SPECIAL)
@@ -70,6 +77,7 @@ PIPELINES = {
     **{n: byte_level(n) for n in ("gpt-2", "smollm", "llama-bpe", "qwen35", "tekken", "gpt-4o")},
     **{name: byte_level(name) for name in ("deepseek-coder", "deepseek-v3")},
     "qwen2": byte_level("qwen2", normalizer={"type": "NFC"}),
+    "laguna": laguna(),
     "llama-2": sentence_pieces(normalizer=PREPENDING),
     "phi-3": sentence_pieces(normalizer=PREPENDING, added_tokens=STRIPPING),
     "gemma": sentence_pieces(normalizer=SPACES),

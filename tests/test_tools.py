@@ -40,11 +40,19 @@ XML = "".join(
 XML = f"<tool_call>\n<function=weather>\n{XML}</function>\n</tool_call>"
 GEMMA = f"{{city:'{ARGUMENTS['city']}',days:2,tags:['a']}}".replace("'", '<|"|>')
 GEMMA = f"<|tool_call>call:weather{GEMMA}<tool_call|>"
+PAIRS = "".join(
+    f"<arg_key>{name}</arg_key>~<arg_value>{value if name == 'city' else json.dumps(value)}"
+    "</arg_value>~"
+    for name, value in ARGUMENTS.items()
+)
+PAIRS = "~".join([f"<tool_call>weather~{PAIRS}</tool_call>"] * 2)
 # The signs of a template, and how its model writes calls.
 FORMS = {
     '<tool_call> "arguments"': "\n".join([f"<tool_call>\n{CALL}\n</tool_call>"] * 2),
     "<function= <parameter=": f"{XML}\n{XML}",
     "<|tool_call>": GEMMA * 2,
+    "<arg_key>": PAIRS.replace("~", ""),
+    "<arg_key> </arg_key>\\n": PAIRS.replace("~", "\n"),
     "[TOOL_CALLS]": f"[TOOL_CALLS][{CALL}, {CALL}]",
     "[TOOL_CALLS] [ARGS]": f"[TOOL_CALLS]weather[ARGS]{JSON}" * 2,
     "[TOOL_CALLS] [ARGS] [CALL_ID]": f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{JSON}" * 2,
@@ -59,6 +67,8 @@ MARKERS = [
     '<|"|>',
     "[TOOL_CALLS]",
     "[ARGS]",
+    "<arg_key>",
+    "</arg_value>",
 ]
 THINK = Markers("<think>", "</think>")
 every_form = pytest.mark.parametrize("signs", FORMS)
@@ -136,7 +146,8 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
     )
     (matcher := start.copy()).consume([*tokenizer.encode(FORMS[signs]), 2])
     assert not matcher.error
-    ending = {"<function= <parameter=": "\n</parameter>\n", "<|tool_call>": '<|"|>'}.get(signs, '"')
+    endings = ("\n</parameter>\n", '<|"|>', "</arg_value>", '"')
+    ending = next(each for each in endings if each in FORMS[signs])
     endings = [tokenizer.encode(ending)]
     for _ in range(10):
         matcher, tokens = start.copy(), []
@@ -248,6 +259,9 @@ def test_a_template_that_knows_only_alternating_turns():
         ("Mistral-Small-3.2-24B-Instruct-2506", "MistralNamed"),
         ("mistralai-Ministral-3-14B-Reasoning-2512", "MistralNamed"),
         ("ibm-granite-granite-3.3-2B-Instruct", "Listed"),
+        ("poolside-Laguna-XS.2", "KeysAndValues"),
+        ("poolside-Laguna-XS-2.1", "KeysAndValues"),
+        ("poolside-Laguna-S-2.1", "KeysAndValues"),
         ("google-gemma-4-31B-it", "Gemma"),
         ("google-gemma-2-2b-it", "Hermes"),
         ("microsoft-Phi-3.5-mini-instruct", "Hermes"),

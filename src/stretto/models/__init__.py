@@ -8,7 +8,17 @@ from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Join, Linear, Norm, Op, Sample
 from stretto.graph.program import Graph, wanted
-from stretto.models import deepseek2, gemma3, gemma4, gpt_oss, granite, llama, nemotron_h, qwen35
+from stretto.models import (
+    deepseek2,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    laguna,
+    llama,
+    nemotron_h,
+    qwen35,
+)
 from stretto.models.config import Config
 from stretto.models.lossy import LOSSLESS, Lossy
 from stretto.models.weights import Weights
@@ -21,6 +31,7 @@ FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "gpt-oss": gpt_oss.forward,
     "granite": granite.forward,
     "granitemoe": granite.forward,
+    "laguna": laguna.forward,
     "llama": llama.forward,
     "mistral3": llama.forward,
     "nemotron_h": nemotron_h.forward,

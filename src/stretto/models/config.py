@@ -77,7 +77,7 @@ class Config:
         values = {**self.listed.values, **{self.listed.prefix + k: v for k, v in changes.items()}}
         return Config.read(replace(self.listed, values=values), self.context, self.thinning)
 
-    def windows(self, period: int = 0) -> list[Window]:
+    def windows(self, period: int = 0, first_full: int = -1) -> list[Window]:
         """Each layer's window. Unless the file says otherwise, each `period`-th layer has none."""
         attention, key = self.meta.under("attention"), "sliding_window_pattern"
         window = attention.integer("sliding_window", 0, least=0) or None
@@ -87,5 +87,5 @@ class Config:
                 raise attention.error(key, f"does not cover the {self.layers} layers")
         else:
             period = attention.integer(key, period, least=0)
-            pattern = [not period or (layer + 1) % period for layer in range(self.layers)]
+            pattern = [not period or (layer - first_full) % period for layer in range(self.layers)]
         return [window if windowed else None for windowed in pattern]

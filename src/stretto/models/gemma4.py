@@ -14,7 +14,6 @@ from stretto.models import layers
 from stretto.models.config import Config
 from stretto.models.layers import feed_forward, linear, norm, plain_norm
 from stretto.models.mixture import experts, has_experts, route
-from stretto.models.rope import plain_frequencies
 from stretto.models.weights import Weights
 
 
@@ -28,8 +27,7 @@ def forward(c: Config, weights: Weights) -> Op:
 def trunk(c: Config, weights: Weights, x: Op, caches: dict[bool, KeyValues], owners: int) -> Op:
     """The first `owners` layers have caches. Any other reads the last one that is as windowed."""
     size = c.meta.integer("attention.key_length_swa", c.key_size, most=4096)
-    turned = c.meta.integer("rope.dimension_count_swa", size, least=2, most=size) // 2 * 2
-    near = Rotations(plain_frequencies(c.meta.number("rope.freq_base_swa", 1e4, least=1), turned))
+    near = layers.window_rotations(c, size)
     sight = Sight.CAUSAL if owners else Sight.PAST
     far, embeddings = layers.rotations(c, weights), _per_layer_embeddings(c, weights, x)
     for layer, (w, window) in enumerate(zip(weights.blocks(c.layers), c.windows(6), strict=True)):

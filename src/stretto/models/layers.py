@@ -6,7 +6,7 @@ from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.ops import Embed, Linear, Map, Norm, Op
 from stretto.graph.step import Window
 from stretto.models.config import Config
-from stretto.models.rope import scaled_rotations
+from stretto.models.rope import plain_frequencies, scaled_rotations
 from stretto.models.weights import Weights
 
 MAX_VOCABULARY = 1 << 24  # an f32 holds every id
@@ -23,6 +23,12 @@ def rotations(c: Config, w: Weights) -> Rotations:
     if c.rotated % 2 or c.rotated > c.key_size:
         raise c.meta.error("rope.dimension_count", f"is {c.rotated}, for heads of {c.key_size}")
     return scaled_rotations(c.meta, w, c.rotated, c.context)
+
+
+def window_rotations(c: Config, size: int) -> Rotations:
+    """Those of windowed layers with heads of this size, which are never stretched."""
+    turned = c.meta.integer("rope.dimension_count_swa", size, least=2, most=size) // 2 * 2
+    return Rotations(plain_frequencies(c.meta.number("rope.freq_base_swa", 1e4, least=1), turned))
 
 
 def norm(c: Config, w: Weights, name: str, x: Op, size: int | None = None) -> Op:
@@ -104,6 +110,6 @@ def logits(c: Config, w: Weights, x: Op) -> Op:
     return output_layer(c, w, norm(c, w, "output_norm", x))
 
 
-def capped(c: Config, y: Op) -> Op:
-    cap = c.meta.number("final_logit_softcapping", 0, least=0)
+def capped(c: Config, y: Op, kind: str = "final") -> Op:
+    cap = c.meta.number(f"{kind}_logit_softcapping", 0, least=0)
     return Map("tanh", y * (1 / cap)) * cap if cap else y

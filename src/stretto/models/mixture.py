@@ -6,7 +6,7 @@ from stretto.formats.model_file import Stack
 from stretto.graph.experts import MAX_EXPERTS, MAX_USED, Experts, Projection, Route, Routing
 from stretto.graph.ops import Linear, Map, Op
 from stretto.models.config import Config
-from stretto.models.layers import feed_forward, linear
+from stretto.models.layers import capped, feed_forward, linear
 from stretto.models.weights import Weights
 
 SOFTMAX, SIGMOID = 1, 2  # as `expert_gating_func` names them
@@ -35,7 +35,9 @@ def route(c: Config, w: Weights, x: Op, *, gating: int = SOFTMAX, normalises: bo
         raise meta.error("expert_used_count", f"does not suit {count} experts in {groups} groups")
     bias = w.vector("exp_probs_b.bias", count, otherwise=0.0)
     factors = w.vector("ffn_down_exps.scale", count, otherwise=1.0)
-    return Route(linear(w, "ffn_gate_inp", x, count)[0], routing, bias, factors)
+    return Route(
+        capped(c, linear(w, "ffn_gate_inp", x, count)[0], "router"), routing, bias, factors
+    )
 
 
 def _projections(
@@ -65,11 +67,13 @@ def experts(w: Weights, x: Op, chosen: Route, function: str = "swiglu") -> Op:
     return Experts(x, chosen, function, tuple(ups), down)
 
 
-def dense_or_experts(c: Config, w: Weights, x: Op, *, normalises: bool = True) -> Op:
+def dense_or_experts(
+    c: Config, w: Weights, x: Op, *, gating: int = SOFTMAX, normalises: bool = True
+) -> Op:
     """Gated by SiLU, with any expert that all rows share."""
     if not has_experts(w):
         return feed_forward(c, w, x)
-    y = experts(w, x, route(c, w, x, normalises=normalises))
+    y = experts(w, x, route(c, w, x, gating=gating, normalises=normalises))
     if "ffn_down_shexp.weight" not in w:
         return y
     shared = feed_forward(c, w, x, suffix="_shexp")

@@ -86,7 +86,7 @@ def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Tensor | Seque
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     blocks = recipe.metadata["block_count"] + 1  # The last may be a drafter's.
     names = gguf.get_tensor_name_map(
-        architectures[recipe.drafts_like or recipe.architecture], blocks
+        architectures[recipe.drafts_like or recipe.named_like or recipe.architecture], blocks
     )
     found: dict[str, Tensor] = {}
     numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)

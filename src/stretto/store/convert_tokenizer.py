@@ -8,7 +8,7 @@ from gguf import TokenType
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.store.checkpoint import Checkpoint
-from stretto.text.pretokenizers import DIGIT, DIGITS, GPT2, PRE_TOKENIZERS
+from stretto.text.pretokenizers import DIGIT, DIGITS, GPT2, LINES, PRE_TOKENIZERS
 from stretto.text.vocabulary import BYTE_TOKEN, SPACE
 
 
@@ -91,6 +91,8 @@ def _byte_level(steps: list[Metadata], whole_words: bool) -> dict[str, Any]:
                 splits += [GPT2] * step.flag("use_regex", True)
             case {"type": "Digits"}:
                 splits.append(DIGIT if step.get("individual_digits") else DIGITS)
+            case {"behavior": "MergedWithNext", "pattern": {"Regex": r"(?:\r?\n)+(?!\r?\n)"}}:
+                splits.append(LINES)
             case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (
                 step.get("behavior"),
                 bool(step.get("invert")),

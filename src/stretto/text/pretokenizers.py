@@ -10,6 +10,7 @@ _IDEOGRAPHS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 DIGIT, DIGITS, THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
+LINES = r"(?:\r?\n)+(?:[^\r\n]|\r(?!\n))*"  # each with the line breaks before it
 
 
 def _by_letters(number: str, letter: str = r"\p{L}", other: str = r"[^\s\p{L}\p{N}]") -> str:
@@ -34,6 +35,7 @@ _BY_NAMES = {
     "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_by_letters(THREE_DIGITS),), True, True),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_by_letters(THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer((_by_letters(DIGIT),)),
+    "laguna": PreTokenizer((LINES, _by_letters(DIGIT))),
     "qwen35": PreTokenizer((_by_letters(DIGIT, r"[\p{L}\p{M}]", r"[^\s\p{L}\p{M}\p{N}]"),)),
     "tekken pixtral": PreTokenizer((_by_case(DIGIT),), True, True),
     "gpt-4o llama4": PreTokenizer((_by_case(THREE_DIGITS, f"{_CONTRACTION}?"),)),

@@ -22,6 +22,7 @@ RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
     "gemma4_unified_text": sparse.gemma4,
     "gpt_oss": sparse.gpt_oss,
     "deepseek_v2": sparse.deepseek2,
+    "laguna": sparse.laguna,
     "qwen3_5_text": lambda config: hybrid.qwen35(config, "qwen35"),
     "qwen3_5_moe_text": lambda config: hybrid.qwen35(config, "qwen35moe"),
     "nemotron_h": hybrid.nemotron_h,

@@ -26,6 +26,7 @@ class Recipe:
     # then starts with "blk." or follows "=" is the GGUF name, and an empty one is left out.
     renames: dict[str, str] = field(default_factory=dict)
     drafts_like: str = ""  # of a drafter: the architecture whose names its tensors have
+    named_like: str = ""  # the same for a family that the gguf package does not know
 
 
 def with_defaults(config: Metadata, **defaults: Any) -> Metadata:

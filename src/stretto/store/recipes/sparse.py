@@ -4,6 +4,7 @@ from typing import Any
 
 from stretto.formats.metadata import Metadata
 from stretto.graph.functions import CLAMP, CLAMPED_SLOPE
+from stretto.models.mixture import SIGMOID
 from stretto.store.recipes import dense
 from stretto.store.recipes.recipe import (
     Change,
@@ -123,6 +124,46 @@ def deepseek2(config: Metadata) -> Recipe:
     recipe.splits["attn_kv_b.weight"] = {
         "attn_k_b.weight": lambda x: by_head(x)[:, :plain].transpose(0, 2, 1),
         "attn_v_b.weight": lambda x: by_head(x)[:, plain:],
+    }
+    return recipe
+
+
+_LAGUNA_DEFAULTS: dict[str, Any] = {
+    "head_dim": 128,
+    "rope_parameters": {"full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5}},
+}
+
+
+def laguna(config: Metadata) -> Recipe:
+    config = with_defaults(config, **_LAGUNA_DEFAULTS)
+    if config.flag("moe_apply_router_weight_on_input", False):
+        raise config.error("moe_apply_router_weight_on_input", "is set: this variant does not run")
+    near = config.mapping("rope_parameters").mapping("sliding_attention")
+    if near.text("rope_type", "default") != "default":
+        raise near.error("rope_type", "is not default: GGUF has no key for it")
+    recipe, layer = basic("laguna", config), r".*layers\.(\d+)\."
+    recipe.named_like, meta = "qwen3moe", recipe.metadata
+    recipe.renames = {
+        rf"{layer}self_attn\.g_proj": r"blk.\1.attn_gate",
+        rf"{layer}mlp\.\w+\.e_score_correction_bias": r"blk.\1.exp_probs_b.bias",
+        rf"{layer}mlp\.shared_experts?\.(\w+)_proj": r"blk.\1.ffn_\2_shexp",
+        rf"{layer}mlp\.(\w+)_proj": r"blk.\1.ffn_\2",
+    }
+    add_experts(recipe, config)
+    add_window(recipe, config, lambda layer: False)
+    heads = [meta["attention.head_count"]] * meta["block_count"]
+    kinds = [*config.items("mlp_layer_types", str, ["dense"]), "sparse"]
+    turned = meta["attention.key_length"] * near.number("partial_rotary_factor", 1.0)
+    meta |= {
+        "attention.head_count": config.items("num_attention_heads_per_layer", int, heads),
+        "rope.dimension_count_swa": int(turned),
+        "rope.freq_base_swa": near.number("rope_theta", 1e4),
+        "leading_dense_block_count": kinds.index("sparse"),
+        "expert_shared_feed_forward_length": config.integer("shared_expert_intermediate_size"),
+        "expert_gating_func": SIGMOID,
+        "expert_weights_norm": True,
+        "expert_weights_scale": config.number("moe_routed_scaling_factor", 1.0),
+        "router_logit_softcapping": config.number("moe_router_logit_softcapping", 0, least=0),
     }
     return recipe
 

@@ -1,4 +1,4 @@
-"""Calls whose strings stand unquoted between markers: Qwen's XML, and Gemma's."""
+"""Calls whose strings stand unquoted between markers: Qwen's XML, Laguna's pairs, and Gemma's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,9 +47,33 @@ def _may_be_text(schema: Any) -> bool:
     return any(kind == "string" or (isinstance(kind, list) and "string" in kind) for kind in kinds)
 
 
-class QwenXml(ToolForm):
-    """A value's type is not written, so the tool's schema says whether it is a string."""
+def _read_untyped(
+    reader: Reader, endings: Sequence[str], schema: Any, calls: Calls
+) -> Parsing[None]:
+    """A value whose type is not written, so that its schema says whether it is a string."""
+    if schema.get("type") == "string":
+        yield from _stream_string(reader, endings, calls)
+        return
+    text = yield from reader.text_before(*endings)
+    value = loads_or_text(_PYTHON_WORDS.get(text.strip(), text))
+    is_text = _may_be_text(schema) and value is not None and not isinstance(value, str)
+    calls.arguments(compact(text if is_text else value))
 
+
+def _untyped(lark: Lark, schema: Any, ending: str) -> str:
+    """The grammar of such a value, with its ending."""
+    if _is_free_text(schema):
+        return lark.text_through(ending, schema)
+    words = [each if isinstance(each, str) else compact(each) for each in _choices(schema)]
+    listed = " | ".join(lark.literal(word + ending) for word in words)
+    return f"({listed})" if words else f"{lark.json(schema)} {lark.literal(ending)}"
+
+
+def _schemas(calls: Calls, name: str) -> dict[str, Any]:
+    return {key: schema for key, schema, _ in calls.tools.get(name, Tool(name)).properties()}
+
+
+class QwenXml(ToolForm):
     openings, markers = ("<tool_call>", "<function="), ("</tool_call>",)
 
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
@@ -60,21 +84,14 @@ class QwenXml(ToolForm):
         if not (yield from reader.accept(">")):
             return
         calls.begin(name)
-        schemas = {key: schema for key, schema, _ in calls.tools.get(name, Tool(name)).properties()}
-        separator, endings = "{", ("\n</parameter>", "</parameter>")
+        schemas, separator, endings = _schemas(calls, name), "{", ("\n</parameter>", "</parameter>")
         while (yield from reader.token("<parameter=")):
             key = yield from reader.text_before(">")
             yield from reader.accept(">")
             yield from reader.accept("\n")
             calls.arguments(f"{separator}{compact(key)}: ")
-            separator, schema = ", ", schemas.get(key, {})
-            if schema.get("type") == "string":
-                yield from _stream_string(reader, endings, calls)
-            else:
-                text = yield from reader.text_before(*endings)
-                value = loads_or_text(_PYTHON_WORDS.get(text.strip(), text))
-                is_text = _may_be_text(schema) and value is not None and not isinstance(value, str)
-                calls.arguments(compact(text if is_text else value))
+            separator = ", "
+            yield from _read_untyped(reader, endings, schemas.get(key, {}), calls)
             yield from reader.token("</parameter>")
         calls.arguments("}" if separator == ", " else "{}")
         yield from reader.token("</function>")
@@ -83,18 +100,11 @@ class QwenXml(ToolForm):
     def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
         ending = "\n</parameter>\n"
 
-        def value(schema: Any) -> str:
-            if _is_free_text(schema):
-                return lark.text_through(ending, schema)
-            words = [each if isinstance(each, str) else compact(each) for each in _choices(schema)]
-            listed = " | ".join(lark.literal(word + ending) for word in words)
-            return f"({listed})" if words else f"{lark.json(schema)} {lark.literal(ending)}"
-
         def function(tool: Tool) -> str:
             parts = [lark.literal(f"<function={tool.name}>\n")]
             for name, schema, required in tool.properties():
                 opening = lark.literal(f"<parameter={name}>\n")
-                parts.append(f"({opening} {value(schema)})" + "?" * (not required))
+                parts.append(f"({opening} {_untyped(lark, schema, ending)})" + "?" * (not required))
             if "properties" not in tool.parameters:
                 parts.append(f'("<parameter=" /[^>\\n]+/ ">\\n" {lark.text_through(ending, {})})*')
             return " ".join(parts)
@@ -102,6 +112,52 @@ class QwenXml(ToolForm):
         opening, closing = lark.literal("<tool_call>\n"), lark.literal("</function>\n</tool_call>")
         call = f"{opening} {lark.rule(' | '.join(map(function, tools)))} {closing}"
         return repeated(call, '"\\n"', parallel=parallel)
+
+
+@dataclass(frozen=True)
+class KeysAndValues(ToolForm):
+    """The tool's name, and then each key and each value between tags of its own."""
+
+    gap: str  # after each of those
+    openings = ("<tool_call>",)
+    markers = ("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+
+    def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
+        yield from reader.accept("<tool_call>")
+        yield from reader.space()
+        name = (yield from reader.text_before("\n", "<")).strip()
+        if not (name and (yield from reader.peek())):
+            return
+        calls.begin(name)
+        schemas, separator = _schemas(calls, name), "{"
+        while (yield from reader.token("<arg_key>")):
+            key = (yield from reader.text_before("</arg_key>")).strip()
+            yield from reader.accept("</arg_key>")
+            yield from reader.token("<arg_value>")
+            calls.arguments(f"{separator}{compact(key)}: ")
+            separator = ", "
+            yield from _read_untyped(reader, ["</arg_value>"], schemas.get(key, {}), calls)
+            yield from reader.accept("</arg_value>")
+        calls.arguments("}" if separator == ", " else "{}")
+        yield from reader.token("</tool_call>")
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        gap, ending = lark.literal(self.gap), "</arg_value>"
+        middle = lark.literal(f"</arg_key>{self.gap}<arg_value>")
+
+        def function(tool: Tool) -> str:
+            parts = [lark.literal(tool.name + self.gap)]
+            for name, schema, required in tool.properties():
+                key, value = lark.literal(f"<arg_key>{name}"), _untyped(lark, schema, ending)
+                parts.append(f"({key} {middle} {value} {gap})" + "?" * (not required))
+            if "properties" not in tool.parameters:
+                key, value = lark.literal("<arg_key>"), lark.text_through(ending, {})
+                parts.append(f"({key} /[^<\\n]+/ {middle} {value} {gap})*")
+            return " ".join(parts)
+
+        opening, closing = lark.literal("<tool_call>"), lark.literal("</tool_call>")
+        call = f"{opening} {lark.rule(' | '.join(map(function, tools)))} {closing}"
+        return repeated(call, gap, parallel=parallel)
 
 
 @dataclass(frozen=True)

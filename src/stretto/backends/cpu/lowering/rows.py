@@ -9,11 +9,13 @@ from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import rows
 from stretto.backends.cpu.kernels.products import Product
 from stretto.backends.cpu.kernels.sample import SampleRow
+from stretto.backends.cpu.kernels.streams import BlendRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
 from stretto.backends.cpu.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.attention import Rotations
 from stretto.graph.ops import Op
+from stretto.graph.streams import Blend
 from stretto.jit.kernel import Kernel
 
 
@@ -44,6 +46,12 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
             both = tuple(rows.Stretch(name, size, size) for name, size in sizes.items())
             kernel = rows.SpliceRow(op.heads, both, form)
             return by_row(kernel, x=buffer(op.x), y=buffer(op.y), firstx=0, firsty=0)
+        case Blend():
+            blend = BlendRow(op.heads, op.results, op.parts, op.columns, form)
+            if not isinstance(op.weights, Op):
+                return by_row(blend, x=buffer(op.x), weights=padded(op.weights), stride=0)
+            stride = FLOATS.stride(op.weights.width)
+            return by_row(blend, x=buffer(op.x), weights=buffer(op.weights), stride=stride)
         case ops.Embed():
             layout = panels_for(op.table.format, builder.target)
             return by_row(rows.EmbedRow(layout, op.width), tokens=tables.tokens, table=op.table)
