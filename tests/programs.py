@@ -5,7 +5,7 @@ from contextlib import closing
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.graph.sampling import Draw
-from stretto.graph.step import Limits, Span, pages_for
+from stretto.graph.step import Limits, Span, pages_for, tokens_before
 
 
 def limits_for(graph, rows, context=None, sequences=1, **more):
@@ -14,12 +14,13 @@ def limits_for(graph, rows, context=None, sequences=1, **more):
     return Limits(rows, rows, context, pages, **more)
 
 
-def span(limits, tokens, start=0, sequence=0, wanted=None, parents=None):
-    """Its pages descend, so that position and memory order differ."""
+def span(limits, tokens, start=0, sequence=0, wanted=None, parents=None, text=None):
+    """Its pages descend, so that position and memory order differ. `text` leads up to it."""
     count = pages_for(limits.context)
     pages = list(range(sequence * count, (sequence + 1) * count))[::-1]
     wanted = dict.fromkeys(range(len(tokens)), Draw()) if wanted is None else wanted
-    return Span(list(tokens), start, dict.fromkeys(limits.pages, pages), wanted, parents)
+    before = tokens_before(text or [0] * start, start)
+    return Span(list(tokens), start, dict.fromkeys(limits.pages, pages), wanted, parents, 0, before)
 
 
 def run(program, steps):

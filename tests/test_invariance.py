@@ -23,7 +23,7 @@ from stretto.store.resolve import resolve
 
 NATIVE = choose_target("native")
 FAMILIES = ["granitemoe", "qwen3moe", "gemma4", "gemma4-moe", "deepseek2", "gpt-oss"]
-FAMILIES += ["qwen35", "qwen35moe", "nemotron-h-moe", "laguna"]
+FAMILIES += ["qwen35", "qwen35moe", "nemotron-h-moe", "laguna", "qwen4exp"]
 TOKENS = np.random.default_rng(1).integers(3, 269, 700).tolist()
 
 
@@ -59,7 +59,7 @@ def test_batch_mates_and_any_cut(path):
                 span(limits, [7] * before, sequence=1),
                 span(limits, [9] * after, 500, sequence=2),
             )
-            step = [mates[0], span(limits, TOKENS[start:end], start), mates[1]]
+            step = [mates[0], span(limits, TOKENS[start:end], start, text=TOKENS), mates[1]]
             assert (
                 program.run(step)["logits"][before:-after].tobytes()
                 == alone["logits"][start:end].tobytes()
@@ -77,13 +77,14 @@ def test_a_trees_rows_and_its_kept_path_equal_chains(path):
     @given(st.sampled_from([0, 29, 32, 250]), st.lists(st.integers(0, 99), min_size=1, max_size=12))
     def check(start, choices):
         parents = [choice % (row + 1) - 1 for row, choice in enumerate(choices)]
-        tree = span(limits, TOKENS[600:][: len(parents)], start, parents=parents)
+        tree = span(limits, TOKENS[600:][: len(parents)], start, parents=parents, text=TOKENS)
         last = choices[0] % len(parents)
         if start:
             program.run([span(limits, TOKENS[:start])])
         logits = program.run([tree])["logits"].copy()
         program.keep({0: last})
-        after = program.run([span(limits, [9], start + len(tree.path(last)))])["logits"].tobytes()
+        text = [*TOKENS[:start], *(tree.tokens[row] for row in tree.path(last))]
+        after = program.run([span(limits, [9], len(text), text=text)])["logits"].tobytes()
         for row in range(len(parents)):
             tokens = [*TOKENS[:start], *(tree.tokens[each] for each in tree.path(row)), 9]
             ends = dict.fromkeys((len(tokens) - 2, len(tokens) - 1), Draw())

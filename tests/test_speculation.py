@@ -69,14 +69,14 @@ def lucebox(tmp_path):
     ("name", "source"),
     [
         (name, source)
-        for name in ("qwen35", "nemotron-h-moe", "gemma4", "qwen3")
+        for name in ("qwen35", "qwen4exp", "nemotron-h-moe", "gemma4", "qwen3")
         for source in ("ours", "peer")
     ]
     + [("qwen3", "lucebox")],
 )
 def test_a_network_matches_transformers(name, source, with_head, tmp_path, monkeypatch):
     model, drafter = peer(name), DRAFTERS / name / "peer.gguf"
-    if source == "ours" and name in ("qwen35", "nemotron-h-moe"):
+    if source == "ours" and name in ("qwen35", "qwen4exp", "nemotron-h-moe"):
         model, drafter = with_head(name), None
     elif source != "peer":
         drafter = f"{DRAFTERS / name}:BF16" if source == "ours" else lucebox(tmp_path)
@@ -112,6 +112,10 @@ PAIRS = {
         for kind, name in TARGETS.items()
     },
     "lookup-laguna": ("laguna", {}),
+    "simple-indexed-lazy": (
+        "qwen4exp",
+        {"model_draft": peer("qwen4exp"), "lazy_mode": "on", "moe_expert_cache_size": 3},
+    ),
     "simple-latent-cached": (
         "deepseek2",
         {"model_draft": peer("deepseek2"), "moe_expert_cache_size": 3},
@@ -121,6 +125,7 @@ PAIRS = {
         for name, kind in (
             ("qwen35", "draft-mtp"),
             ("nemotron-h-moe", "draft-mtp"),
+            ("qwen4exp", "draft-mtp"),
             ("gemma4", "draft-mtp"),
             ("qwen3", "draft-dflash"),
         )

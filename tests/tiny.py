@@ -138,7 +138,8 @@ def rewrite(source, path, metadata=None, tensors=None, **writer_options):
                 if key in (metadata or {})
                 else fields[key].types[0]
             )
-            writer.add_key_value(key, value, kind)
+            is_wide = key in fields and fields[key].types[1:] == [gguf.GGUFValueType.UINT64]
+            writer.add_key_value(key, value, kind, fields[key].types[1] if is_wide else None)
     stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     for name, tensor in (stored | (tensors or {})).items():
         if tensor is not None:

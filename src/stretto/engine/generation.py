@@ -10,7 +10,7 @@ from stretto.engine.prefixes import Prefixes
 from stretto.engine.request import Completion, Logprob, Piece, Request, Sink, Timings, Usage
 from stretto.graph.ops import Rows
 from stretto.graph.sampling import Draw, Slot
-from stretto.graph.step import Span
+from stretto.graph.step import Span, tokens_before
 from stretto.memory.sequence import Sequence
 from stretto.speculation.speculator import Decoding
 from stretto.text.stream import TextStream
@@ -93,6 +93,7 @@ class Generation:
             sequence.tables,
             wanted,
             pinned=sequence.pinned,
+            before=tokens_before(sequence.tokens, start),
             shows_logits=self.wants_all_logits,
         )
 

@@ -29,13 +29,14 @@ class Rotations(Op):
     magnitude: float = 1.0
     growth: float = 0.0  # the magnitude is times 1 + growth * ln(1 + position // period)
     period: int = 1
+    group: int = 1  # positions are rounded down to a multiple of it
 
     @cached_property
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        positions = [position for span in context.step for position in span.positions()]
+        positions = [at - at % self.group for span in context.step for at in span.positions()]
         angles = np.outer(positions, self.frequencies)
         grown = 1 + self.growth * np.log1p(np.array(positions)[:, None] // self.period)
         return np.asarray(

@@ -109,9 +109,9 @@ class Route(Op):
 
     @property
     def chain(self) -> list[Op]:
-        """The ops from the norm of the layer's input on, this one last."""
+        """The ops from the layer's input on, this one last. A norm is the first, if it has one."""
         chain: list[Op] = [self]
-        while not isinstance(chain[0], Norm) and len(chain[0].inputs) == 1:
+        while not isinstance(chain[0], Norm) and len(chain[0].inputs[0].inputs) == 1:
             chain.insert(0, chain[0].inputs[0])
         return chain
 

@@ -7,6 +7,7 @@ import numpy as np
 
 GELU_SLOPE, GELU_CUBIC = float(np.sqrt(2 / np.pi)), 0.044715
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702  # of gpt-oss's gate
+LEAST_SQUARE = 1e-6  # of a signed root that is not 0
 
 
 def sigmoid(x: Any) -> Any:
@@ -32,6 +33,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "silu": lambda x: x * sigmoid(x),
     "gelu": _gelu,
     "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "signed_root": lambda x: np.sign(x) * np.sqrt(np.maximum(abs(x), LEAST_SQUARE)),
     # Of a gate and what it lets through:
     "swiglu": lambda gate, up: gate * sigmoid(gate) * up,
     "geglu": lambda gate, up: _gelu(gate) * up,

@@ -110,13 +110,25 @@ class Given(Op):
 class Embed(Op):
     table: Tensor
 
+    @property
+    def heads(self) -> int:
+        """Rows of the table that stand side by side in one of its own."""
+        return 1
+
+    @property
+    def vocabulary(self) -> int:
+        return self.table.rows
+
     @cached_property
     def width(self) -> int:
-        return self.table.columns
+        return self.heads * self.table.columns
+
+    def ids(self, step: Step) -> list[int]:
+        return [token for span in step for token in span.tokens]
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        tokens = [token for span in context.step for token in span.tokens]
-        return np.concatenate([self.table.slice(token, 1).values() for token in tokens])
+        rows = [self.table.slice(number, 1).values() for number in self.ids(context.step)]
+        return np.concatenate(rows).reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

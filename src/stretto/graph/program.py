@@ -14,6 +14,7 @@ from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.experts import Experts, Traffic
 from stretto.graph.ops import Embed, Exchange, Op, Rows, Sample, Wanted
 from stretto.graph.recurrent import Recurrent
+from stretto.graph.sparse import Entries, SparseAttention
 from stretto.graph.step import STATE, Kept, Step, Window
 
 
@@ -34,6 +35,10 @@ class Graph:
         return [op for op in self.ops if isinstance(op, KeyValues)]
 
     @property
+    def entries(self) -> list[Entries]:
+        return [op for op in self.ops if isinstance(op, Entries)]
+
+    @property
     def recurrent(self) -> list[Recurrent]:
         return [op for op in self.ops if isinstance(op, Recurrent)]
 
@@ -46,12 +51,13 @@ class Graph:
         """One for each page table that a sequence needs."""
         states: list[Window] = [STATE] if self.recurrent else []
         caches = (*self.caches, *self.borrowed)
-        return [*dict.fromkeys(w for c in caches for w in (c.window, c.exact_window)), *states]
+        windows = [w for c in caches for w in (c.window, c.exact_window)]
+        return [*dict.fromkeys(windows + [op.window for op in self.entries]), *states]
 
     @cached_property
     def vocabulary(self) -> int:
         """Token ids below this are safe for every op."""
-        sizes = [op.table.rows for op in self.ops if isinstance(op, Embed)]
+        sizes = [op.vocabulary for op in self.ops if isinstance(op, Embed)]
         sizes += [op.logits.width for op in self.ops if isinstance(op, Sample)]
         return min(sizes, default=2**31)
 
@@ -125,9 +131,8 @@ def wanted(x: Op, *needed: Op) -> Op:
     readers = Counter(op.cache for op in ops if isinstance(op, Attention))
     # Attention to a layer's own cache is not worth a second set of tables; layers that borrow are.
     own = [op for op in ops if isinstance(op, Attention) and readers[op.cache] == 1]
-    whole = set(
-        _ancestry([*own, *needed, *(op for op in ops if isinstance(op, KeyValues | Recurrent))])
-    )
+    stateful = [op for op in ops if isinstance(op, KeyValues | Recurrent | SparseAttention)]
+    whole = set(_ancestry([*own, *needed, *stateful]))
     narrowed: dict[Op, Op] = {}
 
     def narrow(op: Op) -> Op:

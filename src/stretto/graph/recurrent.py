@@ -108,3 +108,47 @@ class Recurrence(Recurrent):
             v = v - np.einsum("hk,hkv->hv", k, state)
         state = state + np.einsum("h,hk,hv->hkv", row[4], k, v)
         return state, np.einsum("hk,hkv->hv", q, state).reshape(-1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pooling(Recurrent):
+    """Column by column, the mean of a group's rows so far, weighted by softmax(gates + bias).
+
+    Where groups overlap, a row's first half counts towards the next group and its second half
+    towards its own.
+    """
+
+    x: Op
+    gates: Op
+    bias: NDArray[np.float32]  # [row in its group][column]
+    overlaps: bool = False
+
+    @cached_property
+    def width(self) -> int:
+        return self.x.width // (1 + self.overlaps)
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """The row's number in its group; the top gate, the sum of weights, and the weighted sum."""
+        return 4, 1 + self.overlaps, self.width
+
+    def is_well_formed(self) -> bool:
+        widths = {
+            self.x.width,
+            self.gates.width,
+            self.bias.shape[1],
+            (1 + self.overlaps) * self.width,
+        }
+        return len(widths) == 1 and len(self.bias) > 0 and not self.only_wanted
+
+    def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
+        phase, sums = int(state[0, 0, 0]), state[1:]
+        if phase == 0:
+            sums = np.concatenate([np.zeros_like(sums[:, :1]), sums[:, :-1]], axis=1)
+        x, gates = (each.reshape(-1, self.width) for each in (row[0], row[1] + self.bias[phase]))
+        old = np.where(sums[1] > 0, sums[0], gates)
+        top = np.maximum(old, gates)
+        fading, weight = np.exp(old - top), np.exp(gates - top)
+        mass, total = sums[1] * fading + weight, sums[2] * fading + weight * x
+        following = np.full_like(top, (phase + 1) % len(self.bias))
+        return np.stack([following, top, mass, total]), (total / mass)[-1]

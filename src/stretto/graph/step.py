@@ -12,6 +12,7 @@ from stretto.graph.sampling import Draw
 
 PAGE = 32  # positions in a page of keys and values
 MAX_TREE_ROWS = 128
+LOOK_BACK = 7  # tokens before a span that an op may read
 
 # How many positions a layer sees, its own included; None for all. Layers with one window share
 # page numbers, and a sequence has one page table for each window.
@@ -30,6 +31,10 @@ TAIL_PAGES = 3  # full ones that a row reads as f16
 
 def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
+
+
+def tokens_before(tokens: Sequence[int], start: int) -> Sequence[int]:
+    return tokens[max(start - LOOK_BACK, 0) : start]
 
 
 def first_visible(position: int, window: Window) -> int:
@@ -58,6 +63,7 @@ class Span:
     wanted: Mapping[int, Draw]  # the rows that yield logits, and how each picks its token
     parents: Sequence[int] | None = None  # an earlier row, or -1; None for a chain
     pinned: int = 0  # leading positions that stay in view of attention with a limited reach
+    before: Sequence[int] = ()  # as `tokens_before` gives them
     shows_logits: bool = False  # whether they will be read: from far away, they come only then
 
     @property

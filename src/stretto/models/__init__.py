@@ -17,6 +17,7 @@ from stretto.models import (
     laguna,
     llama,
     nemotron_h,
+    qwen4exp,
     qwen35,
 )
 from stretto.models.config import Config
@@ -42,6 +43,7 @@ FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "qwen35": qwen35.forward,
     "qwen35moe": qwen35.forward,
     "qwen3moe": _QWEN3,
+    "qwen4exp": qwen4exp.forward,
 }
 ASSISTANT = "gemma4-assistant"
 

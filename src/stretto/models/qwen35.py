@@ -22,7 +22,8 @@ def block(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
     return x + dense_or_experts(c, w, norm(c, w, "post_attention_norm", x))
 
 
-def _gated_attention(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
+def gated_heads(c: Config, w: Weights, x: Op, angles: Rotations) -> tuple[Op, Op, Op, Op]:
+    """Queries, keys, values, and the gates of the result."""
     size = c.key_size
     if c.value_size != size:
         raise c.meta.error("attention.value_length", "differs from the length of a key")
@@ -30,5 +31,10 @@ def _gated_attention(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
     plain, gate = (Slice(both, first, size, c.heads) for first in (0, size))
     q = Rope(norm(c, w, "attn_q_norm", plain, size), angles, size, adjacent=False)
     k = Rope(norm(c, w, "attn_k_norm", k, size), angles, size, adjacent=False)
-    y = Attention(q, cached(c, k, v), size**-0.5) * Map("sigmoid", gate)
+    return q, k, v, gate
+
+
+def _gated_attention(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
+    q, k, v, gate = gated_heads(c, w, x, angles)
+    y = Attention(q, cached(c, k, v), c.key_size**-0.5) * Map("sigmoid", gate)
     return linear(w, "attn_output", y, c.width)[0]

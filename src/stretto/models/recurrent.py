@@ -60,7 +60,7 @@ def mamba2(c: Config, w: Weights, x: Op) -> Op:
     return linear(w, "ssm_out", y, c.width)[0]
 
 
-def gated_delta_net(c: Config, w: Weights, x: Op) -> Op:
+def gated_delta_net(c: Config, w: Weights, x: Op, gating: str = "silu") -> Op:
     n = _Sizes.read(c)
     if "attn_qkv_gate.weight" in w:
         q, k, v, gate = linear(w, "attn_qkv_gate", x, n.keys, n.keys, n.values, n.values)
@@ -81,5 +81,5 @@ def gated_delta_net(c: Config, w: Weights, x: Op) -> Op:
 
     q, k = of_length(n.key_size**-0.5, q), of_length(1, k)
     y = Recurrence(q, k, v, decay, strength, n.groups, is_delta=True, is_tiled=True)
-    gated = Map("swiglu", gate, norm(c, w, "ssm_norm", y, n.values // n.heads))
+    gated = Map(gating, gate) * norm(c, w, "ssm_norm", y, n.values // n.heads)
     return linear(w, "ssm_out", gated, c.width)[0]

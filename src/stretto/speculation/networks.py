@@ -16,7 +16,7 @@ import numpy as np
 from stretto.graph.ops import Rows
 from stretto.graph.program import Graph, Program
 from stretto.graph.sampling import Draw, Slot, gumbel_noise
-from stretto.graph.step import PAGE, STATE, Limits, Span, Window
+from stretto.graph.step import PAGE, STATE, Limits, Span, Window, tokens_before
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 from stretto.models.drafters.network import Kind, Network
@@ -129,7 +129,11 @@ class _NetworkDrafter(Drafter):
             )
             for row, draw in wanted.items()
         }
-        return Span([t if t < size else 0 for t in tokens], start, track.own.tables, draws)
+        known, before = (
+            [t if t < size else 0 for t in tokens],
+            tokens_before(track.own.tokens, start),
+        )
+        return Span(known, start, track.own.tables, draws, before=before)
 
     def _features(self, track: _Track, span: Span) -> list[Rows]:
         if self._zeros is None:
@@ -196,12 +200,13 @@ class Chain(_NetworkDrafter):
     """A model of its own. Its first choices form a chain, and their rivals are leaves."""
 
     def grow(self, round: Round) -> None:
-        carried: dict[Draft, Rows | None] = dict.fromkeys(self._ready(round, extra=0, hopes=1))
+        # The features that go with the guesses of each draft's next step.
+        carried: dict[Draft, list[Rows]] = {d: [] for d in self._ready(round, extra=0, hopes=1)}
         while carried:
             steps = [self._step(draft, features) for draft, features in carried.items()]
             spans = [span for span, _ in steps]
             outputs = self._run(spans, [row for _, features in steps for row in features])
-            drafts, carried = list(carried), {}
+            drafts, carried = carried, {}
             for number, (draft, span) in enumerate(zip(drafts, spans, strict=True)):
                 track, (draw,) = self._tracks[draft.sequence], span.wanted.values()
                 self._stored(track, draft)
@@ -210,9 +215,9 @@ class Chain(_NetworkDrafter):
                 )
                 draft.tip = tip or draft.tip
                 if tip and tip.place and tip.depth < draft.depth and track.own.reserve(tip.depth):
-                    carried[draft] = (
-                        outputs["features"][number].copy() if "features" in outputs else None
-                    )
+                    carried[draft] = drafts[draft] if self._reruns else []
+                    if "features" in outputs:
+                        carried[draft].append(outputs["features"][number].copy())
             gains = [gain for draft in carried for gain in self._gains(draft.tip or draft.root, 1)]
             rows = sum(draft.tip.depth if draft.tip and self._reruns else 1 for draft in carried)
             if self._reruns and rows > self._limits.tree_rows:
@@ -225,7 +230,7 @@ class Chain(_NetworkDrafter):
         """A recurrent state cannot forget a guess, so each step runs the chain as a tree."""
         return STATE in self._pools
 
-    def _step(self, draft: Draft, carried: Rows | None) -> tuple[Span, list[Rows]]:
+    def _step(self, draft: Draft, carried: list[Rows]) -> tuple[Span, list[Rows]]:
         track, node = self._tracks[draft.sequence], draft.tip or draft.root
         assert node.place
         start, tokens = track.own.stored, track.own.tokens[track.own.stored :]
@@ -235,7 +240,7 @@ class Chain(_NetworkDrafter):
         span = self._span(track, start, tokens, {len(tokens) - 1: node.place.draw})
         if draft.tip and self._reruns:
             span = replace(span, parents=range(-1, len(tokens) - 1))
-        return span, self._features(track, span) if carried is None else [carried]
+        return span, carried or self._features(track, span)
 
     def _stored(self, track: _Track, draft: Draft) -> None:
         if not draft.tip:
@@ -258,12 +263,12 @@ class Assistant(Head):
         track.own.advance(max(end - track.own.stored, 0))
         self._forget(track)
 
-    def _step(self, draft: Draft, carried: Rows | None) -> tuple[Span, list[Rows]]:
+    def _step(self, draft: Draft, carried: list[Rows]) -> tuple[Span, list[Rows]]:
         track, node = self._tracks[draft.sequence], draft.tip or draft.root
         assert node.place
         span = self._span(track, draft.sequence.stored, [node.token], {0: node.place.draw})
         span = replace(span, pages=draft.sequence.tables)
-        return span, self._features(track, span) if carried is None else [carried]
+        return span, carried or self._features(track, span)
 
 
 class Block(_NetworkDrafter):

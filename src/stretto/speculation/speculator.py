@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stretto.base.settings import Settings
 from stretto.graph.ops import Rows
-from stretto.graph.step import TAIL, TAIL_POSITIONS, Limits, Span
+from stretto.graph.step import TAIL, TAIL_POSITIONS, Limits, Span, tokens_before
 from stretto.memory.sequence import Sequence
 from stretto.speculation.controller import Costs, Round
 from stretto.speculation.drafter import Drafter
@@ -71,8 +71,15 @@ class Speculator:
             if sequence.reserve(len(nodes)):
                 draws = {row: node.place.draw for row, node in enumerate(nodes) if node.place}
                 tokens = [node.token for node in nodes]
+                before = tokens_before(sequence.tokens, sequence.stored)
                 spans[sequence] = Span(
-                    tokens, sequence.stored, sequence.tables, draws, parents, sequence.pinned
+                    tokens,
+                    sequence.stored,
+                    sequence.tables,
+                    draws,
+                    parents,
+                    sequence.pinned,
+                    before,
                 )
         return spans
 

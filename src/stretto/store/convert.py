@@ -17,7 +17,7 @@ from stretto.formats.model_file import open_model
 from stretto.formats.weights import FORMATS
 from stretto.models import build_graph
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.convert_tensors import Output, outputs_of
+from stretto.store.convert_tensors import Output, constants_of, outputs_of
 from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.progress import progress
 from stretto.store.recipes import RECIPES
@@ -27,6 +27,10 @@ CONVERSION_VERSION = 1  # of the `stretto.*` keys
 DEFAULT_TYPE = "Q8_0"
 TYPES = ("Q8_0", "Q4_0", "F16", "BF16", "F32")
 
+_BY_LAYER = (
+    *("feed_forward_length", "attention.head_count_kv"),
+    *("attention.recurrent_layers", "attention.compress_ratios"),
+)
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -71,6 +75,7 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
     config, recipe = inspect_checkpoint(checkpoint)
     outputs = outputs_of(checkpoint, recipe, check_type(type))
     _count_drafter(recipe, outputs)
+    recipe.metadata |= constants_of(checkpoint, recipe)
     tokenizer = {}
     if "token_embd.weight" in outputs:
         recipe.metadata["vocab_size"] = rows = outputs["token_embd.weight"].shape[0]
@@ -116,7 +121,7 @@ def _count_drafter(recipe: Recipe, outputs: Mapping[str, Output]) -> None:
     meta = recipe.metadata
     if f"blk.{meta['block_count']}.nextn.eh_proj.weight" in outputs:
         meta |= {"block_count": meta["block_count"] + 1, "nextn_predict_layers": 1}
-        for key in ("feed_forward_length", "attention.head_count_kv", "attention.recurrent_layers"):
+        for key in _BY_LAYER:
             if isinstance(listed := meta.get(key), list) and listed:
                 listed.append(False if "recurrent" in key else max(listed))
 
@@ -130,7 +135,10 @@ def _write(
 ) -> None:
     writer, sizes = gguf.GGUFWriter(path, architecture), []
     for key, value in metadata.items():
-        if value not in ("", []):
+        if isinstance(value, np.ndarray):
+            kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+            writer.add_key_value(key, value.tolist() or [0], *kinds)
+        elif value not in ("", []):
             is_count = type(value) is int and not key.endswith("sampling.top_k")
             kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)

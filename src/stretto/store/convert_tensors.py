@@ -47,7 +47,24 @@ class Mxfp4:
         return np.hstack(blocks).reshape(self.shape)
 
 
-Piece: TypeAlias = Tensor | Mxfp4 | Values
+@dataclass(frozen=True)
+class Joined:
+    """One matrix from several, one above the other or side by side."""
+
+    parts: Sequence[Tensor]
+    axis: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = sum(part.rows for part in self.parts), self.parts[0].columns
+        return (self.parts[0].rows, len(self.parts) * columns) if self.axis else (rows, columns)
+
+    def values(self) -> Values:
+        return np.concatenate([part.values() for part in self.parts], self.axis)
+
+
+Piece: TypeAlias = Tensor | Mxfp4 | Joined | Values
+Source: TypeAlias = Piece | list[Piece]
 
 
 @dataclass(frozen=True)
@@ -81,7 +98,17 @@ def outputs_of(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, O
     return outputs
 
 
-def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Tensor | Sequence[Piece]]:
+def constants_of(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, NDArray[np.uint64]]:
+    """The tensors that become metadata, since a float would round them."""
+    return {
+        key: _read(tensor).view("<u8")
+        for name, tensor in checkpoint.tensors().items()
+        for ending, key in recipe.constants.items()
+        if name.endswith(ending) and tensor.format.name == "I64"
+    }
+
+
+def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
     """By GGUF name: a tensor, or one matrix for each expert."""
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     blocks = recipe.metadata["block_count"] + 1  # The last may be a drafter's.
@@ -91,7 +118,7 @@ def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Tensor | Seque
     found: dict[str, Tensor] = {}
     numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for stored, tensor in checkpoint.tensors().items():
-        if _NOT_TEXT.match(stored) or stored.endswith("rotary_emb.inv_freq"):
+        if _NOT_TEXT.match(stored) or stored.endswith(("rotary_emb.inv_freq", *recipe.constants)):
             continue
         name: str | None = stored.replace("language_model.", "")
         for pattern, replacement in recipe.renames.items():
@@ -115,11 +142,15 @@ def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Tensor | Seque
         else:
             found[name] = tensor
 
-    sources: dict[str, Tensor | Sequence[Piece]] = {}
-    for name, experts in numbered.items():
-        if max(experts) >= len(experts) or len({each.shape for each in experts.values()}) > 1:
-            raise ModelError(f"{checkpoint.name} lacks an expert of {name}, or their shapes differ")
-        sources[name] = [experts[number] for number in range(len(experts))]
+    sources: dict[str, Source] = {}
+    for name, parts in numbered.items():
+        axis = next((axis for ending, axis in recipe.joins.items() if name.endswith(ending)), None)
+        shapes = {each.shape[axis == 0 :] for each in parts.values()}
+        if max(parts) >= len(parts) or len(shapes) > 1:
+            what = "an expert" if axis is None else "a part"
+            raise ModelError(f"{checkpoint.name} lacks {what} of {name}, or their shapes differ")
+        listed = [parts[number] for number in range(len(parts))]
+        sources[name] = [*listed] if axis is None else Joined(listed, axis)
     for name, tensor in found.items():
         if name.endswith(".blocks"):
             scales = found.get(name.replace(".blocks", ".scales"))
@@ -128,7 +159,7 @@ def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Tensor | Seque
             sources[name] = list(map(Mxfp4, _matrices(tensor), _matrices(scales)))
         elif not name.endswith(".scales"):
             is_stack = name.endswith("_exps.weight") and len(tensor.shape) == 3
-            sources[name] = _matrices(tensor) if is_stack else tensor
+            sources[name] = [*_matrices(tensor)] if is_stack else tensor
     return sources
 
 
@@ -136,16 +167,20 @@ def _matrices(tensor: Tensor) -> list[Tensor]:
     return list(Stack(tensor, tensor.shape[0], 0, tensor.rows // tensor.shape[0]))
 
 
-def _output(
-    name: str, source: Tensor | Sequence[Piece], type: str, change: Change | None
-) -> Output:
-    pieces = [source] if isinstance(source, Tensor) else source
+def _slices(tensor: Tensor) -> list[Piece]:
+    rows, total = max(1, _VALUES_AT_A_TIME // tensor.columns), tensor.rows
+    return [tensor.slice(at, min(rows, total - at)) for at in range(0, total, rows)]
+
+
+def _output(name: str, source: Source, type: str, change: Change | None) -> Output:
+    pieces = source if isinstance(source, list) else [source]
     shape = change(np.zeros(pieces[0].shape, np.float32)).shape if change else pieces[0].shape
-    if not isinstance(source, Tensor):
+    if isinstance(source, list):
         shape = (len(pieces), *shape)
-    elif not change:
-        rows, total = max(1, _VALUES_AT_A_TIME // source.columns), source.rows
-        pieces = [source.slice(at, min(rows, total - at)) for at in range(0, total, rows)]
+    elif isinstance(source, Tensor) and not change:
+        pieces = _slices(source)
+    elif isinstance(source, Joined) and not (change or source.axis):
+        pieces = [piece for part in source.parts for piece in _slices(part)]
     if isinstance(pieces[0], Mxfp4):
         format = FORMATS["MXFP4"]
         return Output(

@@ -95,7 +95,7 @@ class CpuProgram:
         )
         self._arrays: dict[jobs.Buffer, Memory] = arrays
         self._numbers = {job: number for number, job in enumerate(lowered.jobs)}
-        self._lazy = {op.table: self._arrays[buffer] for op, buffer in lowered.lazy.items()}
+        self._lazy = {op: self._arrays[buffer] for op, buffer in lowered.lazy.items()}
         self._ends = {op: self._floats(buffer, op.width) for op, buffer in lowered.ends.items()}
         self._step: Step = []
         self.exchange: Exchange = lambda rows: rows
@@ -118,8 +118,8 @@ class CpuProgram:
         self._loader = Loader(OpenFiles(direct=residency.is_direct), target)
         try:
             self._loader.load_all([*panels.items(), *experts], threads)
-            for table in self._lazy:
-                self._loader.files.descriptor(table.path)
+            for op in self._lazy:
+                self._loader.files.descriptor(op.table.path)
             self.cache = ExpertCache(
                 [each for each in layers if each.mixture.is_cached], self._loader
             )
@@ -156,11 +156,12 @@ class CpuProgram:
         self._step, self.failed, rows = step, {}, self._tables.fill(step)
         for name, op in self._graph.inputs.items():
             self._ends[op][: rows[op.only_wanted]] = (inputs or {})[name]
-        for table, panels in self._lazy.items():
-            tokens = self._tables.tokens[: rows[False]].tolist()
-            for token in set(tokens) if self._residency.announces_rows else ():
-                self._loader.files.announce(table.slice(token, 1))
-            self._blame(self._loader.load_rows(table, tokens, panels), only_wanted=False)
+        for embed, panels in self._lazy.items():
+            ids = embed.ids(step)
+            for number in set(ids) if self._residency.announces_rows else ():
+                self._loader.files.announce(embed.table.slice(number, 1))
+            faults = self._loader.load_rows(embed.table, ids, panels).items()
+            self._blame({at // embed.heads: fault for at, fault in faults}, only_wanted=False)
         done = self._run_cached_layers(rows)
         for end, op, sums in self._sums:
             self._pool.run(done, done := end)

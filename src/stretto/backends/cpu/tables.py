@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -12,6 +13,9 @@ from stretto.backends.cpu.kernels.attention import Item
 from stretto.backends.cpu.kernels.recurrent import Move
 from stretto.backends.cpu.kernels.sample import Field, mask_words
 from stretto.backends.cpu.kernels.segments import SEGMENT
+from stretto.backends.cpu.kernels.sparse import Place
+from stretto.graph.ngrams import NgramEmbed
+from stretto.graph.ops import Embed
 from stretto.graph.sampling import Draw
 from stretto.graph.step import (
     PAGE,
@@ -221,8 +225,35 @@ class StateTables:
         self.count[0] = len(walks)
 
 
+class Places:
+    """Where each row finds the entries on its way. Those of trees are numbered among themselves."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.rows = memory.allocate(limits.rows * Place.SIZE, np.int32)
+        self.paths = memory.allocate(limits.tree_rows**2, np.int32)
+        self.kept, self.kept_count = memory.allocate(limits.tree_rows, np.int32), counter()
+
+    def fill(self, step: Step) -> None:
+        rows, paths, table, aside = list[int](), list[int](), 0, 0
+        for span in step:
+            end = span.start + len(span.tokens)
+            for row, position in enumerate(span.positions()):
+                rows += (position, table, span.start if span.parents else end, len(paths))
+                if span.parents:
+                    paths += (aside + each for each in span.path(row))
+            table, aside = table + pages_for(end), aside + len(span.parents or ())
+        _fill((self.rows, rows), (self.paths, paths))
+
+    def keep(self, step: Step, kept: Kept) -> None:
+        firsts = [0, *accumulate(len(span.tokens) for span in step)]
+        rows = [firsts[n] + row for n, _, path in kept_paths(step, kept) for row in path]
+        _fill((self.kept, rows))
+        self.kept_count[0] = len(rows)
+
+
 class StepTables:
     def __init__(self, limits: Limits, vocabulary: int) -> None:
+        self._limits = limits
         self.tokens = memory.allocate(limits.rows, np.int32)
         self.positions = memory.allocate(limits.rows, np.int32)
         self.wanted = memory.allocate(limits.wanted, np.int32)
@@ -233,6 +264,19 @@ class StepTables:
         self.states = StateTables(limits)
         self.windows = {window: self.caches.get(window, self.states) for window in limits.pages}
         self._counts: dict[tuple[bool, int], NDArray[np.int64]] = {}
+        self._hashed: dict[Embed, NDArray[np.int32]] = {}
+        self._by_sequence: list[CacheTables | StateTables | Places] = [*self.windows.values()]
+
+    @cached_property
+    def places(self) -> Places:
+        self._by_sequence.append(places := Places(self._limits))
+        return places
+
+    def ids(self, op: Embed) -> NDArray[np.int32]:
+        """An array that will hold the rows of its table that each step reads."""
+        if not isinstance(op, NgramEmbed):
+            return self.tokens
+        return self._hashed.setdefault(op, memory.allocate(self._limits.rows * op.heads, np.int32))
 
     def count(self, only_wanted: bool, group: int = 1) -> NDArray[np.int64]:
         """A counter that will hold how many groups of rows each step has."""
@@ -264,8 +308,9 @@ class StepTables:
             (self.wanted, wanted),
             (self.draws, draws),
             (self.adjustments, adjustments[: len(self.adjustments)]),  # empty without sampling
+            *((array, op.ids(step)) for op, array in self._hashed.items()),
         )
-        for tables in self.windows.values():
+        for tables in self._by_sequence:
             tables.fill(step)
         rows = (len(tokens), len(wanted))
         for (only_wanted, group), count in self._counts.items():
@@ -273,7 +318,7 @@ class StepTables:
         return rows
 
     def keep(self, step: Step, kept: Kept) -> None:
-        for tables in self.windows.values():
+        for tables in self._by_sequence:
             tables.keep(step, kept)
 
 

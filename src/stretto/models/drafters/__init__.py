@@ -16,6 +16,6 @@ def network_for(
         return dflash.network(target, file, window)
     if name == ASSISTANT:
         return heads.assistant(target, file)
-    if wants_head or "blk.0.attn_norm.weight" not in file.tensors:
+    if wants_head or not any(tensor.startswith("blk.0.") for tensor in file.tensors):
         return heads.next_token(target, file)
     return Network(Kind.SIMPLE, file, lambda _, context: build_graph(file, context))

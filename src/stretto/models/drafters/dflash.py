@@ -66,6 +66,8 @@ def network(target: ModelFile, file: ModelFile, window: int) -> Network:
             Weights(file),
             Given(len(taps) * width),
         )
+        if (given := trunk.outputs["features"].width) != features.width:
+            raise mismatch(target, file, "features of the width", features.width, given)
         fused = norm(c, w, fused_norm, linear(w, fuse, features, width)[0])
         is_gemma = architecture(target).startswith("gemma")
         scale = meta.number("embedding_scale", math.sqrt(width) if is_gemma else 1)

@@ -1,34 +1,63 @@
 """Heads for multi-token prediction: from a token and the state that chose it, the next of both."""
 
 import math
+from functools import reduce
 
 from stretto.base.errors import InputError
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention
 from stretto.graph.experts import Thinning
-from stretto.graph.ops import Embed, Given, Join, Linear, Norm, Op, Sample, Wanted
+from stretto.graph.ops import Embed, Given, Join, Linear, Norm, Op, Sample, Slice, Wanted
 from stretto.graph.program import Graph, wanted
-from stretto.models import architecture, gemma4, nemotron_h, qwen35, read_config
+from stretto.models import architecture, gemma4, nemotron_h, qwen4exp, qwen35, read_config
 from stretto.models.config import Config
 from stretto.models.drafters.network import Kind, Network, mismatch
 from stretto.models.layers import attention, embed, linear, norm, output_layer, rotations
+from stretto.models.sparse import streams
 from stretto.models.weights import Weights
 
 
-def _qwen35(c: Config, w: Weights, x: Op, whole: Weights) -> Op:
-    x = qwen35.block(c, w, x, rotations(c, whole))
+def _joined(c: Config, w: Weights, e: Op, features: Op) -> Op:
+    both = Join(norm(c, w, "nextn.enorm", e), norm(c, w, "nextn.hnorm", features))
+    return linear(w, "nextn.eh_proj", both, c.width)[0]
+
+
+def _qwen35(c: Config, w: Weights, e: Op, features: Op, whole: Weights) -> tuple[Op, Op]:
+    x = qwen35.block(c, w, _joined(c, w, e, features), rotations(c, whole))
     if "nextn.shared_head_norm.weight" in w:
-        return norm(c, w, "nextn.shared_head_norm", x)
-    return norm(c, whole, "output_norm", x)
+        x = wanted(norm(c, w, "nextn.shared_head_norm", x))
+    else:
+        x = wanted(norm(c, whole, "output_norm", x))
+    return x, x
 
 
-def _nemotron(c: Config, w: Weights, x: Op, whole: Weights) -> Op:
+def _nemotron(c: Config, w: Weights, e: Op, features: Op, whole: Weights) -> tuple[Op, Op]:
+    x = _joined(c, w, e, features)
     x += attention(c, w, norm(c, w, "attn_norm", x), None)
     x += nemotron_h.mixture(c, w, norm(c, w, "post_attention_norm", x))
-    return Norm(x, w.vector("nextn.shared_head_norm.weight", c.width), c.epsilon, is_centred=True)
+    weight = w.vector("nextn.shared_head_norm.weight", c.width)
+    x = wanted(Norm(x, weight, c.epsilon, is_centred=True))
+    return x, x
 
 
-_BLOCKS = {"qwen35": _qwen35, "qwen35moe": _qwen35, "nemotron_h_moe": _nemotron}
+def _qwen4exp(c: Config, w: Weights, e: Op, features: Op, whole: Weights) -> tuple[Op, Op]:
+    """Its features are all the streams, and each is joined with the embedding."""
+    if features.width != streams(c) * c.width:
+        raise c.meta.error("hyper_connection.count", "differs from that of the model it serves")
+    e, h = norm(c, w, "nextn.enorm", e), qwen4exp.stream_norm(c, w, "nextn.hnorm", features)
+    pairs = (Join(e, Slice(h, first, c.width)) for first in range(0, h.width, c.width))
+    x = reduce(Join, (linear(w, "nextn.eh_proj", pair, c.width)[0] for pair in pairs))
+    x = wanted(qwen4exp.block(c, w, x, rotations(c, whole)))
+    return x, qwen4exp.merged(c, w, "nextn.hc_head", x)
+
+
+# From an embedding and features, the next features and what the output layer reads.
+_BLOCKS = {
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35,
+    "nemotron_h_moe": _nemotron,
+    "qwen4exp": _qwen4exp,
+}
 
 
 def has_head(file: ModelFile) -> bool:
@@ -52,22 +81,21 @@ def next_token(target: ModelFile, file: ModelFile) -> Network:
 
     def build(trunk: Graph, context: int) -> Graph:
         c, whole = read_config(file, context).of_layer(own.layers), Weights(target)
-        w, features = Weights(file, f"blk.{c.layers}."), Given(c.width)
+        w, features = Weights(file, f"blk.{c.layers}."), Given(trunk.outputs["features"].width)
         e = embed(c, whole)
         if "nextn.embed_tokens.weight" in w:
             e = Embed(w.tensor("nextn.embed_tokens.weight", trunk.vocabulary, c.width))
-        both = Join(norm(c, w, "nextn.enorm", e), norm(c, w, "nextn.hnorm", features))
-        (x,) = linear(w, "nextn.eh_proj", both, c.width)
-        x = wanted(_BLOCKS[architecture(file)](c, w, x, whole))
+        onward, x = _BLOCKS[architecture(file)](c, w, e, features, whole)
         if "nextn.shared_head_head.weight" in w:
             (logits,) = linear(w, "nextn.shared_head_head", x, trunk.vocabulary)
         else:
             logits = output_layer(c, whole, x)
         return Graph(
-            {"features": x, "logits": logits, "sample": Sample(logits)}, {"features": features}
+            {"features": onward, "logits": logits, "sample": Sample(logits)}, {"features": features}
         )
 
-    return Network(Kind.HEAD, file, build, taps=(needed.layers + 1,))
+    is_normed = architecture(file) != "qwen4exp"
+    return Network(Kind.HEAD, file, build, taps=(needed.layers + is_normed,))
 
 
 def assistant(target: ModelFile, file: ModelFile) -> Network:

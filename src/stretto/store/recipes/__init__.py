@@ -25,6 +25,7 @@ RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
     "laguna": sparse.laguna,
     "qwen3_5_text": lambda config: hybrid.qwen35(config, "qwen35"),
     "qwen3_5_moe_text": lambda config: hybrid.qwen35(config, "qwen35moe"),
+    "qwen4_exp_text": hybrid.qwen4exp,
     "nemotron_h": hybrid.nemotron_h,
     "gemma4_assistant": drafters.assistant,
     "gemma4_unified_assistant": drafters.assistant,

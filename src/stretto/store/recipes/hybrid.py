@@ -72,6 +72,73 @@ def qwen35(config: Metadata, architecture: str) -> Recipe:
     return recipe
 
 
+def qwen4exp(config: Metadata) -> Recipe:
+    recipe = qwen35(config, "qwen35moe")
+    recipe.architecture, recipe.named_like, meta = "qwen4exp", "qwen35moe", recipe.metadata
+    layers, period = meta["block_count"], meta["full_attention_interval"]
+    recurrent = meta["attention.recurrent_layers"] or [(n + 1) % period for n in range(layers)]
+    heads, size = config.integer("indexer_n_heads"), config.integer("indexer_head_dim")
+    ratio = config.integer("indexer_compress_ratio")
+    meta |= {
+        "expert_weights_norm": config.flag("norm_topk_prob", True),
+        "ssm.output_gate": "sigmoid" if config.get("output_gate_type") == "sigmoid" else "silu",
+        "hyper_connection.count": config.integer("hc_count", 4),
+        "hyper_connection.low_rank": config.integer("hc_lowrank", 320),
+        "attention.indexer.head_count": heads,
+        "attention.indexer.key_length": size,
+        "attention.indexer.top_k": config.integer("indexer_budget"),
+        "attention.compress_ratios": [0 if each else ratio for each in recurrent],
+    }
+    layer, head = r".*layers\.(\d+)\.", rf"blk.{layers}.nextn."
+    recipe.renames |= {
+        r"^(model\.)?mtp\.fc_embedding\..*": f"{head}eh_proj.weight#0",
+        r"^(model\.)?mtp\.fc_hidden\..*": f"{head}eh_proj.weight#1",
+        r"^(model\.)?mtp\.hyper_connection_mixer\.": f"{head}hc_head_",
+        r".*hyper_connection_mixer\.": "=output_hc_",
+        rf"{layer}attn_hyper_connection\.": r"blk.\1.hc_attn_",
+        rf"{layer}mlp_hyper_connection\.": r"blk.\1.hc_ffn_",
+        r"_(hc_(?=norm)|input_mix_weight_|block_(?=inject))(norm|down|up|inject)(_weight)?": r"_\2",
+        rf"{layer}self_attn\.indexer\.([qk])_layernorm": r"blk.\1.indexer.\2_norm",
+        rf"{layer}self_attn\.indexer\.index_qk_proj": r"blk.\1.indexer.qk_proj",
+        r".*ngram_embedding\.shard_(\d+)\.weight": r"=per_layer_token_embd.weight#\1",
+        r".*ngram_embedding\.weight": "=per_layer_token_embd.weight",
+        rf"{layer}ple\.(\w+?)(_proj)?\.weight": r"blk.\1.ple_\2.weight",
+    }
+    recipe.joins = {"per_layer_token_embd.weight": 0, "eh_proj.weight": 1}
+    recipe.splits["qk_proj.weight"] = {
+        "q_proj.weight": lambda x: x[: heads * size],
+        "k_proj.weight": lambda x: x[heads * size :],
+    }
+    recipe.changes["ple_conv1d.weight"] = lambda x: x[:, 0]
+    for name in ("key", "query", "conv"):
+        recipe.changes[f"ple_norm_{name}.weight"] = recipe.changes["norm.weight"]
+    if takers := config.items("ple_layer_ids", int, []):
+        _add_ngrams(recipe, config, takers)
+    return recipe
+
+
+def _add_ngrams(recipe: Recipe, config: Metadata, takers: list[int]) -> None:
+    if len(set(takers)) > 1:
+        raise config.error("ple_layer_ids", "lists more than one layer: GGUF has one table")
+    length, heads = config.integer("ngram_size", 3, least=2), config.integer("heads_per_ngram", 8)
+    if isinstance(ends := config.get("eos_token_id"), list):
+        config = with_values(config, eos_token_id=next(iter(ends), None))
+    width = config.integer("ple_embed_dim", config.integer("hidden_size"))
+    recipe.metadata |= {
+        "ple.layers": [takers[0] - 1],
+        "ple.ngram_size": length,
+        "ple.heads_per_ngram": heads,
+        "ple.conv_kernel": config.integer("ple_conv_kernel_size", 4),
+        "ple.eos_token_id": config.integer("eos_token_id", least=0),
+        "embedding_length_per_layer_input": width // ((length - 1) * heads),
+    }
+    recipe.constants = {
+        ".layer_multipliers": "ple.layer_multipliers",
+        ".ngram_heads_offsets": "ple.head_offsets",
+        ".ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
+    }
+
+
 _KINDS = {
     "mamba": "M",
     "linear_attention": "M",

@@ -22,6 +22,8 @@ class Recipe:
     extra: dict[str, NDArray[Any]] = field(default_factory=dict)  # tensors made from the config
     changes: dict[str, Change] = field(default_factory=dict)  # by the end of a tensor's GGUF name
     splits: dict[str, dict[str, Change]] = field(default_factory=dict)  # into those with such ends
+    joins: dict[str, int] = field(default_factory=dict)  # the axis along which numbered parts meet
+    constants: dict[str, str] = field(default_factory=dict)  # keys for integers, by a name's end
     # Patterns in a checkpoint's names, and what stands in their place, in this order. A name that
     # then starts with "blk." or follows "=" is the GGUF name, and an empty one is left out.
     renames: dict[str, str] = field(default_factory=dict)

@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Callable, Mapping
 
-from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE
+from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE, LEAST_SQUARE
 from stretto.jit.maths import exp, log, maximum, polynomial
-from stretto.jit.primitives import absolute
+from stretto.jit.primitives import absolute, sqrt
 from stretto.jit.values import Value, select
 
 
@@ -27,6 +27,11 @@ def _softplus(x: Value) -> Value:
     return maximum(x, 0.0) + select(small < 0.125, series, log(1.0 + small))
 
 
+def _signed_root(x: Value) -> Value:
+    root = sqrt(maximum(absolute(x), LEAST_SQUARE))
+    return select(x > 0.0, root, select(x < 0.0, -root, x))
+
+
 def _clamped_swiglu(gate: Value, up: Value) -> Value:
     gate = select(gate > CLAMP, CLAMP, gate)
     up = select(up > CLAMP, CLAMP, select(up < -CLAMP, -CLAMP, up))
@@ -43,6 +48,7 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "silu": silu,
     "gelu": _gelu,
     "relu2": lambda x: select(x < 0.0, 0.0, x * x),
+    "signed_root": _signed_root,
     "swiglu": lambda gate, up: silu(gate) * up,
     "geglu": lambda gate, up: _gelu(gate) * up,
     "clamped_swiglu": _clamped_swiglu,

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from stretto.backends.cpu.kernels.rows import inverse_rms, pieces, row_of
+from stretto.backends.cpu.forms import BLOCK, Form
+from stretto.backends.cpu.kernels.rows import inverse_rms, pieces, row_of, write_row
 from stretto.backends.cpu.pages import PageLayout
 from stretto.formats.caches import RUN, Basis
 from stretto.graph.step import PAGE
@@ -51,6 +52,21 @@ class Heads:
             out[self.rotated + i] = load(self.rotated + i, lanes)
         if self.basis:
             turn(out, self.basis)
+
+
+@dataclass(frozen=True)
+class HeadsRow:
+    """A tile is one row of heads, for a consumer that does not read them itself."""
+
+    heads: Heads
+    form: Form
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        width = self.heads.count * self.heads.size
+        row = frame.scratch(f32, width + BLOCK)
+        for head in loop(self.heads.count):
+            self.heads.read(frame, tile, head, row + head * self.heads.size)
+        write_row(frame, tile, width, self.form, row)
 
 
 def _hadamard(x: Pointer, basis: Basis, width: int) -> None:

@@ -14,8 +14,9 @@ from stretto.backends.cpu.kernels.functions import silu
 from stretto.backends.cpu.kernels.rows import row_of
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
+from stretto.jit.maths import exp, maximum
 from stretto.jit.primitives import fma, prefetch
-from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i64
+from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i64, select, u32
 
 _CHAINS = 4  # of additions side by side, since each waits for the one before it
 _COLUMNS = 8 * BLOCK  # in a tile of a convolution
@@ -161,3 +162,49 @@ class Recur:
             if not self.walk.replays:
                 out = row_of(frame, "out", row, width).cast(f32)
                 out[part * lanes] = sum(sums[1:], sums[0].get())
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A part's state is [half][top, mass, total][column], and a count of the group's rows."""
+
+    walk: Walk
+    width: int
+    period: int
+    halves: int
+
+    @property
+    def _lanes(self) -> int:
+        return math.gcd(self.width, BLOCK)
+
+    @property
+    def parts(self) -> int:
+        return self.width // self._lanes
+
+    @property
+    def part_size(self) -> int:
+        return (3 * self.halves + 1) * self._lanes
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        lanes, whole, counter = self._lanes, self.halves * self.width, 3 * self.halves * self._lanes
+        for part, row, before, after in self.walk.moves(frame, tile, self.part_size):
+            phase = before.cast(u32)[counter] % self.period  # A record may have come from a disk.
+            bias = frame.pointer("bias", f32) + phase * (blocks_in(whole) * BLOCK)
+            sums = [before.load(n * lanes, lanes) for n in range(3 * self.halves)]
+            moved = zip([constant(0, f32, lanes)] * 3 + sums, sums, strict=False)
+            sums = [select(phase.equals(0), *pair) for pair in moved]
+            for half in range(self.halves):
+                at, (top, mass, total) = half * self.width + part * lanes, sums[3 * half :][:3]
+                x, gate = (
+                    row_of(frame, n, row, whole).cast(f32).load(at, lanes) for n in ("x", "gates")
+                )
+                gate += bias.load(at, lanes)
+                old = select(mass > 0.0, top, gate)
+                top = maximum(old, gate)
+                fading, weight = exp(old - top), exp(gate - top)
+                mass, total = fma(mass, fading, weight), fma(total, fading, weight * x)
+                for n, values in enumerate((top, mass, total), 3 * half):
+                    after[n * lanes] = values
+            after.cast(u32)[counter] = phase + 1
+            if not self.walk.replays:
+                row_of(frame, "out", row, self.width).cast(f32)[part * lanes] = total / mass

@@ -144,11 +144,17 @@ class EmbedRow:
 
     layout: Panels
     width: int
+    heads: int = 1  # such rows, side by side
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        layout, token = self.layout, frame.pointer("tokens", i32)[tile].to(i64)
+        out = row_of(frame, "out", tile, self.heads * self.width).cast(f32)
+        for head in loop(self.heads):
+            token = frame.pointer("tokens", i32)[tile * self.heads + head].to(i64)
+            self._read(frame, token, out + head * self.width)
+
+    def _read(self, frame: Frame, token: Value, out: Pointer) -> None:
+        layout, lane = self.layout, token % PANEL
         panel = frame.pointer("table") + token // PANEL * layout.panel_bytes(self.width)
-        out, lane = row_of(frame, "out", tile, self.width).cast(f32), token % PANEL
         if isinstance(layout, FloatPanels):
             for column in loop(self.width):
                 out[column] = widen(panel.cast(layout.type)[column * PANEL + lane])
@@ -173,9 +179,10 @@ class RotationsRow:
     magnitude: float
     growth: float
     period: int
+    group: int
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        position = frame.pointer("positions", i32)[tile]
+        position = frame.pointer("positions", i32)[tile] // self.group * self.group
         grown = 1.0 + self.growth * log((position // self.period + 1).to(f32))
         out = row_of(frame, "out", tile, 2 * self.count).cast(f32)
         for offset, lanes in pieces(self.count, 8):

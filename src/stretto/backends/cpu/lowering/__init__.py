@@ -9,22 +9,26 @@ from itertools import pairwise
 from stretto.backends.cpu.forms import FLOATS, Form
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.lowering import rows
-from stretto.backends.cpu.lowering.attention import Caches
+from stretto.backends.cpu.lowering.attention import Caches, lower_rope
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, load
 from stretto.backends.cpu.lowering.experts import Mixture, lower_experts, lower_route
 from stretto.backends.cpu.lowering.recurrent import States
+from stretto.backends.cpu.lowering.sparse import Stores
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
-from stretto.graph.attention import Attention, KeyValues, Rotations
+from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Recurrent
+from stretto.graph.sparse import Choice, Entries, SparseAttention
 from stretto.graph.step import STATE, Limits, Window
 from stretto.jit.targets import Target
 
-_ONLY_FLOATS = ops.Embed | Rotations | ops.Sample | ops.Overlay | ops.Exchanged | Route | Recurrent
+_ONLY_FLOATS = (
+    ops.Embed | Rotations | ops.Sample | ops.Overlay | ops.Exchanged | Route | Recurrent
+) | (Choice | SparseAttention)
 
 
 class Lowering:
@@ -41,7 +45,10 @@ class Lowering:
         self._residency = residency
         self._caches: Caches = Caches(builder, graph.caches, beside._caches if beside else None)
         self._following = dict(pairwise(graph.mixtures))
-        self.pages: dict[Window, Buffer] = dict(self._caches.pages)
+        self._stores = Stores(builder, graph.entries)
+        if self._caches.pages.keys() & self._stores.pages.keys():
+            raise NotImplementedError("a page holds either entries, or keys and values")
+        self.pages: dict[Window, Buffer] = self._caches.pages | self._stores.pages
         if graph.recurrent:
             self._states = States(builder, graph.recurrent)
             self.pages[STATE] = self._states.records
@@ -60,6 +67,8 @@ class Lowering:
     def _lower(self, op: Op) -> list[Job]:
         if isinstance(op, KeyValues):
             return self._caches.store(op)
+        if isinstance(op, Entries):
+            return self._stores.store(op)
         wishes = self._builder.wishes[op]
         if not wishes:
             return []
@@ -77,6 +86,12 @@ class Lowering:
         match op:
             case Attention():
                 return self._caches.attend(op, form)
+            case Rope():
+                return [lower_rope(self._builder, op, form)]
+            case Choice():
+                return self._stores.choose(op)
+            case SparseAttention():
+                return self._stores.attend(op)
             case Recurrent():
                 return self._states.lower(op)
             case ops.Exchanged():

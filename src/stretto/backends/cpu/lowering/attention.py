@@ -5,7 +5,7 @@ from dataclasses import replace
 from stretto.backends.cpu.forms import Form
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels.attention import Attend, Finish, Partial
-from stretto.backends.cpu.kernels.heads import CopySlots, Heads, StoreHeads
+from stretto.backends.cpu.kernels.heads import CopySlots, Heads, HeadsRow, StoreHeads
 from stretto.backends.cpu.kernels.pack import PackPages
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
 from stretto.backends.cpu.pages import PageLayout, page_layout
@@ -15,6 +15,27 @@ from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope
 from stretto.graph.ops import Op
 from stretto.graph.step import PAGE, Window
+
+
+def read_heads(
+    builder: Builder, name: str, op: Op, size: int, basis: Basis | None, arguments: Arguments
+) -> Heads:
+    """Fuse a rotation and a norm of each head into the kernel that reads the heads."""
+    epsilon, rotated, adjacent = None, 0, False
+    if isinstance(op, Rope) and op.head_size == size:
+        arguments[f"{name}_rotations"] = builder.buffer(op.rotations)
+        rotated, adjacent, op = op.rotations.width, op.adjacent, op.x
+    if isinstance(op, ops.Norm) and len(op.weight) == size:
+        arguments[f"{name}_weight"] = padded(op.weight)
+        epsilon, op = op.epsilon, op.x
+    arguments[name] = builder.buffer(op)
+    return Heads(name, op.width // size, size, epsilon, rotated, adjacent, basis)
+
+
+def lower_rope(builder: Builder, op: Rope, form: Form) -> Job:
+    arguments: Arguments = {}
+    heads = read_heads(builder, "x", op, op.head_size, None, arguments)
+    return builder.by_row(op, form, HeadsRow(heads, form), **arguments)
 
 
 class Caches:
@@ -36,28 +57,17 @@ class Caches:
             for (op, layout), place in zip(layouts.items(), places, strict=True):
                 self._places[op, window] = replace(layout, page_stride=whole.size // count), place
 
-    def _heads(
-        self, name: str, op: Op, size: int, basis: Basis | None, arguments: Arguments
-    ) -> Heads:
-        """Fuse a rotation and a norm of each head into the kernel that reads the heads."""
-        epsilon, rotated, adjacent = None, 0, False
-        if isinstance(op, Rope) and op.head_size == size:
-            arguments[f"{name}_rotations"] = self._builder.buffer(op.rotations)
-            rotated, adjacent, op = op.rotations.width, op.adjacent, op.x
-        if isinstance(op, ops.Norm) and len(op.weight) == size:
-            arguments[f"{name}_weight"] = padded(op.weight)
-            epsilon, op = op.epsilon, op.x
-        arguments[name] = self._builder.buffer(op)
-        return Heads(name, op.width // size, size, epsilon, rotated, adjacent, basis)
-
     def store(self, op: KeyValues) -> list[Job]:
         builder, (layout, cache) = self._builder, self._places[op, op.exact_window]
         tables, groups = builder.tables.caches[op.exact_window], builder.tables.count(False, PAGE)
         arguments: Arguments = {"cache": cache, "slots": tables.slots, "groups": groups}
         arguments["rows"] = builder.tables.count(False)
-        keys, values = self._heads("keys", op.keys, op.key_size, op.bases[0], arguments), None
+        keys, values = (
+            read_heads(builder, "keys", op.keys, op.key_size, op.bases[0], arguments),
+            None,
+        )
         if isinstance(op.values, Op):
-            values = self._heads("values", op.values, op.value_size, op.bases[1], arguments)
+            values = read_heads(builder, "values", op.values, op.value_size, op.bases[1], arguments)
         if builder.limits.tree_rows:
             pairs: Arguments = {
                 "cache": cache,
@@ -101,7 +111,9 @@ class Caches:
         if kept.is_packed:
             packed, arguments["packed"] = self._places[kept, kept.window]
             arguments["packed_tables"] = tables.tables
-        queries = self._heads("queries", op.queries, kept.key_size, kept.bases[0], arguments)
+        queries = read_heads(
+            builder, "queries", op.queries, kept.key_size, kept.bases[0], arguments
+        )
         attend = Attend(layout, queries, op.scale, op.sight, packed, bool(op.reach))
         sinks = {} if op.sinks is None else {"sinks": padded(op.sinks)}
         finish = Finish(op.heads, kept.value_size, form, bool(sinks), kept.bases[1])

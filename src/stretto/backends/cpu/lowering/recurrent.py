@@ -4,15 +4,17 @@ from dataclasses import replace
 
 from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.jobs import Buffer, Job
-from stretto.backends.cpu.kernels.recurrent import Convolve, Recur, Walk
+from stretto.backends.cpu.kernels.recurrent import Convolve, Pool, Recur, Walk
 from stretto.backends.cpu.kernels.rows import PickRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
 from stretto.graph.ops import Op
-from stretto.graph.recurrent import Convolution, Recurrence, Recurrent
+from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 from stretto.jit.primitives import CACHE_LINE
 
 
-def _kernel(op: Recurrent, walk: Walk) -> Convolve | Recur:
+def _kernel(op: Recurrent, walk: Walk) -> Convolve | Pool | Recur:
+    if isinstance(op, Pooling):
+        return Pool(walk, op.width, len(op.bias), 1 + op.overlaps)
     if isinstance(op, Convolution):
         return Convolve(walk, op.width, len(op.taps))
     assert isinstance(op, Recurrence)
@@ -32,17 +34,19 @@ class States:
     def lower(self, op: Recurrent) -> list[Job]:
         builder, tables, out = self._builder, self._tables, self._builder.buffer(op)
         moving: dict[str, Op]  # the inputs that move the state
+        fixed, others = Arguments(), Arguments()  # the constants that do, and all that do not
         if isinstance(op, Convolution):
-            moving = {"x": op.x}
-            others: Arguments = {"taps": padded(op.taps), "bias": padded(op.bias)}
+            moving, others = {"x": op.x}, {"taps": padded(op.taps), "bias": padded(op.bias)}
+        elif isinstance(op, Pooling):
+            moving, fixed = {"x": op.x, "gates": op.gates}, {"bias": padded(op.bias)}
         else:
             assert isinstance(op, Recurrence)
             moving = {name: getattr(op, name) for name in ("keys", "values", "decay", "strength")}
             others = {"queries": builder.buffer(op.queries)}
         inputs = {name: builder.buffer(each) for name, each in moving.items()}
-        jobs = [self._job(op, self._walk, {**inputs, **others, "out": out}, out)]
+        jobs = [self._job(op, self._walk, {**inputs, **fixed, **others, "out": out}, out)]
         if self._walk.tree_rows:
-            saved: Arguments = {}
+            saved = dict(fixed)
             for name, each in moving.items():
                 saved[name] = copy = Buffer(self._walk.tree_rows * FLOATS.stride(each.width), True)
                 arguments: Arguments = {"x": inputs[name], "rows": tables.tree_rows, "out": copy}

@@ -54,10 +54,11 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
             return by_row(blend, x=buffer(op.x), weights=buffer(op.weights), stride=stride)
         case ops.Embed():
             layout = panels_for(op.table.format, builder.target)
-            return by_row(rows.EmbedRow(layout, op.width), tokens=tables.tokens, table=op.table)
+            embed = rows.EmbedRow(layout, op.table.columns, op.heads)
+            return by_row(embed, tokens=tables.ids(op), table=op.table)
         case Rotations():
             turns = op.frequencies.astype(np.float64) / math.tau
-            rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period)
+            rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period, op.group)
             return by_row(rotations, positions=tables.positions, turns=turns)
         case ops.Wanted():
             return by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=tables.wanted)
@@ -75,7 +76,7 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
                 "masks": tables.masks,
             }
             return by_row(SampleRow(op.logits.width), logits=buffer(op.logits), **draws)
-    raise NotImplementedError(f"the CPU back end runs {op!r} only on the way into attention")
+    raise NotImplementedError(f"the CPU back end lacks {op!r}")
 
 
 def copy(builder: Builder, x: Op, to: Op) -> Job:
@@ -87,9 +88,12 @@ def copy(builder: Builder, x: Op, to: Op) -> Job:
 
 def lower_lazy(builder: Builder, op: ops.Embed) -> tuple[Job, Buffer]:
     """Each step's rows are read into a small table of their own, in the step's order."""
-    layout, count = panels_for(op.table.format, builder.target), builder.limits.rows
-    table = Buffer(blocks_in(count) * layout.panel_bytes(op.width), lasting=True)
-    kernel, tokens = rows.EmbedRow(layout, op.width), np.arange(count, dtype=np.int32)
+    layout, count = panels_for(op.table.format, builder.target), builder.limits.rows * op.heads
+    table = Buffer(blocks_in(count) * layout.panel_bytes(op.table.columns), lasting=True)
+    kernel, tokens = (
+        rows.EmbedRow(layout, op.table.columns, op.heads),
+        np.arange(count, dtype=np.int32),
+    )
     return builder.by_row(op, FLOATS, kernel, tokens=tokens, table=table), table
 
 

@@ -1,0 +1,120 @@
+"""Sparse attention, and the ops of its families, against their definitions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+from programs import limits_for, run_both, span
+from tiny import FIXTURES
+
+from stretto import LLM, StrettoError
+from stretto.graph.ops import Given
+from stretto.graph.program import Graph
+from stretto.graph.recurrent import Pooling
+from stretto.graph.sparse import Choice, Entries, SparseAttention
+from stretto.graph.streams import Blend
+
+PARENTS = [-1, 0, 0, 2, 1, 3, 5, 4, 6]
+
+
+def graph_of(y):
+    given = (op for op in Graph({"y": y}).ops if isinstance(op, Given))
+    return Graph({"y": y}, {str(op): op for op in given})
+
+
+def steps_for(graph, length, draw):
+    """A long chain, a row beside another sequence, and a tree beside that sequence's tree."""
+    limits = limits_for(graph, length, length + 20, sequences=2, tree_rows=20)
+    trees = [span(limits, [0] * 9, at, n, parents=PARENTS) for n, at in ((1, 5), (0, length + 1))]
+    steps = [
+        [span(limits, [0] * length)],
+        [span(limits, [0] * 5, sequence=1), span(limits, [0], length)],
+        trees,
+    ]
+    sizes = [sum(len(each.tokens) for each in step) for step in steps]
+    given = [{name: draw((n, op.width)) for name, op in graph.inputs.items()} for n in sizes]
+    return limits, list(zip(steps, given, strict=True))
+
+
+def whole_numbers(rng):
+    """Their sums are exact in any order, and often tie."""
+    return lambda shape: rng.integers(-2, 3, shape).astype(np.float32)
+
+
+def choices():
+    for heads, size, period, budget in ((1, 7, 1, 3), (4, 128, 4, 5), (19, 12, 3, 40)):
+        weights = None if heads == 4 else Given(heads)
+        yield Choice(Given(heads * size), Entries(Given(size), period), budget, weights)
+
+
+def attentions(rng):
+    for heads, cache_heads, size, parts, window, period, budget, is_summary in (
+        (24, 2, 40, 2, None, 4, 11, False),
+        (19, 1, 33, 1, 37, 4, 6, True),
+        (3, 1, 5, 1, 9, 50, 0, True),
+        (2, 2, 16, 2, None, 0, 0, False),
+    ):
+        width = parts * cache_heads * size
+        yield SparseAttention(
+            Given(heads * size),
+            Entries(Given(width), window=window),
+            cache_heads,
+            size,
+            0.5 * size**-0.5,
+            Choice(Given(4), Entries(Given(4), period), budget) if budget else None,
+            Entries(Given(width), period) if is_summary else None,
+            rng.uniform(-1, 3, heads).astype(np.float32) if is_summary else None,
+        )
+
+
+def row_ops(rng):
+    for width, period, overlaps in ((6, 3, False), (40, 4, True), (64, 50, False)):
+        bias = rng.standard_normal((period, width)).astype(np.float32)
+        yield Pooling(Given(width), Given(width), bias, overlaps)
+    blend = Blend(Given(2 * 4 * 3), Given(2 * 3 * 37), parts=3, heads=2)
+    yield blend + replace(blend, weights=np.arange(24, dtype=np.float32))
+
+
+def test_the_best_groups_are_chosen(target, rng):
+    for graph in map(graph_of, choices()):
+        limits, steps = steps_for(graph, 150, whole_numbers(rng))
+        for actual, expected in run_both(graph, limits, target, steps):
+            np.testing.assert_array_equal(actual["y"], expected["y"])
+
+
+@pytest.mark.parametrize("ops", [attentions, row_ops])
+def test_kernels_equal_their_definitions(ops, target, rng):
+    for graph in map(graph_of, ops(rng)):
+        limits, steps = steps_for(graph, 110, whole_numbers(rng))
+        for actual, expected in run_both(graph, limits, target, steps):
+            np.testing.assert_allclose(actual["y"], expected["y"], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("qwen4exp.ple.head_vocab_sizes", [41, 43, 47, 5000]),
+        ("qwen4exp.ple.head_vocab_sizes", [41, 0, 47, 53]),
+        ("qwen4exp.ple.head_offsets", [0, 41]),
+        ("qwen4exp.ple.ngram_size", 9),
+        ("qwen4exp.ple.layers", [0, 2]),
+        ("qwen4exp.attention.compress_ratios", [0, -4, 0]),
+        ("qwen4exp.attention.indexer.key_length", 4),
+    ],
+)
+def test_impossible_sizes_are_named(key, value, tmp_path):
+    source = FIXTURES / key.partition(".")[0] / "peer.gguf"
+    with pytest.raises(StrettoError, match=key):
+        LLM(tiny.rewrite(source, tmp_path / "bad.gguf", {key: value}))
+
+
+@pytest.mark.parametrize("name", ["qwen4exp"])
+def test_lossy_caches_are_announced_as_without_effect(name, caplog):
+    results = []
+    for options in ({}, {"cache_type_k": "q4_0", "fa_window": 32, "lazy_mode": "on"}):
+        with LLM(FIXTURES / name / "peer.gguf", **options) as llm:
+            results.append(llm.logits(list(range(120))).tobytes())
+    assert results[0] == results[1]
+    assert "--cache-type-k has no effect" in caplog.text
+    assert "--fa-window has no effect" in caplog.text
