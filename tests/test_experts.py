@@ -34,7 +34,7 @@ def routed(routing, logits, target=NATIVE, bias=None, factors=None):
     [
         Routing(1, 1),
         Routing(70, 8, normalises=False, scale=2.5, groups=7, groups_used=3),
-        Routing(36, 5, is_sigmoid=True, groups=4, groups_used=2, thinning=Thinning(4, 0.7)),
+        Routing(36, 5, scoring="sigmoid", groups=4, groups_used=2, thinning=Thinning(4, 0.7)),
         Routing(33, 6, normalises=False, thinning=Thinning(share=0.5)),
     ],
 )
@@ -61,9 +61,9 @@ def test_ties_go_to_the_lowest_id_and_survivors_keep_the_whole_weight(thinning, 
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("is_sigmoid", [False, True])
-def test_logits_that_are_no_numbers_name_no_expert_beyond_the_last(is_sigmoid):
-    routing = Routing(6, 3, is_sigmoid, groups=2, groups_used=1, thinning=Thinning(share=0.5))
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "root_softplus"])
+def test_logits_that_are_no_numbers_name_no_expert_beyond_the_last(scoring):
+    routing = Routing(6, 3, scoring, groups=2, groups_used=1, thinning=Thinning(share=0.5))
     actual, _ = routed(routing, [[np.nan] * 6, [-np.inf] * 6, [np.inf, 0, np.nan, 1, 2, 3]])
     assert set(actual[:, :3].flat) <= set(range(-1, 6))
 

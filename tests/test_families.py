@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import published
 import pytest
 import tiny
 from programs import limits_for, run, span
@@ -17,6 +18,7 @@ from stretto.formats.model_file import open_model
 from stretto.models import FAMILIES, architecture, build_graph
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.resolve import resolve
+from stretto.store.stored_forms import with_scales
 
 OURS = [f"{path.parent.name}:BF16" for path in sorted(FIXTURES.glob("*/expected.npz"))]
 PEERS = [f"{path.parent.name}/peer.gguf" for path in sorted(FIXTURES.glob("*/peer.gguf"))]
@@ -31,15 +33,15 @@ def check(name, logits_of):
 
 
 def on_back_end(name, make_program):
-    graph = build_graph(open_model(resolve(FIXTURES / name)), 128)
-    limits = limits_for(graph, 128)
+    graph = build_graph(open_model(resolve(FIXTURES / name)), 288)
+    limits = limits_for(graph, 288)
     program = make_program(graph, limits)
     return lambda tokens: run(program, [([span(limits, tokens)],)])[0]["logits"]
 
 
 @pytest.mark.parametrize("name", OURS + PEERS)
 def test_the_engine(name):
-    with LLM(FIXTURES / name, threads=2, ubatch_size=19, ctx_size=128) as llm:
+    with LLM(FIXTURES / name, threads=2, ubatch_size=19, ctx_size=288) as llm:
         check(name, llm.logits)
 
 
@@ -79,13 +81,13 @@ def test_deepseeks_older_files_have_one_matrix_for_keys_and_values(tmp_path):
 def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path, rng):
     folder = shutil.copytree(FIXTURES / "gpt-oss", tmp_path / "source")
     tensors = {name: t.values() for name, t in Checkpoint.in_folder(folder).tensors().items()}
-    levels, expected = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]), {}
+    expected = {}
     for name in [name for name in tensors if name.endswith("_proj")]:
         experts, columns, rows = tensors.pop(name).shape
         codes = rng.integers(0, 16, (experts, rows, columns // 32, 32), np.uint8)
         tensors[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
         tensors[f"{name}_scales"] = scales = rng.integers(120, 126, codes.shape[:3], np.uint8)
-        values = levels[codes] * 2.0 ** (scales[..., None] - 127.0)
+        values = published.FP4[codes] * 2.0 ** (scales[..., None] - 127.0)
         expected[name] = values.reshape(experts, rows, columns)
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
@@ -97,3 +99,24 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path, rng):
         tensor = stored[f"blk.1.ffn_{name}_exps.weight"]
         assert tensor.format.name == "MXFP4"
         np.testing.assert_array_equal(tensor.values(), values)
+
+
+def test_deepseek4_converts_as_it_is_published(tmp_path):
+    plain, small = (
+        published.deepseek4(FIXTURES / "deepseek4", tmp_path / str(has_fp8), has_fp8=has_fp8)
+        for has_fp8 in (False, True)
+    )
+    with LLM(published.with_float_experts(resolve(f"{plain}:F32"), tmp_path / "a.gguf")) as llm:
+        check("deepseek4", llm.logits)
+    exact, rounded = (
+        open_model(resolve(f"{f}:F32")).tensors["blk.1.attn_kv.weight"] for f in (plain, small)
+    )
+    np.testing.assert_array_equal(rounded.values(), published.fp8(exact.values())[2])
+
+
+def test_fp8_has_a_scale_for_each_square(tmp_path, rng):
+    codes, exponents, expected = published.fp8(rng.standard_normal((130, 260)) ** 3 / 9)
+    tensors = {"a.weight": ("F8_E4M3", codes), "a.scale": ("F8_E8M0", exponents)}
+    published.save(tensors, tmp_path / "model.safetensors")
+    (matrix,) = with_scales(Checkpoint.in_folder(tmp_path).tensors()).values()
+    np.testing.assert_array_equal(matrix.values(), expected)

@@ -23,7 +23,7 @@ from stretto.store.resolve import resolve
 
 NATIVE = choose_target("native")
 FAMILIES = ["granitemoe", "qwen3moe", "gemma4", "gemma4-moe", "deepseek2", "gpt-oss"]
-FAMILIES += ["qwen35", "qwen35moe", "nemotron-h-moe", "laguna", "qwen4exp"]
+FAMILIES += ["qwen35", "qwen35moe", "nemotron-h-moe", "laguna", "qwen4exp", "deepseek4"]
 TOKENS = np.random.default_rng(1).integers(3, 269, 700).tolist()
 
 

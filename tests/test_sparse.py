@@ -13,7 +13,7 @@ from stretto.graph.ops import Given
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Pooling
 from stretto.graph.sparse import Choice, Entries, SparseAttention
-from stretto.graph.streams import Blend
+from stretto.graph.streams import Blend, Sinkhorn
 
 PARENTS = [-1, 0, 0, 2, 1, 3, 5, 4, 6]
 
@@ -72,6 +72,8 @@ def row_ops(rng):
     for width, period, overlaps in ((6, 3, False), (40, 4, True), (64, 50, False)):
         bias = rng.standard_normal((period, width)).astype(np.float32)
         yield Pooling(Given(width), Given(width), bias, overlaps)
+    for size, rounds in ((1, 1), (4, 20), (7, 2)):
+        yield Sinkhorn(Given(size * size), rounds, 0.01)
     blend = Blend(Given(2 * 4 * 3), Given(2 * 3 * 37), parts=3, heads=2)
     yield blend + replace(blend, weights=np.arange(24, dtype=np.float32))
 
@@ -101,6 +103,11 @@ def test_kernels_equal_their_definitions(ops, target, rng):
         ("qwen4exp.ple.layers", [0, 2]),
         ("qwen4exp.attention.compress_ratios", [0, -4, 0]),
         ("qwen4exp.attention.indexer.key_length", 4),
+        ("deepseek4.attention.compress_ratios", [0, 4]),
+        ("deepseek4.attention.output_group_count", 5),
+        ("deepseek4.hyper_connection.count", 99),
+        ("deepseek4.swiglu_clamp_exp", [1.0]),
+        ("deepseek4.expert_gating_func", 3),
     ],
 )
 def test_impossible_sizes_are_named(key, value, tmp_path):
@@ -109,7 +116,14 @@ def test_impossible_sizes_are_named(key, value, tmp_path):
         LLM(tiny.rewrite(source, tmp_path / "bad.gguf", {key: value}))
 
 
-@pytest.mark.parametrize("name", ["qwen4exp"])
+@pytest.mark.parametrize("entry", [np.int32(4), np.int32(-1), np.float32(0)])
+def test_a_table_of_routes_names_only_experts(entry, tmp_path):
+    table = {"blk.0.ffn_gate_tid2eid.weight": (np.full((len(tiny.TOKENS), 2), entry), None)}
+    with pytest.raises(StrettoError, match="tid2eid"):
+        LLM(tiny.rewrite(FIXTURES / "deepseek4/peer.gguf", tmp_path / "bad.gguf", {}, table))
+
+
+@pytest.mark.parametrize("name", ["qwen4exp", "deepseek4"])
 def test_lossy_caches_are_announced_as_without_effect(name, caplog):
     results = []
     for options in ({}, {"cache_type_k": "q4_0", "fa_window": 32, "lazy_mode": "on"}):

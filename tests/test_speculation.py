@@ -111,6 +111,10 @@ PAIRS = {
         )
         for kind, name in TARGETS.items()
     },
+    "simple-compressed": (
+        "deepseek4",
+        {"model_draft": f"{FIXTURES / 'deepseek4'}:Q4_0", "moe_expert_cache_size": 2},
+    ),
     "lookup-laguna": ("laguna", {}),
     "simple-indexed-lazy": (
         "qwen4exp",

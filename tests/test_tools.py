@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 from stretto.engine.steering import Guidance, Steering
 from stretto.formats.metadata import Metadata
+from stretto.store.checkpoint import Checkpoint
+from stretto.store.recipes import RECIPES
 from stretto.text.chat import ChatFormat
 from stretto.text.grammar import Grammars, Lark, json_grammar
 from stretto.text.reply import Kind, Markers, Reply
@@ -46,11 +48,19 @@ PAIRS = "".join(
     for name, value in ARGUMENTS.items()
 )
 PAIRS = "~".join([f"<tool_call>weather~{PAIRS}</tool_call>"] * 2)
+DSML = "".join(
+    f'<~parameter name="{name}" string="{json.dumps(name == "city")}">'
+    f"{value if name == 'city' else json.dumps(value)}</~parameter>\n"
+    for name, value in ARGUMENTS.items()
+)
+DSML = f'<~invoke name="weather">\n{DSML}</~invoke>\n'
+DSML = f"<~tool_calls>\n{DSML * 2}</~tool_calls>".replace("~", "｜DSML｜")
 # The signs of a template, and how its model writes calls.
 FORMS = {
     '<tool_call> "arguments"': "\n".join([f"<tool_call>\n{CALL}\n</tool_call>"] * 2),
     "<function= <parameter=": f"{XML}\n{XML}",
     "<|tool_call>": GEMMA * 2,
+    "｜DSML｜ tool_calls>": DSML,
     "<arg_key>": PAIRS.replace("~", ""),
     "<arg_key> </arg_key>\\n": PAIRS.replace("~", "\n"),
     "[TOOL_CALLS]": f"[TOOL_CALLS][{CALL}, {CALL}]",
@@ -69,6 +79,7 @@ MARKERS = [
     "[ARGS]",
     "<arg_key>",
     "</arg_value>",
+    "｜DSML｜",
 ]
 THINK = Markers("<think>", "</think>")
 every_form = pytest.mark.parametrize("signs", FORMS)
@@ -146,7 +157,7 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
     )
     (matcher := start.copy()).consume([*tokenizer.encode(FORMS[signs]), 2])
     assert not matcher.error
-    endings = ("\n</parameter>\n", '<|"|>', "</arg_value>", '"')
+    endings = ("\n</parameter>\n", '<|"|>', "</arg_value>", "</｜DSML｜parameter>", '"')
     ending = next(each for each in endings if each in FORMS[signs])
     endings = [tokenizer.encode(ending)]
     for _ in range(10):
@@ -262,6 +273,8 @@ def test_a_template_that_knows_only_alternating_turns():
         ("poolside-Laguna-XS.2", "KeysAndValues"),
         ("poolside-Laguna-XS-2.1", "KeysAndValues"),
         ("poolside-Laguna-S-2.1", "KeysAndValues"),
+        ("deepseek-ai-DeepSeek-V4", "Dsml"),
+        ("deepseek-ai-DeepSeek-V4-Flash-0731", "Dsml"),
         ("google-gemma-4-31B-it", "Gemma"),
         ("google-gemma-2-2b-it", "Hermes"),
         ("microsoft-Phi-3.5-mini-instruct", "Hermes"),
@@ -274,3 +287,14 @@ def test_real_templates_write_calls_that_we_read(name, form):
     turn = check_nothing_is_lost(chat).partition("QUESTION")[2].partition("SUNNY")[0]
     reply, _ = parsed(chat.form, turn[turn.index(chat.form.openings[0]) :])
     assert [(call.name, call.parsed) for call in reply.calls] == [("weather", ARGUMENTS)] * 2
+
+
+def test_deepseek4_is_given_a_template():
+    config = Checkpoint.in_folder(tiny.FIXTURES / "deepseek4").json("config.json")
+    chat = chat_format(RECIPES["deepseek_v4"](config).template)
+    assert (
+        f"QUESTION<｜Assistant｜></think>\n\n{DSML}<｜end▁of▁sentence｜>"
+        in check_nothing_is_lost(chat)
+    )
+    prompt, _ = chat.render([{"role": "user", "content": "Hi"}], (), {"enable_thinking": True})
+    assert prompt == "<|endoftext|><｜User｜>Hi<｜Assistant｜><think>"

@@ -12,12 +12,13 @@ from gguf import GGMLQuantizationType, LlamaFileType
 from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
-from stretto.formats.blocks import WeightFormat
+from stretto.formats.blocks import FloatFormat, WeightFormat
 from stretto.formats.header import Entry, Header, damaged, read_header
 from stretto.formats.metadata import Metadata
 from stretto.formats.weights import FORMATS
 
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+INDICES = FloatFormat("I32", "f32", 4)  # which are never read as floats
 _TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
 
 
@@ -222,6 +223,8 @@ def _tensors(path: Path, header: Header) -> list[Tensor]:
 
 def _format(path: Path, entry: Entry) -> WeightFormat:
     name = _TYPE_NAMES.get(entry.type_id, str(entry.type_id))
+    if name == INDICES.name:
+        return INDICES
     if name not in FORMATS:
         raise ModelError(
             f"{path}: {entry.name[:80]!r} has the unsupported weight type {name}; "

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.formats.model_file import Stack
-from stretto.graph.functions import FUNCTIONS, sigmoid
-from stretto.graph.ops import Context, Linear, Norm, Op, Rows
+from stretto.graph.functions import FUNCTIONS, LIMITS
+from stretto.graph.ops import Context, Linear, Norm, Op, Rows, wanted_rows
 
 MAX_EXPERTS, MAX_USED = 4096, 64
 SKIPPED = -1  # in place of an expert
@@ -40,13 +40,17 @@ class Thinning:
 class Routing:
     experts: int
     used: int
-    is_sigmoid: bool = False  # otherwise the scores are a softmax
+    scoring: str = "softmax"  # or one of `FUNCTIONS`, of each logit by itself
     normalises: bool = True  # whether the chosen scores are divided by their sum
     scale: float = 1.0
     # Only the best groups take part. A group counts as its best score, or two after a sigmoid.
     groups: int = 1
     groups_used: int = 1
     thinning: Thinning = Thinning()
+
+    @property
+    def is_sigmoid(self) -> bool:
+        return self.scoring == "sigmoid"
 
     @property
     def ranks(self) -> int:
@@ -77,6 +81,7 @@ class Route(Op):
     routing: Routing
     bias: NDArray[np.float32]  # added to the scores for choosing, and not for weighing
     factors: NDArray[np.float32]  # of each expert's weight
+    table: NDArray[np.int32] | None = None  # for each token, its experts: scores only rank them
 
     @cached_property
     def width(self) -> int:
@@ -84,18 +89,35 @@ class Route(Op):
 
     def is_well_formed(self) -> bool:
         sizes = {self.logits.width, len(self.bias), len(self.factors)}
+        if self.table is not None and not (
+            self.table.shape[1:] == (self.routing.used,)
+            and 0 <= self.table.min() <= self.table.max() < self.routing.experts
+        ):
+            return False
         return self.routing.is_sound and sizes == {self.routing.experts}
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        return np.array(list(map(self._route, inputs[0])), np.float32).reshape(-1, self.width)
+        tokens = np.array([token for span in context.step for token in span.tokens])
+        tokens = tokens[wanted_rows(context.step)] if self.only_wanted else tokens
+        routes = list(map(self._route, inputs[0], tokens))
+        return np.array(routes, np.float32).reshape(-1, self.width)
 
-    def _route(self, logits: Rows) -> Rows:
+    def _choose(self, scores: Rows, token: int) -> Rows:
         r = self.routing
-        scores = sigmoid(logits) if r.is_sigmoid else np.exp(logits - np.logaddexp.reduce(logits))
+        if self.table is not None:
+            return np.asarray(self.table[token][_best(scores[self.table[token]], r.used)])
         groups = (scores + self.bias).reshape(r.groups, -1)
         merits = np.sort(groups, axis=1)[:, -1 - r.is_sigmoid :].sum(axis=1)
         groups[_best(merits, r.groups)[r.groups_used :]] = -np.inf
-        chosen = _best(groups.reshape(-1), r.used)
+        return _best(groups.reshape(-1), r.used)
+
+    def _route(self, logits: Rows, token: int) -> Rows:
+        r = self.routing
+        if r.scoring == "softmax":
+            scores = np.exp(logits - np.logaddexp.reduce(logits))
+        else:
+            scores = FUNCTIONS[r.scoring](logits)
+        chosen = self._choose(scores, token)
         total = 1.0 if r.normalises else scores[chosen].sum()
 
         chosen = chosen[: r.ranks]
@@ -148,6 +170,7 @@ class Experts(Op):
     function: str
     ups: tuple[Projection, ...]  # its arguments
     down: Projection
+    limit: float | None = None  # of those arguments, as `LIMITS` applies it
 
     @cached_property
     def width(self) -> int:
@@ -175,6 +198,8 @@ class Experts(Op):
         results = np.zeros((*chosen.shape, self.width), np.float32)
         for expert in set(map(int, chosen.flat)) - {SKIPPED}:
             rows, ranks = np.nonzero(chosen == expert)
-            hidden = FUNCTIONS[self.function](*(up.apply(expert, x[rows]) for up in self.ups))
-            results[rows, ranks] = self.down.apply(expert, hidden)
+            ups = [up.apply(expert, x[rows]) for up in self.ups]
+            if self.limit:
+                ups = [FUNCTIONS[name](y, self.limit) for name, y in zip(LIMITS, ups, strict=False)]
+            results[rows, ranks] = self.down.apply(expert, FUNCTIONS[self.function](*ups))
         return np.asarray((results * weights[..., None]).sum(axis=1))

@@ -8,6 +8,7 @@ import numpy as np
 GELU_SLOPE, GELU_CUBIC = float(np.sqrt(2 / np.pi)), 0.044715
 CLAMP, CLAMPED_SLOPE = 7.0, 1.702  # of gpt-oss's gate
 LEAST_SQUARE = 1e-6  # of a signed root that is not 0
+LIMITS = ("minimum", "clip")  # the functions that limit a gate, and what it lets through
 
 
 def sigmoid(x: Any) -> Any:
@@ -26,10 +27,13 @@ def _clamped_swiglu(gate: Any, up: Any) -> Any:
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "add": np.add,
     "multiply": np.multiply,
+    "minimum": np.minimum,
+    "clip": lambda x, limit: np.clip(x, -limit, limit),
     "exp": np.exp,
     "tanh": np.tanh,
     "sigmoid": sigmoid,
     "softplus": lambda x: np.logaddexp(0, x),
+    "root_softplus": lambda x: np.sqrt(np.logaddexp(0, x)),
     "silu": lambda x: x * sigmoid(x),
     "gelu": _gelu,
     "relu2": lambda x: np.maximum(x, 0) ** 2,

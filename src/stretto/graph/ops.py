@@ -275,7 +275,7 @@ class Wanted(Op):
         return not self.x.only_wanted
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        return inputs[0][_wanted_rows(context.step)]
+        return inputs[0][wanted_rows(context.step)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -298,11 +298,11 @@ class Overlay(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         rows = inputs[0].copy()
-        rows[_wanted_rows(context.step)] = inputs[1]
+        rows[wanted_rows(context.step)] = inputs[1]
         return rows
 
 
-def _wanted_rows(step: Step) -> list[int]:
+def wanted_rows(step: Step) -> list[int]:
     first, rows = 0, []
     for span in step:
         rows += [first + row for row in span.wanted]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import StrettoError
 from stretto.graph.attention import Attention, KeyValues
-from stretto.graph.experts import Experts, Traffic
+from stretto.graph.experts import Experts, Route, Traffic
 from stretto.graph.ops import Embed, Exchange, Op, Rows, Sample, Wanted
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention
@@ -59,6 +59,8 @@ class Graph:
         """Token ids below this are safe for every op."""
         sizes = [op.vocabulary for op in self.ops if isinstance(op, Embed)]
         sizes += [op.logits.width for op in self.ops if isinstance(op, Sample)]
+        routes = (op for op in self.ops if isinstance(op, Route))
+        sizes += [len(op.table) for op in routes if op.table is not None]
         return min(sizes, default=2**31)
 
 

@@ -1,5 +1,6 @@
 """Ops that see a row as a small matrix: the streams of a residual, or the heads of attention."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -42,3 +43,29 @@ class Blend(Op):
         left = weights.reshape(-1, self.heads, self.results, self.parts)
         right = inputs[-1].reshape(-1, self.heads, self.parts, self.columns)
         return np.asarray(left @ right).reshape(-1, self.width)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sinkhorn(Op):
+    """From logits[part][result], weights[result][part] whose rows and columns add up to about 1.
+
+    Each part takes a softmax. Then results and parts, in turn, are divided by their sums.
+    """
+
+    logits: Op
+    rounds: int  # of the results
+    epsilon: float  # added to the softmax, and to each sum
+
+    @property
+    def size(self) -> int:
+        return math.isqrt(self.width)
+
+    def is_well_formed(self) -> bool:
+        return self.size**2 == self.width and self.rounds > 0
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        x = inputs[0].reshape(-1, self.size, self.size)
+        x = np.exp(x - np.logaddexp.reduce(x, axis=2, keepdims=True)) + self.epsilon
+        for turn in range(2 * self.rounds - 1):
+            x /= x.sum(axis=1 + turn % 2, keepdims=True) + self.epsilon
+        return np.asarray(x.swapaxes(1, 2)).reshape(-1, self.width)

@@ -10,6 +10,7 @@ from stretto.graph.ops import Join, Linear, Norm, Op, Sample
 from stretto.graph.program import Graph, wanted
 from stretto.models import (
     deepseek2,
+    deepseek4,
     gemma3,
     gemma4,
     gpt_oss,
@@ -27,6 +28,7 @@ from stretto.models.weights import Weights
 _QWEN3 = partial(llama.forward, adjacent=False, head_norms=True)
 FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "deepseek2": deepseek2.forward,
+    "deepseek4": deepseek4.forward,
     "gemma3": gemma3.forward,
     "gemma4": gemma4.forward,
     "gpt-oss": gpt_oss.forward,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.functions import LIMITS
 from stretto.graph.ops import Embed, Linear, Map, Norm, Op
 from stretto.graph.step import Window
 from stretto.models.config import Config
@@ -88,7 +89,14 @@ def attention(
     return linear(w, "attn_output", heads, c.width)[0]
 
 
-def feed_forward(c: Config, w: Weights, x: Op, function: str = "swiglu", suffix: str = "") -> Op:
+def feed_forward(
+    c: Config,
+    w: Weights,
+    x: Op,
+    function: str = "swiglu",
+    suffix: str = "",
+    limit: float | None = None,
+) -> Op:
     """down(function(gate(x), up(x))); relu2 has no gate. A shared expert has a suffix."""
     gate, up, down = (f"ffn_{name}{suffix}" for name in ("gate", "up", "down"))
     hidden = w.tensor(f"{down}.weight", c.width, None if suffix else c.hidden or None).columns
@@ -98,6 +106,8 @@ def feed_forward(c: Config, w: Weights, x: Op, function: str = "swiglu", suffix:
         arguments = linear(w, gate, x, hidden) + linear(w, up, x, hidden)
     else:
         arguments = linear(w, up, x, hidden, hidden)
+    if limit:
+        arguments = [Map(name, y, limit) for name, y in zip(LIMITS, arguments, strict=False)]
     return linear(w, down, Map(function, *arguments), c.width)[0]
 
 

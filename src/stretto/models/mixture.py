@@ -9,7 +9,8 @@ from stretto.models.config import Config
 from stretto.models.layers import capped, feed_forward, linear
 from stretto.models.weights import Weights
 
-SOFTMAX, SIGMOID = 1, 2  # as `expert_gating_func` names them
+SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4  # as `expert_gating_func` names them
+_SCORINGS = {SOFTMAX: "softmax", SIGMOID: "sigmoid", ROOT_SOFTPLUS: "root_softplus"}
 
 
 def has_experts(w: Weights) -> bool:
@@ -21,10 +22,13 @@ def route(c: Config, w: Weights, x: Op, *, gating: int = SOFTMAX, normalises: bo
     meta, most = c.meta, c.meta.integer("expert_count", most=MAX_EXPERTS)
     count = min(w.tensor("ffn_gate_inp.weight", None, x.width).rows, most)
     groups = meta.integer("expert_group_count", 1, least=0) or 1
+    gating = meta.integer("expert_gating_func", 0, least=0) or gating
+    if gating not in _SCORINGS:
+        raise meta.error("expert_gating_func", f"is {gating}, which Stretto does not know")
     routing = Routing(
         experts=count,
         used=meta.integer("expert_used_count", most=MAX_USED),
-        is_sigmoid=(meta.integer("expert_gating_func", 0, least=0, most=2) or gating) == SIGMOID,
+        scoring=_SCORINGS[gating],
         normalises=meta.flag("expert_weights_norm", normalises),
         scale=meta.number("expert_weights_scale", 0, least=0) or 1.0,
         groups=groups,
@@ -55,7 +59,9 @@ def _projections(
     ]
 
 
-def experts(w: Weights, x: Op, chosen: Route, function: str = "swiglu") -> Op:
+def experts(
+    w: Weights, x: Op, chosen: Route, function: str = "swiglu", limit: float | None = None
+) -> Op:
     count = chosen.routing.experts
     hidden = w.tensor("ffn_down_exps.weight", count, x.width, None).columns
     if "ffn_gate_up_exps.weight" in w and function != "relu2":
@@ -64,7 +70,7 @@ def experts(w: Weights, x: Op, chosen: Route, function: str = "swiglu") -> Op:
         names = ["ffn_up_exps"] if function == "relu2" else ["ffn_gate_exps", "ffn_up_exps"]
         ups = [_projections(w, name, count, x.width, hidden)[0] for name in names]
     (down,) = _projections(w, "ffn_down_exps", count, hidden, x.width)
-    return Experts(x, chosen, function, tuple(ups), down)
+    return Experts(x, chosen, function, tuple(ups), down, limit)
 
 
 def dense_or_experts(

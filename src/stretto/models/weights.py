@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
-from stretto.formats.model_file import ModelFile, Tensor
+from stretto.formats.model_file import INDICES, ModelFile, Tensor
 
 
 class Weights:
@@ -21,7 +21,7 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self._file.tensors
 
-    def tensor(self, name: str, *shape: int | None) -> Tensor:
+    def tensor(self, name: str, *shape: int | None, has_indices: bool = False) -> Tensor:
         """None stands for any size."""
         name, path = self.prefix + name, self._file.path
         if name not in self._file.tensors:
@@ -32,8 +32,18 @@ class Weights:
             raise ModelError(
                 f"{path}: {name} has the shape {tensor.shape}; its metadata implies {shape}"
             )
+        if (tensor.format == INDICES) != has_indices:
+            raise ModelError(f"{path}: {name} cannot have the type {tensor.format.name}")
         self._used.add(name)
         return tensor
+
+    def indices(self, name: str, rows: int, columns: int, stop: int) -> NDArray[np.int32]:
+        tensor = self.tensor(name, rows, columns, has_indices=True)
+        tensor.read_into(data := np.empty(tensor.size, np.uint8))
+        values = data.view("<i4").reshape(rows, columns)
+        if values.min() < 0 or values.max() >= stop:
+            raise ModelError(f"{tensor.path}: {tensor.name} has an entry outside 0 to {stop - 1}")
+        return values
 
     def row(self, name: str, size: int) -> Tensor:
         """A matrix of one row, whichever axes of length 1 the file gives it."""

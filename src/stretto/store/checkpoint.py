@@ -20,7 +20,8 @@ SMALL_FILES = (
     *("special_tokens_map.json", "chat_template.jinja", "chat_template.json", INDEX),
 )
 # Packed weights and indices, which are never read as floats.
-_INTEGERS = {name: FloatFormat(name, "f32", size) for name, size in (("U8", 1), ("I64", 8))}
+_SIZES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
+_INTEGERS = {name: FloatFormat(name, "f32", size) for name, size in _SIZES.items()}
 _MAX_HEADER = 100 << 20
 
 

@@ -13,7 +13,7 @@ from stretto.base import machine
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import open_model
+from stretto.formats.model_file import INDICES, open_model
 from stretto.formats.weights import FORMATS
 from stretto.models import build_graph
 from stretto.store.checkpoint import Checkpoint
@@ -27,6 +27,8 @@ CONVERSION_VERSION = 1  # of the `stretto.*` keys
 DEFAULT_TYPE = "Q8_0"
 TYPES = ("Q8_0", "Q4_0", "F16", "BF16", "F32")
 
+_TEMPLATE = "tokenizer.chat_template"
+_PUBLISHED_QUANTISED = (("gpt_oss", "mxfp4"), ("deepseek_v4", "fp8"))
 _BY_LAYER = (
     *("feed_forward_length", "attention.head_count_kv"),
     *("attention.recurrent_layers", "attention.compress_ratios"),
@@ -63,8 +65,8 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> tuple[Metadata, Recipe]:
         raise ModelError(
             f"{checkpoint.name} has the unknown architecture {kind!r:.40}; Stretto converts {known}"
         )
-    is_mxfp4 = whole.mapping("quantization_config").get("quant_method") == "mxfp4"
-    if "quantization_config" in whole and not (is_mxfp4 and kind == "gpt_oss"):
+    method = whole.mapping("quantization_config").get("quant_method")
+    if "quantization_config" in whole and (kind, method) not in _PUBLISHED_QUANTISED:
         raise whole.error("quantization_config", "is set: convert the unquantised checkpoint")
     recipe = RECIPES[kind](config)
     checkpoint.json("tokenizer.json", required=not recipe.drafts_like)
@@ -81,6 +83,7 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
         recipe.metadata["vocab_size"] = rows = outputs["token_embd.weight"].shape[0]
         if "tokenizer.json" in checkpoint.files:
             tokenizer = tokenizer_metadata(checkpoint, config, rows)
+            tokenizer[_TEMPLATE] = tokenizer[_TEMPLATE] or recipe.template
     elif not recipe.drafts_like:
         raise ModelError(f"{checkpoint.name} has no embedding table")
     metadata = {
@@ -143,7 +146,7 @@ def _write(
             kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, output in outputs.items():
-        format, shape = FORMATS[output.type], output.shape
+        format, shape = FORMATS.get(output.type, INDICES), output.shape
         sizes.append(int(np.prod(shape)) // format.length * format.size)
         stored = gguf.GGMLQuantizationType[output.type]
         writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[-1], stored)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -15,55 +15,17 @@ from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.weights import FORMATS
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.recipes.recipe import Change, Recipe, Values
+from stretto.store.stored_forms import FLOATS, Fp8, Indices, Joined, Mxfp4, read_bytes, with_scales
 
 _VALUES_AT_A_TIME = 1 << 18  # which fit a core's cache
 _NOT_TEXT = re.compile(
     r"(model\.)?(vision_|visual|audio_|multi_modal_projector|embed_(vision|audio))"
 )
-_KEPT_EXACT = re.compile(r"_inp\b|_inp_shexp|conv1d|norm|(?<!\.weight)$")
+_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
+_KEPT_EXACT = re.compile(r"_inp\b|_inp_shexp|conv1d|norm|_ape\b|hc_\w*fn|(?<!\.weight)$")
 
 
-def _read(tensor: Tensor) -> NDArray[np.uint8]:
-    tensor.read_into(data := np.empty(tensor.size, np.uint8))
-    return data
-
-
-@dataclass(frozen=True)
-class Mxfp4:
-    """A matrix as OpenAI stores it: neighbouring codes share a byte, and the scales lie apart."""
-
-    codes: Tensor
-    scales: Tensor
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.scales.rows, self.scales.columns * FORMATS["MXFP4"].size
-
-    def values(self) -> Values:
-        """Rows of GGUF's blocks, where code i shares a byte with code i + 16."""
-        pairs = _read(self.codes).reshape(-1, 16)
-        codes = np.stack([pairs & 15, pairs >> 4], axis=2).reshape(-1, 32)
-        blocks = [_read(self.scales)[:, None], codes[:, :16] | codes[:, 16:] << 4]
-        return np.hstack(blocks).reshape(self.shape)
-
-
-@dataclass(frozen=True)
-class Joined:
-    """One matrix from several, one above the other or side by side."""
-
-    parts: Sequence[Tensor]
-    axis: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = sum(part.rows for part in self.parts), self.parts[0].columns
-        return (self.parts[0].rows, len(self.parts) * columns) if self.axis else (rows, columns)
-
-    def values(self) -> Values:
-        return np.concatenate([part.values() for part in self.parts], self.axis)
-
-
-Piece: TypeAlias = Tensor | Mxfp4 | Joined | Values
+Piece: TypeAlias = Tensor | Mxfp4 | Fp8 | Indices | Joined | Values
 Source: TypeAlias = Piece | list[Piece]
 
 
@@ -77,7 +39,7 @@ class Output:
     def encode(self, piece: Piece) -> bytes:
         values = piece if isinstance(piece, np.ndarray) else piece.values()
         values = self.change(values) if self.change else values
-        if isinstance(piece, Mxfp4):
+        if isinstance(piece, Mxfp4 | Indices):
             return values.tobytes()
         with np.errstate(all="ignore"):
             floats = np.ascontiguousarray(values, np.float32)
@@ -101,23 +63,20 @@ def outputs_of(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, O
 def constants_of(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, NDArray[np.uint64]]:
     """The tensors that become metadata, since a float would round them."""
     return {
-        key: _read(tensor).view("<u8")
+        key: read_bytes(tensor).view("<u8")
         for name, tensor in checkpoint.tensors().items()
         for ending, key in recipe.constants.items()
         if name.endswith(ending) and tensor.format.name == "I64"
     }
 
 
-def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
-    """By GGUF name: a tensor, or one matrix for each expert."""
+def _named(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piece]]:
+    """Each tensor of the text model under its GGUF name, where a number may follow a "#"."""
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     blocks = recipe.metadata["block_count"] + 1  # The last may be a drafter's.
-    names = gguf.get_tensor_name_map(
-        architectures[recipe.drafts_like or recipe.named_like or recipe.architecture], blocks
-    )
-    found: dict[str, Tensor] = {}
-    numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
-    for stored, tensor in checkpoint.tensors().items():
+    like = recipe.drafts_like or recipe.named_like or recipe.architecture
+    names = gguf.get_tensor_name_map(architectures[like], blocks)
+    for stored, tensor in with_scales(checkpoint.tensors()).items():
         if _NOT_TEXT.match(stored) or stored.endswith(("rotary_emb.inv_freq", *recipe.constants)):
             continue
         name: str | None = stored.replace("language_model.", "")
@@ -127,34 +86,50 @@ def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
             continue
         if not name.startswith(("blk.", "=")):
             name = names.get_name(name, (".weight", ".bias"))
-        kinds = ["U8"] if name and name.endswith((".blocks", ".scales")) else ["F32", "F16", "BF16"]
-        if name and tensor.format.name not in kinds:
-            raise ModelError(
-                f"{tensor.path}: {stored} is {tensor.format.name}, not {' or '.join(kinds)}"
-            )
-        if not (name and tensor.size):
+        if not (name and all(tensor.shape)):
             raise ModelError(
                 f"{checkpoint.name} has the tensor {stored!r:.80}, which its family lacks"
             )
-        name, _, number = name.removeprefix("=").partition("#")
+        kinds = next((k for ending, k in _TYPES.items() if name.endswith(ending)), FLOATS)
+        if isinstance(tensor, Tensor) and tensor.format.name not in kinds:
+            raise ModelError(
+                f"{tensor.path}: {stored} is {tensor.format.name}, not {' or '.join(kinds)}"
+            )
+        piece = Indices(tensor) if isinstance(tensor, Tensor) and "I32" in kinds else tensor
+        yield name.removeprefix("="), piece
+
+
+def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
+    """By GGUF name: a tensor, or one matrix for each expert."""
+    found: dict[str, Piece] = {}
+    numbered: dict[str, dict[int, Piece]] = defaultdict(dict)
+    for whole, piece in _named(checkpoint, recipe):
+        name, _, number = whole.partition("#")
         if number:
-            numbered[name][int(number)] = tensor
+            numbered[name][int(number)] = piece
         else:
-            found[name] = tensor
+            found[name] = piece
 
     sources: dict[str, Source] = {}
     for name, parts in numbered.items():
         axis = next((axis for ending, axis in recipe.joins.items() if name.endswith(ending)), None)
-        shapes = {each.shape[axis == 0 :] for each in parts.values()}
-        if max(parts) >= len(parts) or len(shapes) > 1:
+        kinds = {(type(each), each.shape[axis == 0 :]) for each in parts.values()}
+        if max(parts) >= len(parts) or len(kinds) > 1:
             what = "an expert" if axis is None else "a part"
             raise ModelError(f"{checkpoint.name} lacks {what} of {name}, or their shapes differ")
         listed = [parts[number] for number in range(len(parts))]
-        sources[name] = [*listed] if axis is None else Joined(listed, axis)
+        plain = [each for each in listed if isinstance(each, Tensor)]
+        sources[name] = Joined(plain, axis) if axis is not None and plain else listed
     for name, tensor in found.items():
-        if name.endswith(".blocks"):
+        if not isinstance(tensor, Tensor):
+            sources[name] = tensor
+        elif name.endswith(".blocks"):
             scales = found.get(name.replace(".blocks", ".scales"))
-            if not (scales and len(scales.shape) == 3 and tensor.shape == (*scales.shape, 16)):
+            if not (
+                isinstance(scales, Tensor)
+                and len(scales.shape) == 3
+                and tensor.shape == (*scales.shape, 16)
+            ):
                 raise ModelError(f"{checkpoint.name} lacks the scales that fit {name}")
             sources[name] = list(map(Mxfp4, _matrices(tensor), _matrices(scales)))
         elif not name.endswith(".scales"):
@@ -181,6 +156,8 @@ def _output(name: str, source: Source, type: str, change: Change | None) -> Outp
         pieces = _slices(source)
     elif isinstance(source, Joined) and not (change or source.axis):
         pieces = [piece for part in source.parts for piece in _slices(part)]
+    if isinstance(source, Indices):
+        return Output(pieces, shape, "I32")
     if isinstance(pieces[0], Mxfp4):
         format = FORMATS["MXFP4"]
         return Output(

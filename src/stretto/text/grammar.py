@@ -159,8 +159,11 @@ class Lark:
             name = self.next_name.upper()
             self._rules.append(f"{name}: {' & '.join(map(_regex, parts))}")
             return self.rule(f"{name} {ending}")
-        if "<[" in ending:
-            return self.rule(f"/(?s:.{{{least},}})/ {ending}")
+        if "<[" in ending:  # Any text before the control token would be taken for the string's.
+            lead = next(iter(self._tokenizer.split_at_controls(marker)))
+            lead = lead if isinstance(lead, str) else ""
+            escaped = "".join(f"\\x{{{ord(letter):x}}}" for letter in lead)
+            return self.rule(f"/(?s:.{{{least},}}){escaped}/ {self.literal(marker[len(lead) :])}")
         return self.rule(f"/(?s:.{{{least},}})/ {ending}", "[lazy]")
 
     def source(self, start: str) -> str:

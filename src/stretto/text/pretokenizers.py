@@ -51,7 +51,7 @@ _BY_NAMES = {
             DIGITS,
         )
     ),
-    "deepseek-v3": PreTokenizer(
+    "deepseek-v3 joyai-llm": PreTokenizer(
         (
             THREE_DIGITS,
             "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",

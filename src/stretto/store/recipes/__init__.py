@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from stretto.formats.metadata import Metadata
-from stretto.store.recipes import dense, drafters, hybrid, sparse
+from stretto.store.recipes import deepseek4, dense, drafters, hybrid, sparse
 from stretto.store.recipes.recipe import Recipe
 
 RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
@@ -22,6 +22,7 @@ RECIPES: Mapping[str, Callable[[Metadata], Recipe]] = {
     "gemma4_unified_text": sparse.gemma4,
     "gpt_oss": sparse.gpt_oss,
     "deepseek_v2": sparse.deepseek2,
+    "deepseek_v4": deepseek4.deepseek4,
     "laguna": sparse.laguna,
     "qwen3_5_text": lambda config: hybrid.qwen35(config, "qwen35"),
     "qwen3_5_moe_text": lambda config: hybrid.qwen35(config, "qwen35moe"),

@@ -29,6 +29,7 @@ class Recipe:
     renames: dict[str, str] = field(default_factory=dict)
     drafts_like: str = ""  # of a drafter: the architecture whose names its tensors have
     named_like: str = ""  # the same for a family that the gguf package does not know
+    template: str = ""  # for chats, where the checkpoint has none
 
 
 def with_defaults(config: Metadata, **defaults: Any) -> Metadata:

@@ -3,7 +3,7 @@
 from stretto.text.tools.form import ToolForm
 from stretto.text.tools.harmony import ANALYSIS, Harmony
 from stretto.text.tools.json_forms import Hermes, Listed, Llama3, MistralNamed
-from stretto.text.tools.tagged_forms import Gemma, KeysAndValues, QwenXml
+from stretto.text.tools.tagged_forms import Dsml, Gemma, KeysAndValues, QwenXml
 
 GENERIC = Hermes()
 
@@ -11,6 +11,7 @@ GENERIC = Hermes()
 _FORMS: tuple[tuple[tuple[str, ...], ToolForm], ...] = (
     ((ANALYSIS, "<|call|>"), Harmony()),
     (("<function=", "<parameter="), QwenXml()),
+    ((Dsml.MARK, "tool_calls>"), Dsml()),
     (("<arg_key>", "</arg_key>\\n"), KeysAndValues("\n")),
     (("<arg_key>",), KeysAndValues("")),
     (("<|tool_call>",), Gemma(("<|tool_call>",), ("<tool_call|>", '<|"|>'))),

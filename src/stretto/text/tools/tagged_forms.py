@@ -1,4 +1,4 @@
-"""Calls whose strings stand unquoted between markers: Qwen's XML, Laguna's pairs, and Gemma's."""
+"""Calls whose strings stand unquoted between markers: Qwen's, Laguna's, DeepSeek's and Gemma's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -158,6 +158,69 @@ class KeysAndValues(ToolForm):
         opening, closing = lark.literal("<tool_call>"), lark.literal("</tool_call>")
         call = f"{opening} {lark.rule(' | '.join(map(function, tools)))} {closing}"
         return repeated(call, gap, parallel=parallel)
+
+
+class Dsml(ToolForm):
+    """DeepSeek's markup: one block of calls, where each value says whether it is a string."""
+
+    MARK = "\uff5cDSML\uff5c"
+    openings, markers = (f"<{MARK}tool_calls>",), (MARK,)
+    _INVOKE, _PARAMETER = f'<{MARK}invoke name="', f'<{MARK}parameter name="'
+    _VALUE_END, _CALL_END, _END = (
+        f"</{MARK}parameter>",
+        f"</{MARK}invoke>",
+        f"</{MARK}tool_calls>",
+    )
+
+    def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
+        yield from reader.accept(self.openings[0])
+        while (yield from reader.token(self._INVOKE)):
+            name = yield from reader.text_before('">')
+            if not (yield from reader.accept('">')):
+                return
+            calls.begin(name)
+            separator = "{"
+            while (yield from reader.token(self._PARAMETER)):
+                key, _, kind = (yield from reader.text_before('">')).partition('" string="')
+                yield from reader.accept('">')
+                calls.arguments(f"{separator}{compact(key)}: ")
+                separator, schema = ", ", {} if kind == "false" else {"type": "string"}
+                yield from _read_untyped(reader, [self._VALUE_END], schema, calls)
+                yield from reader.accept(self._VALUE_END)
+            calls.arguments("}" if separator == ", " else "{}")
+            yield from reader.token(self._CALL_END)
+        yield from reader.token(self._END)
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+        def value(schema: Any) -> str:
+            if choices := _choices(schema):
+                words = (
+                    (isinstance(x, str), x if isinstance(x, str) else compact(x)) for x in choices
+                )
+                spelled = (
+                    f'{compact(is_text)}">{word}{self._VALUE_END}' for is_text, word in words
+                )
+                return " | ".join(map(lark.literal, spelled))
+            end = lark.literal(self._VALUE_END)
+            text = lark.literal('true">') + " " + lark.text_through(self._VALUE_END, schema)
+            other = lark.literal('false">') + f" {lark.json(schema)} {end}"
+            if _is_free_text(schema):
+                return text
+            return f"{text} | {other}" if _may_be_text(schema) or not schema else other
+
+        def function(tool: Tool) -> str:
+            parts, kind = [lark.literal(f'{tool.name}">\n')], lark.literal('" string="')
+            for name, schema, required in tool.properties():
+                key = lark.literal(self._PARAMETER + name)
+                parts.append(f'({key} {kind} ({value(schema)}) "\\n")' + "?" * (not required))
+            if "properties" not in tool.parameters:
+                key = f'{lark.literal(self._PARAMETER)} /[^"\\n]+/'
+                parts.append(f'({key} {kind} ({value({})}) "\\n")*')
+            return " ".join(parts) + ' "\\n"?' * (not tool.properties())
+
+        each, end = lark.rule(" | ".join(map(function, tools))), lark.literal(self._CALL_END + "\n")
+        calls = repeated(f"{lark.literal(self._INVOKE)} {each} {end}", "", parallel=parallel)
+        return f'{lark.literal(self.openings[0])} "\\n" {calls} {lark.literal(self._END)}'
 
 
 @dataclass(frozen=True)

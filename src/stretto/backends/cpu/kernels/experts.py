@@ -4,11 +4,12 @@ A route is a row's choice at one rank. Its place is its number among the sorted 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stretto.backends.cpu.forms import BLOCK, Form, blocks_in
 from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, Batch
-from stretto.backends.cpu.kernels.functions import sigmoid
+from stretto.backends.cpu.kernels.functions import FUNCTIONS
 from stretto.backends.cpu.kernels.rows import first_highest, row_of, write_row
 from stretto.graph.experts import SKIPPED, Routing
 from stretto.jit.flow import loop, when
@@ -29,21 +30,15 @@ class RouteRow:
     """Whatever the logits are, it names only experts that exist."""
 
     routing: Routing
+    has_table: bool = False  # whose row for the token of `rows[tile]` lists the experts
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        r, padded = self.routing, blocks_in(self.routing.experts) * BLOCK
-        scores, merits = frame.scratch(f32, padded), frame.scratch(f32, padded)
+        r, scores = self.routing, frame.scratch(f32, self.routing.experts + BLOCK)
         self._score(row_of(frame, "logits", tile, r.experts).cast(f32), scores)
-        for at in loop(0, r.experts, BLOCK):
-            biased = scores.load(at, BLOCK) + frame.pointer("bias", f32).load(at, BLOCK)
-            merits[at] = select(self._exists(at), biased, -math.inf)
-        if r.groups_used < r.groups:
-            self._close_groups(frame, merits)
-
         chosen, weights = frame.scratch(i64, r.used), frame.scratch(f32, r.used)
-        total = Var(constant(0, f32))
-        for rank in loop(r.used):
-            chosen[rank] = _take_best(merits, r.experts)
+        total, choose = Var(constant(0, f32)), self._listed if self.has_table else self._best
+        for rank, expert in choose(frame, tile, scores):
+            chosen[rank] = expert
             weights[rank] = scores[chosen[rank]]
             total += weights[rank]
 
@@ -58,15 +53,40 @@ class RouteRow:
             factor = frame.pointer("factors", f32)[chosen[rank]]
             out[r.ranks + rank] = out[r.ranks + rank] * growth * factor
 
+    def _best(self, frame: Frame, tile: Value, scores: Pointer) -> Iterator[tuple[Value, Value]]:
+        r, merits = self.routing, frame.scratch(f32, self.routing.experts + BLOCK)
+        for at in loop(0, r.experts, BLOCK):
+            biased = scores.load(at, BLOCK) + frame.pointer("bias", f32).load(at, BLOCK)
+            merits[at] = select(self._exists(at), biased, -math.inf)
+        if r.groups_used < r.groups:
+            self._close_groups(frame, merits)
+        for rank in loop(r.used):
+            yield rank, _take_best(merits, r.experts)
+
+    def _listed(self, frame: Frame, tile: Value, scores: Pointer) -> Iterator[tuple[Value, Value]]:
+        used, token = (
+            self.routing.used,
+            frame.pointer("tokens", i32)[frame.pointer("rows", i32)[tile]],
+        )
+        listed, merits = (
+            frame.pointer("table", i32) + token.to(i64) * used,
+            frame.scratch(f32, used + BLOCK),
+        )
+        merits[used] = constant(-math.inf, f32, BLOCK)
+        for number in loop(used):
+            merits[number] = scores[listed[number]]
+        for rank in loop(used):
+            yield rank, listed[_take_best(merits, used)].to(i64)
+
     def _exists(self, at: Value) -> Value:
         return vector(range(BLOCK), i32) + at.to(i32) < self.routing.experts
 
     def _score(self, logits: Pointer, scores: Pointer) -> None:
-        count = self.routing.experts
+        count, scoring = self.routing.experts, self.routing.scoring
         for at in loop(0, count, BLOCK):
             block = select(self._exists(at), logits.load(at, BLOCK), -math.inf)
-            scores[at] = sigmoid(block) if self.routing.is_sigmoid else block
-        if self.routing.is_sigmoid:
+            scores[at] = block if scoring == "softmax" else FUNCTIONS[scoring](block)
+        if scoring != "softmax":
             return
         top, mass = first_highest(scores, count)[0], Var(constant(0, f32, BLOCK))
         for at in loop(0, count, BLOCK):

@@ -27,6 +27,10 @@ def _softplus(x: Value) -> Value:
     return maximum(x, 0.0) + select(small < 0.125, series, log(1.0 + small))
 
 
+def _at_most(x: Value, limit: Value) -> Value:
+    return select(x > limit, limit, x)  # NaN stays NaN
+
+
 def _signed_root(x: Value) -> Value:
     root = sqrt(maximum(absolute(x), LEAST_SQUARE))
     return select(x > 0.0, root, select(x < 0.0, -root, x))
@@ -41,10 +45,13 @@ def _clamped_swiglu(gate: Value, up: Value) -> Value:
 FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "add": operator.add,
     "multiply": operator.mul,
+    "minimum": _at_most,
+    "clip": lambda x, limit: _at_most(select(x < -limit, -limit, x), limit),
     "exp": exp,
     "tanh": lambda x: 1.0 - 2.0 / (1.0 + exp(2.0 * x)),
     "sigmoid": sigmoid,
     "softplus": _softplus,
+    "root_softplus": lambda x: sqrt(_softplus(x)),
     "silu": silu,
     "gelu": _gelu,
     "relu2": lambda x: select(x < 0.0, 0.0, x * x),

@@ -19,6 +19,7 @@ from stretto.backends.cpu.tables import counter
 from stretto.backends.cpu.weights import packed_size
 from stretto.formats.open_files import pread_address
 from stretto.graph.experts import Experts, Projection, Route
+from stretto.graph.functions import LIMITS
 from stretto.jit import memory
 from stretto.jit.targets import Target
 
@@ -60,9 +61,13 @@ class Mixture:
 
 
 def lower_route(builder: Builder, op: Route) -> Job:
-    constants = {"bias": padded(op.bias), "factors": padded(op.factors)}
-    logits = builder.buffer(op.logits)
-    return builder.by_row(op, FLOATS, RouteRow(op.routing), logits=logits, **constants)
+    given: Arguments = {"logits": builder.buffer(op.logits), "factors": padded(op.factors)}
+    if op.table is None:
+        return builder.by_row(op, FLOATS, RouteRow(op.routing), bias=padded(op.bias), **given)
+    every = np.arange(builder.limits.rows, dtype=np.int32)
+    given |= {"table": np.ascontiguousarray(op.table, np.int32), "tokens": builder.tables.tokens}
+    given["rows"] = builder.tables.wanted if op.only_wanted else every
+    return builder.by_row(op, FLOATS, RouteRow(op.routing, has_table=True), **given)
 
 
 def lower_experts(
@@ -101,6 +106,9 @@ def lower_experts(
 
     up, down = Arguments(), Arguments()
     terms = tuple(project(n, each, spread[forms[n]], up) for n, each in enumerate(op.ups))
+    if op.limit:
+        pairs = zip(LIMITS, terms, strict=False)
+        terms = tuple(formula.Apply(name, (term, op.limit)) for name, term in pairs)
     body = [
         *(_fetches(op, slots, products) if count < routing.experts else ()),
         batched(formula.Apply(op.function, terms), hidden, op.hidden, forms[-1], up),

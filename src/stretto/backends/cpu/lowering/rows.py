@@ -9,13 +9,13 @@ from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import rows
 from stretto.backends.cpu.kernels.products import Product
 from stretto.backends.cpu.kernels.sample import SampleRow
-from stretto.backends.cpu.kernels.streams import BlendRow
+from stretto.backends.cpu.kernels.streams import BlendRow, SinkhornRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
 from stretto.backends.cpu.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.attention import Rotations
 from stretto.graph.ops import Op
-from stretto.graph.streams import Blend
+from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.kernel import Kernel
 
 
@@ -52,6 +52,10 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
                 return by_row(blend, x=buffer(op.x), weights=padded(op.weights), stride=0)
             stride = FLOATS.stride(op.weights.width)
             return by_row(blend, x=buffer(op.x), weights=buffer(op.weights), stride=stride)
+        case Sinkhorn():
+            return by_row(
+                SinkhornRow(op.size, op.rounds, op.epsilon, form), logits=buffer(op.logits)
+            )
         case ops.Embed():
             layout = panels_for(op.table.format, builder.target)
             embed = rows.EmbedRow(layout, op.table.columns, op.heads)
