@@ -11,6 +11,7 @@ import tiny
 from programs import limits_for, run, span
 from test_caches import PAIRS, attention, check_against_the_reference
 from test_families import OURS, check, on_back_end
+from test_sparse import attentions, check_against_the_definition, choices, row_ops
 
 from stretto.backends.reference import ReferenceProgram
 from stretto.backends.webgpu import heaps
@@ -106,12 +107,13 @@ def test_the_unrolled_form_that_hardware_gets(tmp_path, rng):
 def test_row_by_row_ops(tmp_path, rng):
     assert IN_WGSL.keys() == FUNCTIONS.keys()
     x, y, one = Given(90), Given(90), Given(1)
-    takes_two = ("add", "multiply", "swiglu", "geglu", "clamped_swiglu")
+    takes_two = ("add", "multiply", "minimum", "swiglu", "geglu", "clamped_swiglu")
     outputs = {
         n: ops.Map(n, x * 4.0, y * 5.0 if n in takes_two else None)
         for n in FUNCTIONS
         if n in takes_two or _takes_one(n)
     }
+    outputs["clip"] = ops.Map("clip", x, 0.5)
     stack = Stack(tiny.random_tensor(tmp_path, rng, "F16", 3 * 21, 30)[0], 3, 0, 21)
     outputs |= {
         "scalar": x * one,
@@ -220,7 +222,13 @@ def test_packed_caches(names, sizes, more, rng):
         (Routing(70, 3), "whole"),
         (
             Routing(
-                36, 5, is_sigmoid=True, groups=4, groups_used=2, scale=2, thinning=Thinning(4, 0.7)
+                36,
+                5,
+                scoring="sigmoid",
+                groups=4,
+                groups_used=2,
+                scale=2,
+                thinning=Thinning(4, 0.7),
             ),
             "split",
         ),
@@ -270,7 +278,10 @@ def test_sampling(rng):
     np.testing.assert_allclose(ours[1:], expected[1:], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", OURS)
+VARIANTS = ("laguna-capped:BF16", "qwen4exp-silu:BF16", "deepseek4-rates:BF16")  # with no other op
+
+
+@pytest.mark.parametrize("name", [name for name in OURS if name not in VARIANTS])
 def test_every_family(name):
     check(name, on_back_end(name, gpus.program))
 
@@ -297,3 +308,8 @@ def test_vulkan_tells_its_free_memory():
         heaps.free_memory()[adapter.handle.info["vendor_id"], adapter.handle.info["device_id"]][0]
         > 1 << 26
     )
+
+
+def test_sparse_attention_and_streams(rng):
+    for op in (*choices(), *attentions(rng), *row_ops(rng)):
+        check_against_the_definition(op, gpus.program, rng)

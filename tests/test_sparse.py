@@ -1,14 +1,17 @@
 """Sparse attention, and the ops of its families, against their definitions."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny
-from programs import limits_for, run_both, span
+from programs import limits_for, span
 from tiny import FIXTURES
 
 from stretto import LLM, StrettoError
+from stretto.backends.cpu.program import CpuProgram
+from stretto.backends.reference import ReferenceProgram
 from stretto.graph.ops import Given
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Pooling
@@ -18,28 +21,28 @@ from stretto.graph.streams import Blend, Sinkhorn
 PARENTS = [-1, 0, 0, 2, 1, 3, 5, 4, 6]
 
 
-def graph_of(y):
-    given = (op for op in Graph({"y": y}).ops if isinstance(op, Given))
-    return Graph({"y": y}, {str(op): op for op in given})
-
-
-def steps_for(graph, length, draw):
-    """A long chain, a row beside another sequence, and a tree beside that sequence's tree."""
-    limits = limits_for(graph, length, length + 20, sequences=2, tree_rows=20)
-    trees = [span(limits, [0] * 9, at, n, parents=PARENTS) for n, at in ((1, 5), (0, length + 1))]
+def check_against_the_definition(y, make_program, rng):
+    """Its inputs are whole numbers, whose sums are exact in any order, and often tie."""
+    given = {str(op): op for op in Graph({"y": y}).ops if isinstance(op, Given)}
+    graph = Graph({"y": y}, given)
+    limits = limits_for(graph, 150, 170, sequences=2, tree_rows=20)
     steps = [
-        [span(limits, [0] * length)],
-        [span(limits, [0] * 5, sequence=1), span(limits, [0], length)],
-        trees,
+        [span(limits, [0] * 150)],
+        [span(limits, [0] * 5, sequence=1), span(limits, [0], 150)],
+        [span(limits, [0] * 9, at, n, parents=PARENTS) for n, at in ((1, 5), (0, 151))],
+        [span(limits, [0] * 3, 156), span(limits, [0], 9, sequence=1)],
     ]
-    sizes = [sum(len(each.tokens) for each in step) for step in steps]
-    given = [{name: draw((n, op.width)) for name, op in graph.inputs.items()} for n in sizes]
-    return limits, list(zip(steps, given, strict=True))
-
-
-def whole_numbers(rng):
-    """Their sums are exact in any order, and often tie."""
-    return lambda shape: rng.integers(-2, 3, shape).astype(np.float32)
+    with closing(make_program(graph, limits)) as ours:
+        reference = ReferenceProgram(graph, limits)
+        for step in steps:
+            rows = sum(len(each.tokens) for each in step)
+            inputs = {
+                n: rng.integers(-2, 3, (rows, op.width)).astype("f4") for n, op in given.items()
+            }
+            actual, expected = (program.run(step, inputs)["y"] for program in (ours, reference))
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+            for program in (ours, reference) if step[0].parents else ():
+                program.keep({0: 7, 1: 8})
 
 
 def choices():
@@ -78,19 +81,9 @@ def row_ops(rng):
     yield blend + replace(blend, weights=np.arange(24, dtype=np.float32))
 
 
-def test_the_best_groups_are_chosen(target, rng):
-    for graph in map(graph_of, choices()):
-        limits, steps = steps_for(graph, 150, whole_numbers(rng))
-        for actual, expected in run_both(graph, limits, target, steps):
-            np.testing.assert_array_equal(actual["y"], expected["y"])
-
-
-@pytest.mark.parametrize("ops", [attentions, row_ops])
-def test_kernels_equal_their_definitions(ops, target, rng):
-    for graph in map(graph_of, ops(rng)):
-        limits, steps = steps_for(graph, 110, whole_numbers(rng))
-        for actual, expected in run_both(graph, limits, target, steps):
-            np.testing.assert_allclose(actual["y"], expected["y"], rtol=1e-5, atol=1e-5)
+def test_kernels_equal_their_definitions(target, rng):
+    for op in (*choices(), *attentions(rng), *row_ops(rng)):
+        check_against_the_definition(op, lambda *a: CpuProgram(*a, target, 2), rng)
 
 
 @pytest.mark.parametrize(

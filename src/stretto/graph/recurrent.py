@@ -1,6 +1,6 @@
 """Ops that carry a state of fixed size from row to row. It starts as zeros and stays f32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +16,12 @@ class Recurrent(Op):
     @property
     def state_shape(self) -> tuple[int, ...]:
         raise NotImplementedError
+
+    @property
+    def moving(self) -> dict[str, Op]:
+        """By name, the inputs that move the state: all but a query."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {n: x for n, x in values.items() if isinstance(x, Op) and n != "queries"}
 
     def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
         """The next state, and the row's result."""

@@ -7,7 +7,7 @@ from stretto.backends.cpu.pages import page_layout
 from stretto.backends.footprint import Footprint
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.arrays import Array, Scratch, Stored
-from stretto.backends.webgpu.kernels import attention, experts, heads, recurrent, rows
+from stretto.backends.webgpu.kernels import attention, experts, heads, recurrent, rows, sparse
 from stretto.backends.webgpu.kernels.pack import pack
 from stretto.backends.webgpu.kernels.pages import Pages
 from stretto.backends.webgpu.kernels.sample import sample
@@ -18,6 +18,7 @@ from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Recurrent
+from stretto.graph.sparse import Choice, Entries, SparseAttention
 from stretto.graph.step import STATE, Limits, Window
 from stretto.jit.targets import Target
 
@@ -44,6 +45,11 @@ class Lowering:
                 layout = page_layout(op, is_packed=window == op.window)
                 array = self._paged(window, 4 * op.heads * Pages.head_words(layout))
                 self._caches[op, window] = Pages(layout, window, array)
+        self._stores: dict[Entries, sparse.Store] = {}
+        for entries in graph.entries:
+            size = sparse.Store.entry_bytes(entries)
+            array = self._paged(entries.window, size * entries.slots, size * limits.tree_rows)
+            self._stores[entries] = sparse.Store(entries, array)
         self.mixtures: list[experts.Mixture] = []
         self._sections: dict[Job, list[rows.Section]] = {}
         lowered = {op: self._lower(op) for op in reversed(graph.ops)}
@@ -51,9 +57,9 @@ class Lowering:
         self.jobs = self._merged(list(self.sources))
         self.keeping = self.builder.keeping
 
-    def _paged(self, window: Window, page_bytes: int) -> Stored:
+    def _paged(self, window: Window, page_bytes: int, more: int = 0) -> Stored:
         self.pages[window].append(
-            (array := Stored(page_bytes * self.builder.limits.pages[window]), page_bytes)
+            (array := Stored(page_bytes * self.builder.limits.pages[window] + more), page_bytes)
         )
         return array
 
@@ -76,6 +82,8 @@ class Lowering:
             packing = [pack(builder, exact, self._caches[op, op.window])] if op.is_packed else []
             builder.keeping += [heads.copy_kept(builder, exact), *packing]
             return [heads.store(builder, op, exact), *packing]
+        if isinstance(op, Entries):
+            return [sparse.store(builder, self._stores[op])]
         if op not in builder.results:
             return []
         match op:
@@ -83,6 +91,11 @@ class Lowering:
                 kept = op.cache
                 packed = self._caches[kept, kept.window] if kept.is_packed else None
                 return attention.attend(builder, op, self._caches[kept, kept.exact_window], packed)
+            case Choice():
+                return sparse.choose(builder, op, self._stores[op.keys])
+            case SparseAttention():
+                far = self._stores[op.summaries] if op.summaries else None
+                return [sparse.attend(builder, op, self._stores[op.cache], far)]
             case Recurrent():
                 return recurrent.recur(builder, op, self._paged(STATE, recurrent.record_bytes(op)))
             case Route():

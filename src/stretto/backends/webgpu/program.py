@@ -145,6 +145,7 @@ class GpuProgram:
     def _describe(self, step: Step, *, is_fed: bool = False) -> tuple[Table, Shape]:
         self._limits.check(step, self._graph.vocabulary)
         table = Table(step, self._lowered.builder.windows)
+        table.look_up(self._lowered.builder.hashed)
         return table, table.for_running(self._vocabulary, is_fed=is_fed)
 
     def _region(self, op: Op, shape: Shape) -> Region:
@@ -303,6 +304,7 @@ class GpuProgram:
         if (
             self._hybrids
             or self._graph.inputs
+            or self._lowered.builder.hashed  # The host must see each token.
             or not self._sample
             or not steering("decodeRecorderEnabled", **now)
         ):

@@ -25,9 +25,11 @@ from stretto.base.errors import DeviceError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.graph import ops
 from stretto.graph.attention import Rope, Rotations
+from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.step import STATE, Limits
+from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.targets import Target
 
 POINTWISE = ops.Map | ops.Slice | ops.Join | ops.Wanted | ops.Overlay | Rope | Rotations
@@ -59,6 +61,7 @@ class Builder:
     def __init__(self, graph: Graph, limits: Limits, adapter: Adapter, target: Target) -> None:
         self.limits, self.adapter, self.target = limits, adapter, target
         self.windows = [window for window in graph.windows if window != STATE]
+        self.hashed = [op for op in graph.ops if isinstance(op, NgramEmbed)]
         self.given = set(graph.inputs.values())
         self._readers = Counter(each for op in graph.ops for each in op.inputs)
         self.results: dict[Op, Scratch] = {}  # of the ops that somebody loads
@@ -225,7 +228,18 @@ class Shader:
                     magnitude=float(op.magnitude),
                     growth=float(op.growth),
                     period=op.period,
+                    group=op.group,
                 )
+            case Blend():
+                if isinstance(op.weights, Op):
+                    weight = f"{self.value(op.weights)}(row, at)"
+                else:
+                    weight = f"{self.constant(op.weights)}[at]"
+                sizes = {"results": op.results, "parts": op.parts, "columns": op.columns}
+                return wgsl(_BLEND, weight=weight, x=self.value(op.x), **sizes)
+            case Sinkhorn():
+                logits, epsilon = self.value(op.logits), float(op.epsilon)
+                return wgsl(_SINKHORN, logits=logits, n=op.size, rounds=op.rounds, epsilon=epsilon)
         raise DeviceError(f"the GPU back end cannot run {op!r}; use --device cpu")
 
 
@@ -249,9 +263,41 @@ _ROPE = """
 """
 # An angle is counted in 2**-32 turns, so that whole turns wrap away before it becomes a float.
 _ROTATIONS = """
-    let at = of_row(row, ROW_POSITION); let i = col % $half;
+    let at = of_row(row, ROW_POSITION) / $group * $group; let i = col % $half;
     let turned = u32(at) * $whole[i] + u32(f32(at) * $rest[i]);
     let angle = f32(bitcast<i32>(turned)) * (6.283185307179586 / 4294967296.0);
     let grown = 1.0 + $growth * log(1.0 + f32(at / $period));
     return select(sin(angle), cos(angle), col < $half) * $magnitude * grown;
+"""
+_BLEND = """
+    let result = col / $columns;
+    let first = result / $results * $parts * $columns + col % $columns;
+    var sum = 0.0;
+    for (var part = 0; part < $parts; part++) {
+        let at = result * $parts + part;
+        sum += $weight * $x(row, first + part * $columns);
+    }
+    return sum;
+"""
+# The matrix is so small that each thread works out all of it.
+_SINKHORN = """
+    var x: array<f32, $n * $n>;
+    for (var part = 0; part < $n; part++) {
+        var top = LOWEST;
+        var sum = 0.0;
+        for (var i = 0; i < $n; i++) { top = max(top, $logits(row, part * $n + i)); }
+        for (var i = 0; i < $n; i++) { sum += exp($logits(row, part * $n + i) - top); }
+        for (var i = 0; i < $n; i++) {
+            x[i * $n + part] = exp($logits(row, part * $n + i) - top) / sum + $epsilon;
+        }
+    }
+    for (var turn = 0; turn < 2 * $rounds - 1; turn++) {
+        let apart = select(vec2i(1, $n), vec2i($n, 1), turn % 2 == 0);
+        for (var line = 0; line < $n; line++) {
+            var sum = $epsilon;
+            for (var i = 0; i < $n; i++) { sum += x[line * apart.x + i * apart.y]; }
+            for (var i = 0; i < $n; i++) { x[line * apart.x + i * apart.y] /= sum; }
+        }
+    }
+    return x[col];
 """

@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from stretto.graph.ops import Embed
 from stretto.graph.sampling import Draw
 from stretto.graph.step import (
     MAX_TREE_ROWS,
@@ -40,6 +41,8 @@ class Header(IntEnum):
     FULL_AT = auto()  # span and entry of each page to pack
     WALKS_AT = auto()  # where each walk's moves begin, and the last one's end
     TREE_ROWS_AT = auto()
+    KEPT_AT = auto()  # span, number among the rows of trees, and position of each kept row
+    IDS_AT = auto()  # the rows that hashed embeddings read, one embedding after another
 
 
 class Row(IntEnum):
@@ -58,6 +61,7 @@ class Of(IntEnum):
     LENGTH = auto()
     PINNED = auto()
     FIRST_WANTED = auto()
+    FIRST_TREE_ROW = auto()
 
 
 class Move(IntEnum):
@@ -97,6 +101,7 @@ class Shape:
     full: int = 0
     walks: int = 0
     tree_rows: int = 0
+    kept: int = 0
     in_halves: bool = False
 
     def count(self, only_wanted: bool) -> int:
@@ -115,7 +120,8 @@ def _words(number: int, count: int) -> tuple[int, ...]:
 class Table:
     def __init__(self, step: Step, windows: Sequence[Window]) -> None:
         self._step, self._windows, self.words = step, windows, [0] * len(Header)
-        self._spans = list(map(self._span, step))
+        self._firsts = [0, *accumulate(len(span.parents or ()) for span in step)]  # tree rows
+        self._spans = list(map(self._span, step, self._firsts))
 
     def _add(self, words: Iterable[int], field: Header | None = None) -> int:
         at = len(self.words)
@@ -124,11 +130,11 @@ class Table:
             self.words[field] = at
         return at
 
-    def _span(self, span: Span) -> int:
+    def _span(self, span: Span, first: int) -> int:
         end = pages_for(span.start + len(span.tokens))
         tables = [self._add(span.pages[window][:end]) for window in self._windows]
         return self._add(
-            (span.start, len(span.tokens), span.pinned, min(span.wanted, default=0), *tables)
+            (span.start, len(span.tokens), span.pinned, min(span.wanted, default=0), first, *tables)
         )
 
     def _draw(self, draw: Draw, vocabulary: int) -> tuple[int, ...]:
@@ -196,18 +202,22 @@ class Table:
         self.words[: Header.COPIES] = first, len(wanted), splits
         return Shape(first, len(wanted), splits, 0, *self._finish(chains, walks), len(tree_rows))
 
+    def look_up(self, embeddings: Iterable[Embed]) -> None:
+        self._add((number for op in embeddings for number in op.ids(self._step)), Header.IDS_AT)
+
     def for_keeping(self, kept: Kept) -> Shape:
-        firsts = [0, *accumulate(len(span.parents or ()) for span in self._step)]
-        copies, chains = list[int](), list[tuple[int, Sequence[int]]]()
+        copies, rows, chains = list[int](), list[int](), list[tuple[int, Sequence[int]]]()
         for number, span, path in kept_paths(self._step, kept):
-            chains.append((number, [firsts[number] + row for row in path]))
+            chains.append((number, [self._firsts[number] + row for row in path]))
             for depth, row in enumerate(path):
+                rows += (self._spans[number], self._firsts[number] + row, span.start + depth)
                 copies += (self._spans[number], span.start + row, span.start + depth) * (
                     row != depth
                 )
         self._add(copies, Header.COPIES_AT)
+        self._add(rows, Header.KEPT_AT)
         self.words[Header.COPIES] = len(copies) // 3
-        return Shape(0, 0, 1, len(copies) // 3, *self._finish(chains, []))
+        return Shape(0, 0, 1, len(copies) // 3, *self._finish(chains, []), kept=len(rows) // 3)
 
 
 def _start(span: Span) -> int:

@@ -7,7 +7,6 @@ from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels.recurrent import Convolve, Pool, Recur, Walk
 from stretto.backends.cpu.kernels.rows import PickRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
-from stretto.graph.ops import Op
 from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 from stretto.jit.primitives import CACHE_LINE
 
@@ -33,15 +32,13 @@ class States:
 
     def lower(self, op: Recurrent) -> list[Job]:
         builder, tables, out = self._builder, self._tables, self._builder.buffer(op)
-        moving: dict[str, Op]  # the inputs that move the state
-        fixed, others = Arguments(), Arguments()  # the constants that do, and all that do not
+        moving, fixed, others = op.moving, Arguments(), Arguments()  # A replay needs no others.
         if isinstance(op, Convolution):
-            moving, others = {"x": op.x}, {"taps": padded(op.taps), "bias": padded(op.bias)}
+            others = {"taps": padded(op.taps), "bias": padded(op.bias)}
         elif isinstance(op, Pooling):
-            moving, fixed = {"x": op.x, "gates": op.gates}, {"bias": padded(op.bias)}
+            fixed = {"bias": padded(op.bias)}
         else:
             assert isinstance(op, Recurrence)
-            moving = {name: getattr(op, name) for name in ("keys", "values", "decay", "strength")}
             others = {"queries": builder.buffer(op.queries)}
         inputs = {name: builder.buffer(each) for name, each in moving.items()}
         jobs = [self._job(op, self._walk, {**inputs, **fixed, **others, "out": out}, out)]

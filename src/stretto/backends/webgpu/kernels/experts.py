@@ -8,10 +8,11 @@ from stretto.backends.webgpu.arrays import Array, Scratch, Stored, Weights, padd
 from stretto.backends.webgpu.kernels.functions import FUNCTIONS, entry, reductions
 from stretto.backends.webgpu.kernels.panels import read_weights
 from stretto.backends.webgpu.kernels.products import TILE, Product, multiply, read_input
-from stretto.backends.webgpu.kernels.rows import row_count
+from stretto.backends.webgpu.kernels.rows import row_count, token_of
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
 from stretto.backends.webgpu.tables import FEW_ROWS, Shape
 from stretto.graph.experts import Experts, Projection, Route
+from stretto.graph.functions import LIMITS
 
 ABSENT, ON_HOST = -1, -2  # in place of a slot
 
@@ -30,14 +31,7 @@ fn merit_of_group(number: i32) -> f32 {
     return two.x + select(0.0, two.y, $counts_two);
 }
 """
-_ROUTE = """
-    row = group.x;
-    var own = LOWEST;
-    for (var i = t; i < $experts; i += 64) { own = max(own, $logits(row, i)); }
-    mean = highest(own);
-    own = 0.0;
-    for (var i = t; i < $experts; i += 64) { own += exp($logits(row, i) - mean); }
-    factor = 1.0 / total(own);
+_BEST = """
     for (var i = t; i < $experts; i += 64) { merits[i] = score(i) + $bias[i]; }
     workgroupBarrier();
     for (var number = t; $groups > 1 && number < $groups; number += 64) {
@@ -61,6 +55,30 @@ _ROUTE = """
         if t == 0 { chosen[rank] = expert; merits[expert] = LOWEST; }
         workgroupBarrier();
     }
+"""
+# Scores that are no numbers may share a rank, so every rank first gets some listed expert.
+_LISTED = """
+    let listed = $token * $used;
+    let mine = i32($table[listed + min(t, $used - 1)]);
+    if t < $used { chosen[t] = mine; }
+    workgroupBarrier();
+    var place = 0;
+    for (var i = 0; i < $used; i++) {
+        let theirs = i32($table[listed + i]);
+        place += i32(select(precedes(score(theirs), i, score(mine), t), i < t, theirs == mine));
+    }
+    if t < $used { chosen[place] = mine; }
+    workgroupBarrier();
+"""
+_ROUTE = """
+    row = group.x;
+    var own = LOWEST;
+    for (var i = t; i < $experts; i += 64) { own = max(own, $logits(row, i)); }
+    mean = highest(own);
+    own = 0.0;
+    for (var i = t; i < $experts; i += 64) { own += exp($logits(row, i) - mean); }
+    factor = 1.0 / total(own);
+    $choose
     var all = 0.0;
     var ranked = 0.0;
     var heavier = 0.0;
@@ -90,17 +108,18 @@ def route(builder: Builder, op: Route) -> Job:
         "size": r.group_size,
         "bias": shader.constant(op.bias),
     }
-    score = (
-        f"sigmoid({logits}(row, expert))"
-        if r.is_sigmoid
-        else f"exp({logits}(row, expert) - mean) * factor"
-    )
+    score = f"exp({logits}(row, expert) - mean) * factor"
+    if r.scoring != "softmax":
+        score = FUNCTIONS[r.scoring].format(f"{logits}(row, expert)")
+    choose = wgsl(_BEST, groups=r.groups, groups_used=r.groups_used, **names)
+    if op.table is not None:
+        token = token_of(shader, "wanted_row(row)" if op.only_wanted else "row")
+        choose = wgsl(_LISTED, token=token, table=shader.constant(op.table, "u32"), used=r.used)
     counts_two = str(r.is_sigmoid and r.group_size > 1).lower()
     body = wgsl(
         _ROUTE,
         logits=logits,
-        groups=r.groups,
-        groups_used=r.groups_used,
+        choose=choose,
         ranks=r.ranks,
         share=float(r.thinning.share),
         scale=float(r.scale),
@@ -300,9 +319,13 @@ class _Layer:
 def mixture(builder: Builder, op: Experts, count: int, host_rows: int) -> Mixture:
     layer, x = _Layer(builder, op, count), builder.result(op.x)
     hidden, results = layer.by_choice(op.hidden), layer.by_choice(op.width)
-    body = layer.project(
-        op.ups, FUNCTIONS[op.function], x, f"row / {op.route.routing.ranks}", hidden
-    )
+    function = FUNCTIONS[op.function]
+    if op.limit:
+        limited = (
+            FUNCTIONS[name].format(f"{{{n}}}", float(op.limit)) for n, name in enumerate(LIMITS)
+        )
+        function = function.format(*limited)
+    body = layer.project(op.ups, function, x, f"row / {op.route.routing.ranks}", hidden)
     body += layer.project((op.down,), "{0}", hidden, "row", results)
     from_host = (
         Scratch(4 * op.width, host_rows, lasting=True) if count < op.route.routing.experts else None

@@ -2,7 +2,7 @@
 
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.tables import LOWEST
-from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE
+from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE, LEAST_SQUARE
 
 PRELUDE = f"""
 const LOWEST = {LOWEST}f;
@@ -33,6 +33,7 @@ fn softplus(x: f32) -> f32 {{
     let series = e * (1.0 - e * (0.5 - e * (1.0 / 3.0 - e * (0.25 - e * 0.2))));
     return max(x, 0.0) + select(log(1.0 + e), series, e < 0.06);
 }}
+fn signed_root(x: f32) -> f32 {{ return sign(x) * sqrt(max(abs(x), {LEAST_SQUARE})); }}
 fn clamped_swiglu(x: f32, up: f32) -> f32 {{
     let gate = min(x, {CLAMP});
     return gate * sigmoid({CLAMPED_SLOPE} * gate) * (clamp(up, -{CLAMP}, {CLAMP}) + 1.0);
@@ -42,6 +43,10 @@ fn clamped_swiglu(x: f32, up: f32) -> f32 {{
 FUNCTIONS = {
     "add": "({0} + {1})",
     "multiply": "({0} * {1})",
+    "minimum": "min({0}, {1})",
+    "clip": "clamp({0}, -{1}, {1})",
+    "root_softplus": "sqrt(softplus({0}))",
+    "signed_root": "signed_root({0})",
     "tanh": "(2.0 * sigmoid(2.0 * {0}) - 1.0)",
     "swiglu": "(silu({0}) * {1})",
     "geglu": "(gelu({0}) * {1})",

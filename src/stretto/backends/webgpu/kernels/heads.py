@@ -76,8 +76,10 @@ def load_head(shader: Shader, name: str, op: Op, size: int, basis: Basis | None)
 
 
 # What is not a number is stored as 0: a weight of 0 must cancel whatever a page holds.
-_PAIR = """
+STORED = """
 fn stored(x: f32) -> f32 { return select(0.0, clamp(x, -65504.0, 65504.0), is_finite(x)); }
+"""
+_PAIR = """
 fn pair(n: i32) -> u32 {
     return pack2x16float(vec2f(stored(head[2 * n]), stored(head[2 * n + 1])));
 }
@@ -108,7 +110,10 @@ def store(builder: Builder, op: KeyValues, pages: Pages) -> Job:
             _STORE_VALUE, pairs=pairs_in(layout.values), cache=cache, first=words_in(layout.keys)
         )
     main = (
-        shared_head(builder, max(op.stored_sizes)) + _PAIR + entry(builder.adapter, THREADS, body)
+        shared_head(builder, max(op.stored_sizes))
+        + STORED
+        + _PAIR
+        + entry(builder.adapter, THREADS, body)
     )
     return shader.job(main, lambda shape: (op.heads, shape.rows, 1))
 

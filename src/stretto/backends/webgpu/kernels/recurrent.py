@@ -9,8 +9,7 @@ from stretto.backends.webgpu.arrays import Stored
 from stretto.backends.webgpu.kernels.functions import entry
 from stretto.backends.webgpu.shader import Builder, Job, Shader, each, groups, wgsl
 from stretto.backends.webgpu.tables import STAY
-from stretto.graph.ops import Op
-from stretto.graph.recurrent import Convolution, Recurrence, Recurrent
+from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 
 # A record is [row of the state][column].
 _WALK = """
@@ -31,7 +30,7 @@ _WALK = """
 
 def _height(op: Recurrent) -> int:
     """Of a column, in vectors of four."""
-    return groups(op.state_shape[-2], 4)
+    return 1 + op.overlaps if isinstance(op, Pooling) else groups(op.state_shape[-2], 4)
 
 
 def record_bytes(op: Recurrent) -> int:
@@ -87,6 +86,26 @@ def _recur(shader: Shader, op: Recurrence, inputs: Mapping[str, str], *, emits: 
     return text
 
 
+# A vector holds a half's top gate, sum of weights, weighted sum, and count of the group's rows.
+_POOL = """{
+    let at = $half * $width + col;
+    let gate = $gates(row, at) + $bias[phase * $whole + at];
+    let old = select(gate, s_$half.x, s_$half.y > 0.0);
+    let top = max(old, gate);
+    let sums = s_$half.yz * exp(old - top) + vec2f(1.0, $x(row, at)) * exp(gate - top);
+    s_$half = vec4f(top, sums, f32(phase + 1));
+}"""
+
+
+def _pool(shader: Shader, op: Pooling, inputs: Mapping[str, str], *, emits: bool) -> str:
+    last, bias = int(op.overlaps), shader.constant(op.bias)
+    text = f"let phase = i32(s_0.w) % {len(op.bias)};"
+    text += f"if phase == 0 {{ s_{last} = s_0; s_0 = vec4f(); }}"
+    for half in range(last + 1):
+        text += wgsl(_POOL, half=half, width=op.width, whole=op.x.width, bias=bias, **inputs)
+    return text + (f"{shader.out(op)} = s_{last}.z / s_{last}.y;" if emits else "")
+
+
 def _walk(
     shader: Shader, op: Recurrent, records: Stored, inputs: Mapping[str, str], *, emits: bool
 ) -> Job:
@@ -94,6 +113,8 @@ def _walk(
     place = f"{array}[(record * {height} + @) * {op.width} + col]"
     if isinstance(op, Convolution):
         advance = _convolve(shader, op, inputs, emits=emits)
+    elif isinstance(op, Pooling):
+        advance = _pool(shader, op, inputs, emits=emits)
     else:
         assert isinstance(op, Recurrence)
         advance = _recur(shader, op, inputs, emits=emits)
@@ -113,9 +134,7 @@ def _walk(
 
 
 def recur(builder: Builder, op: Recurrent, records: Stored) -> list[Job]:
-    names = ("x",) if isinstance(op, Convolution) else ("keys", "values", "decay", "strength")
-    moving: dict[str, Op] = {name: getattr(op, name) for name in names}
-    shader = Shader(builder)
+    shader, moving = Shader(builder), op.moving
     jobs = [_walk(shader, op, records, {n: shader.value(x) for n, x in moving.items()}, emits=True)]
     if not builder.limits.tree_rows:
         return jobs

@@ -9,6 +9,7 @@ from stretto.backends.webgpu.kernels.products import Product, at_once_for, multi
 from stretto.backends.webgpu.shader import Builder, Job, Shader, each, groups, wgsl
 from stretto.backends.webgpu.tables import Shape
 from stretto.graph import ops
+from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Op
 
 
@@ -49,11 +50,22 @@ def normed(builder: Builder, op: Op, norm: ops.Norm) -> Job:
     return shader.job(main, lambda shape: (op.width // size, shape.count(op.only_wanted), 1))
 
 
+def token_of(shader: Shader, row: str) -> str:
+    drawn, token = shader.bind(shader.builder.drawn, "i32"), f"of_row({row}, ROW_TOKEN)"
+    return f"select({token}, max({drawn}[max(~{token}, 0)], 0), {token} < 0)"
+
+
+def _id(shader: Shader, op: ops.Embed) -> str:
+    """The table's row for the head `group.z`."""
+    if not isinstance(op, NgramEmbed):
+        return token_of(shader, "row")
+    earlier = sum(each.heads for each in shader.builder.hashed if each.serial < op.serial)
+    return f"word(word(HEADER_IDS_AT) + word(HEADER_ROWS) * {earlier} + row * {op.heads} + group.z)"
+
+
 _EMBED = """
     let row = group.y; let quad = 64 * group.x + t;
-    var token = of_row(row, ROW_TOKEN);
-    if token < 0 { token = max($drawn[~token], 0); }
-    token -= $first;
+    let token = $id - $first;
     if token < 0 || token >= $count || 4 * quad >= $width { return; }
     let values = transpose(table(0, token, quad / 8, quad % 8))[token % 4];
     $store
@@ -61,20 +73,15 @@ _EMBED = """
 
 
 def embed(builder: Builder, op: ops.Embed) -> list[Job]:
-    jobs = []
+    jobs, width = [], op.table.columns
     for (piece,) in builder.pieces(op.table):
         shader = Shader(builder)
         read_weights(shader, "table", piece, shader.bind(piece, "vec4u"))
-        store = each(f"{shader.out(op, col='4 * quad + @')} = values[@];", 4)
-        drawn = shader.bind(builder.drawn, "i32")
-        body = wgsl(
-            _EMBED, drawn=drawn, first=piece.first, count=piece.count, width=op.width, store=store
-        )
-        jobs.append(
-            shader.job(
-                entry(builder.adapter, 64, body), lambda s: (groups(op.width, 256), s.rows, 1)
-            )
-        )
+        out = shader.out(op, col=f"group.z * {width} + 4 * quad + @")
+        store = each(f"if 4 * quad + @ < {width} {{ {out} = values[@]; }}", 4)
+        rows = {"id": _id(shader, op), "first": piece.first, "count": piece.count}
+        main = entry(builder.adapter, 64, wgsl(_EMBED, width=width, store=store, **rows))
+        jobs.append(shader.job(main, lambda shape: (groups(width, 256), shape.rows, op.heads)))
     return jobs
 
 
