@@ -120,3 +120,9 @@ def test_fp8_has_a_scale_for_each_square(tmp_path, rng):
     published.save(tensors, tmp_path / "model.safetensors")
     (matrix,) = with_scales(Checkpoint.in_folder(tmp_path).tensors()).values()
     np.testing.assert_array_equal(matrix.values(), expected)
+
+
+def test_a_drafter_that_is_counted_but_absent_takes_no_layer_away(tmp_path):
+    keys = {"deepseek4.nextn_predict_layers": 1}
+    with LLM(tiny.rewrite(FIXTURES / "deepseek4/peer.gguf", tmp_path / "a.gguf", keys)) as llm:
+        check("deepseek4", llm.logits)

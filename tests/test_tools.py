@@ -298,3 +298,10 @@ def test_deepseek4_is_given_a_template():
     )
     prompt, _ = chat.render([{"role": "user", "content": "Hi"}], (), {"enable_thinking": True})
     assert prompt == "<|endoftext|><｜User｜>Hi<｜Assistant｜><think>"
+
+
+def test_an_effort_is_put_in_the_templates_own_words():
+    chat = chat_format("{{ reasoning_effort in ('xhigh', 'medium', 'low') }}")
+    asked = (None, "none", "minimal", "medium", "high", "x-high", "max")
+    assert list(map(chat.effort, asked)) == [None, None, "low", "medium", *["xhigh"] * 3]
+    assert chat_format("{{ 'low' }}").effort("low") is None

@@ -88,6 +88,9 @@ def _idle(plan: Plan, settings: Settings) -> dict[str, str]:
         idle["cache_type_v"] = "the model's values are part of its keys"
     if all(cache.window for cache in caches):
         idle["fa_window"] = "every layer has a window of its own"
+    if plan.graph.entries:
+        reason = "the model's attention is sparse, with a cache of its own kind"
+        idle |= dict.fromkeys(("cache_type_k", "cache_type_v", "fa_window"), reason)
     if not plan.residency.lazy:
         idle["ple_prefetch"] = "no table is lazy"
     idle |= idle_settings(plan.draft.network if plan.draft else None, settings)

@@ -30,7 +30,9 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
         facts = (tensor.name, tensor.shape, tensor.format.name, tensor.path.stat().st_mtime_ns)
         digest.update(repr(facts).encode() + first_row.tobytes())
     angles = [op.frequencies.tolist() for op in plan.graph.ops if isinstance(op, Rotations)]
-    windows = [cache.window for cache in plan.graph.caches]
+    windows = [cache.window for cache in plan.graph.caches] + [
+        op.window for op in plan.graph.entries
+    ]
     types = (settings.cache_type_k, settings.cache_type_v)
     digest.update(repr((angles, windows, plan.target.name, types)).encode())
     if reaches := [op.reach for op in plan.graph.ops if isinstance(op, Attention) and op.reach]:

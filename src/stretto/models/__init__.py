@@ -77,7 +77,13 @@ def short_rope_context(file: ModelFile) -> int:
 
 
 def read_config(file: ModelFile, context: int, lossy: Lossy = LOSSLESS) -> Config:
-    return Config.read(_settings(file), context, lossy.thinning)
+    c = Config.read(_settings(file), context, lossy.thinning)
+    last = f"blk.{c.layers}."
+    if f"{last}attn_norm.weight" in file.tensors and not any(
+        name.startswith(f"{last}nextn.") for name in file.tensors
+    ):  # Some files count a drafter that they have left out, so that block is the model's own.
+        return c.with_keys({"nextn_predict_layers": 0})
+    return c
 
 
 def describe(file: ModelFile) -> str:

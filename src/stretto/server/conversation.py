@@ -53,6 +53,8 @@ def render(service: Service, conversation: Conversation) -> tuple[str, bool]:
     if markers.answer:  # Such a model always reasons, at one of three levels.
         effort = "none" if thinking.enabled is False else thinking.effort
         variables["reasoning_effort"] = effort and _LEVELS.get(effort, "high")
+    else:
+        variables["reasoning_effort"] = service.model.chat.effort(thinking.effort)
     variables = {name: value for name, value in variables.items() if value is not None}
     if "reasoning_effort" in service.variables and thinking.enabled and thinking.effort:
         variables.setdefault("reasoning_effort", thinking.effort)

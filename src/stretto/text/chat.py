@@ -26,6 +26,13 @@ _REASONING = (
     Markers("<seed:think>", "</seed:think>"),
     Markers("<think>", "</think>"),
 )
+# What may stand in for an effort of reasoning that a template does not know.
+_NEAR_EFFORTS = {
+    "minimal": ("low",),
+    "high": ("xhigh",),
+    "xhigh": ("high",),
+    "max": ("xhigh", "high"),
+}
 _TOOLS_NOTICE = (
     "You can call these functions:\n{tools}\n\nTo call one, write this and nothing after it:\n"
     '<tool_call>\n{{"name": "NAME", "arguments": {{...}}}}\n</tool_call>\n'
@@ -49,6 +56,16 @@ class ChatFormat:
         has_channels = CHANNELS.opening in template.source
         self.markers = CHANNELS if has_channels else next(found, _REASONING[-1])
         self.reasons = has_channels or self.markers.closing in template.source
+
+    def effort(self, asked: str | None) -> str | None:
+        """The template's own word for it, if it has one. Some refuse any other."""
+        source = self._template.source
+        if not asked or "reasoning_effort" not in source:
+            return None
+        words = (word := asked.replace("-", ""), *_NEAR_EFFORTS.get(word, ()))
+        return next(
+            (each for each in words if f"'{each}'" in source or f'"{each}"' in source), None
+        )
 
     def _renders(self, *messages: Message, tools: Sequence[Tool] = ()) -> bool:
         """Whether every numbered word in the probe appears, in order."""
