@@ -11,8 +11,11 @@ from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.kernels.attention import Attend
 from stretto.backends.cpu.kernels.formula import Apply, Formula, Load, Times
 from stretto.backends.cpu.kernels.products import Product
+from stretto.backends.cpu.kernels.recurrent import Pool
 from stretto.backends.cpu.kernels.repack import Repack
 from stretto.backends.cpu.kernels.rows import EmbedRow
+from stretto.backends.cpu.kernels.sparse import AttendSparsely, Choose, Shortlist
+from stretto.backends.cpu.kernels.streams import SinkhornRow
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.panels import panels_for
 from stretto.backends.cpu.tables import StepTables
@@ -80,6 +83,9 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
             open_model(tiny.FIXTURES / family / "peer.gguf"), 64, Lossy(Thinning(2, 0.5))
         )
         kernels |= {k for k in kernels_of(graph, target) if not isinstance(k, Formula | Attend)}
+    graph = build_graph(open_model(tiny.FIXTURES / "deepseek4/peer.gguf"), 64)
+    own = AttendSparsely | Choose | Shortlist | SinkhornRow | Pool
+    kernels |= {k for k in kernels_of(graph, target) if isinstance(k, own)}
     lossy = Lossy(keys=CACHE_FORMATS["tcq3"], values=CACHE_FORMATS["q8_0"], reach=9)
     kernels |= kernels_of(build_graph(open_model(tmp_path / "tiny.gguf"), 64, lossy), target)
     kernels |= {Formula(Apply(f, (Load("x"),)), FLOATS) for f in ("softplus", "relu2")}
