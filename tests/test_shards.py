@@ -41,7 +41,9 @@ def deep_path(tmp_path_factory, private_folders):
     return tiny.write_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4", "qwen35moe", "nemotron-h-moe", "deepseek2"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma4", "qwen35moe", "nemotron-h-moe", "deepseek2", "qwen4exp", "deepseek4"]
+)
 def test_a_layer_split_changes_no_bit(name, tmp_path):
     path, common = tiny.FIXTURES / f"{name}:Q8_0", {"ctx_size": 1024, "threads": 1}
     with LLM(path, spec_type="none", **common) as llm:

@@ -20,7 +20,7 @@ from stretto.graph.experts import Traffic
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program, Sharing, shown
 from stretto.graph.sampling import Slot
-from stretto.graph.step import Kept, Span, Step, Window
+from stretto.graph.step import Kept, Span, Step, Window, tokens_before
 
 T = TypeVar("T")
 Named = Mapping[str, Rows]
@@ -99,6 +99,7 @@ def cut(step: Step, most: int) -> list[tuple[list[int], list[Span]]]:
                     tokens=span.tokens[first:end],
                     start=span.start + first,
                     wanted=wanted,
+                    before=tokens_before([*span.before, *span.tokens], len(span.before) + first),
                     shows_logits=shows,
                 )
             )

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stretto.base.errors import StrettoError
 from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.experts import Experts, Route, Traffic
+from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Embed, Exchange, Op, Rows, Sample, Wanted
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention
@@ -37,6 +38,11 @@ class Graph:
     @property
     def entries(self) -> list[Entries]:
         return [op for op in self.ops if isinstance(op, Entries)]
+
+    @cached_property
+    def hashed(self) -> list[NgramEmbed]:
+        """For these the host must know each token before its step, so there are no bursts."""
+        return [op for op in self.ops if isinstance(op, NgramEmbed)]
 
     @property
     def recurrent(self) -> list[Recurrent]:

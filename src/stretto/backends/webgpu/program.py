@@ -304,7 +304,7 @@ class GpuProgram:
         if (
             self._hybrids
             or self._graph.inputs
-            or self._lowered.builder.hashed  # The host must see each token.
+            or self._graph.hashed
             or not self._sample
             or not steering("decodeRecorderEnabled", **now)
         ):

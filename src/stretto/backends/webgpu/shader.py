@@ -25,7 +25,6 @@ from stretto.base.errors import DeviceError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.graph import ops
 from stretto.graph.attention import Rope, Rotations
-from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.step import STATE, Limits
@@ -61,7 +60,7 @@ class Builder:
     def __init__(self, graph: Graph, limits: Limits, adapter: Adapter, target: Target) -> None:
         self.limits, self.adapter, self.target = limits, adapter, target
         self.windows = [window for window in graph.windows if window != STATE]
-        self.hashed = [op for op in graph.ops if isinstance(op, NgramEmbed)]
+        self.hashed = graph.hashed
         self.given = set(graph.inputs.values())
         self._readers = Counter(each for op in graph.ops for each in op.inputs)
         self.results: dict[Op, Scratch] = {}  # of the ops that somebody loads
