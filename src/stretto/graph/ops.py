@@ -110,13 +110,25 @@ class Given(Op):
 class Embed(Op):
     table: Tensor
 
+    @property
+    def heads(self) -> int:
+        """Rows of the table that stand side by side in one of its own."""
+        return 1
+
+    @property
+    def vocabulary(self) -> int:
+        return self.table.rows
+
     @cached_property
     def width(self) -> int:
-        return self.table.columns
+        return self.heads * self.table.columns
+
+    def ids(self, step: Step) -> list[int]:
+        return [token for span in step for token in span.tokens]
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        tokens = [token for span in context.step for token in span.tokens]
-        return np.concatenate([self.table.slice(token, 1).values() for token in tokens])
+        rows = [self.table.slice(number, 1).values() for number in self.ids(context.step)]
+        return np.concatenate(rows).reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -263,7 +275,7 @@ class Wanted(Op):
         return not self.x.only_wanted
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        return inputs[0][_wanted_rows(context.step)]
+        return inputs[0][wanted_rows(context.step)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -286,11 +298,11 @@ class Overlay(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         rows = inputs[0].copy()
-        rows[_wanted_rows(context.step)] = inputs[1]
+        rows[wanted_rows(context.step)] = inputs[1]
         return rows
 
 
-def _wanted_rows(step: Step) -> list[int]:
+def wanted_rows(step: Step) -> list[int]:
     first, rows = 0, []
     for span in step:
         rows += [first + row for row in span.wanted]

@@ -8,7 +8,19 @@ from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Join, Linear, Norm, Op, Sample
 from stretto.graph.program import Graph, wanted
-from stretto.models import deepseek2, gemma3, gemma4, gpt_oss, granite, llama, nemotron_h, qwen35
+from stretto.models import (
+    deepseek2,
+    deepseek4,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    laguna,
+    llama,
+    nemotron_h,
+    qwen4exp,
+    qwen35,
+)
 from stretto.models.config import Config
 from stretto.models.lossy import LOSSLESS, Lossy
 from stretto.models.weights import Weights
@@ -16,11 +28,13 @@ from stretto.models.weights import Weights
 _QWEN3 = partial(llama.forward, adjacent=False, head_norms=True)
 FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "deepseek2": deepseek2.forward,
+    "deepseek4": deepseek4.forward,
     "gemma3": gemma3.forward,
     "gemma4": gemma4.forward,
     "gpt-oss": gpt_oss.forward,
     "granite": granite.forward,
     "granitemoe": granite.forward,
+    "laguna": laguna.forward,
     "llama": llama.forward,
     "mistral3": llama.forward,
     "nemotron_h": nemotron_h.forward,
@@ -31,6 +45,7 @@ FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "qwen35": qwen35.forward,
     "qwen35moe": qwen35.forward,
     "qwen3moe": _QWEN3,
+    "qwen4exp": qwen4exp.forward,
 }
 ASSISTANT = "gemma4-assistant"
 
@@ -62,7 +77,13 @@ def short_rope_context(file: ModelFile) -> int:
 
 
 def read_config(file: ModelFile, context: int, lossy: Lossy = LOSSLESS) -> Config:
-    return Config.read(_settings(file), context, lossy.thinning)
+    c = Config.read(_settings(file), context, lossy.thinning)
+    last = f"blk.{c.layers}."
+    if f"{last}attn_norm.weight" in file.tensors and not any(
+        name.startswith(f"{last}nextn.") for name in file.tensors
+    ):  # Some files count a drafter that they have left out, so that block is the model's own.
+        return c.with_keys({"nextn_predict_layers": 0})
+    return c
 
 
 def describe(file: ModelFile) -> str:

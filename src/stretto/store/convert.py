@@ -13,11 +13,11 @@ from stretto.base import machine
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import open_model
+from stretto.formats.model_file import INDICES, open_model
 from stretto.formats.weights import FORMATS
 from stretto.models import build_graph
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.convert_tensors import Output, outputs_of
+from stretto.store.convert_tensors import Output, constants_of, outputs_of
 from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.progress import progress
 from stretto.store.recipes import RECIPES
@@ -27,6 +27,12 @@ CONVERSION_VERSION = 1  # of the `stretto.*` keys
 DEFAULT_TYPE = "Q8_0"
 TYPES = ("Q8_0", "Q4_0", "F16", "BF16", "F32")
 
+_TEMPLATE = "tokenizer.chat_template"
+_PUBLISHED_QUANTISED = (("gpt_oss", "mxfp4"), ("deepseek_v4", "fp8"))
+_BY_LAYER = (
+    *("feed_forward_length", "attention.head_count_kv"),
+    *("attention.recurrent_layers", "attention.compress_ratios"),
+)
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -59,8 +65,8 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> tuple[Metadata, Recipe]:
         raise ModelError(
             f"{checkpoint.name} has the unknown architecture {kind!r:.40}; Stretto converts {known}"
         )
-    is_mxfp4 = whole.mapping("quantization_config").get("quant_method") == "mxfp4"
-    if "quantization_config" in whole and not (is_mxfp4 and kind == "gpt_oss"):
+    method = whole.mapping("quantization_config").get("quant_method")
+    if "quantization_config" in whole and (kind, method) not in _PUBLISHED_QUANTISED:
         raise whole.error("quantization_config", "is set: convert the unquantised checkpoint")
     recipe = RECIPES[kind](config)
     checkpoint.json("tokenizer.json", required=not recipe.drafts_like)
@@ -71,11 +77,13 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
     config, recipe = inspect_checkpoint(checkpoint)
     outputs = outputs_of(checkpoint, recipe, check_type(type))
     _count_drafter(recipe, outputs)
+    recipe.metadata |= constants_of(checkpoint, recipe)
     tokenizer = {}
     if "token_embd.weight" in outputs:
         recipe.metadata["vocab_size"] = rows = outputs["token_embd.weight"].shape[0]
         if "tokenizer.json" in checkpoint.files:
             tokenizer = tokenizer_metadata(checkpoint, config, rows)
+            tokenizer[_TEMPLATE] = tokenizer[_TEMPLATE] or recipe.template
     elif not recipe.drafts_like:
         raise ModelError(f"{checkpoint.name} has no embedding table")
     metadata = {
@@ -116,7 +124,7 @@ def _count_drafter(recipe: Recipe, outputs: Mapping[str, Output]) -> None:
     meta = recipe.metadata
     if f"blk.{meta['block_count']}.nextn.eh_proj.weight" in outputs:
         meta |= {"block_count": meta["block_count"] + 1, "nextn_predict_layers": 1}
-        for key in ("feed_forward_length", "attention.head_count_kv", "attention.recurrent_layers"):
+        for key in _BY_LAYER:
             if isinstance(listed := meta.get(key), list) and listed:
                 listed.append(False if "recurrent" in key else max(listed))
 
@@ -130,12 +138,15 @@ def _write(
 ) -> None:
     writer, sizes = gguf.GGUFWriter(path, architecture), []
     for key, value in metadata.items():
-        if value not in ("", []):
+        if isinstance(value, np.ndarray):
+            kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+            writer.add_key_value(key, value.tolist() or [0], *kinds)
+        elif value not in ("", []):
             is_count = type(value) is int and not key.endswith("sampling.top_k")
             kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, output in outputs.items():
-        format, shape = FORMATS[output.type], output.shape
+        format, shape = FORMATS.get(output.type, INDICES), output.shape
         sizes.append(int(np.prod(shape)) // format.length * format.size)
         stored = gguf.GGMLQuantizationType[output.type]
         writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[-1], stored)

@@ -9,11 +9,13 @@ from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import rows
 from stretto.backends.cpu.kernels.products import Product
 from stretto.backends.cpu.kernels.sample import SampleRow
+from stretto.backends.cpu.kernels.streams import BlendRow, SinkhornRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
 from stretto.backends.cpu.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.attention import Rotations
 from stretto.graph.ops import Op
+from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.kernel import Kernel
 
 
@@ -44,12 +46,23 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
             both = tuple(rows.Stretch(name, size, size) for name, size in sizes.items())
             kernel = rows.SpliceRow(op.heads, both, form)
             return by_row(kernel, x=buffer(op.x), y=buffer(op.y), firstx=0, firsty=0)
+        case Blend():
+            blend = BlendRow(op.heads, op.results, op.parts, op.columns, form)
+            if not isinstance(op.weights, Op):
+                return by_row(blend, x=buffer(op.x), weights=padded(op.weights), stride=0)
+            stride = FLOATS.stride(op.weights.width)
+            return by_row(blend, x=buffer(op.x), weights=buffer(op.weights), stride=stride)
+        case Sinkhorn():
+            return by_row(
+                SinkhornRow(op.size, op.rounds, op.epsilon, form), logits=buffer(op.logits)
+            )
         case ops.Embed():
             layout = panels_for(op.table.format, builder.target)
-            return by_row(rows.EmbedRow(layout, op.width), tokens=tables.tokens, table=op.table)
+            embed = rows.EmbedRow(layout, op.table.columns, op.heads)
+            return by_row(embed, tokens=tables.ids(op), table=op.table)
         case Rotations():
             turns = op.frequencies.astype(np.float64) / math.tau
-            rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period)
+            rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period, op.group)
             return by_row(rotations, positions=tables.positions, turns=turns)
         case ops.Wanted():
             return by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=tables.wanted)
@@ -67,7 +80,7 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
                 "masks": tables.masks,
             }
             return by_row(SampleRow(op.logits.width), logits=buffer(op.logits), **draws)
-    raise NotImplementedError(f"the CPU back end runs {op!r} only on the way into attention")
+    raise NotImplementedError(f"the CPU back end lacks {op!r}")
 
 
 def copy(builder: Builder, x: Op, to: Op) -> Job:
@@ -79,9 +92,12 @@ def copy(builder: Builder, x: Op, to: Op) -> Job:
 
 def lower_lazy(builder: Builder, op: ops.Embed) -> tuple[Job, Buffer]:
     """Each step's rows are read into a small table of their own, in the step's order."""
-    layout, count = panels_for(op.table.format, builder.target), builder.limits.rows
-    table = Buffer(blocks_in(count) * layout.panel_bytes(op.width), lasting=True)
-    kernel, tokens = rows.EmbedRow(layout, op.width), np.arange(count, dtype=np.int32)
+    layout, count = panels_for(op.table.format, builder.target), builder.limits.rows * op.heads
+    table = Buffer(blocks_in(count) * layout.panel_bytes(op.table.columns), lasting=True)
+    kernel, tokens = (
+        rows.EmbedRow(layout, op.table.columns, op.heads),
+        np.arange(count, dtype=np.int32),
+    )
     return builder.by_row(op, FLOATS, kernel, tokens=tokens, table=table), table
 
 
