@@ -54,6 +54,14 @@ def complete(process, **more):
     return done.json()["completion_probabilities"]
 
 
+def check_on_loopback(processes):
+    links = [link for each in processes for link in each.net_connections()]
+    hosts = {
+        end.ip.removeprefix("::ffff:") for link in links for end in (link.laddr, link.raddr) if end
+    }
+    assert {ipaddress.ip_address(host).is_loopback for host in hosts} == {True}
+
+
 def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
@@ -64,9 +72,7 @@ def test_a_ray_that_starts_by_itself_stays_on_loopback(model_path, expected):
         assert complete(process) == complete(process) == expected
         assert httpx.get(f"{process.url}/status/json").json()["tokens"]["accepted"] > 100
         children = descendants(process)
-        links = [link for each in children for link in each.net_connections()]
-        for host in {end.ip for link in links for end in (link.laddr, link.raddr) if end}:
-            assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+        check_on_loopback(children)
         assert not any("dashboard.py" in " ".join(each.cmdline()) for each in children)
 
         # A shard is killed in the middle of an answer, which goes on with the same tokens.
@@ -192,6 +198,7 @@ def test_replicas(address, model_path, expected):
         assert list(parts)[-1].done
         assert http.post("/completion", content="{").status_code == 400
         now = http.get("/status/json").json()
+        check_on_loopback(psutil.Process(each["pid"]) for each in now["replicas"])
         finished = [each["requests"]["finished"] for each in now["replicas"]]
         assert (sum(finished), min(finished) > 0) == (now["requests"]["finished"], True)
         assert (

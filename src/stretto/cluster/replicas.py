@@ -20,7 +20,7 @@ from typing import Any
 from stretto.backends.sites import Site
 from stretto.base.errors import DeviceError, ModelError, StrettoError
 from stretto.cluster import identity
-from stretto.cluster.session import connect
+from stretto.cluster.session import confine_replica, connect
 from stretto.cluster.shard import START_SECONDS
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Replica:
     """A mistake in loading is kept for `report`: Serve would try again, and bury the message."""
 
     def __init__(self, factory: Factory, version: str, files: Any, threads: int) -> None:
+        confine_replica()
         self._fault, self._said = "", BufferingHandler(1000)
         own = logging.getLogger("stretto")
         own.setLevel(logging.INFO)

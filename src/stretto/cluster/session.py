@@ -53,6 +53,16 @@ def confined() -> Iterator[Any]:
         yield ray
 
 
+def confine_replica() -> None:
+    """Serve would open each replica's own port on every interface, even on a node on loopback."""
+    ray = _import_ray()
+    if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
+        from ray.serve._private import replica
+
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+
+
 def _reach(address: str) -> bool:
     """Returns whether it is on loopback."""
     host, _, port = address.rpartition(":")
