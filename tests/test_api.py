@@ -111,7 +111,7 @@ def test_the_context_is_never_silently_cut(model_path):
         (lambda llm: llm.generate("a", logit_bias={269: 1}), "logit_bias"),
         (lambda llm: llm.chat([]), "messages"),
         (lambda llm: llm.chat([{"role": "wizard", "content": ""}]), "role"),
-        (lambda llm: LLM("x.gguf", device="tpu"), "device must be one of"),
+        (lambda llm: LLM("x.gguf", device="tpu"), "device must be auto, cpu, gpu"),
         (lambda llm: LLM("x.gguf", thread=2), "did you mean 'threads'"),
         (lambda llm: LLM("folder/x.gguf"), "does not exist"),
     ],

@@ -101,7 +101,7 @@ def test_shards_on_two_nodes(mode, address, model_path, expected):
 
 def test_a_cluster_that_cannot_serve_is_reported(address, model_path):
     split = "run", model_path, "Hi", "--target-devices", "ray:0,ray:1", "--ray-address"
-    assert "too few resources: 2 CPUs" in refusal(*split, address, "-t", 3)
+    assert "too few resources: 2 free CPUs" in refusal(*split, address, "-t", 3)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         assert "no Ray answers" in refusal(*split, f"127.0.0.1:{closed.getsockname()[1]}")
@@ -216,3 +216,9 @@ def test_replicas(address, model_path, expected):
         while (done := http.post("/completion", json=asked)).status_code == 503:
             time.sleep(0.5)
         assert done.json()["completion_probabilities"] == expected
+
+        # They end with the process that serves them, however that ends.
+        pids = [each["pid"] for each in http.get("/status/json").json()["replicas"] if each]
+        replicas = list(map(psutil.Process, pids))
+        process.kill()
+        assert not psutil.wait_procs(replicas, timeout=60)[1]

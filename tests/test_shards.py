@@ -148,3 +148,12 @@ def test_a_tensor_split_cuts_between_blocks_and_keeps_its_own_bits(tmp_path):
 def test_mistakes(keywords, said, model_path):
     with pytest.raises(StrettoError, match=said):
         LLM(model_path, **keywords)
+
+
+def test_saved_pages_belong_to_their_split(deep_path, tmp_path):
+    def cached(split):
+        keywords = {"target_devices": "cpu,cpu", "target_layer_split": split, "threads": 1}
+        with LLM(deep_path, kv_cache_dir=tmp_path, **keywords) as llm:
+            return llm.generate(TOKENS[:70], max_tokens=1).timings.cache_n
+
+    assert [cached(split) for split in ("3,5", "5,3", "6,10")] == [0, 0, 64]

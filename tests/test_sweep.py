@@ -191,7 +191,7 @@ def test_the_estimate_follows_measured_cells_and_the_size_of_a_model():
 )
 def test_a_peer_gets_cache_types_that_it_knows(ours, more, theirs, tmp_path):
     settings = Settings(cache_type_k=ours[0], cache_type_v=ours[1])
-    file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1)
+    file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1, adapter=None)
     model = SimpleNamespace(settings=settings, file=file, plan=plan)
     Peer(str(peer_script(tmp_path)), more).tokens_per_second(model, 8, 0, 0)
     assert (tmp_path / "calls").read_text().endswith(f"{theirs}\n")

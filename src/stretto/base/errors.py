@@ -35,3 +35,7 @@ class BusyError(StrettoError):
 
 class DeviceError(StrettoError):
     """A GPU is absent, full or lost."""
+
+
+class ClusterError(DeviceError):
+    """So is a node, or what ran on it."""

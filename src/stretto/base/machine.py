@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+_memory_limit: list[int] = []
 CAN_PIN = hasattr(os, "sched_setaffinity")
 
 
@@ -31,9 +32,14 @@ def confine(cpus: Collection[int] = ()) -> None:
             os.sched_setaffinity(0, cpus or os.sched_getaffinity(os.getpid()))
 
 
+def limit_memory(size: int) -> None:
+    """For a process that starts beside others, which will take the rest."""
+    _memory_limit[:] = [size]
+
+
 def available_memory() -> int:
     """Bytes that can be allocated without swapping. Reclaimable file pages count as free."""
-    available = psutil.virtual_memory().available
+    available = min([psutil.virtual_memory().available, *_memory_limit])
     for group in _control_groups("memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),

@@ -130,6 +130,8 @@ def _local(
                 "or download that file and name it with -m"
             )
         service = _service(loaded, own, keywords)
+        if own["cpu_strict"] and loaded.programs.remote:
+            line.idle[line.origin("cpu_strict")] = "actors are not pinned"
         for notice in (*line.report(), loaded.plan):
             log.info("%s", notice)
         yield create_app(service)

@@ -1,13 +1,16 @@
 """Which node each numbered actor gets, and how many threads."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
 
 from stretto.backends.sites import Site
 from stretto.base import machine
-from stretto.base.errors import DeviceError
+from stretto.base.errors import ClusterError
 from stretto.base.settings import Settings
-from stretto.cluster.session import nodes
+from stretto.cluster.session import Node, nodes
+
+_RELEASE_SECONDS = 3  # for the cores of actors that have just ended
 
 
 def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 0) -> list[Site]:
@@ -21,15 +24,30 @@ def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 
         share = max(machine.default_threads() // (len(names) + local_sharers), 1)
         threads = settings.threads if settings.threads > 0 else share
         return [Site(name, threads, machine.available_memory(), is_remote=True) for name in names]
-    if not (alive := nodes(settings.ray_address)):
-        raise DeviceError(f"no node of the Ray at {settings.ray_address} has a CPU")
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while True:
+        try:
+            return _on_nodes(names, nodes(settings.ray_address), settings)
+        except _TooFewError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.3)
+
+
+class _TooFewError(ClusterError):
+    pass
+
+
+def _on_nodes(names: Sequence[str], alive: list[Node], settings: Settings) -> list[Site]:
+    if not alive:
+        raise ClusterError(f"no node of the Ray at {settings.ray_address} has a CPU")
     homes = [alive[int(name.partition(":")[2]) % len(alive)] for name in names]
     sites, sharers = [], Counter(homes)
     for name, node in zip(names, homes, strict=True):
         threads = settings.threads if settings.threads > 0 else max(node.cores // sharers[node], 1)
         if threads * sharers[node] > node.cores:
-            raise DeviceError(
-                f"the node {node.name} has too few resources: {node.cores} CPUs, for "
+            raise _TooFewError(
+                f"the node {node.name} has too few resources: {node.cores} free CPUs, for "
                 f"{sharers[node]} actors of {threads} threads; lower --threads or add a node"
             )
         home = f"node {alive.index(node)} ({node.name})"

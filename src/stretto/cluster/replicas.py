@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -12,13 +14,14 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
 from stretto.backends.sites import Site
-from stretto.base.errors import DeviceError, ModelError, StrettoError
+from stretto.base import machine
+from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
 from stretto.cluster.session import confine_replica, connect
 from stretto.cluster.shard import START_SECONDS
@@ -33,28 +36,63 @@ _ANSWER_SECONDS = 5  # for a replica to take a request
 _HEALTH_SECONDS = 1
 
 
+class Owner:
+    """An actor that ends with the process that made it. Serve's own would outlive that."""
+
+    async def wait(self) -> None:
+        await asyncio.Event().wait()
+
+
+def _end_with(owner: Any) -> None:
+    import ray
+    from ray import serve
+
+    name = serve.get_replica_context().app_name
+
+    def watch() -> None:
+        with suppress(ray.exceptions.RayError):
+            ray.get(owner.wait.remote())
+        serve.delete(name)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 class Replica:
     """A mistake in loading is kept for `report`: Serve would try again, and bury the message."""
 
-    def __init__(self, factory: Factory, version: str, files: Any, threads: int) -> None:
+    def __init__(
+        self, factory: Factory, version: str, files: Any, owner: Any, threads: int, memory: int
+    ) -> None:
         confine_replica()
+        _end_with(owner)
+        machine.limit_memory(memory)
+        self._open: Callable[[], Any] = lambda: factory(
+            next(iter(identity.locate(version, files).values())), threads
+        )
+        self._load()
+
+    def _load(self) -> None:
         self._fault, self._said = "", BufferingHandler(1000)
         own = logging.getLogger("stretto")
         own.setLevel(logging.INFO)
         own.addHandler(self._said)
         try:
-            self._opened = factory(next(iter(identity.locate(version, files).values())), threads)
+            self._opened = self._open()
             self._app = self._opened.__enter__()
         except (StrettoError, OSError) as error:
             self._fault = str(error)
         own.removeHandler(self._said)
 
-    def report(self) -> tuple[str, list[str]]:
+    def report(self, tries_again: bool = False) -> tuple[str, list[str]]:
         """Any fault, and what was logged while it loaded."""
+        if self._fault and tries_again:
+            self._load()
         return self._fault, [record.getMessage() for record in self._said.buffer]
 
     async def answer(self, scope: Mapping[str, Any], body: bytes) -> AsyncIterator[Message]:
         """An empty message says that it has the request."""
+        if self._fault:
+            raise ModelError(self._fault)
         received, sent = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
         received.put_nowait({"type": "http.request", "body": body})
         task = asyncio.create_task(self._app(dict(scope), received.get, sent.put))
@@ -82,10 +120,17 @@ class Replicas:
         serve.start(proxy_location="Disabled", logging_config=quiet)
         self._serve, prefix = serve, f"stretto-{uuid.uuid4().hex[:8]}"
         self._names = [f"{prefix}-{number}" for number in range(len(sites))]
-        arguments = factory, identity.version(), identity.describe(paths)
+        self._owner = self._ray.remote(num_cpus=0)(Owner).remote()
+        sharers = Counter(site.home for site in sites)
+        arguments = factory, identity.version(), identity.describe(paths), self._owner
         targets = [
             serve.RunTarget(
-                self._deployment(site).bind(*arguments, site.threads), name, None, quiet
+                self._deployment(site).bind(
+                    *arguments, site.threads, site.memory // sharers[site.home]
+                ),
+                name,
+                None,
+                quiet,
             )
             for name, site in zip(self._names, sites, strict=True)
         ]
@@ -115,11 +160,11 @@ class Replicas:
         ]:
             said = " ".join(d.message for each in waiting for d in each.deployments.values())
             if any(each.status == "DEPLOY_FAILED" for each in waiting):
-                raise DeviceError(
+                raise ClusterError(
                     f"a replica could not start: {said.strip().splitlines()[-1]:.300}"
                 )
             if time.monotonic() - started > START_SECONDS and "to be scheduled" in said:
-                raise DeviceError(
+                raise ClusterError(
                     "the cluster has too few free CPUs; lower --replicas or --threads"
                 )
             time.sleep(0.2)
@@ -134,7 +179,7 @@ class Replicas:
         return len(self._sites)
 
     async def is_well(self, number: int) -> bool:
-        response = self._handles[number].report.remote()
+        response = self._handles[number].report.remote(True)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 return not (await response)[0]
@@ -153,7 +198,7 @@ class Replicas:
             async for message in messages:
                 yield message
         except Exception as error:
-            raise DeviceError(f"replica {number} was lost; it is being started again") from error
+            raise ClusterError(f"replica {number} was lost; it is being started again") from error
         finally:
             messages.cancel()
 

@@ -8,14 +8,15 @@ import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from stretto.base.errors import DeviceError, InputError
+from stretto.base import machine
+from stretto.base.errors import ClusterError, InputError
 
-_CONNECT_SECONDS, _JOIN_SECONDS = 3, 20
+_CONNECT_SECONDS, _JOIN_SECONDS, _ASKING_SECONDS = 3, 20, 5
 _STORE_BYTES = 256 << 20  # Only a step's rows pass through Ray's object store.
 _joining = threading.Lock()
 _joined: list[str | None] = []  # the address that this process has asked for
@@ -25,7 +26,7 @@ _joined: list[str | None] = []  # the address that this process has asked for
 class Node:
     id: str
     name: str
-    cores: int
+    cores: int  # that are free, as is the memory
     memory: int
 
 
@@ -35,7 +36,7 @@ def _import_ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise DeviceError('Ray needs the extra: pip install "stretto[cluster]"') from error
+        raise ClusterError('Ray needs the extra: pip install "stretto[cluster]"') from error
     return ray
 
 
@@ -74,7 +75,7 @@ def _reach(address: str) -> bool:
         with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as link:
             return ipaddress.ip_address(link.getpeername()[0]).is_loopback
     except OSError as error:
-        raise DeviceError(
+        raise ClusterError(
             f"no Ray answers at {address} ({error.strerror or error}); run `ray start` there"
         ) from None
 
@@ -94,7 +95,7 @@ def _join(ray: Any, address: str, **options: Any) -> None:
         done.result(_JOIN_SECONDS)
     except Exception as error:
         said = " ".join(str(error).split()) or "it does not answer"
-        raise DeviceError(
+        raise ClusterError(
             f"cannot join the Ray at {address}: {said:.300}; "
             "this machine must be one of its nodes, with the same Ray and Python"
         ) from error
@@ -128,18 +129,24 @@ def connect(address: str | None) -> Any:
         return ray
 
 
+def pinned_to(ray: Any, node: str) -> Any:
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+
+
 def nodes(address: str) -> list[Node]:
     """Those that are alive and have cores: this machine's first, and then by address."""
     ray = connect(address)
     here = ray.get_runtime_context().get_node_id()
     alive = [each for each in ray.nodes() if each["Alive"] and each["Resources"].get("CPU")]
     alive.sort(key=lambda n: (n["NodeID"] != here, n["NodeManagerAddress"], n["NodeID"]))
-    return [
-        Node(
-            n["NodeID"],
-            n["NodeManagerAddress"],
-            int(n["Resources"]["CPU"]),
-            int(n["Resources"].get("memory", 0)),
-        )
-        for n in alive
-    ]
+    ask = ray.remote(num_cpus=0)(machine.available_memory)
+    asked = [ask.options(scheduling_strategy=pinned_to(ray, n["NodeID"])).remote() for n in alive]
+    ray.wait(asked, num_returns=len(asked), timeout=_ASKING_SECONDS)
+    free, found = ray._private.state.available_resources_per_node(), []
+    for node, answer in zip(alive, asked, strict=True):
+        memory = node["Resources"].get("memory", 0)  # Ray's own figure is from the node's start.
+        with suppress(ray.exceptions.RayError):
+            memory = ray.get(answer, timeout=0)
+        cores = free.get(node["NodeID"], {}).get("CPU", 0)
+        found.append(Node(node["NodeID"], node["NodeManagerAddress"], int(cores), int(memory)))
+    return found

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.sites import Site, Stage
-from stretto.base.errors import DeviceError, ModelError, StrettoError
+from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
-from stretto.cluster.session import connect
+from stretto.cluster.session import connect, pinned_to
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import Exchange, Exchanged, Rows
 from stretto.graph.program import Graph, shown
@@ -119,9 +119,7 @@ class RemoteSite:
     ) -> None:
         self._ray = ray = connect(address)
         self._site, self._stages, (data, paths) = site, stages, _packed(stages)
-        pinned = site.node and ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-            site.node, soft=False
-        )
+        pinned = site.node and pinned_to(ray, site.node)
         options = {"num_cpus": site.threads if site.node else 0, "scheduling_strategy": pinned}
         self.actor = ray.remote(Shard).options(**options).remote()
         self._located = self.actor.locate.remote(identity.version(), identity.describe(paths))
@@ -135,7 +133,7 @@ class RemoteSite:
         except ModelError as error:
             raise ModelError(f"{where} {error}") from None
         except TimeoutError:
-            raise DeviceError(
+            raise ClusterError(
                 f"{where} found no {self._site.threads} free cores; lower --threads"
             ) from None
         with self._guarded():
@@ -156,7 +154,7 @@ class RemoteSite:
             raise TimeoutError from None
         except errors.RayError as error:
             said = str(error).strip().rpartition("\n")[2]
-            raise DeviceError(
+            raise ClusterError(
                 f"{self._site.name} on {self._site.home} was lost: {said:.200}"
             ) from error
 

@@ -66,6 +66,8 @@ def _idle_for_sites(plan: Plan) -> dict[str, str]:
         idle |= dict.fromkeys(("target_split_mode", "target_layer_split"), "the model is not split")
     if not plan.draft:
         idle["draft_device"] = "no network drafts"
+    elif plan.devices.draft:
+        idle["spec_draft_ngl"] = "--draft-device places all of the drafter"
     if not any(site.is_remote for site in plan.sizes):
         idle["ray_address"] = "no device is ray:N"
     return idle

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.errors import ContextError, DeviceError, InputError, ModelError
+from stretto.base.errors import ClusterError, ContextError, DeviceError, InputError, ModelError
 from stretto.base.settings import Options, Settings
 from stretto.engine.approval import approve
 from stretto.engine.loop import Engine, Equipment
@@ -88,7 +88,7 @@ class Model:
         try:
             self.programs = Programs(self.file, plan, settings)
         except DeviceError as error:
-            if not self._can_fall_back:
+            if not self._can_fall_back(error):
                 raise
             self._load_again(error)
         self.engine = Engine(self._equipment(), self.tokenizer, settings, self._recover)
@@ -98,16 +98,16 @@ class Model:
     def program(self) -> Program:
         return self.programs.model
 
-    @property
-    def _can_fall_back(self) -> bool:
-        return self.plan.devices.gpu is not None and self.settings.device == "auto"
+    def _can_fall_back(self, error: DeviceError) -> bool:
+        is_chosen = self.plan.devices.gpu is not None and self.settings.device == "auto"
+        return is_chosen and not isinstance(error, ClusterError)
 
     def _load_again(self, error: DeviceError) -> None:
         """With the same context, on the devices that there are now."""
         changes: dict[str, Any] = {"ctx_size": self.plan.limits.context}
-        if self._can_fall_back:
+        if self._can_fall_back(error):
             changes |= {"device": "cpu", "moe_expert_cache_size": 0, "moe_expert_cache_mib": 0}
-        outcome = "the CPU takes over" if self._can_fall_back else "loading it again"
+        outcome = "the CPU takes over" if self._can_fall_back(error) else "loading it again"
         log.warning("%s; %s", str(error).partition(";")[0], outcome)
         settings = replace(self.settings, **changes)
         if not (plan := make_plan(self.file, settings)).fits:

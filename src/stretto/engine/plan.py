@@ -98,7 +98,8 @@ class Plan:
 
     @property
     def on_device(self) -> Footprint:
-        return self._at(lambda site: site.adapter)
+        gpu = self.devices.gpu
+        return self.beside(gpu) if gpu else self._at(lambda site: site.adapter)
 
     def beside(self, site: Site) -> Footprint:
         """Of all that share its memory."""
@@ -135,9 +136,11 @@ class Plan:
     @property
     def can_burst(self) -> bool:
         """On a GPU alone, or through shards of layers."""
-        flows = len(self.devices.shards) > 1
-        is_suited = flows or all(stage.site.adapter for stage in self.stages)
-        return is_suited and not (self.draft or self.residency.lazy or self.slots < self.experts)
+        first, *later = self.stages
+        flows = len(self.devices.shards) > 1 and all(stage.graph.inputs for stage in later)
+        is_suited = flows or (first.site.adapter is not None and not later)
+        needs_host = self.residency.lazy or self.graph.hashed or self.slots < self.experts
+        return is_suited and not (self.draft or needs_host)
 
     @property
     def layers(self) -> int:
@@ -361,7 +364,7 @@ class _Planner:
 
         def is_roomy(plan: Plan) -> bool:
             size = plan.in_ram
-            return size.total + size.cache - size.states <= self.available
+            return size.total + size.cache - size.states <= self.available and not plan.overfull
 
         plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
         if plan.footprint.total > usable and self._settings.lazy_mode == "auto":
@@ -383,6 +386,16 @@ class _Planner:
             return plan.fits and all(n.total + n.cache - n.states <= s.memory for s, n in sizes)
 
         plan = self.shortened(asked, _USEFUL_CONTEXT, is_roomy)
+        if not plan.fits and self._settings.lazy_mode == "auto":
+            plan = self.holding(plan, lazy=_look_up_tables(plan.graph))
+        if not plan.fits and plan.experts and not plan.residency.slots:
+            sizes = ((site, plan.beside(site)) for site in plan.sizes)
+            excess = max(
+                (n.total - s.memory * _USABLE) / n.slot_bytes for s, n in sizes if n.slot_bytes
+            )
+            plan = self.holding(
+                plan, slots=max(plan.experts - math.ceil(excess), plan.experts_used)
+            )
         return self.shortened(plan, _LEAST_DEFAULT_CONTEXT, lambda plan: plan.fits)
 
     def fitted_to_device(self, asked: Plan, memory: float) -> Plan:

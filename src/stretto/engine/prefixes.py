@@ -38,9 +38,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     if reaches := [op.reach for op in plan.graph.ops if isinstance(op, Attention) and op.reach]:
         digest.update(repr(reaches).encode())
     if len(plan.devices.shards) > 1:
-        caches = [[cache.heads for cache in stage.graph.caches] for stage in plan.stages]
-        split = settings.target_layer_split if settings.divides_tensors else None
-        digest.update(repr((plan.device, caches, settings.target_split_mode, split)).encode())
+        parts = [[op.width for op in stage.graph.ops] for stage in plan.stages]
+        digest.update(repr((plan.device, parts)).encode())
     if plan.adapter:
         digest.update(repr((plan.adapter.name, plan.gpu_layers)).encode())
     if plan.graph.mixtures:

@@ -69,7 +69,6 @@ class Programs:
         if len(programs) == 1:
             return programs[0]
         inputs, rows = [list(stage.graph.inputs) for stage in stages], stages[0].limits.rows
-        bursts *= not any(stage.graph.hashed for stage in stages)
         whole = Group(programs) if are_shares else Pipeline(programs, inputs, rows, bursts)
         self._opened.callback(whole.close)
         return whole

@@ -9,7 +9,7 @@ from typing import cast
 from fastapi import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from stretto.base.errors import BusyError, DeviceError, StrettoError
+from stretto.base.errors import BusyError, ClusterError, StrettoError
 from stretto.cluster.replicas import Replicas
 from stretto.server import status
 from stretto.server.body import read_bytes
@@ -57,7 +57,7 @@ class Front:
             async with aclosing(self._replicas.ask(number, scope, body)) as messages:
                 async for message in messages:
                     yield message
-        except DeviceError:
+        except ClusterError:
             if number not in self._down:
                 self._down[number] = asyncio.create_task(self._await_return(number))
             raise
@@ -83,7 +83,7 @@ class Front:
                         has_begun = True
                         await send(message)
                 return
-            except DeviceError as error:
+            except ClusterError as error:
                 if has_begun:
                     await send(
                         {
@@ -98,7 +98,7 @@ class Front:
         async def of(number: int) -> Json | None:
             try:
                 parts = [each.get("body", b"") async for each in self._ask(number, scope, b"")]
-            except DeviceError:
+            except ClusterError:
                 return None
             return cast(Json, json.loads(b"".join(parts)))
 
