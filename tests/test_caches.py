@@ -14,7 +14,7 @@ from stretto.api import load_model
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.base.settings import CACHE_TYPES, Settings
-from stretto.engine.plan import make_plan
+from stretto.engine.fitting import make_plan
 from stretto.formats.caches import CACHE_FORMATS, F16, basis_for, packed
 from stretto.formats.model_file import open_model
 from stretto.graph.attention import Attention, KeyValues

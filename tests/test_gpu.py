@@ -20,7 +20,7 @@ from stretto.backends.webgpu.device import Device
 from stretto.backends.webgpu.kernels.functions import repeated
 from stretto.base.settings import Options, Settings
 from stretto.engine import devices
-from stretto.engine.plan import make_plan
+from stretto.engine.fitting import make_plan
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
 from stretto.graph.sampling import Draw

@@ -22,7 +22,7 @@ from tiny import FIXTURES
 from stretto import LLM, StrettoError
 from stretto.base import machine
 from stretto.base.settings import Settings
-from stretto.engine.plan import make_plan
+from stretto.engine.fitting import make_plan
 from stretto.formats.model_file import open_model
 
 MOE = FIXTURES / "qwen3moe/peer.gguf"  # 2 layers of 7 experts

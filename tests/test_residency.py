@@ -22,7 +22,7 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.residency import Residency
 from stretto.base import machine
 from stretto.base.settings import Settings
-from stretto.engine.plan import make_plan
+from stretto.engine.fitting import make_plan
 from stretto.formats.model_file import open_model
 from stretto.memory import experts
 from stretto.memory.experts import ExpertSlots

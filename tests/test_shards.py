@@ -12,8 +12,8 @@ from test_families import check
 from stretto import LLM, StrettoError
 from stretto.api import load_model
 from stretto.base.settings import Settings
+from stretto.engine.fitting import make_plan
 from stretto.engine.placement import DIVISIBLE
-from stretto.engine.plan import make_plan
 from stretto.formats.model_file import open_model
 from stretto.graph.split import layer_inputs
 from stretto.models import architecture

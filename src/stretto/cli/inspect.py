@@ -52,7 +52,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto import models
     from stretto.api import split_keywords
     from stretto.base.rules import DEFAULTS
-    from stretto.engine.plan import make_plan
+    from stretto.engine.fitting import make_plan
     from stretto.engine.programs import steering_of
     from stretto.formats.model_file import open_model
     from stretto.store.resolve import resolve

@@ -8,7 +8,8 @@ from stretto.base.errors import DeviceError, InputError, ModelError, StrettoErro
 from stretto.base.files import human_size
 from stretto.base.settings import FOR_GPU, Settings
 from stretto.engine.drafting import idle_settings
-from stretto.engine.plan import Plan, make_plan
+from stretto.engine.fitting import make_plan
+from stretto.engine.plan import Plan
 from stretto.engine.scheduler import RECORDS_EACH
 from stretto.formats.model_file import ModelFile
 from stretto.graph.step import PAGE, STATE

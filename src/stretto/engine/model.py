@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from stretto.base.errors import ClusterError, ContextError, DeviceError, InputError, ModelError
 from stretto.base.settings import Options, Settings
 from stretto.engine.approval import approve
+from stretto.engine.fitting import make_plan
 from stretto.engine.loop import Engine, Equipment
-from stretto.engine.plan import make_plan
 from stretto.engine.prefixes import Prefixes
 from stretto.engine.programs import Programs
 from stretto.engine.request import Piece, Request
