@@ -39,7 +39,7 @@ class _Multiply:
         totals = [Var(constant(0, i32, shape.columns)) for _ in range(shape.rows)]
         for turn in loop(_ROUNDS):
             operands = data + (turn & 7) * shape.columns
-            dots = [ByteDot(4, total.get()) for total in totals]
+            dots = [ByteDot(4, total.get) for total in totals]
             for step in range(_DEPTH):
                 codes = operands.load(step * shape.columns, shape.columns)
                 for row, dot in enumerate(dots):

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.jit import compiler
+from stretto.jit import compiler, memory
 from stretto.jit.cache import cached_object
 from stretto.jit.module import Module
 from stretto.jit.primitives import CACHE_LINE
@@ -71,7 +71,7 @@ class Compiled:
     def bind(self, **arguments: Argument) -> Callable[[int], None]:
         """A function that computes the given tile on the calling thread, without the GIL."""
         packed = np.array(self.pack(arguments), np.int64)
-        scratch = np.empty(self.scratch_bytes, np.uint8)
+        scratch = memory.allocate(self.scratch_bytes)
         native, addresses = _SIGNATURE(self.address), (packed.ctypes.data, scratch.ctypes.data)
 
         def call(tile: int, _kept_alive: object = (arguments, packed, scratch)) -> None:

@@ -89,6 +89,13 @@ def widen(x: Value) -> Value:
     return (select(magnitude < 1 << 23, subnormal.view(u32), normal) | bits >> 15 << 31).view(f32)
 
 
+def load_widened(at: Pointer, lanes: int) -> Value:
+    """Bytes as i32, with one widening load for each register. LLVM would shuffle one wide load."""
+    step = min(lanes, target().lanes)
+    registers = [at.load(first, step).to(i32) for first in range(0, lanes, step)]
+    return join([_pin(each) if step == target().lanes else each for each in registers])
+
+
 def to_half(x: Value) -> Value:
     """The nearest finite f16, ties to even. NaN stays NaN."""
     x = select(x > LARGEST_HALF, LARGEST_HALF, select(x < -LARGEST_HALF, -LARGEST_HALF, x))
@@ -112,10 +119,11 @@ def wants_signed_bytes(target: Target) -> bool:
 class ByteDot:
     """In each 32-bit lane, a running sum of the products of four codes with four signed bytes.
 
-    Codes have `bits` bits. The signed bytes lie in [-127, 127]. The sum is exact.
+    Codes have `bits` bits. The signed bytes lie in [-127, 127]. The sum is exact. `start` is called
+    when its value is first needed, so that it holds no register before.
     """
 
-    def __init__(self, bits: int, start: Value) -> None:
+    def __init__(self, bits: int, start: Callable[[], Value]) -> None:
         self._bits, self._total = bits, start
         self._pairs: Value | None = None  # 16-bit sums that have not been widened yet
         self._pending = 0
@@ -123,11 +131,8 @@ class ByteDot:
 
     def add(self, codes: Value, activations: Value) -> None:
         activations = activations.broadcast(codes.lanes)
-        if target().dot is Dot.VNNI:
-            self._total = _by_register(_vnni, self._total, codes, activations)
-            return
-        if target().dot is Dot.SIGNED:
-            self._total = _by_register(_sdot, self._total, codes, activations)
+        if dot := {Dot.VNNI: _vnni, Dot.SIGNED: _sdot}.get(target().dot):
+            self._set(_by_register(dot, self._total().broadcast(codes.lanes), codes, activations))
             return
         pairs = _by_register(self._multiply_pairs, codes, activations)
         if self._pairs is not None:
@@ -138,9 +143,12 @@ class ByteDot:
 
     def total(self) -> Value:
         if self._pairs is not None:
-            self._total = _by_register(_pin, self._total + _by_register(_add_pairs, self._pairs))
+            self._set(_by_register(_pin, _by_register(_add_pairs, self._pairs) + self._total()))
             self._pairs, self._pending = None, 0
-        return self._total
+        return self._total()
+
+    def _set(self, total: Value) -> None:
+        self._total = lambda: total
 
     def _multiply_pairs(self, codes: Value, activations: Value) -> Value:
         if target().dot is Dot.PLAIN:

@@ -40,6 +40,7 @@ class Target:
     dot: Dot
     integer_tile: Tile
     float_tile: Tile
+    registers: int
     fused_multiply_add: bool = True
     converts_halves: bool = True
     triple: str = object_triple(llvm.get_process_triple())
@@ -56,10 +57,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", _AVX512, 16, Dot.VNNI, Tile(6, 32), Tile(12, 32)),
-        Target("avxvnni", (*_AVX2, "avxvnni"), 8, Dot.VNNI, Tile(6, 16), Tile(6, 16)),
-        Target("avx2", _AVX2, 8, Dot.PAIRS, Tile(4, 16), Tile(6, 16)),
-        Target("neon", ("neon", "dotprod"), 4, Dot.SIGNED, Tile(4, 16), Tile(5, 16)),
+        Target("avx512", _AVX512, 16, Dot.VNNI, Tile(6, 32), Tile(12, 32), 32),
+        Target("avxvnni", (*_AVX2, "avxvnni"), 8, Dot.VNNI, Tile(6, 16), Tile(6, 16), 16),
+        Target("avx2", _AVX2, 8, Dot.PAIRS, Tile(4, 16), Tile(6, 16), 16),
+        Target("neon", ("neon", "dotprod"), 4, Dot.SIGNED, Tile(4, 16), Tile(5, 16), 32),
         Target(
             "generic",
             (),
@@ -67,6 +68,7 @@ TARGETS = {
             Dot.PLAIN,
             Tile(4, 8),
             Tile(4, 8),
+            16,
             fused_multiply_add=False,
             converts_halves=False,
         ),

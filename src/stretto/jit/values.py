@@ -215,6 +215,21 @@ class Var(Value):
         return self
 
 
+class Stored(Var):
+    """A variable that lies at an address, and so takes no register between its uses."""
+
+    def __init__(self, at: Pointer, lanes: int) -> None:
+        self._at = at
+        Value.__init__(self, at.type, lanes, at.name)
+
+    @property
+    def name(self) -> str:
+        return self._at.load(0, self.lanes).name
+
+    def set(self, value: Operand) -> None:
+        self._at[0] = coerce(value, self.type).broadcast(self.lanes)
+
+
 @dataclass(frozen=True)
 class Pointer:
     """The address of an array. Offsets count elements, and nothing checks them."""

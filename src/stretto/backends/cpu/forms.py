@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from stretto.jit.maths import lane_max, lane_sum, nearest
 from stretto.jit.primitives import CACHE_LINE, absolute
-from stretto.jit.values import Index, Pointer, Value, f32, i8, i32, select
+from stretto.jit.values import Index, Pointer, Value, constant, f32, i8, i32, select
 
 # Rows are written a block at a time. What pads a row's last block is arbitrary and is never summed.
 BLOCK = 32
@@ -68,6 +68,9 @@ class Bytes:
 
     def starts(self, record: Pointer) -> Pointer:
         return (record + BLOCK + 4).cast(i32)
+
+    def start(self, record: Pointer, group: int) -> Value:
+        return self.starts(record)[group] if self.zero else constant(0, i32)
 
     def scaled_sums(self, record: Pointer) -> Pointer:
         return self.starts(record).cast(f32) + self.groups * bool(self.zero)

@@ -3,18 +3,23 @@
 A product then needs no horizontal sum, and reads its panel once from front to back.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import reduce
+from operator import or_
+from typing import NamedTuple, TypeAlias
 
 from stretto.backends.cpu.forms import BLOCK, FLOATS, Bytes, Floats
 from stretto.formats.blocks import EACH_BYTE, Block, BlockFormat, FloatFormat, WeightFormat
-from stretto.jit.primitives import look_up_bytes, wants_signed_bytes, widen
+from stretto.jit.flow import loop
+from stretto.jit.primitives import load_widened, look_up_bytes, wants_signed_bytes, widen
 from stretto.jit.targets import Target
 from stretto.jit.values import Index, Pointer, Type, Value, bf16, f16, f32, i8, u8, u16, u32
 
 PANEL = BLOCK  # so that one panel yields one block of the result
 QUADS = BLOCK // 4
 FLOAT_TYPES = {"f32": f32, "f16": f16, "bf16": bf16}
+Factors: TypeAlias = Callable[[Index], list[Value]]  # a group's scale, and its minimum if any
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,22 @@ class FloatPanels:
         return columns * PANEL * self.format.size
 
 
+class Piece(NamedTuple):
+    """Where some bits of a quad's codes lie."""
+
+    word: int
+    shift: int  # within each of its bytes
+    low: int  # the code's bit that comes first
+    width: int
+
+
 @dataclass(frozen=True)
 class IntegerPanels:
     """For each of the format's blocks, a header of scales and then one part for 32 columns.
 
     header: scale[row], minimum[row], subscale[group][row], subminimum[group][row]
-    part:   word[bits][row]. A word holds four consecutive codes of one row, a byte each. Narrow
-            codes are cut into planes of 4, 2 or 1 bits, and several quads share a plane's word.
+    part:   word[bits][row]. A quad is four consecutive codes of one row, one in each byte of a
+            word. Quads of narrow codes share their words.
     """
 
     format: BlockFormat
@@ -89,14 +103,18 @@ class IntegerPanels:
     def panel_bytes(self, columns: int) -> int:
         return columns // self.format.length * self.block_bytes
 
-    def planes(self, quad: int) -> list[tuple[int, int, int, int]]:
-        """Where a quad's bits lie: (word, shift in its bytes, lowest bit of the code, width)."""
-        places, low = [], 0
-        for width in (8, 4, 2, 1):
-            if self.format.bits & width:
-                places.append((low + quad * width // 8, quad * width % 8, low, width))
-                low += width
-        return places
+    def pieces(self, quad: int) -> list[Piece]:
+        """Each byte holds as many whole codes as fit. The last quads share the bits left over."""
+        bits = self.format.bits
+        whole = 8 // bits
+        if quad < whole * bits:
+            return [Piece(quad // whole, quad % whole * bits, 0, bits)]
+        spare, first, pieces, low = 8 % bits, (quad - whole * bits) * bits, [], 0
+        while low < bits:
+            word, taken = divmod(first + low, spare)
+            pieces.append(Piece(word, 8 - spare + taken, low, min(spare - taken, bits - low)))
+            low += pieces[-1].width
+        return pieces
 
 
 @dataclass(frozen=True)
@@ -135,7 +153,7 @@ class Strip:
             words: dict[int, Value] = {}
             for quad in range(QUADS):
                 codes = block.quads[part * QUADS + quad] ^ flip
-                for word, shift, low, width in layout.planes(quad):
+                for word, shift, low, width in layout.pieces(quad):
                     bits = (codes >> low & (2**width - 1) * EACH_BYTE) << shift
                     words[word] = bits | words.get(word, 0)
             for word, bits in words.items():
@@ -144,33 +162,37 @@ class Strip:
     def codes(self, part: Index, quad: int) -> Value:
         """Four codes in each lane, as `ByteDot` takes them."""
         layout, pieces = self.layout, []
-        for word, shift, low, width in layout.planes(quad):
+        for word, shift, low, width in layout.pieces(quad):
             bits = self._words(part).load(word * PANEL, self.lanes)
             moved = bits >> shift - low if shift >= low else bits << low - shift
             pieces.append(moved & ((2**width - 1) << low) * EACH_BYTE)
-        codes: Value = pieces[0] if len(pieces) == 1 else pieces[0] | pieces[1]
+        codes: Value = reduce(or_, pieces)
         if not layout.format.table:
             return codes
         return look_up_bytes([level + layout.form.zero for level in layout.format.table], codes)
 
-    def scale(self, group: Index) -> Value:
-        """Of one of the block's groups."""
-        format = self.layout.format
-        scale = widen(self._halves(FLOAT_TYPES[format.scale_kind]).load(0, self.lanes))
-        return self._times_small(scale if format.factor == 1 else scale * format.factor, group, 0)
+    def factors(self) -> Factors:
+        """Call it before a loop over the parts, which then share the block's own factors."""
+        layout, format = self.layout, self.layout.format
 
-    def minimum(self, group: Index) -> Value:
-        return self._times_small(widen(self._halves(f16).load(PANEL, self.lanes)), group, 1)
+        def whole() -> list[Value]:
+            halves = self._halves(FLOAT_TYPES[format.scale_kind])
+            both = [widen(halves.load(n * PANEL, self.lanes)) for n in range(layout.halves)]
+            return both if format.factor == 1 else [both[0] * format.factor, *both[1:]]
 
-    def _times_small(self, whole: Value, group: Index, which: int) -> Value:
-        bits = self.layout.format.subscale_bits
-        if bits == 4:
-            return whole * (self._group(group).load(0, self.lanes).to(u32) >> 4 * which & 15).to(
-                f32
-            )
-        if bits == 8:
-            return whole * self._group(group).cast(i8).load(which * PANEL, self.lanes).to(f32)
-        return whole
+        if not format.subscale_bits:
+            return lambda group: whole()
+        shared = whole()
+        return lambda group: [
+            a * b.to(f32) for a, b in zip(shared, self._small(group), strict=True)
+        ]
+
+    def _small(self, group: Index) -> list[Value]:
+        at, halves = self._group(group), range(self.layout.halves)
+        if self.layout.format.subscale_bits == 8:
+            return [load_widened(at.cast(i8) + n * PANEL, self.lanes) for n in halves]
+        both = load_widened(at, self.lanes)
+        return [both & 15, both >> 4][: len(halves)]
 
 
 @dataclass(frozen=True)
@@ -195,22 +217,21 @@ class OpenStrip:
     def _factor(self, group: Index, which: int) -> Pointer:
         return self._vector(f32, self.layout.parts * QUADS + group * self.layout.halves + which)
 
-    def fill(self, part: Index, strip: Strip) -> None:
-        for quad in range(QUADS):
-            self._vector(u32, part * QUADS + quad)[0] = strip.codes(part, quad)
-        for group in (part * self.layout.form.groups + n for n in range(self.layout.form.groups)):
-            self._factor(group, 0)[0] = strip.scale(group)
-            if self.layout.format.has_minimum:
-                self._factor(group, 1)[0] = strip.minimum(group)
+    def fill(self, strip: Strip) -> None:
+        layout, factors = self.layout, strip.factors()
+        for part in loop(layout.parts):
+            for quad in range(QUADS):
+                self._vector(u32, part * QUADS + quad)[0] = strip.codes(part, quad)
+            for group in (part * layout.form.groups + n for n in range(layout.form.groups)):
+                for which, factor in enumerate(factors(group)):
+                    self._factor(group, which)[0] = factor
 
     def codes(self, part: Index, quad: int) -> Value:
         return self._vector(u32, part * QUADS + quad).load(0, self.lanes)
 
-    def scale(self, group: Index) -> Value:
-        return self._factor(group, 0).load(0, self.lanes)
-
-    def minimum(self, group: Index) -> Value:
-        return self._factor(group, 1).load(0, self.lanes)
+    def factors(self) -> Factors:
+        halves = range(self.layout.halves)
+        return lambda group: [self._factor(group, n).load(0, self.lanes) for n in halves]
 
 
 Panels: TypeAlias = FloatPanels | IntegerPanels

@@ -5,11 +5,13 @@ Each result is one sum in column order, so it does not depend on the rows that s
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from stretto.backends.cpu.forms import BLOCK
 from stretto.backends.cpu.panels import (
     PANEL,
     QUADS,
+    Factors,
     FloatPanels,
     IntegerPanels,
     OpenStrip,
@@ -20,7 +22,7 @@ from stretto.jit.flow import loop, subroutine
 from stretto.jit.module import target
 from stretto.jit.primitives import CACHE_LINE, NO_CACHE, ByteDot, fma, keep_order, prefetch, widen
 from stretto.jit.targets import Target, Tile
-from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32
+from stretto.jit.values import Index, Pointer, Stored, Value, Var, f32, i32
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,25 @@ def strip_width(tile: Tile, rows: int) -> int:
 
 
 def strips(
-    tile: Tile, rows: int, out: Pointer, stride: int, *, resume: bool = False
+    tile: Tile,
+    rows: int,
+    out: Pointer,
+    stride: int,
+    *,
+    resume: bool = False,
+    beside_dots: bool = False,
 ) -> Iterator[tuple[Value, list[Var]]]:
     """Yield each strip's first lane and its sums, zero or resumed; then store those in `out`."""
     lanes = strip_width(tile, rows)
+    # A sum that meets its dot product once a block can wait in memory. LLVM would spill worse.
+    is_crowded = beside_dots and 2 * rows * lanes // target().lanes + 4 > target().registers
     for first in loop(0, PANEL, lanes):
         places = [out + (row * stride + first) for row in range(rows)]
-        sums = [Var(at.load(0, lanes) if resume else constant(0, f32, lanes)) for at in places]
+        sums = [Stored(at, lanes) if is_crowded else Var(at.load(0, lanes)) for at in places]
+        for total in () if resume else sums:
+            total.set(0.0)
         yield first, sums
-        for at, total in zip(places, sums, strict=True):
+        for at, total in () if is_crowded else zip(places, sums, strict=True):
             at[0] = total
 
 
@@ -121,15 +133,16 @@ def multiply(
                 add_outer_product(sums, x.cast(f32) + k, product.stride // 4, weights)
         return
     lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows)
-    for first, sums in strips(tile, rows, out, PANEL):
+    for first, sums in strips(tile, rows, out, PANEL, beside_dots=True):
         for block in loop(product.depth // layout.format.length):
             size = OpenStrip.block_bytes(layout) if product.is_open else layout.block_bytes
             kind = OpenStrip if product.is_open else Strip
             strip = kind(layout, panel + block * size, first, sums[0].lanes)
+            factors = strip.factors()
             for part in loop(layout.parts):
                 record = x + (block * layout.parts + part) * layout.form.block_bytes
                 records = [record + row * product.stride for row in range(rows)]
-                _add_part(layout, sums, records, strip, part, lookahead)
+                _add_part(layout, sums, records, strip, factors, part, lookahead)
 
 
 @subroutine
@@ -137,12 +150,11 @@ def open_panel(product: Product, panel: Pointer, out: Pointer) -> None:
     layout, lanes = product.layout, target().integer_tile.columns
     assert isinstance(layout, IntegerPanels)
     for block in loop(product.depth // layout.format.length):
-        for part in loop(layout.parts):
-            for first in loop(0, PANEL, lanes):
-                packed = Strip(layout, panel + block * layout.block_bytes, first, lanes)
-                OpenStrip(layout, out + block * OpenStrip.block_bytes(layout), first, lanes).fill(
-                    part, packed
-                )
+        for first in loop(0, PANEL, lanes):
+            packed = Strip(layout, panel + block * layout.block_bytes, first, lanes)
+            OpenStrip(layout, out + block * OpenStrip.block_bytes(layout), first, lanes).fill(
+                packed
+            )
 
 
 def _add_part(
@@ -150,24 +162,21 @@ def _add_part(
     sums: list[Var],
     records: list[Pointer],
     strip: Strip | OpenStrip,
+    factors: Factors,
     part: Index,
     lookahead: Lookahead,
 ) -> None:
     """sum += scales * (codes . x - zero * sum(x)) + minimum * sum(x), for each group."""
     form = layout.form
     for group in range(form.groups):
-        starts = [form.starts(x)[group] if form.zero else constant(0, i32) for x in records]
-        dots = [ByteDot(layout.dot_bits, start.broadcast(strip.lanes)) for start in starts]
+        dots = [ByteDot(layout.dot_bits, partial(form.start, x, group)) for x in records]
         for quad in range(QUADS)[group * form.group // 4 :][: form.group // 4]:
             lookahead.advance(quad, QUADS)
             codes = strip.codes(part, quad)
             for dot, x in zip(dots, records, strict=True):
                 dot.add(codes, x.cast(i32)[quad])
-        number = part * (BLOCK // form.group) + group
-        scale = strip.scale(number)
+        keep_order()
+        scale, *minimum = factors(part * form.groups + group)
         for total, dot, x in zip(sums, dots, records, strict=True):
-            total.set(fma(dot.total().to(f32), scale * form.scale(x)[0], total))
-        if form.sums:
-            minimum = strip.minimum(number)
-            for total, x in zip(sums, records, strict=True):
-                total.set(fma(minimum, form.scaled_sums(x)[group], total))
+            grown = fma(dot.total().to(f32), scale * form.scale(x)[0], total)
+            total.set(fma(minimum[0], form.scaled_sums(x)[group], grown) if minimum else grown)

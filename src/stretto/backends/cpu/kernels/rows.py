@@ -166,11 +166,10 @@ class EmbedRow:
             codes = join([strip.codes(part, quad) for quad in range(QUADS)])
             levels = codes.view(i8 if layout.is_signed else u8).to(i32) - form.zero
             for offset, group_levels in enumerate(levels.split(form.group)):
-                group = part * form.groups + offset
-                values = strip.scale(group) * group_levels.to(f32)
-                if form.sums:
-                    values += strip.minimum(group)
-                out[number * BLOCK + offset * form.group] = values
+                scale, *minimum = strip.factors()(part * form.groups + offset)
+                out[number * BLOCK + offset * form.group] = sum(
+                    minimum, scale * group_levels.to(f32)
+                )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 Neighbouring threads take neighbouring rows, four each, so their loads coalesce.
 """
 
-from stretto.backends.cpu.panels import PANEL, FloatPanels, IntegerPanels, panels_for
+from collections.abc import Sequence
+
+from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, IntegerPanels, panels_for
 from stretto.backends.webgpu.arrays import Weights
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.shader import Shader, wgsl
@@ -52,13 +54,27 @@ fn ${name}_block(panel: i32, part: i32, quad: i32, r: i32) -> mat4x4f {
 """
 
 
+def _by_quad(numbers: Sequence[int]) -> str:
+    """One of eight numbers below 16, without a branch."""
+    packed = sum(number << 4 * quad for quad, number in enumerate(numbers))
+    return f"{numbers[0]}u" if len(set(numbers)) == 1 else f"(({packed}u >> u32(4 * quad)) & 15u)"
+
+
+def _codes(w: str, layout: IntegerPanels) -> str:
+    """A quad with fewer pieces than another repeats its last."""
+    quads, terms = [layout.pieces(quad) for quad in range(QUADS)], []
+    for n in range(max(map(len, quads))):
+        nth = (pieces[min(n, len(pieces) - 1)] for pieces in quads)
+        word, shift, low, width = map(_by_quad, zip(*nth, strict=True))
+        terms.append(
+            f"((({w}[words + i32({word}) * 8] >> vec4u({shift}))"
+            f" & vec4u(((1u << {width}) - 1u) * {EACH_BYTE}u)) << vec4u({low}))"
+        )
+    return " | ".join(terms)
+
+
 def _integers(name: str, w: str, layout: IntegerPanels) -> str:
     format = layout.format
-    planes = (
-        f"((({w}[words + ({low} + quad * {width} / 8) * 8] >> vec4u(u32(quad * {width} % 8)))"
-        f" & vec4u({(2**width - 1) * EACH_BYTE}u)) << vec4u({low}u))"
-        for _, _, low, width in layout.planes(0)
-    )
     scale = f"{_halves(w, 'block', format.scale_kind)} * {float(format.factor)}"
     minimum = _halves(w, "block + 4", "f16") if format.has_minimum else "vec4f()"
     if format.subscale_bits == 4:
@@ -84,7 +100,7 @@ def _integers(name: str, w: str, layout: IntegerPanels) -> str:
         smalls_size=layout.bytes_per_group * PANEL // _VECTOR,
         bits=format.bits,
         group=format.group,
-        codes=" | ".join(planes),
+        codes=_codes(w, layout),
         scale=scale,
         minimum=minimum,
         columns=", ".join(
