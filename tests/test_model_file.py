@@ -33,6 +33,22 @@ def test_the_header_equals_the_gguf_packages(model_path):
     }
 
 
+def test_version_2_with_another_alignment_and_a_scalar(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "odd.gguf", "llama")
+    writer.add_custom_alignment(256)
+    writer.add_tensor("scalar", np.array(7, "f4"))
+    writer.add_tensor("vector", np.arange(3, dtype="f4"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    path.write_bytes(b"GGUF\x02" + path.read_bytes()[5:])
+    assert [each.values().tolist() for each in open_model(path).tensors.values()] == [
+        [7],
+        [0, 1, 2],
+    ]
+
+
 @pytest.mark.parametrize("kept", [0, 3, 4, 20, 1000, -40_000, -33])
 def test_a_truncated_file(kept, model_path, tmp_path):
     (path := tmp_path / "cut.gguf").write_bytes(model_path.read_bytes()[:kept])

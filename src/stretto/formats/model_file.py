@@ -209,9 +209,10 @@ def _tensors(path: Path, header: Header) -> list[Tensor]:
     tensors, end = [], start
     for entry in sorted(header.entries, key=lambda entry: entry.offset):
         name, format = repr(entry.name[:80]), _format(path, entry)
-        if not entry.shape or 0 in entry.shape or entry.shape[-1] % format.length:
+        shape = entry.shape or (1,)  # A scalar has no dimensions.
+        if 0 in shape or shape[-1] % format.length:
             raise damaged(path, f"{name} has the impossible shape {entry.shape}")
-        tensor = Tensor(entry.name, entry.shape, format, path, start + entry.offset)
+        tensor = Tensor(entry.name, shape, format, path, start + entry.offset)
         if tensor.offset < end or entry.offset % alignment:
             raise damaged(path, f"{name} is misplaced or overlaps another tensor")
         end = tensor.offset + tensor.size
