@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 from stretto import LLM, StrettoError
 from stretto.formats.model_file import open_model
 from stretto.store import convert, library
+from stretto.store.hub import _download
 from stretto.store.resolve import resolve
 
 COMMIT = "c0ffee" + "0" * 34
@@ -24,6 +26,9 @@ COMMIT = "c0ffee" + "0" * 34
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
+        hub.tokens.add(self.headers.get("Authorization"))
+        if hub.storage and "/resolve/" in path:
+            return self.answer(302, {"Location": hub.storage + path}, b"")
         repo = "/".join(path.removeprefix("/api/models").split("/")[1:3])
         if repo not in hub.repos:
             code = "GatedRepo" if repo == "some/gated" else "RepoNotFound"
@@ -36,12 +41,15 @@ class Hub(BaseHTTPRequestHandler):
             }
             return self.answer(200, {}, json.dumps(info).encode())
         name = path.partition(f"/resolve/{COMMIT}/")[2]
-        data, start = hub.repos[repo][name], int(self.headers.get("Range", "bytes=0-")[6:-1])
+        data, asked = hub.repos[repo][name], self.headers.get("Range")
+        start, last = map(int, asked[6:].split("-")) if asked else (0, len(data) - 1)
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
         if self.command == "GET":
             hub.transfers.append((name, start))
-        body = hub.corrupt(data)[start:]
-        return self.answer(206 if start else 200, headers, body, max(0, hub.cut_at - start))
+            if last - start >= hub.most_bytes:
+                return self.answer(400, {}, b"")
+        body = hub.corrupt(data)[start : last + 1]
+        return self.answer(206 if asked else 200, headers, body, max(0, hub.cut_at - start))
 
     do_HEAD = do_GET
 
@@ -57,22 +65,31 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+@contextmanager
+def serving(repos):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.url, server.repos = f"http://127.0.0.1:{server.server_port}", repos
+        server.transfers, server.cut_at, server.corrupt = [], 10**9, bytes
+        server.tokens, server.storage, server.most_bytes = set(), None, 10**9
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch, model_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     source = {path.name: path.read_bytes() for path in (model_path.parent / "source").iterdir()}
     tiny.rewrite(model_path, tmp_path / "Tiny-q6_k.gguf", split_max_tensors=12)
     shards = {f"big/{path.name}": path.read_bytes() for path in tmp_path.glob("Tiny-*")}
     ggufs = {"Tiny-Q4_K_M.gguf": model_path.read_bytes(), "mmproj-Q4_K_M.gguf": b"no", **shards}
-    server.repos = {"some/Model": source, "some/Model-GGUF": ggufs}
-    server.transfers, server.cut_at, server.corrupt = [], 10**9, bytes
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    ggufs["mtp-Q4_K_M.gguf"] = b"a drafter"
     monkeypatch.setenv("HF_HUB_OFFLINE", "0")
     monkeypatch.setenv("STRETTO_CACHE", str(tmp_path / "cache"))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving({"some/Model": source, "some/Model-GGUF": ggufs}) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
 
 
 def pull(name):
@@ -115,6 +132,45 @@ def test_a_damaged_download_is_not_kept(hub):
     assert "damaged" in refusal("pull", "some/Model-GGUF")
     hub.corrupt = bytes
     assert pull("some/Model-GGUF").exists()
+
+
+def test_a_large_file_comes_in_ranges(hub, monkeypatch, tmp_path, model_path):
+    hub.most_bytes = 50_000
+    monkeypatch.setattr("stretto.store.hub._RANGE_BYTES", hub.most_bytes)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    _download(f"{hub.url}/some/Model-GGUF/resolve/{COMMIT}/Tiny-Q4_K_M.gguf", tmp_path / "got")
+    assert (tmp_path / "got").read_bytes() == model_path.read_bytes()
+
+
+def test_a_redirect_is_followed_without_the_token(hub, monkeypatch, model_path):
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    with serving(hub.repos) as storage:
+        hub.storage = storage.url
+        assert pull("some/Model-GGUF").read_bytes() == model_path.read_bytes()
+    assert (hub.tokens, storage.tokens) == ({"Bearer made-up"}, {None})
+
+
+def test_ggufs_in_the_hubs_own_cache_open_offline(hub, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    home = tmp_path / "hub/models--some--Model-GGUF"
+    (folder := home / "snapshots" / COMMIT / "big").mkdir(parents=True)
+    (home / "refs").mkdir()
+    (home / "refs/main").write_text(COMMIT)
+    for shard in sorted(tmp_path.glob("Tiny-*")):
+        assert "HF_HUB_OFFLINE forbids" in refusal("pull", "some/Model-GGUF:Q6_K")
+        shard.rename(folder / shard.name)
+    assert pull("some/Model-GGUF:Q6_K").name == "Tiny-q6_k-00001-of-00002.gguf"
+    assert not hub.tokens  # It was asked nothing.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    assert pull("some/Model-GGUF").name == "Tiny-Q4_K_M.gguf"
+
+
+def test_a_proxy_of_an_unknown_kind_is_explained(hub, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", hub.url.replace("http", "socks"))
+    assert "any proxy" in refusal("pull", "some/Model")
 
 
 def test_what_the_hub_cannot_give(hub):

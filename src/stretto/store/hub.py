@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from stretto.base.errors import ModelError
@@ -18,6 +19,7 @@ from stretto.base.files import human_size
 from stretto.store.progress import progress
 
 _ATTEMPTS_WITHOUT_PROGRESS = 3
+_RANGE_BYTES = 8 << 30  # The hub's servers refuse to send the largest files in one piece.
 
 
 class UnreachableError(ModelError):
@@ -44,10 +46,15 @@ def _explained(repo: str) -> Iterator[None]:
         ) from error
     except errors.HFValidationError as error:
         raise ModelError(f"{repo} is neither a file nor a valid repository name") from error
-    except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
+    except errors.OfflineModeIsEnabled as error:
+        raise UnreachableError(
+            f"{repo} is not in the cache, and HF_HUB_OFFLINE forbids a download"
+        ) from error
+    # The last two come from a proxy of a kind that the client lacks, or a page in place of JSON.
+    except (httpx2.HTTPError, ImportError, ValueError) as error:
         raise UnreachableError(
             f"cannot reach Hugging Face for {repo} ({type(error).__name__}); check the network "
-            "and run the command again: a download resumes"
+            "and any proxy, and run the command again: a download resumes"
         ) from error
 
 
@@ -56,6 +63,7 @@ class Repository:
     name: str
     revision: str
     files: list[str]
+    is_whole: bool = True  # whether `files` lists all that it has
 
     @staticmethod
     def look_up(name: str) -> "Repository":
@@ -67,11 +75,12 @@ class Repository:
     def from_hub_cache(name: str) -> "Repository | None":
         """What other programs have already downloaded, for use without a network."""
         with _explained(name):
-            config = hub.try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
+            home = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+        if not (main := home / "refs" / "main").is_file():
             return None
-        folder = Path(config).parent
-        return Repository(name, folder.name, [path.name for path in folder.iterdir()])
+        folder = home / "snapshots" / main.read_text(errors="replace").strip()
+        files = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
+        return Repository(name, folder.name, files, is_whole=False)
 
     def fetch(self, file: str, folder: Path) -> Path:
         """The file where the hub's own cache has it, or else downloaded into `folder`."""
@@ -87,8 +96,11 @@ class Repository:
 
 
 def _download(url: str, path: Path) -> None:
-    facts = hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    facts = hub.get_hf_file_metadata(url, timeout=timeout)
     size, etag = facts.size, facts.etag or ""
+    if size is None and facts.location != url:  # A mirror may only say where the file is.
+        size = hub.get_hf_file_metadata(facts.location, token=False, timeout=timeout).size
     if size is None:
         raise ModelError(f"the hub does not say how large {path.name} is")
     # Named for its content, so that a changed file never continues an older one.
@@ -120,8 +132,8 @@ def _download(url: str, path: Path) -> None:
 def _append(url: str, part: Path, size: int, name: str) -> None:
     done = part.stat().st_size
     headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
-    if done:
-        headers["Range"] = f"bytes={done}-"
+    if done or size > _RANGE_BYTES:
+        headers["Range"] = f"bytes={done}-{min(done + _RANGE_BYTES, size) - 1}"
     with hub.get_session().stream(
         "GET",
         url,

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 DEFAULT_QUANT = "Q4_K_M"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_DRAFTER = re.compile(r"(MTP|DFLASH|EAGLE3|DSPARK)-", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])((UD-)?[IT]?Q\d(_[A-Z0-9]+)*|B?F16|F32|MXFP4(_MOE)?)$")
 
 
@@ -118,7 +119,7 @@ def _from_folder(folder: Path, quant: str | None) -> Path:
 
 
 def _pull(source: str, quant: str | None, offline: bool) -> Entry:
-    repository = _look_up(source, offline)
+    repository = _look_up(source, offline, quant)
     with library.locked(source):
         if entry := library.find(source, quant):  # Another process was quicker.
             return entry
@@ -138,7 +139,7 @@ def _pull(source: str, quant: str | None, offline: bool) -> Entry:
         return entry
 
 
-def _look_up(source: str, offline: bool) -> "Repository":
+def _look_up(source: str, offline: bool, quant: str | None = None) -> "Repository":
     from stretto.store.hub import Repository, UnreachableError  # slow to import
 
     try:
@@ -149,9 +150,20 @@ def _look_up(source: str, offline: bool) -> "Repository":
         return Repository.look_up(source)
     except UnreachableError:
         cached = Repository.from_hub_cache(source)
-        if cached and checkpoint.weight_files(cached.files):
+        if cached and _is_enough(cached.files, quant):
             return cached
         raise
+
+
+def _is_enough(files: list[str], quant: str | None) -> bool:
+    """Whether these of a repository's files give the model without a download."""
+    if "config.json" in files and checkpoint.weight_files(files):
+        return True
+    try:
+        first = _choose_gguf("", files, quant)[1]
+    except ModelError:
+        return False
+    return all(shard.as_posix() in files for shard in shard_paths(Path(first)))
 
 
 def _downloads(repository: "Repository") -> Path:
@@ -183,7 +195,8 @@ def _download_small_files(repository: "Repository") -> Checkpoint:
 
 def _download_gguf(repository: "Repository", wanted: str | None) -> Entry:
     quant, first = _choose_gguf(repository.name, repository.files, wanted)
-    is_default = quant == DEFAULT_QUANT or len(_ggufs(repository.files)) == 1
+    is_only = repository.is_whole and len(_ggufs(repository.files)) == 1
+    is_default = quant == DEFAULT_QUANT or is_only
     name = re.sub(r"[\\:]", "_", PurePosixPath(first).name)
     entry = Entry(repository.name, quant, name, repository.revision, is_default)
     if library.find(repository.name, quant):
@@ -202,9 +215,9 @@ def _download_gguf(repository: "Repository", wanted: str | None) -> Entry:
 
 
 def _ggufs(files: list[str]) -> dict[str, str]:
-    """For each quantisation, its file or first shard. The shortest name wins."""
+    """For each quantisation, its file or first shard. The shortest name wins, but no drafter's."""
     found: dict[str, str] = {}
-    for file in sorted(files, key=lambda file: (len(file), file)):
+    for file in sorted(files, key=lambda f: (bool(_DRAFTER.match(Path(f).name)), len(f), f)):
         name = PurePosixPath(file).name.upper().replace("FP16", "F16")
         if name.endswith(".GGUF") and "MMPROJ" not in name and "IMATRIX.GGUF" not in name[:12]:
             stem = shard[1] if (shard := SHARD.fullmatch(name)) else name.removesuffix(".GGUF")
