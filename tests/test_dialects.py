@@ -9,9 +9,13 @@ import jsonschema
 import numpy as np
 import ollama
 import openai
+import pydantic
 import pytest
 import tiny
 from serving import LETTERS, server
+
+from stretto.server.dialects.anthropic import Messages
+from stretto.server.dialects.openai import Chat
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -52,6 +56,11 @@ def claude(url):
 
 def post(url, route, **body):
     return httpx.post(url + route, json=body, timeout=60).raise_for_status().json()
+
+
+def events(url, route, **body):
+    response = httpx.post(url + route, json=body | {"stream": True}, timeout=60).raise_for_status()
+    return re.findall(r"(?m)^data: (\{.*)$", response.text)
 
 
 def check_arguments(text):
@@ -109,6 +118,9 @@ def test_output_follows_its_grammar(url, fields, check):
         ({"reasoning_effort": "high"}, 30),  # all but the reply's reserve
         ({"reasoning_effort": "high", "max_tokens": 10}, 2),
         ({"reasoning_effort": "none"}, 0),
+        ({"thinking_budget_tokens": 6}, 6),
+        ({"reasoning_budget_tokens": 6, "reasoning_effort": "none"}, 0),
+        ({"thinking": {"type": "between_tools"}}, 0),
         ({"chat_template_kwargs": {"enable_thinking": True}}, 30),
     ],
 )
@@ -335,6 +347,130 @@ def test_llama_servers_routes(url):
     assert re.search(r"(?m)^stretto_tokens_generated_total [1-9]", httpx.get(f"{url}/metrics").text)
 
 
+CALLS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+THINKS = {"reasoning": {"effort": "low"}, "max_tokens": 100}
+FLAT = [{"type": "function", **tool["function"]} for tool in TOOLS]
+CUSTOM = {"type": "custom", "name": "patch"}
+HOSTED = {"type": "file_search", "vector_store_ids": ["1"]}
+CHAT = openai.types.chat.ChatCompletion, openai.types.chat.ChatCompletionChunk
+RESPONSE = openai.types.responses.Response, openai.types.responses.ResponseStreamEvent
+MESSAGE = anthropic.types.Message, anthropic.types.RawMessageStreamEvent
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "types"),
+    [
+        ("/v1/chat/completions", {"messages": HI, "logprobs": True}, CHAT),
+        ("/chat/completions", {"messages": HI, **CALLS}, CHAT),
+        ("/v1/responses", {"input": "Hi", "tools": [HOSTED]}, RESPONSE),
+        ("/v1/responses", {"input": "Hi", **CALLS, "tools": FLAT}, RESPONSE),
+        ("/v1/responses", {"input": "Hi", "tools": [CUSTOM], "tool_choice": CUSTOM}, RESPONSE),
+        ("/v1/messages", {"messages": HI, "tools": [{"type": "mcp_toolset"}]}, MESSAGE),
+        (
+            "/v1/messages",
+            {"messages": HI, "tools": [FUNCTION], "tool_choice": {"type": "any"}},
+            MESSAGE,
+        ),
+    ],
+)
+def test_answers_and_events_have_all_that_the_sdks_types_require(url, route, body, types):
+    body = body | THINKS | READABLE
+    whole, each = map(pydantic.TypeAdapter, types)
+    whole.validate_json(json.dumps(post(url, route, **body)), strict=True)
+    assert [each.validate_json(text, strict=True) for text in events(url, route, **body)]
+
+
+def test_one_list_of_models_serves_both_sdks(url):
+    (model,) = httpx.get(f"{url}/models").json()["data"]
+    assert openai.types.Model.model_validate(model).id == "tiny"
+    assert anthropic.types.ModelInfo.model_validate(model).max_input_tokens == 4096
+
+
+@pytest.mark.parametrize("name", ["weather", "other"])
+def test_allowed_tools_narrow_the_choice(url, gpt, name):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": name}}]}
+    asked = CALLS | {"model": "", "extra_body": {"seed": 1}}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    answer = gpt.chat.completions.create(messages=HI, **asked | {"tool_choice": choice})
+    assert [call.function.name for call in answer.choices[0].message.tool_calls] == [name]
+    choice = {"type": "allowed_tools", **allowed, "tools": [{"type": "function", "name": name}]}
+    items = [{"type": "additional_tools", "role": "developer", "tools": FLAT[1:]}, *HI]
+    asked |= {"tool_choice": choice, "tools": FLAT[:1]}
+    assert [call.name for call in gpt.responses.create(input=items, **asked).output] == [name]
+
+
+def test_responses_count_their_input(gpt):
+    asked = {"model": "", "input": "Hi", "instructions": "Be brief.", "tools": FLAT}
+    used = gpt.responses.create(**asked, max_output_tokens=1).usage
+    assert gpt.responses.input_tokens.count(**asked).input_tokens == used.input_tokens
+
+
+def test_other_servers_ways_to_continue_and_to_keep_reasoning_in_the_text(url):
+    body = {"messages": [*HI, {"role": "assistant", "content": "Well"}]}
+    flags = {"add_generation_prompt": False, "continue_final_message": True}
+    assert post(url, "/apply-template", **body, **flags) == post(url, "/apply-template", **body)
+    body = {"messages": HI, "reasoning_format": "none", **THINKS, **READABLE}
+    assert (
+        "</think>" in post(url, "/v1/chat/completions", **body)["choices"][0]["message"]["content"]
+    )
+
+
+def test_earlier_reasoning_is_taken_under_either_name():
+    turn = {"role": "assistant", "content": "Yes", "reasoning": "Hm"}
+    assert Chat(messages=[turn]).conversation().messages[0]["reasoning_content"] == "Hm"
+
+
+def test_the_drawn_token_is_among_a_text_completions_alternatives(url):
+    body = {"prompt": "a", "max_tokens": 1, "logprobs": 0, "logit_bias": {"100": 99}}
+    scores = post(url, "/v1/completions", **body)["choices"][0]["logprobs"]
+    assert scores["top_logprobs"] == [{"a": scores["token_logprobs"][0]}]
+
+
+def test_anthropics_blocks_of_text_and_runs_of_one_role():
+    found = {"type": "search_result", "title": "T", "source": "S", "content": [{"text": "found"}]}
+    result = [{"type": "tool_reference", "tool_name": "f"}, found]
+    document = {"type": "document", "title": "D", "source": {"type": "text", "data": "read"}}
+    messages = [
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": each}]} for each in "ab"
+    ]
+    messages.append({"role": "user", "content": [{"type": "tool_result", "content": result}]})
+    messages.append({"role": "user", "content": [document]})
+    assert Messages(messages=messages).conversation().messages == [
+        {"role": "assistant", "reasoning_content": "a\nb", "content": ""},
+        {"role": "tool", "tool_call_id": None, "content": "The tool f is available.\nT\nS\nfound"},
+        {"role": "user", "content": "D\nread"},
+    ]
+
+
+def test_anthropics_reasoning_is_signed_and_counted_and_a_full_context_is_named(url):
+    body = {"messages": HI, "thinking": {"type": "enabled", "budget_tokens": 4}, **READABLE}
+    sent = list(map(json.loads, events(url, "/v1/messages", **body, max_tokens=30)))
+    first_stop = [each["type"] for each in sent].index("content_block_stop")
+    assert sent[first_stop - 1]["delta"]["type"] == "signature_delta"
+    assert 4 <= sent[-2]["usage"]["output_tokens_details"]["thinking_tokens"] < 30
+    full = post(url, "/v1/messages", messages=[HI[0] | {"content": "x" * 4070}], **READABLE)
+    assert full["stop_reason"] == "model_context_window_exceeded"
+
+
+def test_ollamas_logprobs_and_older_embeddings(url):
+    client, options = ollama.Client(url), {"seed": 1, "num_predict": 3}
+    made = client.generate("tiny", "one", raw=True, options=options, logprobs=True, top_logprobs=2)
+    same = post(url, "/completion", prompt="one", logprobs=2, **options)["completion_probabilities"]
+    assert [(each.logprob, len(each.top_logprobs)) for each in made.logprobs] == [
+        (each["logprob"], 2) for each in same
+    ]
+    assert [client.embeddings("tiny", "one").embedding] == client.embed("tiny", "one").embeddings
+    assert client.embed("tiny").embeddings == []
+
+
+@pytest.mark.parametrize("samplers", [["top_k", "temperature"], ["Top-K", "temp"], "kt"])
+def test_samplers_in_each_spelling(url, samplers):
+    body = {"prompt": "a", "n_predict": 1, "top_k": 3, "top_p": 0.5, "temperature": 2}
+    answer = post(url, "/completion", **body, samplers=samplers)
+    used = answer["generation_settings"]
+    assert (answer["prompt"], used["top_k"], used["top_p"], used["temperature"]) == ("a", 3, 1, 2)
+
+
 LONG = [{"role": "user", "content": "x" * 5000}]
 
 
@@ -355,6 +491,22 @@ LONG = [{"role": "user", "content": "x" * 5000}]
             {"messages": [*HI, {"role": "assistant", "tool_calls": [1]}]},
             "tool_calls",
         ),
+        (
+            "/v1/chat/completions",
+            {"messages": [*HI, {"role": "assistant"}], "continue_final_message": False},
+            "continue_final_message",
+        ),
+        ("/v1/completions", {"prompt": "a", "guided_choice": ["b"]}, "guided_choice"),
+        ("/completion", {"prompt": "a", "n_cmpl": 2}, "n_cmpl"),
+        ("/completion", {"prompt": "a", "adaptive_target": 0.5}, "adaptive_target"),
+        ("/completion", {"prompt": "a", "samplers": "tk"}, "order"),
+        ("/completion", {"prompt": [999]}, "prompt"),
+        (
+            "/v1/responses",
+            {"input": [{"type": "additional_tools", "tools": [{"name": "f"}]}]},
+            "input[0].tools[0].type",
+        ),
+        ("/v1/messages", {"messages": HI, "tools": [{}]}, "needs a name"),
         ("/v1/embeddings", {"input": [[1, 2]]}, "input must be text"),
         (
             "/v1/responses",

@@ -133,6 +133,11 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
     return Prepared(Request(prompt, options, guidance, pinned=pinned), new_reply)
 
 
+def count_prompt(service: Service, conversation: Conversation) -> int:
+    """Its tokens, even if the context cannot hold them."""
+    return len(service.model.tokenizer.encode_prompt(render(service, conversation)[0]))
+
+
 def prepare_raw(
     service: Service,
     prompt: str | Sequence[int],

@@ -16,13 +16,17 @@ from stretto.text.tools.form import Tool
 
 MAX_CHOICES = 128
 
-# llama.cpp's and Ollama's other samplers, with the values that switch them off.
+# Other servers' samplers and constraints, with the values that switch them off.
 OTHER_SAMPLERS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
     **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier"), (0,)),
-    **dict.fromkeys(("min_keep", "min_tokens"), (0,)),
+    **dict.fromkeys(("lora", "stop_token_ids"), ([],)),
+    **dict.fromkeys(("guided_json", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+    "min_keep": (0, 1),
+    "min_tokens": (0,),
     "top_n_sigma": (-1, 0),
-    "lora": ([],),
+    "adaptive_target": (-1,),
+    "grammar_lazy": (False,),
 }
 
 
@@ -77,6 +81,11 @@ class FunctionTool(Body):
     function: Function
 
 
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: list[dict[str, Any]]
+
+
 class Schema(Body):
     without_effect = frozenset({"name", "description", "strict"})
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -121,7 +130,7 @@ class Effort(Body):
 
 class ThinkingSwitch(Body):
     without_effect = frozenset({"display"})
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # The last is off too.
     budget_tokens: int | None = Field(default=None, ge=0)
     reply_budget: int | None = Field(default=None, ge=0)
 
@@ -130,14 +139,20 @@ class Reasoned(Body):
     reasoning: Effort = Effort()
     reasoning_effort: str | None = None
     thinking: ThinkingSwitch | None = None
+    reasoning_budget_tokens: int = Field(
+        default=-1,
+        ge=-1,
+        validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens"),
+    )
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def asked_thinking(self, effort: str | None = None) -> Thinking:
         asked = Thinking.of_effort(self.reasoning.effort or self.reasoning_effort or effort)
         if switch := self.thinking:
-            return Thinking(
-                switch.type != "disabled", asked.effort, switch.budget_tokens, switch.reply_budget
-            )
+            is_on = switch.type in ("enabled", "adaptive")
+            asked = Thinking(is_on, asked.effort, switch.budget_tokens, switch.reply_budget)
+        if self.reasoning_budget_tokens >= 0 and asked.enabled is not False:
+            return replace(asked, enabled=True, budget=self.reasoning_budget_tokens)
         return asked
 
 

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import Request, Response
@@ -12,6 +13,7 @@ from fastapi.responses import StreamingResponse
 
 from stretto.base.errors import BusyError, DeviceError, InputError, StrettoError
 from stretto.engine.model import Model
+from stretto.engine.request import Completion
 from stretto.engine.thinking import Budgets, Thinking
 from stretto.server.body import TooLargeError
 from stretto.text.reply import Markers
@@ -33,6 +35,16 @@ class Service:
     splits_reasoning: bool = True  # from the answer's text
     has_pages: bool = True  # for chat and status
     started: int = field(default_factory=lambda: int(time.time()))
+
+    def ran_out_of_context(self, done: Completion) -> bool:
+        is_full = done.usage.total_tokens >= self.model.plan.limits.context
+        return done.finish_reason == "length" and is_full
+
+
+def timestamp(seconds: float | None = None) -> str:
+    """As RFC 3339 has it; the present, unless `seconds` are given."""
+    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return moment.isoformat().replace("+00:00", "Z")
 
 
 def service_of(request: Request) -> Service:

@@ -1,7 +1,8 @@
 """Anthropic's Messages API."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
+from itertools import groupby
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -10,10 +11,11 @@ from pydantic import Field
 from stretto.base.errors import ContextError, InputError
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, announce, read_body
-from stretto.server.conversation import Conversation, prepare, render
+from stretto.server.conversation import Conversation, count_prompt, prepare
 from stretto.server.fields import Format, Function, Reasoned, Sampling, required_text, text_of
 from stretto.server.wire import (
     Json,
+    Service,
     json_response,
     named_event,
     new_id,
@@ -26,7 +28,6 @@ from stretto.text.reply import Call, Kind
 router = APIRouter()
 
 _ERROR_TYPES = {
-    400: "invalid_request_error",
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -47,6 +48,7 @@ class AnyTool(Function):
         "defer_loading",
     }
     type: str = "custom"
+    name: str = Field(default="", max_length=256)  # which a hosted set of tools lacks
 
 
 class ToolChoice(Body):
@@ -80,11 +82,10 @@ class Messages(Sampling, Reasoned):
     def conversation(self) -> Conversation:
         system, choice = text_of(self.system, "system"), self.tool_choice
         messages = [{"role": "system", "content": system}] * bool(system)
-        messages += [
-            each
-            for n, m in enumerate(self.messages)
-            for each in _turns(m, f"messages[{n}].content")
-        ]
+        for role, run in groupby(enumerate(self.messages), lambda each: each[1].role):
+            messages += _turns(role, run)
+        if not all(tool.name for tool in self.tools if tool.type == "custom"):
+            raise InputError("tools: a custom tool needs a name", "tools")
         for hosted in {tool.type for tool in self.tools} - {"custom"}:
             announce(f"the hosted tool {hosted}")
         format = self.output_config.format or self.output_format
@@ -101,17 +102,40 @@ class Messages(Sampling, Reasoned):
         )
 
 
-def _turns(message: Message, field: str) -> Iterator[Json]:
-    """Tool results come inside a user's message, and become messages of their own."""
-    turn: Json = {"role": message.role}
+def _blocks(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"text": content or ""}]
+
+
+def _text(block: Any, field: str) -> str:
+    """Of any block that holds nothing else."""
+    match block:
+        case {"type": "tool_reference", "tool_name": str(name)}:  # No tool is ever held back.
+            return f"The tool {name} is available."
+        case {"type": "document", "source": {"type": "text", "data": body}}:
+            heads = "title", "context"
+        case {"type": "document", "source": {"type": "content", "content": body}}:
+            heads = "title", "context"
+        case {"type": "search_result", "content": body}:
+            heads = "title", "source"
+        case {"type": kind} if kind != "text":
+            raise InputError(f"{field}: {kind!r:.40} blocks are supported only as text", field)
+        case _:
+            return required_text(block, "text", field)
+    return "\n".join(
+        filter(None, (text_of(each, field) for each in (*map(block.get, heads), body)))
+    )
+
+
+def _turns(role: str, run: Iterable[tuple[int, Message]]) -> Iterator[Json]:
+    """Numbered messages of one role are one turn. Its tool results become messages of their own."""
+    turn: Json = {"role": role}
     texts, has_results = [], False
-    blocks = message.content
-    for block in [{"text": blocks}] if isinstance(blocks, str) else blocks:
-        match block.get("type", "text"):
-            case "text":
-                texts.append(required_text(block, "text", field))
+    blocks = ((f"messages[{n}].content", block) for n, m in run for block in _blocks(m.content))
+    for field, block in blocks:
+        match block.get("type"):
             case "thinking":
-                turn["reasoning_content"] = required_text(block, "thinking", field)
+                thoughts = turn.get("reasoning_content"), required_text(block, "thinking", field)
+                turn["reasoning_content"] = "\n".join(filter(None, thoughts))
             case "redacted_thinking":
                 pass
             case "tool_use":
@@ -123,13 +147,12 @@ def _turns(message: Message, field: str) -> Iterator[Json]:
                     {"id": block.get("id"), "function": function}
                 )
             case "tool_result":
-                content = "Error: " * bool(block.get("is_error")) + text_of(
-                    block.get("content"), field
-                )
+                parts = (_text(part, field) for part in _blocks(block.get("content")))
+                content = "Error: " * bool(block.get("is_error")) + "\n".join(parts)
                 yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
                 has_results = True
-            case other:
-                raise InputError(f"{field}: {other!r:.40} blocks are not supported", field)
+            case _:
+                texts.append(_text(block, field))
     if texts or not has_results:
         yield turn | {"content": "\n".join(texts)}
 
@@ -138,10 +161,8 @@ def error_body(error: Exception, status: int) -> Json:
     message = str(error)
     if isinstance(error, ContextError):  # Claude Code reads this form, and then compacts.
         message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum ({message})"
-    return {
-        "type": "error",
-        "error": {"type": _ERROR_TYPES.get(status, "api_error"), "message": message},
-    }
+    type = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": type, "message": message}}
 
 
 def _block(kind: Kind, text: str, call: Call | None = None, arguments: Any = None) -> Json:
@@ -152,11 +173,19 @@ def _block(kind: Kind, text: str, call: Call | None = None, arguments: Any = Non
     return {"type": "text", "text": text}
 
 
-def _stop(update: Update) -> Json:
+def _block_end(kind: Kind, index: int) -> str:
+    """Clients send reasoning back only if it was signed."""
+    signed = {"type": "signature_delta", "signature": ""}
+    signing = named_event("content_block_delta", index=index, delta=signed)
+    return signing * (kind is Kind.REASONING) + named_event("content_block_stop", index=index)
+
+
+def _stop(service: Service, update: Update) -> Json:
     done = update.done
+    cut = "model_context_window_exceeded" if service.ran_out_of_context(done) else "max_tokens"
     ended = "stop_sequence" if done.stop else "tool_use" if update.ends_in_calls else "end_turn"
     return {
-        "stop_reason": "max_tokens" if done.finish_reason == "length" else ended,
+        "stop_reason": cut if done.finish_reason == "length" else ended,
         "stop_sequence": done.stop,
     }
 
@@ -172,7 +201,8 @@ def _usage(read: int, cached: int = 0, written: int = 0) -> Json:
 
 def _final_usage(update: Update) -> Json:
     timings = update.done.timings
-    return _usage(timings.prompt_n, timings.cache_n, timings.predicted_n)
+    details = {"output_tokens_details": {"thinking_tokens": update.done.reasoning_tokens}}
+    return _usage(timings.prompt_n, timings.cache_n, timings.predicted_n) | details
 
 
 @router.post("/v1/messages")
@@ -195,7 +225,7 @@ async def messages(http: Request) -> Response:
             for delta in update.deltas:
                 if delta.kind is Kind.CALL or delta.kind not in (current, Kind.ARGUMENTS):
                     if current:
-                        yield named_event("content_block_stop", index=index)
+                        yield _block_end(current, index)
                     index, current = index + 1, delta.kind
                     call = update.reply.calls[delta.call] if current is Kind.CALL else None
                     yield named_event(
@@ -208,8 +238,10 @@ async def messages(http: Request) -> Response:
                     )
             if update.piece.completion:
                 if current:
-                    yield named_event("content_block_stop", index=index)
-                yield named_event("message_delta", delta=_stop(update), usage=_final_usage(update))
+                    yield _block_end(current, index)
+                yield named_event(
+                    "message_delta", delta=_stop(service, update), usage=_final_usage(update)
+                )
                 yield named_event("message_stop")
 
     if body.stream:
@@ -218,12 +250,13 @@ async def messages(http: Request) -> Response:
     texts = {Kind.REASONING: whole.reply.reasoning, Kind.TEXT: whole.reply.text}
     content = [_block(kind, text) for kind, text in texts.items() if text]
     content += [_block(Kind.CALL, "", call, call.parsed) for call in whole.reply.calls]
-    return json_response(head | _stop(whole) | {"content": content, "usage": _final_usage(whole)})
+    return json_response(
+        head | _stop(service, whole) | {"content": content, "usage": _final_usage(whole)}
+    )
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Messages)
-    encode = service.model.tokenizer.encode_prompt
-    ids = await asyncio.to_thread(lambda: encode(render(service, body.conversation())[0]))
-    return json_response({"input_tokens": len(ids)})
+    tokens = await asyncio.to_thread(lambda: count_prompt(service, body.conversation()))
+    return json_response({"input_tokens": tokens})

@@ -1,21 +1,23 @@
 """llama-server's own routes."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 import stretto
 from stretto.base.errors import ContextError, InputError
+from stretto.base.settings import Options
 from stretto.engine.request import Completion
 from stretto.server.answers import Answers, Update
-from stretto.server.body import Body, read_body
+from stretto.server.body import Body, announce, read_body
 from stretto.server.conversation import Prepared, prepare_raw, render
 from stretto.server.dialects.openai import Chat, described
-from stretto.server.fields import Constrained
+from stretto.server.fields import OTHER_SAMPLERS, Constrained
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
@@ -36,19 +38,32 @@ _ERROR_TYPES = {
     404: "not_found_error",
     503: "unavailable_error",
 }
-_SAMPLER_ORDER = ("penalties", "top_k", "top_p", "min_p", "temperature")
+# In their order: the spellings of each, and the options that switch it off.
+_SAMPLERS: dict[str, tuple[tuple[str, ...], Json]] = {
+    "penalties": (
+        ("e", "penalties"),
+        {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    ),
+    "top_k": (("k", "topk"), {"top_k": 0}),
+    "top_p": (("p", "topp", "nucleus"), {"top_p": 1}),
+    "min_p": (("m", "minp"), {"min_p": 0}),
+    "temperature": (("t", "temp", "temperature"), {"temperature": 1}),
+}
 
 
 class Complete(Constrained):
     without_effect = frozenset(
         {"model", "id_slot", "slot_id", "n_keep", "t_max_prompt_ms", "timings_per_token"}
     )
+    only_neutral: ClassVar = OTHER_SAMPLERS | dict.fromkeys(("n", "n_cmpl"), (1,))
     prompt: str | list[str | int]
     stream: bool = False
-    n_probs: int = Field(0, ge=0, le=20)
+    n_probs: int = Field(
+        0, ge=0, le=20, strict=False, validation_alias=AliasChoices("n_probs", "logprobs")
+    )
     return_tokens: bool = False
     response_fields: list[str] = Field(default_factory=list)
-    samplers: list[str] | None = None
+    samplers: list[str] | str | None = None  # names, or a letter for each
     n_indent: int = Field(0, ge=0)
     t_max_predict_ms: float = 0
 
@@ -57,21 +72,16 @@ class Complete(Constrained):
         options = self.options(logprobs=self.n_probs or None)
         if self.samplers is None:
             return options
-        listed = [name for name in self.samplers if name in _SAMPLER_ORDER]
-        if listed != sorted(listed, key=_SAMPLER_ORDER.index):
-            raise InputError(
-                f"samplers must keep the order {', '.join(_SAMPLER_ORDER)}", "samplers"
-            )
-        off: dict[str, Json] = {
-            "penalties": {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-            **{
-                name: {name: neutral}
-                for name, neutral in zip(_SAMPLER_ORDER[1:], (0, 1, 0, 1), strict=True)
-            },
-        }
-        return options | {
-            key: v for name in off if name not in listed for key, v in off[name].items()
-        }
+        given = [re.sub("[-_]", "", name.lower()) for name in self.samplers]
+        if "infill" in given:
+            announce("the sampler infill")
+        names = {each: name for name, (spellings, _) in _SAMPLERS.items() for each in spellings}
+        listed = [names[each] for each in given if each in names]
+        if listed != sorted(listed, key=list(_SAMPLERS).index):
+            raise InputError(f"samplers must keep the order {', '.join(_SAMPLERS)}", "samplers")
+        for name, (_, off) in _SAMPLERS.items():
+            options |= {} if name in listed else off
+        return options
 
 
 class Chunk(Body):
@@ -142,14 +152,22 @@ async def infill(http: Request) -> Response:
     return await _respond(http, body, ids)
 
 
-def _ending(done: Completion, context: int) -> Json:
+def _settings(options: Options) -> Json:
+    settings = asdict(options) | {"n_predict": options.max_tokens}
+    del settings["logit_bias"]  # which may hold -inf
+    return settings
+
+
+def _ending(service: Service, done: Completion) -> Json:
     return {
+        "model": service.name,
+        "has_new_line": "\n" in done.text,
         "stop_type": "word" if done.stop else "limit" if done.finish_reason == "length" else "eos",
         "stopping_word": done.stop or "",
         "tokens_cached": done.usage.total_tokens - bool(done.tokens),
         "tokens_evaluated": done.usage.prompt_tokens,
         "tokens_predicted": done.usage.completion_tokens,
-        "truncated": done.finish_reason == "length" and done.usage.total_tokens >= context,
+        "truncated": service.ran_out_of_context(done),
         "timings": dict(done.timings),
     }
 
@@ -172,6 +190,10 @@ async def _respond(http: Request, body: Complete, prompt: Sequence[int]) -> Resp
     request = replace(
         prepared.request, least_indent=body.n_indent, line_deadline=body.t_max_predict_ms / 1000
     )
+    asked: Json = {"generation_settings": _settings(request.options)}
+    service.model.engine.check(request)
+    if "prompt" in (body.response_fields or ["prompt"]):
+        asked["prompt"] = await asyncio.to_thread(service.model.tokenizer.decode, prompt)
     answers = Answers(http, [Prepared(request)], streams=body.stream)
 
     def result(update: Update) -> Json:
@@ -184,10 +206,7 @@ async def _respond(http: Request, body: Complete, prompt: Sequence[int]) -> Resp
             ]
         if not piece.completion:
             return fields
-        fields |= {"model": service.name} | _ending(
-            piece.completion, service.model.plan.limits.context
-        )
-        return _selected(fields, body.response_fields)
+        return _selected(fields | asked | _ending(service, piece.completion), body.response_fields)
 
     if body.stream:
         events = (event(result(each)) if each else KEEP_ALIVE async for each in answers.updates())
@@ -228,8 +247,7 @@ async def apply_template(http: Request) -> Response:
 @router.get("/props")
 async def props(http: Request) -> Response:
     service = service_of(http)
-    model, defaults = service.model, asdict(service.model.defaults)
-    del defaults["logit_bias"]  # which may hold -inf
+    model, defaults = service.model, _settings(service.model.defaults)
     return json_response(
         {
             "default_generation_settings": {"n_ctx": model.plan.limits.context, "params": defaults},

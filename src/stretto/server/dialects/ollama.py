@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -15,9 +14,18 @@ from stretto.engine.thinking import Thinking
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, read_body
 from stretto.server.conversation import Constraint, Conversation, Prepared, prepare, prepare_raw
+from stretto.server.dialects.openai import described
 from stretto.server.embedding import embed
 from stretto.server.fields import FunctionTool, Sampling
-from stretto.server.wire import Json, Service, json_response, service_of, streamed, to_json
+from stretto.server.wire import (
+    Json,
+    Service,
+    json_response,
+    service_of,
+    streamed,
+    timestamp,
+    to_json,
+)
 from stretto.text.grammar import json_grammar
 from stretto.text.infill import infill_prompt
 from stretto.text.reply import Kind
@@ -35,23 +43,20 @@ class ModelOptions(Sampling):
 
 class Common(Body):
     without_effect = frozenset({"model", "keep_alive"})
-    only_neutral: ClassVar = {
-        "images": ([],),
-        "context": ([],),
-        "template": ("",),
-        "logprobs": (False,),
-    }
+    only_neutral: ClassVar = {"images": ([],), "context": ([],), "template": ("",)}
     stream: bool = True
     options: ModelOptions = ModelOptions()
     format: Literal["", "json"] | dict[str, Any] = ""
     think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
 
     def constraint(self) -> Constraint | None:
         schema = {"type": "object"} if self.format == "json" else self.format
         return Constraint(json_grammar(schema), "format") if self.format else None
 
     def sampling(self) -> Json:
-        options = self.options.options()
+        options = self.options.options(logprobs=self.top_logprobs if self.logprobs else None)
         return options | (
             {"max_tokens": -1} if options["max_tokens"] == -2 else {}
         )  # "fill the context"
@@ -82,17 +87,17 @@ class Embed(Body):
     without_effect = frozenset(
         {"model", "keep_alive", "options", "truncate"}
     )  # It never truncates.
-    input: str | list[str]
+    input: str | list[str] = ""
     dimensions: int | None = None
+
+
+class EmbedOne(Body):
+    without_effect = Embed.without_effect
+    prompt: str = ""
 
 
 def error_body(error: Exception, status: int) -> Json:
     return {"error": str(error)}
-
-
-def _time(seconds: float | None = None) -> str:
-    moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
-    return moment.isoformat().replace("+00:00", "Z")
 
 
 def _message(given: Json, number: int) -> Json:
@@ -176,13 +181,18 @@ async def generate(http: Request) -> Response:
 async def _respond(
     http: Request, body: Common, prepared: Prepared | None, content: Callable[[Update | None], Json]
 ) -> Response:
+    service = service_of(http)
+
     def result(update: Update | None) -> Json:
         fields = {
-            "model": service_of(http).name,
-            "created_at": _time(),
+            "model": service.name,
+            "created_at": timestamp(),
             **content(update),
             "done": False,
         }
+        if update and update.piece.logprobs:
+            scores = update.piece.logprobs
+            fields["logprobs"] = [described(service.model.tokenizer, each) for each in scores]
         if not (update and update.piece.completion):
             return fields
         done, timings = update.done, update.done.timings
@@ -211,9 +221,17 @@ async def _respond(
 @router.post("/embed")
 async def embeddings(http: Request) -> Response:
     body = await read_body(http, Embed)
-    vectors, tokens = await embed(http, body.input, body.dimensions)
+    vectors, tokens = await embed(http, body.input, body.dimensions) if body.input else ([], 0)
     result = {"embeddings": [vector.tolist() for vector in vectors], "prompt_eval_count": tokens}
     return json_response({"model": service_of(http).name, **result})
+
+
+@router.post("/embeddings")
+async def embedding(http: Request) -> Response:
+    """The older route, for one text."""
+    body = await read_body(http, EmbedOne)
+    vector = (await embed(http, body.prompt, None))[0][0].tolist() if body.prompt else []
+    return json_response({"embedding": vector})
 
 
 def _summary(service: Service) -> Json:
@@ -223,7 +241,7 @@ def _summary(service: Service) -> Json:
     return {
         "name": service.name,
         "model": service.name,
-        "modified_at": _time(service.started),
+        "modified_at": timestamp(service.started),
         "size": file.size,
         "digest": hashlib.sha256(f"{service.name} {file.size}".encode()).hexdigest(),
         "details": details | {"parameter_size": size, "quantization_level": quantisation},
@@ -239,7 +257,7 @@ async def tags(http: Request) -> Response:
 async def running(http: Request) -> Response:
     service = service_of(http)
     loaded = {
-        "expires_at": _time(2**32),
+        "expires_at": timestamp(2**32),
         "size_vram": 0,
         "context_length": service.model.plan.limits.context,
     }

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from stretto.base.errors import ContextError, InputError, StrettoError
 from stretto.engine.request import Logprob
@@ -19,10 +19,12 @@ from stretto.server.embedding import embed
 from stretto.server.fields import (
     MAX_CHOICES,
     OTHER_SAMPLERS,
+    AllowedTools,
     Constrained,
     FunctionTool,
     Reasoned,
     copies,
+    required_text,
 )
 from stretto.server.wire import (
     KEEP_ALIVE,
@@ -33,6 +35,7 @@ from stretto.server.wire import (
     service_of,
     status_of,
     streamed,
+    timestamp,
 )
 from stretto.text.reply import Call, Kind
 from stretto.text.tokenizer import Tokenizer
@@ -40,7 +43,8 @@ from stretto.text.tokenizer import Tokenizer
 router = APIRouter()
 
 BOOKKEEPING = frozenset(
-    {"model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier"}
+    {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 
 
@@ -53,7 +57,12 @@ class Generate(Constrained):
     without_effect = BOOKKEEPING
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+
+
+class Allowed(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class Chat(Generate, Reasoned):
@@ -62,27 +71,57 @@ class Chat(Generate, Reasoned):
         "functions": ([],),
         "function_call": ("none", "auto"),
         "verbosity": ("medium",),
-        "add_generation_prompt": (True,),
-        **dict.fromkeys(("audio", "web_search_options", "guided_json", "guided_choice"), ()),
+        "echo": (False,),
+        **dict.fromkeys(("audio", "web_search_options"), ()),
     }
     messages: list[Any]
     tools: list[FunctionTool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool | Allowed = "auto"
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    add_generation_prompt: bool = True
+    continue_final_message: Literal[True, False, "content"] | None = None
+    reasoning_format: str = "auto"
+
+    def _turns(self) -> list[Any]:
+        """Earlier reasoning may come under either name that an answer gives it."""
+        turns = [
+            {"reasoning_content": turn["reasoning"]} | turn
+            if isinstance(turn, dict) and isinstance(turn.get("reasoning"), str)
+            else turn
+            for turn in self.messages
+        ]
+        last = turns[-1] if len(turns) > 1 and isinstance(turns[-1], dict) else {}
+        continues = last.get("role") == "assistant" and not last.get("tool_calls")
+        rule = "a last message is continued if, and only if, it is the assistant's text"
+        if (asked := self.continue_final_message) is not None and bool(asked) != continues:
+            raise InputError(f"continue_final_message: {rule}", "continue_final_message")
+        if not (self.add_generation_prompt or asked):
+            raise InputError(
+                "add_generation_prompt can be false only with continue_final_message",
+                "add_generation_prompt",
+            )
+        return turns
+
+    def _choice(self) -> tuple[str, list[str] | None]:
+        """Whether to call, and the names that may be called."""
+        choice = self.tool_choice
+        if isinstance(choice, Allowed):
+            field, allowed = "tool_choice.allowed_tools.tools.function", choice.allowed_tools
+            names = [required_text(each.get("function"), "name", field) for each in allowed.tools]
+            return allowed.mode, names
+        return (choice, None) if isinstance(choice, str) else ("required", [choice.function.name])
 
     def conversation(self) -> Conversation:
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true", "top_logprobs")
-        choice = self.tool_choice
         return Conversation(
-            self.messages,
+            self._turns(),
             self.options(logprobs=self.top_logprobs if self.logprobs else None),
             [tool.function.tool() for tool in self.tools],
-            choice if isinstance(choice, str) else "required",
-            None if isinstance(choice, str) else [choice.function.name],
-            self.parallel_tool_calls and isinstance(choice, str),
+            *self._choice(),
+            self.parallel_tool_calls and not isinstance(self.tool_choice, FunctionTool),
             self.constraint(),
             self.asked_thinking(),
             self.chat_template_kwargs,
@@ -134,6 +173,7 @@ def described(tokenizer: Tokenizer, each: Logprob) -> Json:
     return entry(each.token, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]}
 
 
+@router.get("/models")
 @router.get("/v1/models")
 @router.get("/v1/models/{name:path}")
 async def models(http: Request) -> Response:
@@ -143,15 +183,24 @@ async def models(http: Request) -> Response:
         "object": "model",
         "created": service.started,
         "owned_by": "stretto",
+        # Anthropic's clients ask at the same path.
+        "type": "model",
+        "display_name": service.name,
+        "created_at": timestamp(service.started),
+        "lifecycle": "active",
+        "max_input_tokens": service.model.plan.limits.context,
     }
     # Codex reads `models`, and falls back to its own defaults for one that is not listed there.
-    listing = {"object": "list", "data": [model], "models": []}
+    listing = {"object": "list", "data": [model], "models": [], "has_more": False}
     return json_response(model if http.path_params.get("name") else listing)
 
 
+@router.post("/chat/completions")
 @router.post("/v1/chat/completions")
 async def chat(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Chat)
+    if body.reasoning_format == "none":
+        service = replace(service, splits_reasoning=False)
     prepared = await asyncio.to_thread(lambda: prepare(service, body.conversation()))
     started: set[int] = set()
 
@@ -232,6 +281,10 @@ async def text(http: Request) -> Response:
     def spelled(token: int) -> str:
         return tokenizer.bytes_of(token).decode(errors="replace")
 
+    def alternatives(each: Logprob) -> Json:
+        """With the token itself. Where two have one spelling, the likelier stands for both."""
+        return {spelled(t): p for t, p in [(each.token, each.logprob), *each.top[::-1]]}
+
     def choice(update: Update) -> Json:
         piece, number = update.piece, update.index // body.n
         echoes, opening = body.echo and update.index not in offsets, ""
@@ -249,10 +302,7 @@ async def text(http: Request) -> Response:
         logprobs = {
             "tokens": tokens,
             "token_logprobs": [each and each.logprob for _, each in scored],
-            # Where two tokens have one spelling, the likelier stands for both.
-            "top_logprobs": [
-                each and {spelled(t): p for t, p in each.top[::-1]} for _, each in scored
-            ],
+            "top_logprobs": [each and alternatives(each) for _, each in scored],
             "text_offset": starts,
         }
         return {

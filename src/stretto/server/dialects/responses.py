@@ -7,15 +7,16 @@ from itertools import count
 from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from stretto.base.errors import InputError, StrettoError
 from stretto.server.answers import KEEP_ALIVE_SECONDS, Answers, Update
 from stretto.server.body import Body, announce, read_body
-from stretto.server.conversation import Conversation, prepare
+from stretto.server.conversation import Conversation, count_prompt, prepare
 from stretto.server.dialects.openai import BOOKKEEPING
 from stretto.server.fields import (
     OTHER_SAMPLERS,
+    AllowedTools,
     Format,
     Function,
     Reasoned,
@@ -39,6 +40,7 @@ Event = tuple[str, Json]
 
 # A custom tool takes free text, which models write as the one argument of a function.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_OWN_TOOLS = ("function", "custom", "namespace")  # which the client runs
 
 
 class AnyTool(Function):
@@ -48,10 +50,20 @@ class AnyTool(Function):
     tools: list["AnyTool"] = Field(default_factory=list)
 
 
+class Item(BaseModel):
+    """Of the input, as far as it brings tools."""
+
+    tools: list[AnyTool] = Field(default_factory=list)
+
+
 class Chosen(Body):
     type: Literal["function", "custom"]
     name: str
     namespace: str = ""
+
+
+class Allowed(AllowedTools):
+    type: Literal["allowed_tools"]
 
 
 class TextOptions(Body):
@@ -59,12 +71,7 @@ class TextOptions(Body):
 
 
 class Create(Sampling, Reasoned):
-    without_effect = BOOKKEEPING | {
-        "include",
-        "client_metadata",
-        "stream_options",
-        "prompt_cache_retention",
-    }
+    without_effect = BOOKKEEPING | {"include", "client_metadata", "stream_options"}
     only_neutral: ClassVar = OTHER_SAMPLERS | {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
         "background": (False,),
@@ -72,12 +79,44 @@ class Create(Sampling, Reasoned):
         "top_logprobs": (0,),
     }
     input: str | list[dict[str, Any]]
+    items: str | list[Item] = Field(validation_alias="input")
     instructions: str = ""
     stream: bool = False
     tools: list[AnyTool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | Chosen = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Chosen | Allowed = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
+
+    @property
+    def all_tools(self) -> list[AnyTool]:
+        """A template has one place for them, wherever in the input they came."""
+        items = [] if isinstance(self.items, str) else self.items
+        return [*self.tools, *(tool for item in items for tool in item.tools)]
+
+    def _choice(self) -> tuple[str, list[str] | None]:
+        """Whether to call, and the names that may be called."""
+        choice = self.tool_choice
+        if isinstance(choice, Allowed):
+            return choice.mode, [
+                _flat_name(each.get("namespace"), required_text(each, "name", "tool_choice.tools"))
+                for each in choice.tools
+                if each.get("type") in _OWN_TOOLS
+            ]
+        if isinstance(choice, Chosen):
+            return "required", [_flat_name(choice.namespace, choice.name)]
+        return choice, None
+
+    def conversation(self) -> Conversation:
+        return Conversation(
+            _messages(self),
+            self.options(),
+            [tool for tool, _, _ in _tools(self.all_tools)],
+            *self._choice(),
+            self.parallel_tool_calls and not isinstance(self.tool_choice, Chosen),
+            self.text.format.constraint("text.format") if self.text.format else None,
+            self.asked_thinking(),
+            self.chat_template_kwargs,
+        )
 
 
 def _flat_name(namespace: Any, name: str) -> str:
@@ -86,7 +125,7 @@ def _flat_name(namespace: Any, name: str) -> str:
 
 def _tools(listed: list[AnyTool], namespace: str = "") -> Iterator[tuple[Tool, AnyTool, str]]:
     for each in listed:
-        if each.type in ("function", "custom", "namespace") and not each.name:
+        if each.type in _OWN_TOOLS and not each.name:
             raise InputError(f"tools: a {each.type} needs a name", "tools")
         name = _flat_name(namespace, each.name)
         if each.type == "namespace":
@@ -142,7 +181,7 @@ def _messages(body: Create) -> list[Json]:
             messages.append(
                 {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
             )
-        else:
+        elif kind != "additional_tools":
             raise InputError(f"{field}.type: {kind!r:.40} is not supported", f"{field}.type")
     return messages
 
@@ -230,7 +269,10 @@ def _ending(update: Update) -> Json:
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
         "usage": {
             "input_tokens": done.usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": done.timings.cache_n},
+            "input_tokens_details": {
+                "cached_tokens": done.timings.cache_n,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": done.usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
             "total_tokens": done.usage.total_tokens,
@@ -241,22 +283,9 @@ def _ending(update: Update) -> Json:
 @router.post("/v1/responses")
 async def create(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Create)
-    tools, choice = list(_tools(body.tools)), body.tool_choice
-    conversation = Conversation(
-        _messages(body),
-        body.options(),
-        [tool for tool, _, _ in tools],
-        choice if isinstance(choice, str) else "required",
-        None if isinstance(choice, str) else [_flat_name(choice.namespace, choice.name)],
-        body.parallel_tool_calls and isinstance(choice, str),
-        body.text.format.constraint("text.format") if body.text.format else None,
-        body.asked_thinking(),
-        body.chat_template_kwargs,
-    )
-    answers = Answers(
-        http, [await asyncio.to_thread(prepare, service, conversation)], streams=body.stream
-    )
-    output = _Output({tool.name: (origin, namespace) for tool, origin, namespace in tools})
+    prepared = await asyncio.to_thread(lambda: prepare(service, body.conversation()))
+    answers = Answers(http, [prepared], streams=body.stream)
+    output = _Output({tool.name: (origin, space) for tool, origin, space in _tools(body.all_tools)})
     response = {
         "id": new_id("resp_"),
         "object": "response",
@@ -265,8 +294,13 @@ async def create(http: Request) -> Response:
         "status": "in_progress",
         "output": output.items,
         "error": None,
+        "incomplete_details": None,
+        "temperature": prepared.request.options.temperature,
+        "top_p": prepared.request.options.top_p,
         **body.model_dump(include={"tool_choice", "parallel_tool_calls", "instructions"}),
-        "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
+        "tools": [
+            tool.model_dump(exclude_unset=True) for tool in body.tools if tool.type in _OWN_TOOLS
+        ],
     }
     numbers = count()
 
@@ -302,3 +336,10 @@ async def create(http: Request) -> Response:
         return streamed(events(), failure)
     list(absorb((await answers.whole())[0]))
     return json_response(response)
+
+
+@router.post("/v1/responses/input_tokens")
+async def input_tokens(http: Request) -> Response:
+    service, body = service_of(http), await read_body(http, Create)
+    tokens = await asyncio.to_thread(lambda: count_prompt(service, body.conversation()))
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
