@@ -79,6 +79,7 @@ def test_one_value_serves_consumers_of_different_forms(tmp_path, rng):
         (7, 1, 50, 38, 34, True, True, None),
         (4, 2, 80, 80, 38, False, True, 45),
         (2, 1, 2, 1, 2, False, False, 300),
+        (18, 2, 16, 48, 16, False, False, None),
     ],
 )
 def test_attention(

@@ -13,10 +13,9 @@ from stretto import LLM, StrettoError
 from stretto.api import load_model
 from stretto.base.settings import Settings
 from stretto.engine.fitting import make_plan
-from stretto.engine.placement import DIVISIBLE
 from stretto.formats.model_file import open_model
 from stretto.graph.split import layer_inputs
-from stretto.models import architecture
+from stretto.models import DIVISIBLE, architecture
 from stretto.store.resolve import resolve
 
 TOKENS = np.random.default_rng(5).integers(3, 269, 400).tolist()

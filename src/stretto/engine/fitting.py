@@ -11,7 +11,6 @@ from stretto.base.settings import Settings
 from stretto.engine.devices import choose_devices
 from stretto.engine.drafting import choose_network
 from stretto.engine.placement import (
-    DIVISIBLE,
     layer_cuts,
 )
 from stretto.engine.plan import Plan
@@ -20,7 +19,7 @@ from stretto.formats.model_file import ModelFile
 from stretto.graph.step import (
     STATE,
 )
-from stretto.models import architecture, build_graph
+from stretto.models import DIVISIBLE, architecture, build_graph
 
 log = logging.getLogger(__name__)
 

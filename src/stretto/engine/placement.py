@@ -21,7 +21,6 @@ from stretto.graph.step import Limits
 from stretto.jit.targets import Target
 
 ALL_LAYERS = 1 << 20
-DIVISIBLE = ("gemma3", "granite", "llama", "mistral3", "phi3", "qwen2", "qwen3")
 
 
 def asked_layers(given: int | str) -> int:

@@ -12,12 +12,12 @@ from typing import Any
 from stretto.base.errors import InputError
 from stretto.base.files import cache_folder
 from stretto.formats.metadata import Metadata
+from stretto.models import longest_answer
 
 log = logging.getLogger(__name__)
 
 TIERS = ("low", "medium", "high", "x-high", "max")
 _ALIASES = {"minimal": "low", "xhigh": "x-high"}
-_FAMILY_MAXIMA = {"qwen": 32_768, "laguna": 32_768, "gemma4": 16_384}
 _CARD_SAMPLING = (
     "temperature",
     "top_p",
@@ -85,10 +85,7 @@ class Budgets:
             value = flags.get(name)
             return otherwise if value is None or value < 0 else value
 
-        family = next(
-            (n for name, n in _FAMILY_MAXIMA.items() if architecture.startswith(name)), 16_000
-        )
-        total = flag("max_tokens", card.integer("max_tokens", family))
+        total = flag("max_tokens", card.integer("max_tokens", longest_answer(architecture)))
         reply = flag(
             "hard_limit_reply_budget", card.integer("hard_limit_reply_budget", 4096, least=0)
         )

@@ -48,6 +48,8 @@ FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "qwen4exp": qwen4exp.forward,
 }
 ASSISTANT = "gemma4-assistant"
+DIVISIBLE = ("gemma3", "granite", "llama", "mistral3", "phi3", "qwen2", "qwen3")  # by tensors
+_LONGEST_ANSWERS = {"qwen": 32_768, "laguna": 32_768, "gemma4": 16_384}
 
 
 def architecture(file: ModelFile) -> str:
@@ -60,6 +62,11 @@ def architecture(file: ModelFile) -> str:
             f"{file.path} has the unknown architecture {name[:40]!r}; Stretto runs {known}"
         )
     return name
+
+
+def longest_answer(family: str) -> int:
+    """In tokens, reasoning included, as its makers advise."""
+    return next((n for name, n in _LONGEST_ANSWERS.items() if family.startswith(name)), 16_000)
 
 
 def _settings(file: ModelFile) -> Metadata:

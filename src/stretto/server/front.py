@@ -71,7 +71,7 @@ class Front:
 
     async def _pass_on(self, scope: Scope, body: bytes, send: Send) -> None:
         """Until its response has begun, a request can go to another."""
-        keys, has_begun = await asyncio.to_thread(beginnings, body), False
+        keys, has_begun, events = await asyncio.to_thread(beginnings, body), False, 0
         for _ in range(len(self._replicas)):
             if not self._up:
                 break
@@ -81,16 +81,13 @@ class Front:
                 ) as messages:
                     async for message in messages:
                         has_begun = True
+                        events += message.get("body", b"").count(b"\n\n")
                         await send(message)
                 return
             except ClusterError as error:
                 if has_begun:
-                    await send(
-                        {
-                            "type": "http.response.body",
-                            "body": last_event(scope["path"], error).encode(),
-                        }
-                    )
+                    last = last_event(scope["path"], error, events).encode()
+                    await send({"type": "http.response.body", "body": last})
                     return
         raise BusyError("every replica was lost and is being started again; try again shortly")
 

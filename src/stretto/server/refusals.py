@@ -22,11 +22,13 @@ def refusal(request: Request, error: Exception, status: int) -> Response:
     return json_response(_body(request.scope["path"], error, status), status)
 
 
-def last_event(path: str, error: Exception) -> str:
-    """For a stream that another process has begun."""
+def last_event(path: str, error: Exception, number: int) -> str:
+    """For a stream that another process has begun, with `number` events so far."""
     body = _body(path, error, status_of(error))
     if path.startswith("/api/"):
         return to_json(body) + "\n"
     if path.startswith("/v1/responses"):
-        return named_event("error", code="server_error", message=str(error), **body)
+        return named_event(
+            "error", code="server_error", message=str(error), sequence_number=number, **body
+        )
     return named_event(**body) if path.startswith("/v1/messages") else event(body)

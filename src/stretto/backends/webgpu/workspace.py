@@ -13,12 +13,14 @@ from stretto.backends.webgpu.arrays import STEP, Array, Scratch, Stored, Weights
 from stretto.backends.webgpu.device import Buffer, Bytes, Device, Dispatch
 from stretto.backends.webgpu.shader import Job
 from stretto.backends.webgpu.tables import Shape
+from stretto.base.errors import DeviceError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles
 from stretto.jit.targets import Target
 
 _UPLOAD_BYTES = 8 << 20  # repacked by a thread at a time
 _SHAPES = 64  # whose dispatches are remembered
+_LONGEST_GRID = 65535  # that WebGPU promises
 
 
 def _slices(weights: Weights, target: Target) -> Iterator[tuple[Weights, int, Tensor]]:
@@ -95,6 +97,8 @@ class Workspace:
 
     def _dispatch(self, job: Job, shape: Shape) -> Dispatch | None:
         main, grid = job.plan(shape)
+        if max(grid) > _LONGEST_GRID:
+            raise DeviceError("a step is too large for a GPU; lower --ubatch-size")
         if not all(grid):
             return None
         writes = tuple(job.shader.bindings.values())

@@ -12,7 +12,7 @@ from enum import IntEnum, auto
 
 from stretto.backends.cpu.forms import BLOCK, Form, blocks_in
 from stretto.backends.cpu.kernels.heads import Heads, turn_back
-from stretto.backends.cpu.kernels.rows import write_row
+from stretto.backends.cpu.kernels.rows import row_of
 from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, Segment, Source
 from stretto.backends.cpu.pages import PageLayout
 from stretto.formats.caches import Basis
@@ -25,6 +25,7 @@ from stretto.jit.primitives import fma
 from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, i64, select, vector
 
 _LOWEST = -1e30  # below any score, and finite so that differences are numbers
+_LEAST_VALUES = 256  # in a tile of `Finish`
 
 
 class Item(IntEnum):
@@ -231,7 +232,7 @@ class Attend:
 
 @dataclass(frozen=True)
 class Finish:
-    """A tile folds one row's partials, and divides each head by its weight."""
+    """A tile folds the partials of some heads of one row, and divides each head by its weight."""
 
     heads: int
     value_size: int
@@ -239,17 +240,25 @@ class Finish:
     has_sinks: bool = False
     basis: Basis | None = None
 
+    @property
+    def tiles(self) -> int:
+        """Of a row. Each fills whole blocks. Deep in a context, a single one would be slow."""
+        width = self.heads * self.value_size
+        counts = range(1, width // _LEAST_VALUES + 1)
+        return max((n for n in counts if not (self.heads % n or width // n % BLOCK)), default=1)
+
     def trace(self, tile: Value, frame: Frame) -> None:
-        blocks, width = blocks_in(self.value_size), self.heads * self.value_size
-        first, end = (frame.pointer("bounds", i32)[tile + side].to(i64) for side in (0, 1))
-        row = frame.scratch(f32, width + 2 * BLOCK)
+        row, share, heads = tile // self.tiles, tile % self.tiles, self.heads // self.tiles
+        blocks, width = blocks_in(self.value_size), heads * self.value_size
+        first, end = (frame.pointer("bounds", i32)[row + side].to(i64) for side in (0, 1))
+        values = frame.scratch(f32, width + 2 * BLOCK)
 
         def partial(slot: Value, head: Value) -> Partial:
             offset = (slot * self.heads + head) * Partial.size(blocks)
             return Partial(blocks, frame.pointer("partials", f32) + offset)
 
-        for head in loop(self.heads):
-            whole = partial(first, head)
+        for number in loop(heads):
+            whole = partial(first, head := share * heads + number)
             for slot in loop(first + 1, end):
                 whole.fold(partial(slot, head))
             mass = whole.mass[0]
@@ -259,5 +268,9 @@ class Finish:
             if self.basis:
                 turn_back(whole.at, self.basis)
             for offset in range(0, blocks * BLOCK, BLOCK):
-                row[head * self.value_size + offset] = whole.at.load(offset, BLOCK) * scale
-        write_row(frame, tile, width, self.form, row)
+                values[number * self.value_size + offset] = whole.at.load(offset, BLOCK) * scale
+        out = row_of(frame, "out", row, self.heads * self.value_size, self.form)
+        for block in loop(blocks_in(width)):
+            self.form.write(
+                out, share * blocks_in(width) + block, values.load(block * BLOCK, BLOCK)
+            )

@@ -117,7 +117,8 @@ class Caches:
         attend = Attend(layout, queries, op.scale, op.sight, packed, bool(op.reach))
         sinks = {} if op.sinks is None else {"sinks": padded(op.sinks)}
         finish = Finish(op.heads, kept.value_size, form, bool(sinks), kept.bases[1])
+        by_row = builder.by_row(op, form, finish, partials=partials, bounds=items.bounds, **sinks)
         return [
             Job(attend, arguments, partials, items.count, layout.heads),
-            builder.by_row(op, form, finish, partials=partials, bounds=items.bounds, **sinks),
+            replace(by_row, tiles_per_unit=finish.tiles),
         ]
