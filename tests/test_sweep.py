@@ -1,6 +1,7 @@
 """Sweeps: their grids, their reports, and what an interruption or a crash leaves."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -204,3 +205,15 @@ def test_the_table_of_bench_names_both_caches(model_path, tmp_path):
     heading, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
     shown = [(row[heading.index("type")], row[heading.index("peer type")]) for row in rows]
     assert shown == [("f16", "f16"), ("turbo4/f16", "q4_0/f16")]
+
+
+@needs_scripts
+@pytest.mark.parametrize(
+    ("manual", "asked"), [("-gp <pp,tg>", "-n 0 .* -gp 64,8"), ("-d, --n-depth", "-n 8 .* -d 64")]
+)
+def test_a_peer_gets_the_depth_in_its_own_spelling(manual, asked, tmp_path):
+    file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1, adapter=None)
+    model = SimpleNamespace(settings=Settings(), file=file, plan=plan)
+    script = peer_script(tmp_path, f'[ "$1" = --help ] && echo "{manual}"')
+    Peer(str(script)).tokens_per_second(model, 0, 8, 64)
+    assert re.search(f"{asked}$", (tmp_path / "calls").read_text())

@@ -36,8 +36,17 @@ def as_bytes(x):
 
 @every_format
 def test_rows_and_products(name, target, tmp_path, rng, guard_pages):
-    is_float = isinstance(FORMATS[name], FloatFormat)
-    rows, columns = 67, 77 if is_float else max(96, 2 * FORMATS[name].length)
+    length = FORMATS[name].length
+    check_products(name, 77 if length == 1 else max(96, 2 * length), target, tmp_path, rng)
+
+
+@pytest.mark.parametrize(("name", "columns"), [("F16", 3301), ("Q8_0", 3232), ("Q4_K", 4864)])
+def test_a_deep_panel_is_read_in_stretches(name, columns, target, tmp_path, rng, guard_pages):
+    check_products(name, columns, target, tmp_path, rng)
+
+
+def check_products(name, columns, target, tmp_path, rng):
+    rows, is_float = 67, isinstance(FORMATS[name], FloatFormat)
     tensor, weights = random_tensor(tmp_path, rng, name, rows, columns)
     given = Given(columns)
     graph = Graph({"rows": Embed(tensor), "y": Linear(given, tensor)}, {"x": given})

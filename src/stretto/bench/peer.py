@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from stretto.base.errors import InputError, StrettoError
@@ -31,6 +32,24 @@ class Peer:
             )
         self.path, self._arguments = Path(found).absolute(), arguments
 
+    def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        try:
+            return subprocess.run(
+                [self.path, *arguments],
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+        except OSError as error:
+            raise StrettoError(f"cannot run the peer {self.path}: {error.strerror}") from error
+
+    @cached_property
+    def _spells_depth_as_pair(self) -> bool:
+        """As ik_llama.cpp does."""
+        manual = self._run("--help").stdout
+        return "-gp " in manual and "--n-depth" not in manual
+
     def tokens_per_second(self, model: Model, prompt: int, generated: int, depth: int) -> float:
         settings = model.settings
         keys, values = cache_types(settings)
@@ -50,17 +69,10 @@ class Peer:
             flags["-ngl"] = model.plan.gpu_layers
         if {keys, values} != {"f16"} and not {"-fa", "--flash-attn"} & set(self._arguments):
             flags["-fa"] = 1  # llama.cpp reads quantised values only with flash attention.
-        command = [
-            str(self.path),
-            *(str(word) for flag in flags.items() for word in flag),
-            *self._arguments,
-        ]
-        try:
-            done = subprocess.run(
-                command, capture_output=True, text=True, errors="replace", check=False
-            )
-        except OSError as error:
-            raise StrettoError(f"cannot run the peer {self.path}: {error.strerror}") from error
+        if depth and generated and not prompt and self._spells_depth_as_pair:
+            del flags["-d"]
+            flags |= {"-n": 0, "-gp": f"{depth},{generated}"}
+        done = self._run(*(str(word) for flag in flags.items() for word in flag), *self._arguments)
         try:
             speed = float(json.loads(done.stdout[done.stdout.index("[") :])[-1]["avg_ts"])
         except (ValueError, LookupError, TypeError):

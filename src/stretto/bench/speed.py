@@ -79,7 +79,7 @@ def measure(
             theirs.append(peer.tokens_per_second(model, test.prompt, test.generated, test.depth))
     median = statistics.median(ours)
     result = _llama_bench_fields(model, test, ours) | {"median_ts": median}
-    result |= _share_of_limit(model, test, median, statistics.median(ceilings))
+    result |= share_of_limit(model, test, median, statistics.median(ceilings))
     if model.plan.slots < model.plan.experts:
         result["expert_hit_rate"] = model.program.traffic.hit_rate
     if peer:
@@ -92,7 +92,7 @@ def measure(
     return result
 
 
-def _share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> dict[str, float]:
+def share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> dict[str, float]:
     """Only the matrices count as work: attention's products and the cache's bytes do not."""
     found = list(matrices(model.plan.graph))
     if test.generated:

@@ -11,10 +11,21 @@ from typing import NamedTuple, TypeAlias
 
 from stretto.backends.cpu.forms import BLOCK, FLOATS, Bytes, Floats
 from stretto.formats.blocks import EACH_BYTE, Block, BlockFormat, FloatFormat, WeightFormat
-from stretto.jit.flow import loop
-from stretto.jit.primitives import load_widened, look_up_bytes, wants_signed_bytes, widen
+from stretto.jit.primitives import ByteDot, load_widened, look_up_bytes, wants_signed_bytes, widen
 from stretto.jit.targets import Target
-from stretto.jit.values import Index, Pointer, Type, Value, bf16, f16, f32, i8, u8, u16, u32
+from stretto.jit.values import (
+    Index,
+    Pointer,
+    Type,
+    Value,
+    bf16,
+    f16,
+    f32,
+    i8,
+    u8,
+    u16,
+    u32,
+)
 
 PANEL = BLOCK  # so that one panel yields one block of the result
 QUADS = BLOCK // 4
@@ -171,6 +182,12 @@ class Strip:
             return codes
         return look_up_bytes([level + layout.form.zero for level in layout.format.table], codes)
 
+    def dot(self, part: Index, group: int, record: Pointer) -> ByteDot:
+        return ByteDot(self.layout.dot_bits, lambda: self.layout.form.start(record, group))
+
+    def flips(self, part: Index, quad: int) -> int:
+        return 0
+
     def factors(self) -> Factors:
         """Call it before a loop over the parts, which then share the block's own factors."""
         layout, format = self.layout, self.layout.format
@@ -193,45 +210,6 @@ class Strip:
             return [load_widened(at.cast(i8) + n * PANEL, self.lanes) for n in halves]
         both = load_widened(at, self.lanes)
         return [both & 15, both >> 4][: len(halves)]
-
-
-@dataclass(frozen=True)
-class OpenStrip:
-    """What a `Strip` yields, written out in full: word[quad][row], then f32 scales and minima.
-
-    Many rows of activations then share the cost of unpacking, and get the very same numbers.
-    """
-
-    layout: IntegerPanels
-    block: Pointer
-    row: Index
-    lanes: int
-
-    @staticmethod
-    def block_bytes(layout: IntegerPanels) -> int:
-        return layout.parts * (QUADS + layout.form.groups * layout.halves) * PANEL * 4
-
-    def _vector(self, type: Type, number: Index) -> Pointer:
-        return self.block.cast(type) + self.row + number * PANEL
-
-    def _factor(self, group: Index, which: int) -> Pointer:
-        return self._vector(f32, self.layout.parts * QUADS + group * self.layout.halves + which)
-
-    def fill(self, strip: Strip) -> None:
-        layout, factors = self.layout, strip.factors()
-        for part in loop(layout.parts):
-            for quad in range(QUADS):
-                self._vector(u32, part * QUADS + quad)[0] = strip.codes(part, quad)
-            for group in (part * layout.form.groups + n for n in range(layout.form.groups)):
-                for which, factor in enumerate(factors(group)):
-                    self._factor(group, which)[0] = factor
-
-    def codes(self, part: Index, quad: int) -> Value:
-        return self._vector(u32, part * QUADS + quad).load(0, self.lanes)
-
-    def factors(self) -> Factors:
-        halves = range(self.layout.halves)
-        return lambda group: [self._factor(group, n).load(0, self.lanes) for n in halves]
 
 
 Panels: TypeAlias = FloatPanels | IntegerPanels

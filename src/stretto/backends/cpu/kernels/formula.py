@@ -20,8 +20,10 @@ from stretto.jit.primitives import prefetch
 from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i64, select, u8
 
 ROWS_PER_TILE = 192  # whose activations stay in the second-level cache while panels stream by
+STRETCH_BYTES = 100 << 10  # of a panel, to stay in that cache while activations stream by
 PASSES_WORTH_OPENING = 8  # over a panel, before unpacking it once is quicker
 PREFETCH_DISTANCE = 6144  # bytes: what one core streams while a miss is served
+_ROWS_AHEAD = 8
 
 
 class Batch(IntEnum):
@@ -69,51 +71,43 @@ def _leaves(term: Term) -> Iterator[Term]:
         yield term
 
 
-class _Multiplier:
-    """One product within a tile, which takes `passes` passes of up to `most` rows."""
+def _multiply(
+    product: Product, frame: Frame, x: Pointer, panel: Pointer, rows: Value, out: Pointer
+) -> None:
+    """In passes over a few rows each. Several share a stretch of the panel while it is cached."""
+    tile, size = product.tile(target()), product.panel_bytes // product.blocks
+    stretches = -(-product.blocks * (product.open_bytes or size) // STRETCH_BYTES)
+    most, passes = -(-product.blocks // stretches), ceil_divide(rows, tile.rows)
+    opened, opens = frame.scratch(u8, most * product.open_bytes), passes >= PASSES_WORTH_OPENING
+    step = select(passes > 1, constant(most, i64), product.blocks)
 
-    def __init__(
-        self, times: Times, frame: Frame, slot: Index, block: Value, most: int, passes: Value
-    ) -> None:
-        self._product, self._most, self._passes = times.product, most, passes
-        self._x = frame.pointer(f"x{times.name}")
-        if times.head_blocks:
-            self._x += block // times.head_blocks * self._product.head_bytes
-        self._panel = frame.pointer(f"w{times.name}") + slot + block * self._product.panel_bytes
-        self.results = frame.scratch(f32, most * PANEL)
-        self._opened = frame.scratch(u8, self._product.open_bytes)
-        self._opens = passes >= PASSES_WORTH_OPENING
-        if self._product.open_bytes:
-            with when(self._opens):
-                open_panel(self._product, self._panel, self._opened)
+    def run(product: Product, source: Pointer, least: int) -> None:
+        row = Var(0)
+        for number in loop(passes):
+            count = ceil_divide(rows - row, passes - number)
+            for height in cases(count, range(least, tile.rows + 1)):
+                # One pass follows the stream closely. Several share fetching the next stretch.
+                reads = passes * (PANEL // strip_width(tile, height))
+                share = blocks * size + blocks * size * number // passes
+                ahead = packed + select(reads > 1, share, PREFETCH_DISTANCE)
+                own = x + (row * product.stride + first * product.x_bytes)
+                multiply(product, height, blocks, own, source, out + row * PANEL, ahead, reads)
+            row += count
 
-    def run(self, row: Value, count: Value, number: Value) -> None:
-        product, most, passes = self._product, self._most, self._passes
-
-        def run_with(product: Product, panel: Pointer, least: int) -> None:
-            for height in cases(count, range(least, most + 1)):
-                # One pass follows the stream closely. Several share fetching the next panel.
-                reads = passes * (PANEL // strip_width(product.tile(target()), height))
-                share = product.panel_bytes + product.panel_bytes * number // passes
-                ahead = self._panel + select(reads > 1, share, PREFETCH_DISTANCE)
-                multiply(
-                    product,
-                    height,
-                    self._x + row * product.stride,
-                    panel,
-                    self.results,
-                    ahead,
-                    reads,
-                )
-
+    for row in loop(rows):
+        out[row * PANEL] = constant(0, f32, PANEL)
+    for stretch in loop(ceil_divide(constant(product.blocks, i64), step)):
+        first = stretch * step
+        blocks, packed = minimum(product.blocks - first, step), panel + first * size
         if not product.open_bytes:
-            run_with(product, self._panel, 1)
-            return
-        with when(self._opens):  # Passes are of even heights, so none is much lower than `most`.
-            least = (most * (PASSES_WORTH_OPENING - 1) + 1) // PASSES_WORTH_OPENING
-            run_with(replace(product, is_open=True), self._opened, least)
-        with when(~self._opens):
-            run_with(product, self._panel, 1)
+            run(product, packed, 1)
+            continue
+        with when(opens):  # Passes are of even heights, so none is much lower than a full one.
+            open_panel(product, blocks, packed, opened)
+            least = (tile.rows * (PASSES_WORTH_OPENING - 1) + 1) // PASSES_WORTH_OPENING
+            run(replace(product, is_open=True), opened, least)
+        with when(~opens):
+            run(product, packed, 1)
 
 
 @dataclass(frozen=True)
@@ -134,10 +128,6 @@ class Formula:
         else:
             first = tile // blocks * ROWS_PER_TILE
             rows = minimum(frame.count("rows") - first, ROWS_PER_TILE)
-        products = [leaf for leaf in _leaves(self.term) if isinstance(leaf, Times)]
-        most = min((each.product.tile(target()).rows for each in products), default=ROWS_PER_TILE)
-        passes, row = ceil_divide(rows, most), Var(first)
-        multipliers = {p: _Multiplier(p, frame, slot, block, most, passes) for p in products}
         out, stride = frame.pointer("out"), frame.integer("stride")
 
         def address(load: Load, row: Value) -> Pointer:
@@ -145,25 +135,36 @@ class Formula:
             start = (frame.pointer(load.name) + offset).cast(f32)
             return start if load.is_scalar else start + block * BLOCK
 
-        def evaluate(term: Term, row: Value, offset: Value) -> Value:
+        def evaluate(term: Term, offset: Value) -> Value:
             match term:
                 case Apply(function, operands):
-                    return FUNCTIONS[function](*(evaluate(t, row, offset) for t in operands))
+                    return FUNCTIONS[function](*(evaluate(each, offset) for each in operands))
                 case Times():
-                    return multipliers[term].results.load(offset * PANEL, PANEL)
+                    return results[term].load(offset * PANEL, PANEL)
                 case Load():
-                    return address(term, row + offset).load(0, 1 if term.is_scalar else BLOCK)
+                    return address(term, first + offset).load(0, 1 if term.is_scalar else BLOCK)
             return constant(term, f32)
 
-        for number in loop(passes):
-            count = ceil_divide(first + rows - row, passes - number)
-            for offset in loop(count):
-                for leaf in _leaves(self.term):
-                    if isinstance(leaf, Load):
-                        prefetch(address(leaf, row + offset), 4 * BLOCK)
-            for multiplier in multipliers.values():
-                multiplier.run(row.get(), count, number)
-            for offset in loop(count):
-                values = evaluate(self.term, row.get(), offset)
-                self.form.write(out + (row + offset) * stride, block, values)
-            row += count
+        def prefetch_loads(offset: Value) -> None:
+            for leaf in _leaves(self.term):
+                if isinstance(leaf, Load):
+                    prefetch(address(leaf, first + offset), 4 * BLOCK)
+
+        for offset in loop(minimum(rows, _ROWS_AHEAD)):
+            prefetch_loads(offset)
+        results = {}
+        for times in (leaf for leaf in _leaves(self.term) if isinstance(leaf, Times)):
+            product = times.product
+            x = frame.pointer(f"x{times.name}") + first * product.stride
+            if times.head_blocks:
+                x += block // times.head_blocks * (product.blocks * product.x_bytes)
+            panel = frame.pointer(f"w{times.name}") + slot + block * product.panel_bytes
+            results[times] = frame.scratch(f32, ROWS_PER_TILE * PANEL)
+            _multiply(product, frame, x, panel, rows, results[times])
+        for offset in loop(rows):
+            prefetch_loads(offset + _ROWS_AHEAD)
+            prefetch(
+                out + (first + offset + _ROWS_AHEAD) * stride + block * self.form.block_bytes,
+                self.form.block_bytes,
+            )
+            self.form.write(out + (first + offset) * stride, block, evaluate(self.term, offset))

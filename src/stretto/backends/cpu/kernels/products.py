@@ -5,22 +5,21 @@ Each result is one sum in column order, so it does not depend on the rows that s
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from stretto.backends.cpu.forms import BLOCK
+from stretto.backends.cpu.opened import OpenStrip, lane_bytes
 from stretto.backends.cpu.panels import (
     PANEL,
     QUADS,
     Factors,
     FloatPanels,
     IntegerPanels,
-    OpenStrip,
     Panels,
     Strip,
 )
 from stretto.jit.flow import loop, subroutine
 from stretto.jit.module import target
-from stretto.jit.primitives import CACHE_LINE, NO_CACHE, ByteDot, fma, keep_order, prefetch, widen
+from stretto.jit.primitives import CACHE_LINE, NO_CACHE, fma, keep_order, prefetch, widen
 from stretto.jit.targets import Target, Tile
 from stretto.jit.values import Index, Pointer, Stored, Value, Var, f32, i32
 
@@ -37,21 +36,24 @@ class Product:
         return self.layout.panel_bytes(self.depth)
 
     @property
+    def blocks(self) -> int:
+        """Of the weights' format, in a row. A float is a block of one."""
+        return self.depth // self.layout.format.length
+
+    @property
+    def x_bytes(self) -> int:
+        """Of the activations that meet one such block."""
+        return self.layout.format.length * self.layout.form.block_bytes // BLOCK
+
+    @property
     def stride(self) -> int:
         """Bytes from one row of activations to the next."""
         return self.layout.form.stride(self.heads * self.depth)
 
     @property
-    def head_bytes(self) -> int:
-        return self.depth * self.layout.form.block_bytes // BLOCK
-
-    @property
     def open_bytes(self) -> int:
-        """Of a panel written out; 0 if its format has nothing to unpack."""
-        layout = self.layout
-        if isinstance(layout, FloatPanels) or layout.format.bits == 8:
-            return 0
-        return self.depth // layout.format.length * OpenStrip.block_bytes(layout)
+        """Of a panel's block written out; 0 if that gains nothing."""
+        return 0 if isinstance(self.layout, FloatPanels) else lane_bytes(self.layout) * PANEL
 
     def tile(self, target: Target) -> Tile:
         return target.float_tile if isinstance(self.layout, FloatPanels) else target.integer_tile
@@ -116,28 +118,31 @@ class Lookahead:
 def multiply(
     product: Product,
     rows: int,
+    blocks: Value,
     x: Pointer,
     panel: Pointer,
     out: Pointer,
     ahead: Pointer,
     passes: Value,
 ) -> None:
-    """out[row][lane] = x[row] . panel[lane]. The panel is read `passes` times in all."""
+    """out[row][lane] += x[row] . panel[lane] over `blocks`, read `passes` times in all."""
     layout, tile = product.layout, product.tile(target())
     if isinstance(layout, FloatPanels):
         lookahead = Lookahead(ahead, passes, layout.panel_bytes(1), rows)
-        for first, sums in strips(tile, rows, out, PANEL):
-            for k in loop(product.depth):
+        for first, sums in strips(tile, rows, out, PANEL, resume=True):
+            for k in loop(blocks):
                 lookahead.advance()
                 weights = widen(panel.cast(layout.type).load(first + k * PANEL, sums[0].lanes))
                 add_outer_product(sums, x.cast(f32) + k, product.stride // 4, weights)
         return
     lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows)
-    for first, sums in strips(tile, rows, out, PANEL, beside_dots=True):
-        for block in loop(product.depth // layout.format.length):
-            size = OpenStrip.block_bytes(layout) if product.is_open else layout.block_bytes
-            kind = OpenStrip if product.is_open else Strip
-            strip = kind(layout, panel + block * size, first, sums[0].lanes)
+    for first, sums in strips(tile, rows, out, PANEL, resume=True, beside_dots=True):
+        for block in loop(blocks):
+            strip = (
+                _opened(layout, panel, blocks, block, first)
+                if product.is_open
+                else Strip(layout, panel + block * layout.block_bytes, first, sums[0].lanes)
+            )
             factors = strip.factors()
             for part in loop(layout.parts):
                 record = x + (block * layout.parts + part) * layout.form.block_bytes
@@ -145,16 +150,22 @@ def multiply(
                 _add_part(layout, sums, records, strip, factors, part, lookahead)
 
 
+def _opened(
+    layout: IntegerPanels, at: Pointer, blocks: Value, block: Value, lane: Value
+) -> OpenStrip:
+    """A strip's blocks follow each other, so that a pass reads straight on."""
+    lanes = target().integer_tile.columns
+    return OpenStrip(layout, at + (lane * blocks + block * lanes) * lane_bytes(layout), lanes)
+
+
 @subroutine
-def open_panel(product: Product, panel: Pointer, out: Pointer) -> None:
+def open_panel(product: Product, blocks: Value, panel: Pointer, out: Pointer) -> None:
     layout, lanes = product.layout, target().integer_tile.columns
     assert isinstance(layout, IntegerPanels)
-    for block in loop(product.depth // layout.format.length):
+    for block in loop(blocks):
         for first in loop(0, PANEL, lanes):
             packed = Strip(layout, panel + block * layout.block_bytes, first, lanes)
-            OpenStrip(layout, out + block * OpenStrip.block_bytes(layout), first, lanes).fill(
-                packed
-            )
+            _opened(layout, out, blocks, block, first).fill(packed)
 
 
 def _add_part(
@@ -169,12 +180,12 @@ def _add_part(
     """sum += scales * (codes . x - zero * sum(x)) + minimum * sum(x), for each group."""
     form = layout.form
     for group in range(form.groups):
-        dots = [ByteDot(layout.dot_bits, partial(form.start, x, group)) for x in records]
+        dots = [strip.dot(part, group, x) for x in records]
         for quad in range(QUADS)[group * form.group // 4 :][: form.group // 4]:
             lookahead.advance(quad, QUADS)
-            codes = strip.codes(part, quad)
+            codes, flips = strip.codes(part, quad), strip.flips(part, quad)
             for dot, x in zip(dots, records, strict=True):
-                dot.add(codes, x.cast(i32)[quad])
+                dot.add(codes, x.cast(i32)[quad] ^ flips)
         keep_order()
         scale, *minimum = factors(part * form.groups + group)
         for total, dot, x in zip(sums, dots, records, strict=True):
