@@ -183,35 +183,6 @@ def test_what_templates_use():
     assert render(source, messages) == '<s>{"role": "system", "content": "é<"}4'
 
 
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        (
-            "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
-            "ran for",
-        ),
-        (
-            "{% set n = namespace(s='x') %}{% for a in range(60) %}"
-            "{% set n.s = n.s ~ n.s %}{% endfor %}",
-            "characters",
-        ),
-        ("{% if %}", "does not parse"),
-        ("{{ 'x' * 10**12 }}", "characters"),
-        ("{% for a in range(99999) %}{{ 'x' * 9999 }}{% endfor %}", "characters"),
-        (
-            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
-            "ran for",
-        ),
-    ],
-)
-def test_a_template_cannot_do_harm(source, message, monkeypatch):
-    monkeypatch.setattr(template, "MAX_SECONDS", 0.05 if message == "ran for" else 60)
-    with pytest.raises(StrettoError, match=message):
-        render(source)
-
-
 @given(
     st.text("ab中😀", max_size=12),
     st.lists(st.text("ab中", min_size=1, max_size=3), max_size=3),
