@@ -3,9 +3,11 @@
 import glob
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +15,9 @@ import platformdirs
 import psutil
 
 from stretto.base.errors import InputError
+
+_TEMPORARY = re.compile(r"\..+\.([0-9]{1,9})\.[0-9a-f]{8}\.tmp")
+_CLOCK_SLACK = 2.0  # seconds by which a process's start, or a file's time, may be off
 
 
 def cache_folder() -> Path:
@@ -23,29 +28,53 @@ def cache_folder() -> Path:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block ends without an error."""
+    remove_orphans(path.parent, glob.escape(path.name))
+    with _replacing(path) as temporary:
+        yield temporary
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    _remove_orphans(path)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield temporary
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:  # A full disk names no file, and the temporary one is no help.
+        if error.errno and error.filename in (None, str(temporary)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
-def _remove_orphans(path: Path) -> None:
-    """Delete what killed writers of `path` left behind."""
-    for orphan in path.parent.glob(f".{glob.escape(path.name)}.*.*.tmp"):
-        with suppress(OSError, ValueError, OverflowError):
-            if not psutil.pid_exists(int(orphan.name.split(".")[-3])):
-                orphan.unlink()
+def remove_orphans(folder: Path, names: str = "*") -> None:
+    """Delete what killed writers of the files that match `names` left behind."""
+    with suppress(OSError):
+        for path in folder.glob(f".{names}.*.tmp"):
+            with suppress(OSError, psutil.Error):
+                if (found := _TEMPORARY.fullmatch(path.name)) and _is_left(path, int(found[1])):
+                    path.unlink()
+
+
+def _is_left(path: Path, writer: int) -> bool:
+    """A container's next process gets the number of its last, but is younger than the file."""
+    try:
+        return psutil.Process(writer).create_time() > path.stat().st_mtime + _CLOCK_SLACK
+    except psutil.NoSuchProcess:
+        return True
+
+
+_remove_orphans_once = cache(remove_orphans)
 
 
 def write_checked(path: Path, data: bytes) -> None:
     """Write a cache file that `read_checked` knows to be whole, and to belong under its name."""
-    with atomic_path(path) as temporary:
+    _remove_orphans_once(path.parent)  # Its files are many, and a lost one may never come again.
+    with _replacing(path) as temporary:
         temporary.write_bytes(_checksum(path, data) + data)
 
 

@@ -3,6 +3,7 @@
 The entry is written last, so a folder without one is unfinished work.
 """
 
+import errno
 import hashlib
 import json
 import logging
@@ -16,12 +17,14 @@ from pathlib import Path
 import filelock
 
 from stretto.base.errors import ModelError
-from stretto.base.files import atomic_path, cache_folder
+from stretto.base.files import atomic_path, cache_folder, remove_orphans
 from stretto.formats.model_file import shard_paths
 
 log = logging.getLogger(__name__)
 
 ENTRY_VERSION = 1
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SHUT = (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
 
 
 def folder_of(source: str, quant: str = "") -> Path:
@@ -81,20 +84,40 @@ def find(source: str, quant: str | None) -> Entry | None:
 
 
 @contextmanager
-def locked(source: str) -> Iterator[None]:
-    """Keep other processes away from this source's folder."""
-    folder = folder_of(source)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"))
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        log.info("waiting for another process that is fetching %s", source)
-        lock.acquire()
+def _explained() -> Iterator[None]:
     try:
         yield
-    finally:
-        lock.release()
+    except OSError as error:
+        root = cache_folder()
+        place = Path(error.filename) if isinstance(error.filename, str) else root
+        is_ours = place.is_relative_to(root) or root.is_relative_to(place)
+        if not (is_ours and error.errno in (*_FULL, *_SHUT)):
+            raise
+        remedy = "make room" if error.errno in _FULL else "make it writable"
+        raise ModelError(
+            f"cannot write in the cache folder {root}: {error.strerror}; {remedy}, "
+            "or name another with STRETTO_CACHE"
+        ) from error
+
+
+@contextmanager
+def locked(source: str) -> Iterator[None]:
+    """Keep other processes away from this source's folder, in order to write in it."""
+    folder = folder_of(source)
+    with _explained():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder.with_name(f".{folder.name}.lock"))
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            log.info("waiting for another process that is fetching %s", source)
+            lock.acquire()
+        try:
+            for each in folder.glob("*"):
+                remove_orphans(each)
+            yield
+        finally:
+            lock.release()
 
 
 def remove(source: str, quant: str | None) -> int:

@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from glob import escape
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -96,8 +97,8 @@ def open_checkpoint(source: str, *, offline: bool = False) -> Iterator[Checkpoin
         yield Checkpoint.in_folder(Path(source))
         return
     with library.locked(source):
-        yield _download_checkpoint(_look_up(source, offline))
-        _discard_downloads(source)
+        yield _download_checkpoint(repository := _look_up(source, offline))
+        _discard_downloads(repository, "*.safetensors")
 
 
 def _from_folder(folder: Path, quant: str | None) -> Path:
@@ -134,7 +135,8 @@ def _pull(source: str, quant: str | None, offline: bool) -> Entry:
         else:
             entry = _download_gguf(repository, quant)
         entry.save()
-        _discard_downloads(source)
+        used = ["*.safetensors"] if converts else [escape(p.name) for p in shard_paths(entry.path)]
+        _discard_downloads(repository, *used)
         return entry
 
 
@@ -158,11 +160,16 @@ def _downloads(repository: "Repository") -> Path:
     return library.folder_of(repository.name, ".downloads") / re.sub(r"\W", "", repository.revision)
 
 
-def _discard_downloads(source: str) -> None:
-    """All but unfinished transfers, which belong to another quantisation."""
-    downloads = library.folder_of(source, ".downloads")
-    if not any(downloads.rglob("*.part")):
-        shutil.rmtree(downloads, ignore_errors=True)
+def _discard_downloads(repository: "Repository", *used: str) -> None:
+    """All but this revision's unfinished work, which belongs to another quantisation."""
+    current = _downloads(repository)
+    for path in [path for pattern in used for path in current.glob(pattern)]:
+        path.unlink()
+    for folder in list(current.parent.glob("*")):
+        if folder != current or not any(folder.glob("*.part")):
+            shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        current.parent.rmdir()
 
 
 def _download_checkpoint(repository: "Repository") -> Checkpoint:
