@@ -134,7 +134,9 @@ class Rules:
             tables = json.loads(read_text(Path(path).expanduser(), MAX_BYTES))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}", "rules") from None
-        except (json.JSONDecodeError, RecursionError) as error:
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not valid JSON: {error}", "rules") from None
         if not isinstance(tables, dict):
             raise InputError(f"{path} must hold an object with a list for each rule", "rules")

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from functools import cache, lru_cache
+from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import Request
@@ -11,11 +12,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
 from stretto.base.errors import InputError
+from stretto.base.nesting import MAX_NESTING, is_too_deep
 
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
+_MOST_ANNOUNCED = 16  # of one object's unknown fields
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]|\x00")
 
 
@@ -46,11 +48,12 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         data = {name: value for name, value in data.items() if value is not None}
-        for name in data.keys() - _spellings(cls) - cls.without_effect:
-            if name not in cls.only_neutral:
-                announce(f"the field {name}")
-            elif data[name] not in cls.only_neutral[name]:
+        others = data.keys() - _spellings(cls) - cls.without_effect
+        for name in others & cls.only_neutral.keys():
+            if data[name] not in cls.only_neutral[name]:
                 raise _UnsupportedError(name)
+        for name in islice(others - cls.only_neutral.keys(), _MOST_ANNOUNCED):
+            announce(f"the field {name}")
         return data
 
 
@@ -117,20 +120,10 @@ async def _read_json(request: Request) -> dict[str, Any]:
         data = None
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(data, dict) or _is_too_deep(data):
+    if not isinstance(data, dict) or is_too_deep(data):
         raise InputError(f"the body must be a JSON object, nested at most {MAX_NESTING} deep")
     return data
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
-
-
-def _is_too_deep(data: Any) -> bool:
-    level = [data]
-    for _ in range(MAX_NESTING):
-        children = (
-            c for each in level for c in (each.values() if isinstance(each, dict) else each)
-        )
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)

@@ -6,6 +6,7 @@ found by rendering a probe, and what a template lacks is written into ordinary m
 
 import hashlib
 import re
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -138,7 +139,8 @@ class ChatFormat:
 
     def _fitted(self, turns: list[Message]) -> list[Message]:
         fitted: list[Message] = []
-        unanswered: dict[str, str] = {}  # the calls' names, by id
+        texts: list[list[str]] = []  # of the turns that each is made of
+        unanswered = OrderedDict[str, str]()  # the calls' names, by id
         for number, turn in enumerate(turns):
             previous = fitted[-1]["role"] if fitted else None
             is_first = previous is None or (previous == "system" and len(fitted) == 1)
@@ -162,10 +164,11 @@ class ChatFormat:
                 case _:
                     joins = False
             if joins:
-                fitted[-1]["content"] += f"\n\n{turn['content']}"
+                texts[-1].append(turn["content"])
             else:
                 fitted.append(turn)
-        return fitted
+                texts.append([turn["content"]])
+        return [t | {"content": "\n\n".join(each)} for t, each in zip(fitted, texts, strict=True)]
 
     def _calling(self, turn: Message, names: dict[str, str], field: str) -> Message:
         calls: list[Message] = []
@@ -203,21 +206,28 @@ class ChatFormat:
 def _one_call_a_turn(turns: list[Message]) -> list[Message]:
     """Each call as a turn of its own, before its result, and with the reasoning that led to it."""
     split: list[Message] = []
-    waiting: list[Any] = []
+    waiting = OrderedDict[int, Any]()  # by their places in the message
+    places = defaultdict[str, deque[int]](deque)  # by id
     thought = ""
     for turn in [*turns, {"role": ""}]:
         calls = turn.get("tool_calls")
         if turn["role"] == "tool" and waiting:
-            call = next((c for c in waiting if c.get("id") == turn.get("tool_call_id")), waiting[0])
-            waiting.remove(call)
+            named = places[repr(turn.get("tool_call_id"))]
+            while named and named[0] not in waiting:
+                named.popleft()
+            call = waiting.pop(named[0] if named else next(iter(waiting)))
             split += [_say("assistant", thought, tool_calls=[call]), turn]
             thought = ""
             continue
-        for number, call in enumerate(waiting):  # which got no result
+        for number, call in enumerate(waiting.values()):  # which got no result
             split.append(_say("assistant", "" if number else thought, tool_calls=[call]))
-        waiting = []
+        waiting.clear()
+        places.clear()
         if calls and isinstance(calls, list) and all(isinstance(call, Mapping) for call in calls):
-            waiting, said = list(calls), (turn.get("reasoning_content"), turn["content"])
+            for place, call in enumerate(calls):
+                waiting[place] = call
+                places[repr(call.get("id"))].append(place)
+            said = turn.get("reasoning_content"), turn["content"]
             thought = "\n".join(text for text in said if text and isinstance(text, str))
         elif turn["role"]:
             split.append(turn)

@@ -1,9 +1,12 @@
 """Constraints on an answer, through llguidance: JSON schemas, regular expressions and GBNF."""
 
 import json
+import re
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from stretto.base.errors import InputError
@@ -13,11 +16,30 @@ MAX_GRAMMAR_CHARACTERS, MAX_RULES = 1 << 20, 20_000
 # White space is bounded, or a model could stall in it. Calls are written on one line.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,32}"}
+_SHELVES, _REFERENCE = ("$defs", "definitions"), re.compile(r'"\$\w*[rR]ef": "([^"]*)"')
 
 
 def _json_rule(schema: Any, layout: Mapping[str, Any]) -> str:
     schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
     return f"%json {json.dumps(schema | {'x-guidance': layout})}"
+
+
+def _without_unused(schema: Any) -> Any:
+    """Each argument of a tool comes with all the tool's definitions, and needs few of them."""
+    if not isinstance(schema, dict):
+        return schema
+    shelves = {key: schema[key] for key in _SHELVES if isinstance(schema.get(key), dict)}
+    kept: dict[str, dict[str, Any]] = {key: {} for key in shelves}
+    parts = [schema | kept] if shelves else []
+    while parts:
+        for reference in _REFERENCE.findall(json.dumps(parts.pop(), ensure_ascii=False)):
+            start, shelf, name, *_ = f"{reference}//".split("/")
+            if start != "#" or name not in shelves.get(shelf, ()):
+                return schema
+            if name not in kept[shelf]:
+                kept[shelf][name] = shelves[shelf][name]
+                parts.append(shelves[shelf][name])
+    return schema | kept
 
 
 def json_grammar(schema: Any) -> str:
@@ -34,11 +56,32 @@ def regex_grammar(pattern: str) -> str:
     return f"start: {_regex(pattern)}"
 
 
-def gbnf_grammar(source: str, field: str) -> str:
-    from llguidance.gbnf_to_lark import any_to_lark
+def _from_gbnf(source: str) -> str:
+    """The converter passes over all rules once for each link of a chain, unless leaves lead."""
+    from llguidance.gbnf_to_lark import GrammarParser, RuleRefNode, resolve
 
+    def named(node: Any) -> list[str]:
+        own = [node.name] if isinstance(node, RuleRefNode) else []
+        return own + [name for child in node.children() for name in named(child)]
+
+    rules, order = GrammarParser().parse(source), list[str]()
+    sorter = TopologicalSorter({name: named(rule) for name, rule in rules.items()})
+    with suppress(CycleError):  # Rules that lead into a cycle may stand in any order.
+        sorter.prepare()
+    while ready := sorter.get_ready():
+        order += ready
+        sorter.done(*ready)
+    resolve({name: rules[name] for name in (*order, *rules) if name in rules})
+    return "\n".join(["%llguidance {}", *map(str, rules.values()), ""])
+
+
+def gbnf_grammar(source: str, field: str) -> str:
+    from llguidance.gbnf_to_lark import is_lark_syntax
+
+    if len(source) > MAX_GRAMMAR_CHARACTERS or is_lark_syntax(re.sub(r"\n\s+", "\n", source)):
+        return source
     try:
-        return any_to_lark(source) if len(source) <= MAX_GRAMMAR_CHARACTERS else source
+        return _from_gbnf(source)
     except Exception as error:  # The converter raises plain Exception.
         raise InputError(f"{field} is not valid GBNF: {error!s:.300}", field) from None
 
@@ -115,6 +158,7 @@ class Lark:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._rules: list[str] = []
+        self._length = 0
 
     def literal(self, text: str) -> str:
         parts = self._tokenizer.split_at_controls(text)
@@ -130,14 +174,21 @@ class Lark:
         return f"rule{len(self._rules)}"
 
     def rule(self, expression: str, attributes: str = "") -> str:
-        if len(self._rules) > MAX_RULES:
-            raise InputError(f"tools: their schemas need more than {MAX_RULES} rules", "tools")
-        name = self.next_name
+        return self._add(self.next_name, expression, attributes)
+
+    def _add(self, name: str, expression: str, attributes: str = "") -> str:
+        self._length += len(expression)
+        if len(self._rules) > MAX_RULES or self._length > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(
+                f"tools: their schemas need more than {MAX_RULES} rules or "
+                f"{MAX_GRAMMAR_CHARACTERS} characters of grammar",
+                "tools",
+            )
         self._rules.append(f"{name}{attributes}: {expression}")
         return name
 
     def json(self, schema: Any) -> str:
-        return self.rule(_json_rule(schema, _ONE_LINE))
+        return self.rule(_json_rule(_without_unused(schema), _ONE_LINE))
 
     def nested(self, grammar: str) -> str:
         return self.rule(f"%lark {{\n{grammar}\n}}")
@@ -156,8 +207,7 @@ class Lark:
                     ".*" * (not pattern.endswith("$")),
                 )
                 parts.append(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}")
-            name = self.next_name.upper()
-            self._rules.append(f"{name}: {' & '.join(map(_regex, parts))}")
+            name = self._add(self.next_name.upper(), " & ".join(map(_regex, parts)))
             return self.rule(f"{name} {ending}")
         if "<[" in ending:  # Any text before the control token would be taken for the string's.
             lead = next(iter(self._tokenizer.split_at_controls(marker)))

@@ -46,7 +46,7 @@ _BY_NAMES = {
             "[\r\n]",
             r"\s?(?:(?![\u10d0-\u10ff\U0001d400-\U0001d7ff])[\p{Lu}\p{Ll}\p{Lt}])+",
             "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
-            r"\s+$",
+            r"(?<!\s)\s+$",
             _IDEOGRAPHS,
             DIGITS,
         )

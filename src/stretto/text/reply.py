@@ -2,9 +2,10 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from stretto.text.reader import Emit, Parsing, Reader
@@ -46,11 +47,31 @@ class Delta:
     call: int = -1  # its number in the reply
 
 
-@dataclass
+class _Growing:
+    """Text that is joined only when it is read, since adding to a string copies it."""
+
+    def __init__(self, text: str = "") -> None:
+        self._parts = [text] if text else []
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def __str__(self) -> str:
+        self._parts[:] = filter(None, ["".join(self._parts)])
+        return "".join(self._parts)
+
+    def add(self, text: str) -> None:
+        if text:
+            self._parts.append(text)
+
+
 class Call:
-    name: str
-    arguments: str = ""
-    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+    def __init__(self, name: str) -> None:
+        self.name, self.written, self.id = name, _Growing(), f"call_{secrets.token_hex(12)}"
+
+    @property
+    def arguments(self) -> str:
+        return str(self.written)
 
     @property
     def is_whole(self) -> bool:
@@ -73,49 +94,56 @@ class Reply:
         form: ToolForm | None = None,
         tools: Sequence[Tool] = (),
     ) -> None:
-        self.reasoning, self.text, self.tools = "", "", {tool.name: tool for tool in tools}
+        self.tools = {tool.name: tool for tool in tools}
+        self._said = {Kind.REASONING: _Growing(), Kind.TEXT: _Growing()}
         self.calls: list[Call] = []
         self._reader, self._deltas = Reader(), list[Delta]()
-        self._held = ""  # white space that is dropped if a marker follows
+        self._held = _Growing()  # white space that is dropped if a marker follows
         if markers and markers.answer:
             self._parser = self._parse_channels(is_reasoning)
         else:
             self._parser = self._parse(markers, is_reasoning, form)
 
+    @property
+    def reasoning(self) -> str:
+        return str(self._said[Kind.REASONING])
+
+    @property
+    def text(self) -> str:
+        return str(self._said[Kind.TEXT])
+
     def feed(self, text: str, *, last: bool = False) -> list[Delta]:
         self._reader.feed(text, last=last)
         next(self._parser, None)
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        runs, self._deltas = groupby(self._deltas, lambda delta: (delta.kind, delta.call)), []
+        return [Delta(kind, "".join(d.text for d in run), call) for (kind, call), run in runs]
 
     def begin(self, name: str) -> None:
         self._close_call()
-        self._held, self._reader.consumed = "", None
+        self._held, self._reader.consumed = _Growing(), None
         self.calls.append(Call(name))
         self._add(Kind.CALL, name)
 
     def arguments(self, json_text: str) -> None:
-        self.calls[-1].arguments += json_text
+        self.calls[-1].written.add(json_text)
         self._add(Kind.ARGUMENTS, json_text)
 
     def _close_call(self) -> None:
-        if self.calls and not self.calls[-1].arguments:
+        if self.calls and not self.calls[-1].written:
             self.arguments("{}")
 
     def _add(self, kind: Kind, text: str) -> None:
-        self.reasoning += text * (kind is Kind.REASONING)
-        self.text += text * (kind is Kind.TEXT)
-        if kind is not Kind.CALL and self._deltas and self._deltas[-1].kind is kind:
-            text = self._deltas.pop().text + text
+        if kind in self._said:
+            self._said[kind].add(text)
         if text or kind is Kind.CALL:
             self._deltas.append(Delta(kind, text, len(self.calls) - 1))
 
     def _holding_space(self, kind: Kind) -> Emit:
         def emit(text: str) -> None:
             if body := text.rstrip():
-                self._add(kind, self._held + body)
-                self._held = ""
-            self._held += text[len(body) :]
+                self._add(kind, f"{self._held}{body}")
+                self._held = _Growing()
+            self._held.add(text[len(body) :])
 
         return emit
 
@@ -124,20 +152,20 @@ class Reply:
     ) -> Parsing[None]:
         reader = self._reader
         if markers:
-            self._held = yield from reader.space()
+            self._held.add((yield from reader.space()))
             if (yield from reader.accept(markers.opening)) or is_reasoning:
                 yield from reader.space()
-                self._held = ""
+                self._held = _Growing()
                 yield from reader.until(
                     list(filter(None, (markers.closing, markers.interruption))),
                     self._holding_space(Kind.REASONING),
                 )
                 yield from reader.token(markers.closing)
                 yield from reader.space()
-                self._held = ""
+                self._held = _Growing()
         if form:
             yield from self._parse_calls(form)
-        self._add(Kind.TEXT, "" if self.calls else self._held)
+        self._add(Kind.TEXT, "" if self.calls else str(self._held))
         yield from reader.until([], lambda text: self._add(Kind.TEXT, text))
 
     def _parse_channels(self, is_reasoning: bool) -> Parsing[None]:

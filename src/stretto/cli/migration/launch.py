@@ -15,6 +15,7 @@ KEYS = ("argv", "environment", "benchmark_affinity", "path_substitutions_only")
 
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _UNSET = re.compile("\0(\\w+)\0")  # No real argument can hold a NUL.
+_UNSPEAKABLE = re.compile("[\0\ud800-\udfff]")
 _SERVERS = ("llama-server", "dflash_server", "stretto")
 
 
@@ -68,7 +69,7 @@ def _profiles(path: Path) -> dict[str, Any]:
 
 def _profile(entry: Any, where: str, variables: Mapping[str, str]) -> Profile:
     def substituted(value: Any, key: str) -> str:
-        if not isinstance(value, str | int | float) or "\0" in str(value):
+        if not isinstance(value, str | int | float) or _UNSPEAKABLE.search(str(value)):
             raise InputError(f"{where} has {json.dumps(value):.40} in {key}; write text", "launch")
         return _REFERENCE.sub(
             lambda m: variables.get(m[1]) or (f"\0{m[1]}\0" if m[2] is None else m[2]),

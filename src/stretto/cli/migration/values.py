@@ -73,7 +73,7 @@ def override_tensor(value: str) -> Meaning:
     pattern, _, place = value.rpartition("=")
     try:
         moved = [name for name in (*_EXPERTS, *_OTHERS) if re.search(pattern, name)]
-    except re.error:
+    except (re.error, OverflowError, RecursionError):
         moved = []
     if moved != _EXPERTS or place.upper() != "CPU":
         raise ValueError("only all experts can be moved, to CPU; use --n-cpu-moe or -ngl")

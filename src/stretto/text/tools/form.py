@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from stretto.base.nesting import is_too_deep
 from stretto.text.grammar import Lark
 from stretto.text.reader import Parsing, Reader
 
@@ -33,12 +34,9 @@ class Tool:
         shared = {
             key: self.parameters[key] for key in ("$defs", "definitions") if key in self.parameters
         }
+        needed = {x for x in required if isinstance(x, str)} if isinstance(required, list) else ()
         return [
-            (
-                name,
-                shared | each if isinstance(each, dict) else {},
-                isinstance(required, list) and name in required,
-            )
+            (name, shared | each if isinstance(each, dict) else {}, name in needed)
             for name, each in (listed.items() if isinstance(listed, dict) else ())
         ]
 
@@ -77,13 +75,13 @@ def compact(value: Any) -> str:
 
 
 def loads_or_text(text: str) -> Any:
-    def refuse(name: str) -> None:
-        raise ValueError(name)
-
+    """What could not be written again stays text: NaN, 1e999, half a character, deep nesting."""
     try:
-        return json.loads(text, parse_constant=refuse)
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return text
+    return text if is_too_deep(value) else value
 
 
 def repeated(call: str, separator: str, *, parallel: bool) -> str:

@@ -42,7 +42,8 @@ def _is_free_text(schema: Any) -> bool:
 
 
 def _may_be_text(schema: Any) -> bool:
-    options = [each for each in schema.get("anyOf") or [] if isinstance(each, dict)]
+    listed = schema.get("anyOf")
+    options = [x for x in listed if isinstance(x, dict)] if isinstance(listed, list) else []
     kinds = [each.get("type") for each in (schema, *options)]
     return any(kind == "string" or (isinstance(kind, list) and "string" in kind) for kind in kinds)
 
