@@ -9,10 +9,10 @@ import re
 import string
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence, Sized
 from contextvars import ContextVar
 from datetime import datetime
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import jinja2
@@ -39,7 +39,7 @@ _STEPS = 64  # of a search, that count as one character
 # Their cost is hard to foresee, and chat templates have no use for them.
 _WITHHELD = frozenset(
     {"encode", "expandtabs", "fromkeys", "lipsum", "pprint", "striptags", "to_bytes", "translate"}
-    | {"unescape", "urlize", "wordwrap"}
+    | {"unescape", "urlencode", "urlize", "wordwrap"}
 )
 
 
@@ -59,6 +59,7 @@ class _Meter:
         self._started, self._deadline = time.thread_time(), time.monotonic() + MAX_SECONDS
         self._known: dict[int, tuple[Any, int, int]] = {}  # by id: value, characters, bytes
         self._bytes, self._next_sweep, self.pieces = 0, 1 << 22, 0
+        self.fetched: int | None = None  # characters that the call under way has looked up
 
     def check_time(self) -> None:
         """Only this thread's time counts, but that clock is slow to read."""
@@ -120,6 +121,16 @@ def _timed(value: Any) -> Any:
     return value
 
 
+def _fetched(value: Any) -> Any:
+    """A filter or a format can look up one long member of a namespace again and again."""
+    meter = _meter.get()
+    meter.check_time()
+    if meter.fetched is not None:
+        meter.fetched += _ITEM + meter.measure(value)
+        _allow(meter.fetched)
+    return value
+
+
 def _each_timed(items: Iterable[Any]) -> Iterator[Any]:
     _allow(_listed(items))  # `loop.length` makes a list of them.
     return map(_timed, items)
@@ -159,6 +170,12 @@ def _listed(subject: Any, /, *arguments: Any, **keywords: Any) -> int:
 
 def _padded(subject: Any, /, *arguments: Any, **keywords: Any) -> int:
     return _listed(subject) + _ITEM * _widest(*arguments, *keywords.values())
+
+
+def _keyed(subject: Any, /, *arguments: Any, **keywords: Any) -> int:
+    """Each item gets a key, which the arguments describe or stand in for."""
+    items = len(subject) if isinstance(subject, Sized) else 0
+    return _listed(subject) + (items + _ITEM) * _widest(*arguments, *keywords.values())
 
 
 def _lines(text: str, keepends: Any = False) -> int:
@@ -227,7 +244,8 @@ _FILTERS = _by_name(
     {
         "batch center round slice": _padded,
         "format": _printed,
-        "groupby list sort title wordcount": _listed,
+        "groupby max min sort unique": _keyed,
+        "list title wordcount": _listed,
         "indent": _indented,
         "join": _separated,
         "replace": _replaced,
@@ -235,6 +253,7 @@ _FILTERS = _by_name(
         "trim": _searched,
     }
 )
+_TESTS = _by_name({"divisibleby even odd": _printed})  # To a text, their `%` is formatting.
 _TEXT_METHODS = _by_name(
     {
         "center ljust rjust zfill": _padded,
@@ -257,15 +276,28 @@ def _result(value: Any) -> Any:
     return iter(_made(_gathered(value, _ITEM))) if _is_lazy(value) else _made(value)
 
 
+def _run(
+    function: Callable[..., Any],
+    estimate: Callable[..., int] | None,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> Any:
+    if not estimate:
+        return _result(function(*arguments, **keywords))
+    meter, arguments = _meter.get(), [list(x) if _is_lazy(x) else x for x in arguments]
+    _allow(estimate(*arguments, **keywords))
+    meter.fetched = 0
+    result = _result(function(*arguments, **keywords))
+    meter.fetched = None
+    return result
+
+
 def _limited(function: Any, estimate: Callable[..., int] | None) -> Any:
-    skipped = int(hasattr(function, "jinja_pass_arg"))  # Jinja's own first argument
+    own = int(hasattr(function, "jinja_pass_arg"))  # Jinja's own first argument
 
     @wraps(function)
     def limited(*arguments: Any, **keywords: Any) -> Any:
-        if estimate:
-            arguments = tuple(list(x) if _is_lazy(x) else x for x in arguments)
-            _allow(estimate(*arguments[skipped:], **keywords))
-        return _result(function(*arguments, **keywords))
+        return _run(partial(function, *arguments[:own]), estimate, arguments[own:], keywords)
 
     return limited
 
@@ -312,7 +344,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             for name, function in (self.filters | {"tojson": _to_json}).items()
             if name not in _WITHHELD
         } | {each.__name__: each for each in (_each_timed, _joined, _made, _timed, _written)}
-        self.tests = {name: _limited(test, None) for name, test in self.tests.items()}
+        self.tests = {name: _limited(test, _TESTS.get(name)) for name, test in self.tests.items()}
         self.globals = {name: each for name, each in self.globals.items() if name not in _WITHHELD}
         self.globals |= {"namespace": _Namespace, "strftime_now": _now}
 
@@ -321,17 +353,23 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return not is_withheld and super().is_safe_attribute(obj, attr, value)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        return super().getitem(_timed(obj), argument)
+        return _fetched(super().getitem(obj, argument))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return _fetched(super().getattr(obj, attribute))
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        given = {k: v for k, v in keywords.items() if k not in ("_loop_vars", "_block_vars")}
-        _gathered((*arguments, *given.values()), _ITEM)  # A macro can gather them in a list.
-        method = getattr(function, "__wrapped__", function) if callable(function) else None
-        subject = getattr(method, "__self__", None)
-        if isinstance(subject, str) and (estimate := _TEXT_METHODS.get(method.__name__)):  # type: ignore[union-attr]
-            arguments = tuple(list(x) if _is_lazy(x) else x for x in arguments)
-            _allow(estimate(subject, *arguments, **given))
-        return _result(super().call(context, function, *arguments, **keywords))
+        scopes = {
+            key: keywords.pop(key) for key in ("_loop_vars", "_block_vars") if key in keywords
+        }
+        _gathered((*arguments, *keywords.values()), _ITEM)  # A macro can gather them in a list.
+        method: Any = getattr(function, "__wrapped__", function)
+        subject, estimate = getattr(method, "__self__", None), None
+        if isinstance(subject, str) and method.__name__ in _TEXT_METHODS:
+            estimate = partial(_TEXT_METHODS[method.__name__], subject)
+        return _run(
+            partial(super().call, context, function, **scopes), estimate, arguments, keywords
+        )
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "*":
