@@ -4,11 +4,11 @@ import json
 import logging
 import re
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import count, islice
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
 from stretto.base.errors import InputError
@@ -16,7 +16,7 @@ from stretto.base.nesting import MAX_NESTING, is_too_deep
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES, MAX_OBJECTS = 16 << 20, 1 << 17
 _MOST_ANNOUNCED = 16  # of one object's unknown fields
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]|\x00")
 
@@ -30,6 +30,16 @@ def announce(what: str) -> None:
     log.warning("requests give %s, which has no effect here", ascii(what[:80])[1:-1])
 
 
+def _stop_at_first_fault(schema: Any) -> None:
+    """Or pydantic describes each wrong item of a list, once for each member of a union."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _stop_at_first_fault(part)
+
+
 class Body(BaseModel):
     """A field is implemented, refused, or announced as having no effect. Null means absent.
 
@@ -41,6 +51,11 @@ class Body(BaseModel):
     without_effect: ClassVar[frozenset[str]] = frozenset()  # as the docs say
     # Fields that are not implemented, with the values for which that makes no difference.
     only_neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> Any:
+        _stop_at_first_fault(schema := handler(source))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -111,13 +126,21 @@ async def read_bytes(request: Request) -> bytes:
 
 
 async def _read_json(request: Request) -> dict[str, Any]:
-    raw = await read_bytes(request)
+    raw, objects = await read_bytes(request), count(1)
+
+    def counted(value: dict[str, Any]) -> dict[str, Any]:
+        if next(objects) > MAX_OBJECTS:
+            raise TooLargeError(f"the body holds more than {MAX_OBJECTS} objects")
+        return value
+
     try:
-        data = json.loads(raw, parse_constant=_refuse_constant)
+        data = json.loads(raw, parse_constant=_refuse_constant, object_hook=counted)
         if _SURROGATE.search(raw):
             json.dumps(data, ensure_ascii=False).encode()  # Half of a pair is no character.
     except RecursionError:
         data = None
+    except TooLargeError:
+        raise
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict) or is_too_deep(data):
