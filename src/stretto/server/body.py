@@ -4,18 +4,20 @@ import json
 import logging
 import re
 from functools import cache, lru_cache
+from itertools import count, islice
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
 from stretto.base.errors import InputError
+from stretto.base.nesting import MAX_NESTING, is_too_deep
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
+MAX_BODY_BYTES, MAX_OBJECTS = 16 << 20, 1 << 17
+_MOST_ANNOUNCED = 16  # of one object's unknown fields
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]|\xed[\xa0-\xbf]|\x00")
 
 
@@ -26,6 +28,16 @@ class TooLargeError(InputError):
 @lru_cache(maxsize=1024)
 def announce(what: str) -> None:
     log.warning("requests give %s, which has no effect here", ascii(what[:80])[1:-1])
+
+
+def _stop_at_first_fault(schema: Any) -> None:
+    """Or pydantic describes each wrong item of a list, once for each member of a union."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _stop_at_first_fault(part)
 
 
 class Body(BaseModel):
@@ -40,17 +52,23 @@ class Body(BaseModel):
     # Fields that are not implemented, with the values for which that makes no difference.
     only_neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> Any:
+        _stop_at_first_fault(schema := handler(source))
+        return schema
+
     @model_validator(mode="before")
     @classmethod
     def _sort_fields(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         data = {name: value for name, value in data.items() if value is not None}
-        for name in data.keys() - _spellings(cls) - cls.without_effect:
-            if name not in cls.only_neutral:
-                announce(f"the field {name}")
-            elif data[name] not in cls.only_neutral[name]:
+        others = data.keys() - _spellings(cls) - cls.without_effect
+        for name in others & cls.only_neutral.keys():
+            if data[name] not in cls.only_neutral[name]:
                 raise _UnsupportedError(name)
+        for name in islice(others - cls.only_neutral.keys(), _MOST_ANNOUNCED):
+            announce(f"the field {name}")
         return data
 
 
@@ -108,29 +126,27 @@ async def read_bytes(request: Request) -> bytes:
 
 
 async def _read_json(request: Request) -> dict[str, Any]:
-    raw = await read_bytes(request)
+    raw, objects = await read_bytes(request), count(1)
+
+    def counted(value: dict[str, Any]) -> dict[str, Any]:
+        if next(objects) > MAX_OBJECTS:
+            raise TooLargeError(f"the body holds more than {MAX_OBJECTS} objects")
+        return value
+
     try:
-        data = json.loads(raw, parse_constant=_refuse_constant)
+        data = json.loads(raw, parse_constant=_refuse_constant, object_hook=counted)
         if _SURROGATE.search(raw):
             json.dumps(data, ensure_ascii=False).encode()  # Half of a pair is no character.
     except RecursionError:
         data = None
+    except TooLargeError:
+        raise
     except ValueError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(data, dict) or _is_too_deep(data):
+    if not isinstance(data, dict) or is_too_deep(data):
         raise InputError(f"the body must be a JSON object, nested at most {MAX_NESTING} deep")
     return data
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
-
-
-def _is_too_deep(data: Any) -> bool:
-    level = [data]
-    for _ in range(MAX_NESTING):
-        children = (
-            c for each in level for c in (each.values() if isinstance(each, dict) else each)
-        )
-        level = [child for child in children if isinstance(child, dict | list)]
-    return bool(level)
