@@ -87,6 +87,16 @@ def test_a_cached_object_is_reused_unless_it_is_damaged(damage, tmp_path, monkey
     assert path.read_bytes() == whole
 
 
+def test_a_new_object_clears_only_the_old_ones(tmp_path, monkeypatch):
+    monkeypatch.setenv("STRETTO_CACHE", str(tmp_path))
+    (tmp_path / "kernels").mkdir()
+    for name, days in (("old.o", 91), ("recent.o", 89), ("other", 91)):
+        (path := tmp_path / "kernels" / name).touch()
+        os.utime(path, (time.time() - days * 86400,) * 2)
+    assert result_of_fresh_load(8) == 8
+    assert {"old.o", "recent.o", "other"} - {p.name for p in path.parent.iterdir()} == {"old.o"}
+
+
 def test_kernels_run_without_a_usable_cache_folder(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("STRETTO_CACHE", str(tmp_path / "file"))

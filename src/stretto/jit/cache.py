@@ -4,7 +4,9 @@ import hashlib
 import inspect
 import json
 import logging
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from stretto.jit.targets import Target
 
 log = logging.getLogger(__name__)
 
+_KEPT_SECONDS = 90 * 24 * 3600
 _PACKAGE = Path(__file__).parents[1]
 _GENERATORS = ("base/settings.py", "formats/*.py", "jit/*.py", "graph/*.py", "backends/cpu/**/*.py")
 
@@ -30,11 +33,21 @@ def cached_object(
         line, _, code = stored.partition(b"\n")
         return json.loads(line), code
     facts, code = build()
+    _forget_old_ones(path.parent)
     try:
         write_checked(path, json.dumps(facts).encode() + b"\n" + code)
     except OSError as error:
         _warn_once(f"cannot cache kernels in {path.parent} ({error.strerror}); starts are slower")
     return facts, code
+
+
+@cache
+def _forget_old_ones(folder: Path) -> None:
+    """Each release has objects of its own. One that is still wanted is built again in a moment."""
+    with suppress(OSError):
+        for path in folder.glob("*.o"):
+            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+                path.unlink()
 
 
 @cache
