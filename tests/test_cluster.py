@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import anthropic
@@ -29,8 +30,14 @@ from stretto.server.routing import Routes, beginnings
 ASKED = {"n_predict": 200, "seed": 1, "ignore_eos": True, "logit_bias": LETTERS, "n_probs": 1}
 
 
+def need_ray():
+    if sys.version_info >= (3, 15) and not find_spec("ray"):
+        pytest.skip("Ray has no build for this Python")
+
+
 @pytest.fixture(scope="module")
 def address(private_folders):
+    need_ray()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_MODE", "disabled")
         command = [sys.executable, Path(__file__).with_name("clusters.py")]
@@ -67,6 +74,7 @@ def descendants(process):
 
 
 def test_a_ray_that_starts_by_itself_stays_on_loopback(model_path, expected):
+    need_ray()
     flags = "--target-devices", "ray:0,ray:1", "-md", model_path, "--draft-device", "ray:2"
     with server(model_path, *flags, "--verify-width", 4, "-ub", 16, "-t", 1) as process:
         assert complete(process) == complete(process) == expected
