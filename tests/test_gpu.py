@@ -354,6 +354,7 @@ def test_the_commands(path):
     assert "contradicts" in refusal("run", path, "Hi", "--device", "gpu", "-ngl", 0)
     said = stretto("run", path, "Hi", "-n", 1, "--device", "cpu", "-ngl", "all", "-kvo").stderr
     assert "--n-gpu-layers has no effect" in said
-    report = json.loads(stretto("gpu", "--formats", "q8_0", "--json").stdout)
+    report = json.loads(stretto("gpu", path, "--formats", "q8_0", "--json").stdout)
+    assert report["model"]["kl_mean"] < 0.01
     assert report["formats"]["Q8_0"]["is_right"]
     assert report["read_gbs"] > 0 < report["formats"]["Q8_0"]["gbs"]

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 REPORT_VERSION = 1
 _FORMATS = "Q4_0,Q4_K,Q6_K,Q8_0,F16"
 _MOST_KL = 0.01
+_LENGTHS = (128, 32)  # tokens read and generated
+_SOFTWARE_LENGTHS = (24, 2)  # A software driver takes seconds for each.
 
 
 @click.command()
@@ -64,13 +66,11 @@ def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **key
         )
     report["formats"], wrong = rows, [name for name, row in rows.items() if not row["is_right"]]
     if source:
-        report["model"] = found = _model(source, keywords)
+        lengths = _SOFTWARE_LENGTHS if adapter.kind == "software" else _LENGTHS
+        report["model"] = found = _model(source, keywords, *lengths)
         wrong += [source] * (not found["kl_mean"] <= _MOST_KL)
-        say(
-            "KL from the CPU {kl_mean:.5f}; pp128 {pp128:.1f}, tg32 {tg32:.1f} tokens/s".format(
-                **found
-            )
-        )
+        speeds = ", ".join(f"{key} {found[key]:.1f}" for key in found if key[:2] in ("pp", "tg"))
+        say(f"KL from the CPU {found['kl_mean']:.5f}; {speeds} tokens/s")
         say(", ".join(f"{kind} {share:.0%}" for kind, share in found["decoding"].items()))
     if as_json:
         click.echo(json.dumps(report, indent=2))
@@ -88,19 +88,21 @@ def _format(adapter: "Adapter", target: "Target", name: str) -> dict[str, Any]:
     return {"is_right": is_right, "gbs": streamed / 1e9, "gops": tiled / 1e9}
 
 
-def _model(source: str, keywords: dict[str, Any]) -> dict[str, Any]:
+def _model(source: str, keywords: dict[str, Any], read: int, generated: int) -> dict[str, Any]:
     from stretto.api import load_model
     from stretto.bench.gate.divergence import default_text
     from stretto.bench.profile import profile
     from stretto.bench.quality import measure_quality
     from stretto.bench.speed import Test, tokens_per_second
 
-    common = {"ctx_size": 160, "spec_type": "none", "offline": keywords["offline"]}
+    common = {"ctx_size": read + generated, "spec_type": "none", "offline": keywords["offline"]}
+    log.info("comparing %s with the CPU", source)
     with closing(load_model(source, keywords | common)) as model:
         with closing(load_model(source, common | {"device": "cpu"})) as on_cpu:
             found = {"kl_mean": measure_quality(model, on_cpu, default_text(), 1)["kl_mean"]}
-        for test in (Test(128, 0, 0), Test(0, 32, 0)):
+        for test in (Test(read, 0, 0), Test(0, generated, 0)):
+            log.info("timing %s", test.name)
             found[test.name] = max(tokens_per_second(model, test, random.Random(n)) for n in (0, 1))
         is_whole = model.program in model.programs.on_gpu and model.plan.slots == model.plan.experts
-        rows = profile(model, Test(0, 32, 0)) if is_whole else []
+        rows = profile(model, Test(0, generated, 0)) if is_whole else []
         return found | {"decoding": {row["op"]: row["share"] for row in rows}}
