@@ -220,7 +220,7 @@ def test_each_rule_steers_the_engine(path, tmp_path):
             return counts["submissions"], counts["dispatches"]
 
     assert submissions([5], 9, batchDecodeEnabled=False)[0] == 9
-    assert submissions([5], 12, maxBatchDecodeTokens=3)[0] == 4
+    assert submissions([5], 12, maxBatchDecodeTokens=3)[0] == 1 + 4
     assert len(set(submissions([5], 3, decodeRecorderEnabled=False))) == 1
     assert [submissions(TOKENS[:40], 1, prefillRecorderChunkLayers=n)[0] for n in (1, 2)] == [2, 1]
     for together in (True, False):

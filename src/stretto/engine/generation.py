@@ -104,6 +104,11 @@ class Generation:
         return 0 if self.wants_all_logits else self._limit - generated - 1
 
     @property
+    def has_begun(self) -> bool:
+        """Whether it has its first token, which nothing may hold up."""
+        return bool(self._first_token)
+
+    @property
     def foresight(self) -> int:
         """How many of its next draws are known already, whichever tokens come."""
         return 0 if self._drawing.has_penalties else min(self._steering.free_tokens, self.room + 1)

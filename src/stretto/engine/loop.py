@@ -199,7 +199,8 @@ class Engine:
         trees = speculator.draft([g.decoding() for g in spans]) if speculator and decodes else {}
         spans = {g: trees.get(g.sequence, span) for g, span in spans.items()}
         started, steps, features = time.perf_counter(), 1, {}
-        if decodes and not trees and (burst := self._launch(list(spans))):
+        can_burst = decodes and not trees and all(g.has_begun for g in spans)
+        if can_burst and (burst := self._launch(list(spans))):
             self._land(burst, is_first=True)
             steps = burst.steps
         else:
