@@ -41,6 +41,7 @@ class Target:
     integer_tile: Tile
     float_tile: Tile
     registers: int
+    prefetch_distance: int = 6144  # bytes: what one core streams while a miss is served
     fused_multiply_add: bool = True
     converts_halves: bool = True
     triple: str = object_triple(llvm.get_process_triple())
@@ -59,7 +60,7 @@ TARGETS = {
     for target in (
         Target("avx512", _AVX512, 16, Dot.VNNI, Tile(6, 32), Tile(12, 32), 32),
         Target("avxvnni", (*_AVX2, "avxvnni"), 8, Dot.VNNI, Tile(6, 16), Tile(6, 16), 16),
-        Target("avx2", _AVX2, 8, Dot.PAIRS, Tile(4, 16), Tile(6, 16), 16),
+        Target("avx2", _AVX2, 8, Dot.PAIRS, Tile(4, 16), Tile(6, 16), 16, 1536),
         Target("neon", ("neon", "dotprod"), 4, Dot.SIGNED, Tile(4, 16), Tile(5, 16), 32),
         Target(
             "generic",

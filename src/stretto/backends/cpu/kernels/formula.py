@@ -10,7 +10,13 @@ from typing import TypeAlias, cast
 
 from stretto.backends.cpu.forms import BLOCK, Form
 from stretto.backends.cpu.kernels.functions import FUNCTIONS
-from stretto.backends.cpu.kernels.products import Product, multiply, open_panel, strip_width
+from stretto.backends.cpu.kernels.products import (
+    PASSES_WORTH_OPENING,
+    Product,
+    multiply,
+    open_panel,
+    strip_width,
+)
 from stretto.backends.cpu.panels import PANEL
 from stretto.jit.flow import cases, loop, when
 from stretto.jit.kernel import Frame
@@ -21,8 +27,6 @@ from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i
 
 ROWS_PER_TILE = 192  # whose activations stay in the second-level cache while panels stream by
 STRETCH_BYTES = 100 << 10  # of a panel, to stay in that cache while activations stream by
-PASSES_WORTH_OPENING = 8  # over a panel, before unpacking it once is quicker
-PREFETCH_DISTANCE = 6144  # bytes: what one core streams while a miss is served
 _ROWS_AHEAD = 8
 
 
@@ -89,7 +93,7 @@ def _multiply(
                 # One pass follows the stream closely. Several share fetching the next stretch.
                 reads = passes * (PANEL // strip_width(tile, height))
                 share = blocks * size + blocks * size * number // passes
-                ahead = packed + select(reads > 1, share, PREFETCH_DISTANCE)
+                ahead = packed + select(reads > 1, share, target().prefetch_distance)
                 own = x + (row * product.stride + first * product.x_bytes)
                 multiply(product, height, blocks, own, source, out + row * PANEL, ahead, reads)
             row += count

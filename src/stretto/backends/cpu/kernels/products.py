@@ -23,6 +23,8 @@ from stretto.jit.primitives import CACHE_LINE, NO_CACHE, fma, keep_order, prefet
 from stretto.jit.targets import Target, Tile
 from stretto.jit.values import Index, Pointer, Stored, Value, Var, f32, i32
 
+PASSES_WORTH_OPENING = 8  # over a panel, before unpacking it once is quicker
+
 
 @dataclass(frozen=True)
 class Product:
@@ -99,15 +101,14 @@ def add_outer_product(sums: Sequence[Var], x: Pointer, stride: int, column: Valu
 class Lookahead:
     """Prefetches `1 / passes` bytes from `start` on for each byte of weights that is read."""
 
-    def __init__(self, start: Pointer, passes: Value, size: int, rows: int) -> None:
-        self._start, self._size, self._offset = start, size, Var(0)
+    def __init__(self, start: Pointer, passes: Value, size: int, rows: int, least: int = 1) -> None:
+        self._start, self._offset, self._step = start, Var(0), (size + passes - 1) // passes
+        self._lines = -(-size // (least * CACHE_LINE))  # of a step, with the least passes
         self._level = NO_CACHE if rows == 1 else 1  # One row reads each weight just once.
-        self._step = (size + passes - 1) // passes
 
     def advance(self, piece: int = 0, pieces: int = 1) -> None:
         """Call it for each piece of `size` bytes. Prefetches in one burst hold up the loads."""
-        lines = -(-self._size // CACHE_LINE)
-        first, end = (lines * n // pieces * CACHE_LINE for n in (piece, piece + 1))
+        first, end = (self._lines * n // pieces * CACHE_LINE for n in (piece, piece + 1))
         prefetch(self._start + self._offset + first, end - first, level=self._level)
         keep_order()
         if piece + 1 == pieces:
@@ -135,7 +136,8 @@ def multiply(
                 weights = widen(panel.cast(layout.type).load(first + k * PANEL, sums[0].lanes))
                 add_outer_product(sums, x.cast(f32) + k, product.stride // 4, weights)
         return
-    lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows)
+    least = PASSES_WORTH_OPENING if product.is_open else 1
+    lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows, least)
     for first, sums in strips(tile, rows, out, PANEL, resume=True, beside_dots=True):
         for block in loop(blocks):
             strip = (
