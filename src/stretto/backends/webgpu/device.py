@@ -198,10 +198,14 @@ class Commands:
 
     def run(self, dispatches: Sequence[Dispatch], timestamps: Any = None) -> None:
         computing = self.encoder.begin_compute_pass(timestamp_writes=timestamps)
+        # wgpu's own wrappers take thrice as long. A pass reports any error when it ends.
+        from wgpu.backends.wgpu_native import ffi, lib
+
+        own = computing._internal
         for pipeline, group, grid in dispatches:
-            computing.set_pipeline(pipeline)
-            computing.set_bind_group(0, group)
-            computing.dispatch_workgroups(*grid)
+            lib.wgpuComputePassEncoderSetPipeline(own, pipeline._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(own, 0, group._internal, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(own, *grid)
         computing.end()
         self.dispatches += len(dispatches)
 
