@@ -52,7 +52,8 @@ def draw(results, chart):
             bars = axes.barh(places, lengths, 0.75 / len(names), color=colour, label=name)
             texts = [f"{each[name]:.{int(each[name] < 100)}f}" for each in models.values()]
             axes.bar_label(bars, texts, padding=3, fontsize=8.5)
-        axes.set(title=f"{TITLES[test[:2]]} ({test}), tokens a second", xticks=[], xlim=(0, 1.12))
+        axes.set(xticks=[], xlim=(0, 1.14))
+        axes.set_title(f"{TITLES[test[:2]]} ({test}), tok/s", loc="left", fontsize=11)
         axes.set_yticks(range(len(models)), models)
         axes.tick_params(left=False)
         axes.spines[:].set_visible(False)

@@ -21,11 +21,13 @@ _DEPTH, _ROUNDS, _TILES_PER_THREAD = 8, 10_000, 64
 @dataclass(frozen=True)
 class _Read:
     def trace(self, tile: Value, frame: Frame) -> None:
-        start, step = frame.pointer("region") + tile * _TILE_BYTES, 4 * CACHE_LINE
-        total = Var(constant(0, i32, step // 4))
-        for offset in loop(0, _TILE_BYTES, step):
-            prefetch(start + offset + 2048, step)
-            total += (start + offset).cast(i32).load(0, total.lanes)
+        """A core reads two streams faster than one."""
+        start, step = frame.pointer("region") + tile * _TILE_BYTES, 2 * CACHE_LINE
+        total, half = Var(constant(0, i32, step // 4)), _TILE_BYTES // 2
+        for offset in loop(0, half, step):
+            for at in (start + offset, start + half + offset):
+                prefetch(at + target().prefetch_distance // 2, step)
+                total += at.cast(i32).load(0, total.lanes)
         frame.scratch(i32, total.lanes)[0] = total
 
 
