@@ -14,6 +14,7 @@ import matplotlib.pyplot as plt
 import psutil
 
 from stretto.api import load_model
+from stretto.graph.experts import Traffic
 from stretto.memory import experts
 
 TOKENS = 64
@@ -46,7 +47,7 @@ def measure(path, prompts, slots, half_life, mode):
                 misses + traffic.misses - before.misses,
             )
         resident = psutil.Process().memory_info().rss / 1e6
-        return experts.Traffic(hits, misses).hit_rate, statistics.median(speeds), resident
+        return Traffic(hits, misses).hit_rate, statistics.median(speeds), resident
 
 
 def main(path, prompts_path, chart):

@@ -1,5 +1,6 @@
 """Trees, history look-up and the controller, with no model and no clock."""
 
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -124,3 +125,34 @@ def test_a_network_runs_only_if_its_guess_is_worth_its_time():
         costs.record(rows, 1.0)
     round = Round([chain(0.5, 0)], 1, 8, costs)
     assert (round.pays([0.5], 0.4), round.pays([0.5], 0.6)) == (True, False)
+
+
+def share_of_best_rate(cost, odds):
+    """Over a long run, by the true costs."""
+
+    def tokens(width):
+        return sum(odds**n for n in range(width + 1))
+
+    costs, widths = Costs(), []
+    for _ in range(800):
+        chosen = Round([chain(odds)], 1, 31, costs).choose() if costs.knows(1) else {}
+        widths.append(width := sum(map(len, chosen.values())))
+        costs.record(1 + width, cost(1 + width))
+    best = max(tokens(width) / cost(1 + width) for width in range(21))
+    return sum(map(tokens, widths)) / sum(cost(1 + width) for width in widths) / best
+
+
+def test_a_width_that_met_a_slow_moment_is_tried_again():
+    costs, widths = Costs(), []
+    for rows, seconds in 3 * [(1, 30), (2, 33), (3, 56), (4, 70), (9, 160)]:
+        costs.record(rows, seconds)
+    for _ in range(200):
+        widths.append(sum(map(len, Round([chain(0.95)], 1, 31, costs).choose().values())))
+        rows = 1 + widths[-1]
+        costs.record(rows, {1: 30, 2: 33, 3: 40, 4: 43}.get(rows, 12 * rows))
+    assert (widths[0], median(widths[-50:])) == (1, 3)
+
+
+@pytest.mark.parametrize(("slope", "odds"), [(0.6, 0.3), (0.6, 0.5), (0.3, 0.2), (0.3, 0.6)])
+def test_trying_again_costs_little(slope, odds):
+    assert share_of_best_rate(lambda rows: 1 + slope * (rows - 1), odds) > 0.98

@@ -10,6 +10,8 @@ from stretto.speculation.tree import Draft, Node
 
 _SAMPLES, _SETTLED = 5, 2
 _LIFETIME = 500  # steps, after which a width that nobody has used is tried afresh
+_FRESH = 48  # steps, after which a cost fades, and a new sample outweighs the earlier ones
+_DOUBT_A_STEP, _MOST_DOUBT = 0.004, 0.2  # shares of a cost
 _LEAST_SLOPE = 0.02  # the hope for a row that has not been measured, as a share of the step
 _MARGIN = 1.02  # by which a draft must beat none
 _LEAST_CHANCE = 0.04
@@ -31,21 +33,28 @@ class Costs:
     def record(self, rows: int, seconds: float) -> None:
         """Two widths are compared only in neighbouring steps, which meet the same noise."""
         is_known, self._steps = self.knows(rows), self._steps + 1
-        samples, self._seen[rows] = (
-            self._samples.setdefault(rows, deque(maxlen=_SAMPLES)),
-            self._steps,
-        )
+        samples = self._samples.setdefault(rows, deque(maxlen=_SAMPLES))
         surprise = seconds / self._level / median_low(samples) if is_known else 1.0
+        while self._steps - self._seen.get(rows, 0) > _FRESH and len(samples) > 1:
+            samples.popleft()
         if rows != self._previous or not is_known:
             samples.append(seconds / self._level)
-            for stale in [n for n, step in self._seen.items() if self._steps - step > _LIFETIME]:
-                del self._samples[stale], self._seen[stale]
-            self._known = sorted(self._samples)
-            self._shape = [median_low(self._samples[n]) for n in self._known]
-            for i in reversed(range(len(self._known) - 1)):  # Fewer rows never take longer.
-                self._shape[i] = min(self._shape[i : i + 2])
         self._level *= min(max(surprise, 0.5), 2) ** (0.5 if rows == self._previous else 0.2)
-        self._previous = rows
+        self._previous, self._seen[rows] = rows, self._steps
+        self._reshape()
+
+    def _reshape(self) -> None:
+        """A width that met a slow moment would never be chosen again, so its cost fades."""
+        for stale in [n for n, step in self._seen.items() if self._steps - step > _LIFETIME]:
+            del self._samples[stale], self._seen[stale]
+        self._known = known = sorted(self._samples)
+        self._shape = shape = [median_low(self._samples[n]) for n in known]
+        for i in reversed(range(len(known) - 1)):  # Fewer rows never take longer.
+            shape[i] = min(shape[i : i + 2])
+        for i in range(1, len(known)):
+            staleness = max(self._steps - self._seen[known[i]] - _FRESH, 0)
+            doubt = min(staleness * _DOUBT_A_STEP, _MOST_DOUBT)
+            shape[i] = max(shape[i] * (1 - doubt), shape[i - 1])
 
     def seconds(self, rows: int) -> float:
         """Hopeful where nothing has been measured, so that it will be."""
