@@ -1,6 +1,6 @@
 """Trees, history look-up and the controller, with no model and no clock."""
 
-from statistics import median
+from statistics import mode
 from types import SimpleNamespace
 
 import pytest
@@ -100,7 +100,7 @@ def settled_width(cost, odds, sequences=1):
             chosen = Round([chain(odds) for _ in range(sequences)], sequences, 31, costs).choose()
         widths.append(sum(map(len, chosen.values())))
         costs.record(sequences + widths[-1], cost(sequences + widths[-1]) * (1 + step // 30))
-    return widths[-1]
+    return mode(widths[30:])  # Now and then it tries another.
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_width_that_met_a_slow_moment_is_tried_again():
         widths.append(sum(map(len, Round([chain(0.95)], 1, 31, costs).choose().values())))
         rows = 1 + widths[-1]
         costs.record(rows, {1: 30, 2: 33, 3: 40, 4: 43}.get(rows, 12 * rows))
-    assert (widths[0], median(widths[-50:])) == (1, 3)
+    assert (widths[0], mode(widths[-50:])) == (1, 3)
 
 
 @pytest.mark.parametrize(("slope", "odds"), [(0.6, 0.3), (0.6, 0.5), (0.3, 0.2), (0.3, 0.6)])
