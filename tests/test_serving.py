@@ -1,8 +1,11 @@
 """Caches, access, overload and shutting down."""
 
 import json
+import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
@@ -37,6 +40,15 @@ def test_prefixes_outlive_the_process_and_damage_costs_only_time(kind, request, 
         file.write_bytes(file.read_bytes()[:-1] + b"?")
     assert restarted(path, tmp_path) == (0, expected)
     assert restarted(path, tmp_path) == (192, expected)
+
+
+def test_a_page_of_the_first_release_is_read_and_gives_the_same_bits(tmp_path):
+    fixtures, prompt = Path(__file__).parent / "fixtures", list(range(3, 43))
+    path = shutil.copy(fixtures / "llama/peer.gguf", tmp_path)
+    os.utime(path, (10**9, 10**9))  # as it was when the page was saved
+    shutil.copytree(fixtures / "pages-v1", tmp_path / "old")
+    old, new = (restarted(path, tmp_path / n, prompt, cpu_target="generic") for n in ("old", "new"))
+    assert (old[0], new[0], old[1]) == (32, 0, new[1])
 
 
 def test_saved_prefixes_belong_to_one_model_and_target(model_path, tmp_path):
