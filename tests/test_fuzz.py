@@ -19,7 +19,7 @@ from stretto.cli import stretto as group
 from stretto.cli.migration import devices
 from stretto.cli.migration.table import PROFILE_VARIABLES, ROWS, VARIABLES
 from stretto.cli.serve import serve
-from stretto.engine.plan import make_plan
+from stretto.engine.fitting import make_plan
 from stretto.formats.header import read_header
 from stretto.formats.model_file import open_model
 from stretto.text.grammar import Lark

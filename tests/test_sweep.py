@@ -209,11 +209,13 @@ def test_the_table_of_bench_names_both_caches(model_path, tmp_path):
 
 @needs_scripts
 @pytest.mark.parametrize(
-    ("manual", "asked"), [("-gp <pp,tg>", "-n 0 .* -gp 64,8"), ("-d, --n-depth", "-n 8 .* -d 64")]
+    ("refused", "asked"), [("-d", "-n 0 .* -gp 64,8"), ("-gp", "-n 8 .* -d 64")]
 )
-def test_a_peer_gets_the_depth_in_its_own_spelling(manual, asked, tmp_path):
+def test_a_peer_gets_the_depth_in_its_own_spelling(refused, asked, tmp_path):
     file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1, adapter=None)
     model = SimpleNamespace(settings=Settings(), file=file, plan=plan)
-    script = peer_script(tmp_path, f'[ "$1" = --help ] && echo "{manual}"')
+    script = peer_script(
+        tmp_path, f'case "$*" in *" {refused} "*) echo "-gp <pp,tg>"; exit 1;; esac'
+    )
     Peer(str(script)).tokens_per_second(model, 0, 8, 64)
     assert re.search(f"{asked}$", (tmp_path / "calls").read_text())

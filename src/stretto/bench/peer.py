@@ -3,8 +3,7 @@
 import json
 import shutil
 import subprocess
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stretto.base.errors import InputError, StrettoError
@@ -32,23 +31,14 @@ class Peer:
             )
         self.path, self._arguments = Path(found).absolute(), arguments
 
-    def _run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+    def _run(self, flags: Mapping[str, object]) -> subprocess.CompletedProcess[str]:
+        words = [self.path, *(word for flag in flags.items() for word in flag), *self._arguments]
         try:
             return subprocess.run(
-                [self.path, *arguments],
-                capture_output=True,
-                text=True,
-                errors="replace",
-                check=False,
+                list(map(str, words)), capture_output=True, text=True, errors="replace", check=False
             )
         except OSError as error:
             raise StrettoError(f"cannot run the peer {self.path}: {error.strerror}") from error
-
-    @cached_property
-    def _spells_depth_as_pair(self) -> bool:
-        """As ik_llama.cpp does."""
-        manual = self._run("--help").stdout
-        return "-gp " in manual and "--n-depth" not in manual
 
     def tokens_per_second(self, model: Model, prompt: int, generated: int, depth: int) -> float:
         settings = model.settings
@@ -69,10 +59,10 @@ class Peer:
             flags["-ngl"] = model.plan.gpu_layers
         if {keys, values} != {"f16"} and not {"-fa", "--flash-attn"} & set(self._arguments):
             flags["-fa"] = 1  # llama.cpp reads quantised values only with flash attention.
-        if depth and generated and not prompt and self._spells_depth_as_pair:
-            del flags["-d"]
-            flags |= {"-n": 0, "-gp": f"{depth},{generated}"}
-        done = self._run(*(str(word) for flag in flags.items() for word in flag), *self._arguments)
+        done = self._run(flags)
+        if done.returncode and depth and not prompt and "-gp " in done.stdout:
+            del flags["-d"]  # ik_llama.cpp has refused it, and shown its own spelling.
+            done = self._run(flags | {"-n": 0, "-gp": f"{depth},{generated}"})
         try:
             speed = float(json.loads(done.stdout[done.stdout.index("[") :])[-1]["avg_ts"])
         except (ValueError, LookupError, TypeError):
