@@ -291,6 +291,10 @@ class Settings(_Checked):
     def workers(self) -> int:
         return self.threads if self.threads > 0 else machine.default_threads()
 
+    def workers_among(self, sharers: int, cores: int) -> int:
+        """Of each of those that share the cores."""
+        return self.threads if self.threads > 0 else max(cores // max(sharers, 1), 1)
+
     @property
     def rows_per_step(self) -> int:
         return min(self.batch_size, self.ubatch_size)

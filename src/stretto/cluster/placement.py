@@ -21,8 +21,7 @@ def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 
     if not names:
         return []
     if settings.ray_address is None:
-        share = max(machine.default_threads() // (len(names) + local_sharers), 1)
-        threads = settings.threads if settings.threads > 0 else share
+        threads = settings.workers_among(len(names) + local_sharers, machine.default_threads())
         return [Site(name, threads, machine.available_memory(), is_remote=True) for name in names]
     deadline = time.monotonic() + _RELEASE_SECONDS
     while True:
@@ -44,7 +43,7 @@ def _on_nodes(names: Sequence[str], alive: list[Node], settings: Settings) -> li
     homes = [alive[int(name.partition(":")[2]) % len(alive)] for name in names]
     sites, sharers = [], Counter(homes)
     for name, node in zip(names, homes, strict=True):
-        threads = settings.threads if settings.threads > 0 else max(node.cores // sharers[node], 1)
+        threads = settings.workers_among(sharers[node], node.cores)
         if threads * sharers[node] > node.cores:
             raise _TooFewError(
                 f"the node {node.name} has too few resources: {node.cores} free CPUs, for "

@@ -88,7 +88,7 @@ def choose_devices(settings: Settings, *, drafts: bool) -> Devices:
     numbered = list(dict.fromkeys(name for name in (*names, draft or "") if name.startswith("ray")))
     remote = {each.name: each for each in remote_sites(numbered, settings, names.count("cpu"))}
     sharers = names.count("cpu") + sum(name in remote and not remote[name].node for name in names)
-    threads = settings.threads if settings.threads > 0 else max(host.threads // max(sharers, 1), 1)
+    threads = settings.workers_among(sharers, host.threads)
 
     def site(name: str) -> Site:
         if name.startswith("gpu"):

@@ -5,20 +5,17 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 
+from stretto.backends.footprint import Footprint
 from stretto.base.errors import DeviceError, InputError
 from stretto.base.rules import Rules
 from stretto.base.settings import Settings
 from stretto.engine.devices import choose_devices
 from stretto.engine.drafting import choose_network
-from stretto.engine.placement import (
-    layer_cuts,
-)
+from stretto.engine.placement import layer_cuts
 from stretto.engine.plan import Plan
 from stretto.engine.planner import SIDE_SHARE, USABLE, Planner, look_up_tables
 from stretto.formats.model_file import ModelFile
-from stretto.graph.step import (
-    STATE,
-)
+from stretto.graph.step import STATE
 from stretto.models import DIVISIBLE, architecture, build_graph
 
 log = logging.getLogger(__name__)
@@ -27,13 +24,22 @@ _LEAST_DEFAULT_CONTEXT = 512
 _USEFUL_CONTEXT = 4096  # Rather than go below it, weights are left in the file.
 
 
+def _with_margin(size: Footprint) -> int:
+    """A context is roomy if its keys and values would fit twice."""
+    return size.total + size.cache - size.states
+
+
+def _without_slots(planner: Planner, plan: Plan, excess: float) -> Plan:
+    """So many fewer in each layer, down to those that one token needs."""
+    return planner.holding(plan, slots=max(plan.experts - math.ceil(excess), plan.experts_used))
+
+
 def _fitted_to_host(planner: Planner, asked: Plan) -> Plan:
     """First the context gives way, then the look-up tables, and then the experts."""
     usable = asked.available * USABLE
 
     def is_roomy(plan: Plan) -> bool:
-        size = plan.in_ram
-        return size.total + size.cache - size.states <= asked.available and not plan.overfull
+        return _with_margin(plan.in_ram) <= asked.available and not plan.overfull
 
     plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
     if plan.footprint.total > usable and planner.settings.lazy_mode == "auto":
@@ -42,8 +48,8 @@ def _fitted_to_host(planner: Planner, asked: Plan) -> Plan:
     if plan.footprint.total > usable and plan.experts and not plan.residency.slots:
         share = asked.available * SIDE_SHARE * (1 + (STATE in plan.limits.pages))
         plan = planner.shortened(asked, _USEFUL_CONTEXT, lambda p: p.footprint.cache <= share)
-        excess = math.ceil((plan.footprint.total - usable) / plan.footprint.slot_bytes)
-        plan = planner.holding(plan, slots=max(plan.experts - excess, plan.experts_used))
+        excess = (plan.footprint.total - usable) / plan.footprint.slot_bytes
+        plan = _without_slots(planner, plan, excess)
         return planner.shortened(
             plan, _LEAST_DEFAULT_CONTEXT, lambda p: p.footprint.total <= usable
         )
@@ -52,8 +58,7 @@ def _fitted_to_host(planner: Planner, asked: Plan) -> Plan:
 
 def _fitted_to_shards(planner: Planner, asked: Plan) -> Plan:
     def is_roomy(plan: Plan) -> bool:
-        sizes = ((site, plan.beside(site)) for site in plan.sizes)
-        return plan.fits and all(n.total + n.cache - n.states <= s.memory for s, n in sizes)
+        return plan.fits and all(_with_margin(plan.beside(s)) <= s.memory for s in plan.sizes)
 
     plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
     if not plan.fits and planner.settings.lazy_mode == "auto":
@@ -61,7 +66,7 @@ def _fitted_to_shards(planner: Planner, asked: Plan) -> Plan:
     if not plan.fits and plan.experts and not plan.residency.slots:
         sizes = ((site, plan.beside(site)) for site in plan.sizes)
         excess = max((n.total - s.memory * USABLE) / n.slot_bytes for s, n in sizes if n.slot_bytes)
-        plan = planner.holding(plan, slots=max(plan.experts - math.ceil(excess), plan.experts_used))
+        plan = _without_slots(planner, plan, excess)
     return planner.shortened(plan, _LEAST_DEFAULT_CONTEXT, lambda plan: plan.fits)
 
 
@@ -75,8 +80,8 @@ def _fitted_to_device(planner: Planner, asked: Plan, memory: float) -> Plan:
         asked, _USEFUL_CONTEXT, lambda p: fits(p) and p.fits and p.on_device.cache <= memory / 2
     )
     if not fits(plan) and plan.experts and not plan.residency.slots and plan.on_device.slot_bytes:
-        excess = math.ceil((plan.on_device.total - memory) / plan.on_device.slot_bytes)
-        hybrid = planner.holding(plan, slots=max(plan.experts - max(excess, 0), plan.experts_used))
+        excess = (plan.on_device.total - memory) / plan.on_device.slot_bytes
+        hybrid = _without_slots(planner, plan, max(excess, 0))
         # Slots need a copy of every expert in RAM.
         plan = hybrid if hybrid.in_ram.total <= asked.available else plan
     if not fits(plan) and planner.settings.n_gpu_layers == "auto":

@@ -12,10 +12,7 @@ from stretto.base.files import human_size
 from stretto.engine.devices import Devices
 from stretto.graph.program import Graph
 from stretto.graph.split import layer_inputs
-from stretto.graph.step import (
-    PAGE,
-    Limits,
-)
+from stretto.graph.step import PAGE, Limits
 from stretto.jit.targets import Target
 from stretto.models.drafters.network import Network
 

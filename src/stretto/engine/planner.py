@@ -11,13 +11,7 @@ from stretto.backends.sites import Site, Stage
 from stretto.base.errors import InputError
 from stretto.base.settings import Settings
 from stretto.engine.devices import Devices
-from stretto.engine.placement import (
-    asked_layers,
-    in_stages,
-    measure,
-    offloaded,
-    stages_of,
-)
+from stretto.engine.placement import asked_layers, in_stages, measure, offloaded, stages_of
 from stretto.engine.plan import DraftPlan, Plan
 from stretto.engine.profile import read_profile
 from stretto.engine.scheduler import RECORDS_EACH
@@ -26,15 +20,7 @@ from stretto.formats.model_file import ModelFile, Tensor
 from stretto.graph.experts import MAX_USED, Thinning
 from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
-from stretto.graph.step import (
-    MAX_TREE_ROWS,
-    STATE,
-    TAIL,
-    TAIL_PAGES,
-    Limits,
-    Window,
-    pages_for,
-)
+from stretto.graph.step import MAX_TREE_ROWS, STATE, TAIL, TAIL_PAGES, Limits, Window, pages_for
 from stretto.jit.targets import choose_target
 from stretto.memory.sequence import MOST_RECORDS
 from stretto.models import build_graph, short_rope_context, trained_context

@@ -120,8 +120,8 @@ class ByteDot:
     """In each 32-bit lane, a running sum of the products of four codes with four signed bytes.
 
     Codes have `bits` bits, and the signed bytes lie in [-127, 127]; with 7 bits, either may also
-    reach 128 in size. The sum is exact. `start` is called
-    when its value is first needed, so that it holds no register before.
+    reach 128 in size. The sum is exact. `start` is called when its value is first needed, so that
+    it holds no register before.
     """
 
     def __init__(self, bits: int, start: Callable[[], Value]) -> None:

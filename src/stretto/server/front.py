@@ -19,6 +19,7 @@ from stretto.server.wire import Json, json_response, status_of
 
 _PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers")
 _RETRY_SECONDS = 0.5
+_ALL_LOST = "every replica was lost and is being started again; try again shortly"
 
 
 class Front:
@@ -89,7 +90,7 @@ class Front:
                     last = last_event(scope["path"], error, events).encode()
                     await send({"type": "http.response.body", "body": last})
                     return
-        raise BusyError("every replica was lost and is being started again; try again shortly")
+        raise BusyError(_ALL_LOST)
 
     async def _status(self, scope: Scope) -> Json:
         async def of(number: int) -> Json | None:
@@ -102,7 +103,7 @@ class Front:
         up = self._up
         found = dict(zip(up, await asyncio.gather(*map(of, up)), strict=True))
         if not (known := [each for each in found.values() if each]):
-            raise BusyError("every replica was lost and is being started again; try again shortly")
+            raise BusyError(_ALL_LOST)
         return status.summed(known) | {
             "replicas": [found.get(n) for n in range(len(self._replicas))]
         }
