@@ -97,7 +97,7 @@ def test_a_ray_that_starts_by_itself_stays_on_loopback(model_path, expected):
 
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
 def test_shards_on_two_nodes(mode, address, model_path, expected):
-    flags = "--target-split-mode", mode, "-t", 1
+    flags = "--target-split-mode", mode, "--target-layer-split", "1,1", "-t", 1
     with server(model_path, "--target-devices", "cpu,cpu", *flags) as process:
         local = complete(process, n_predict=20)
     with server(

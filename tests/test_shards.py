@@ -3,6 +3,8 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ from test_families import check
 
 from stretto import LLM, StrettoError
 from stretto.api import load_model
+from stretto.base.errors import ClusterError
 from stretto.base.settings import Settings
+from stretto.engine.devices import choose_devices
 from stretto.engine.fitting import make_plan
 from stretto.formats.model_file import open_model
 from stretto.graph.split import layer_inputs
@@ -19,6 +23,7 @@ from stretto.models import DIVISIBLE, architecture
 from stretto.store.resolve import resolve
 
 TOKENS = np.random.default_rng(5).integers(3, 269, 400).tolist()
+TENSORS = {"target_devices": "cpu,cpu", "target_split_mode": "tensor", "threads": 1}
 
 
 def answers(llm, count=4):
@@ -121,15 +126,47 @@ def test_a_tensor_split_cuts_between_blocks_and_keeps_its_own_bits(tmp_path):
         "intermediate_size": 160,
     }
     path = tiny.write_model(tmp_path, "Q4_0", **sizes)
-    keywords = {"target_devices": "cpu,cpu", "target_split_mode": "tensor", "threads": 1}
-    with LLM(path) as whole, closing(load_model(path, keywords)) as model:
+    with LLM(path) as whole, closing(load_model(path, TENSORS)) as model:
         assert [[c.heads for c in s.graph.caches] for s in model.plan.stages] == [[4, 2], [2, 4]]
         expected = whole.logits(TOKENS[:60])
         assert abs(model.logits(TOKENS[:60]) - expected).mean() < 0.02 * abs(expected).mean()
-    with LLM(path, spec_type="none", **keywords) as llm:
+    with LLM(path, spec_type="none", **TENSORS) as llm:
         plain = scores(answers(llm))
-    with LLM(path, model_draft=path, verify_width=4, ubatch_size=21, **keywords) as llm:
+    with LLM(path, model_draft=path, verify_width=4, ubatch_size=21, **TENSORS) as llm:
         assert scores(answers(llm)) == scores(answers(llm)) == plain
+
+
+def with_free_memory(monkeypatch, *gigabytes):
+    """The shards are as if on machines of their own."""
+
+    def devices(settings, *, drafts):
+        found = choose_devices(settings, drafts=drafts)
+        shards = [
+            replace(site, memory=int(free * 1e9), home=f"node {number}")
+            for number, (site, free) in enumerate(zip(found.shards, gigabytes, strict=True))
+        ]
+        return replace(found, shards=shards)
+
+    monkeypatch.setattr("stretto.engine.fitting.choose_devices", devices)
+
+
+def test_slight_differences_in_free_memory_do_not_move_a_tensor_split(model_path, monkeypatch):
+    def logits(*gigabytes):
+        with_free_memory(monkeypatch, *gigabytes)
+        with LLM(model_path, **TENSORS) as llm:
+            return llm.logits(TOKENS[:60]).tobytes()
+
+    assert logits(16, 16) == logits(15.99, 16) == logits(15, 16) == logits(16, 15) != logits(8, 16)
+
+
+def test_a_tensor_split_keeps_its_shares_when_it_is_loaded_again(model_path, monkeypatch):
+    with_free_memory(monkeypatch, 16, 8)
+    with LLM(model_path, **TENSORS) as llm:
+        expected, lost = scores(answers(llm)), llm._model.program
+        with_free_memory(monkeypatch, 8, 16)
+        monkeypatch.setattr(lost, "run", Mock(side_effect=ClusterError("a shard was lost")))
+        assert scores(answers(llm)) == expected
+        assert llm._model.program is not lost
 
 
 @pytest.mark.parametrize(

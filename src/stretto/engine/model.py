@@ -18,6 +18,7 @@ from stretto.base.settings import Options, Settings
 from stretto.engine.approval import approve
 from stretto.engine.fitting import make_plan
 from stretto.engine.loop import Engine, Equipment
+from stretto.engine.placement import shard_weights
 from stretto.engine.prefixes import Prefixes
 from stretto.engine.programs import Programs
 from stretto.engine.request import Piece, Request
@@ -103,8 +104,11 @@ class Model:
         return is_chosen and not isinstance(error, ClusterError)
 
     def _load_again(self, error: DeviceError) -> None:
-        """With the same context, on the devices that there are now."""
+        """On the devices that there are now, with the same context and shares of tensors."""
         changes: dict[str, Any] = {"ctx_size": self.plan.limits.context}
+        if self.settings.divides_tensors and not self.settings.target_layer_split:
+            weights = shard_weights(self.plan.devices.shards, self.settings)
+            changes["target_layer_split"] = ",".join(map(str, weights))
         if self._can_fall_back(error):
             changes |= {"device": "cpu", "moe_expert_cache_size": 0, "moe_expert_cache_mib": 0}
         outcome = "the CPU takes over" if self._can_fall_back(error) else "loading it again"

@@ -1,5 +1,6 @@
 """Which site runs which part of a model, and how much memory that takes at each."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from stretto.graph.step import Limits
 from stretto.jit.targets import Target
 
 ALL_LAYERS = 1 << 20
+_LARGEST_WEIGHT, _STEPS_A_DOUBLING = 1024, 4
 
 
 def asked_layers(given: int | str) -> int:
@@ -35,12 +37,13 @@ def first_on_gpu(graph: Graph, gpu_layers: int) -> int:
     return first and next(cuts, len(inputs))
 
 
-def _weights(shards: Sequence[Site], settings: Settings) -> list[float]:
+def shard_weights(shards: Sequence[Site], settings: Settings) -> list[float]:
+    """Free memory counts in coarse steps: its noise must not move a cut, and with it some bits."""
     if settings.target_layer_split:
         return list(map(float, settings.target_layer_split.split(",")))
-    return [
-        max(site.memory, 1) / sum(other.home == site.home for other in shards) for site in shards
-    ]
+    free = [max(each.memory, 1) / sum(s.home == each.home for s in shards) for each in shards]
+    steps = [round(_STEPS_A_DOUBLING * math.log2(each / max(free))) for each in free]
+    return [math.ceil(_LARGEST_WEIGHT * 2 ** (n / _STEPS_A_DOUBLING)) for n in steps]
 
 
 def layer_cuts(graph: Graph, weights: Sequence[float]) -> list[Op]:
@@ -115,7 +118,7 @@ def stages_of(
 ) -> list[Stage]:
     if not (shards := devices.shards):
         return offloaded(graph, limits, residency, settings, devices)
-    weights = _weights(shards, settings)
+    weights = shard_weights(shards, settings)
     if not settings.divides_tensors:
         return in_stages(
             graph, limits, residency, settings, devices.host, shards, layer_cuts(graph, weights)
