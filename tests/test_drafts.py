@@ -54,6 +54,14 @@ def test_the_likeliest_nodes_are_taken_and_the_best_chain_lies_first(has_branche
     assert ([node.token for node in nodes], found) == (tokens, parents)
 
 
+def test_of_equal_guesses_the_earlier_comes_first():
+    draft, tokens = draft_of(Sequence([0], {}, shares=False), 8), list(range(20, 0, -1))
+    for token in tokens:
+        draft.root.offer(token, Rate(0.04))
+    nodes, _ = draft.rows(node for _, node in draft.best_first(0))
+    assert [node.token for node in nodes[1:]] == tokens[:8]
+
+
 @given(st.text("ab", min_size=1, max_size=40))
 def test_the_last_match_is_the_longest(text):
     lengths = [n for n in range(1, 23) if n < len(text) and text[-n:] in text[:-1]]

@@ -206,6 +206,16 @@ def test_a_model_drafts_for_itself_without_fault_at_any_temperature(name):
             assert timings.draft_n == timings.draft_n_accepted == 50
 
 
+@pytest.mark.parametrize("seed", [1, 43, 48])
+def test_a_close_rival_does_not_displace_the_token_that_a_drafter_drew(seed, model_path):
+    own = {"spec_type": "draft-simple", "verify_width": 4, "ddtree": False}
+    with LLM(model_path, model_draft=model_path, **own) as llm:
+        done = llm.chat(
+            [{"role": "user", "content": "Hi"}], max_tokens=9, ignore_eos=True, seed=seed
+        )
+    assert done.timings.draft_n == done.timings.draft_n_accepted == 6
+
+
 @pytest.mark.parametrize(
     ("limit", "most"),
     [({"spec_draft_n_max": 1}, 20), ({"spec_draft_p_min": 1.0}, 0), ({"verify_width": 1}, 0)],
@@ -319,10 +329,10 @@ def test_another_width_or_vocabulary_is_named(model_path, tmp_path):
 
 def test_acceptance_is_reported(model_path, tmp_path):
     flags = ("-md", model_path, "--verify-width", 4, "--no-ddtree", "--spec-type", "draft-simple")
-    said = stretto("run", model_path, "Hi", "-n", 9, "--ignore-eos", *flags).stderr
+    said = stretto("run", model_path, "Hi", "-n", 9, "--ignore-eos", "--seed", 1, *flags).stderr
     assert "6 of 6 drafts accepted" in said
     with server(model_path, *flags) as process:
-        asked = {"prompt": "Hi", "n_predict": 9, "ignore_eos": True}
+        asked = {"prompt": "Hi", "n_predict": 9, "ignore_eos": True, "seed": 1}
         timings = httpx.post(f"{process.url}/completion", json=asked).json()["timings"]
         status = httpx.get(f"{process.url}/status/json").json()
     assert (timings["draft_n"], timings["draft_n_accepted"]) == (6, 6)

@@ -25,6 +25,7 @@ from stretto.speculation.drafter import Drafter
 from stretto.speculation.tree import Draft, Node, Rate, Rates
 
 _CANDIDATES, _SIBLINGS = 10, 4
+_BAND = 2 / 3  # of the log-odds of a guess
 _SLIGHT_BACKLOG = 4  # rows, as a round of drafting leaves them
 _HOPE = 0.8  # for a network's first choice. The rate drifts back to it while no draft is made.
 
@@ -179,17 +180,18 @@ class _NetworkDrafter(Drafter):
         doubt = 1 - max((node.odds_of(child) for child in node.children.values()), default=0)
         return [node.chance * doubt * self._first_choice.value ** (n + 1) for n in range(count)]
 
+    def _rate(self, share: float, *, is_rival: bool) -> Rate:
+        """Like shares learn together. They start from their middle, which keeps their order."""
+        band = round(math.log(max(share, 0.01) / max(1 - share, 0.01)) / _BAND)
+        return self._rates.of((is_rival, band), min(1 / (1 + math.exp(-band * _BAND)), 0.95))
+
     def _offer(self, node: Node, found: list[tuple[int, float]]) -> Node | None:
         """Returns the first choice, unless the network is too unsure of it."""
         first = None
         for rank, (token, share) in enumerate(found):
             if share < max(self._least_confidence, 0.01 * rank):
                 break
-            kind = (
-                min(rank, 1),
-                round(math.log(min(max(share, 0.01), 0.99) / max(1 - share, 0.01)) * 1.5),
-            )
-            child = node.offer(token, self._rates.of(kind, min(share, 0.95)))
+            child = node.offer(token, self._rate(share, is_rival=rank > 0))
             first = first or child
         if first:
             first.rates.append(self._first_choice)

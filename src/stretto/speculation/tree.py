@@ -1,6 +1,7 @@
 """A draft is a tree of guesses. Every drafter adds to the same one, and the best nodes are run."""
 
 import heapq
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -94,7 +95,7 @@ class Draft:
         self, least: float, expand: Callable[[Node], None] | None = None
     ) -> Iterator[tuple[float, Node]]:
         """The likeliest nodes with their chances. `expand` may give a node its children."""
-        heap, count = [(-1.0, 0, self.root)], 0
+        heap, count, order = [(-1.0, 0, self.root)], 0, itertools.count()
         while heap and count <= self.size:
             minus_chance, _, node = heapq.heappop(heap)
             if not node.place:
@@ -115,17 +116,15 @@ class Draft:
                 expand(node)
             for child in node.children.values():
                 if (chance := -minus_chance * node.odds_of(child)) >= least:
-                    heapq.heappush(heap, (-chance, id(child), child))
+                    heapq.heappush(heap, (-chance, next(order), child))
 
     def rows(self, chosen: Iterable[Node]) -> tuple[list[Node], list[int]]:
         """The root and these nodes, with their parents' rows. The likeliest chain lies first."""
         kept, nodes, parents, stack = set(chosen), list[Node](), [], [(self.root, -1)]
         while stack:
             node, parent = stack.pop()
-            children = sorted(
-                kept.intersection(node.children.values()), key=lambda child: child.odds
-            )
-            stack += [(child, len(nodes)) for child in children]
+            children = sorted(node.children.values(), key=lambda child: -child.odds)
+            stack += [(child, len(nodes)) for child in reversed(children) if child in kept]
             nodes.append(node)
             parents.append(parent)
         return nodes, parents
