@@ -229,7 +229,8 @@ def test_responses_with_codexs_tools(gpt):
         "tools": [{"type": "function", **FUNCTION}],
     }
     asked = {"model": "", "tool_choice": "required", "parallel_tool_calls": False, "store": False}
-    with gpt.responses.stream(input="Hi", tools=[group, {"type": "web_search"}], **asked) as stream:
+    tools, seeded = [group, {"type": "web_search"}], {"seed": 1}
+    with gpt.responses.stream(input="Hi", tools=tools, extra_body=seeded, **asked) as stream:
         (call,) = stream.get_final_response().output
     assert (call.type, call.name, call.namespace) == ("function_call", "weather", "mcp__sky")
     check_arguments(call.arguments)
@@ -238,7 +239,7 @@ def test_responses_with_codexs_tools(gpt):
         "call_id": call.call_id,
         "output": [{"type": "input_text", "text": "ok"}],
     }
-    closing = {"logit_bias": {"37": 30, "128": 30}}  # a quotation mark and a brace
+    closing = seeded | {"logit_bias": {"37": 30, "128": 30}}  # a quotation mark and a brace
     history = [
         *HI,
         call.model_dump(include={"type", "name", "namespace", "call_id", "arguments"}),

@@ -216,7 +216,8 @@ def test_a_plan_that_cannot_fit_says_what_would(monkeypatch):
 
 def test_the_server_reports_the_traffic():
     with server(MOE, "--moe-expert-cache-size", 4, "--adaptive-experts", "-t", 1) as process:
-        httpx.post(f"{process.url}/completion", json={"prompt": "Hello", "n_predict": 30})
+        asked = {"prompt": "Hello", "n_predict": 30, "seed": 1}
+        httpx.post(f"{process.url}/completion", json=asked, timeout=60)
         counts = httpx.get(f"{process.url}/status/json").json()["experts"]
         assert (
             0 < counts["hit_rate"] == 1 - counts["misses"] / (counts["hits"] + counts["misses"]) < 1
