@@ -81,6 +81,7 @@ def test_a_ray_that_starts_by_itself_stays_on_loopback(model_path, expected):
         assert httpx.get(f"{process.url}/status/json").json()["tokens"]["accepted"] > 100
         children = descendants(process)
         check_on_loopback(children)
+        assert {each.nice() for each in children} == {psutil.Process().nice()}
         assert not any("dashboard.py" in " ".join(each.cmdline()) for each in children)
 
         # A shard is killed in the middle of an answer, which goes on with the same tokens.

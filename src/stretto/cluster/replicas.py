@@ -24,7 +24,7 @@ from stretto.base import machine
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
 from stretto.cluster.session import confine_replica, connect
-from stretto.cluster.shard import START_SECONDS
+from stretto.cluster.shard import NO_START, START_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -164,9 +164,7 @@ class Replicas:
                     f"a replica could not start: {said.strip().splitlines()[-1]:.300}"
                 )
             if time.monotonic() - started > START_SECONDS and "to be scheduled" in said:
-                raise ClusterError(
-                    "the cluster has too few free CPUs; lower --replicas or --threads"
-                )
+                raise ClusterError(f"a replica {NO_START}")
             time.sleep(0.2)
         for number, handle in enumerate(self._handles):
             fault, lines = handle.report.remote().result()

@@ -48,6 +48,7 @@ def confined() -> Iterator[Any]:
     dashboard starts that server's process, which asks the clouds' metadata addresses where it runs.
     """
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: stay on loopback
+    os.environ.setdefault("RAY_worker_niceness", "0")  # At 15, any busy process starves a shard.
     ray = _import_ray()
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     with mock.patch.object(ray._private.node.Node, "start_api_server"):

@@ -23,7 +23,10 @@ from stretto.graph.program import Graph, shown
 from stretto.graph.step import Kept, Step, Window
 from stretto.jit.targets import choose_target
 
-START_SECONDS = 20  # for a node to find the cores and start the process
+START_SECONDS = 60  # for a busy node to start a process. Its cores were free when it was chosen.
+NO_START = (
+    f"did not start within {START_SECONDS} s: the node is overloaded, or its cores were taken"
+)
 
 Result = tuple[dict[str, Rows], dict[int, StrettoError], Traffic]
 
@@ -133,9 +136,7 @@ class RemoteSite:
         except ModelError as error:
             raise ModelError(f"{where} {error}") from None
         except TimeoutError:
-            raise ClusterError(
-                f"{where} found no {self._site.threads} free cores; lower --threads"
-            ) from None
+            raise ClusterError(f"{where} {NO_START}") from None
         with self._guarded():
             sizes = self._ray.get(self._loaded)
         return [
