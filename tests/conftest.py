@@ -9,6 +9,7 @@ import emulator
 import numpy as np
 import pytest
 import tiny
+import wider
 from hypothesis import HealthCheck, settings
 
 from stretto import LLM
@@ -53,10 +54,12 @@ def qemu(tmp_path_factory):
 
 @pytest.fixture(params=list(TARGETS))
 def target(request, monkeypatch):
-    """Each target: on this processor if it can, and NEON otherwise under emulation."""
+    """Each target: on this processor if it can, and otherwise under emulation."""
     chosen = TARGETS[request.param]
     if chosen in supported_targets():
         return chosen
+    if chosen.name in wider.STAND_INS and wider.AVX2 in supported_targets():
+        return wider.stand_in(chosen.name, monkeypatch)
     if chosen.name != "neon":
         pytest.skip(f"this processor lacks {chosen.name}")
     qemu = request.getfixturevalue("qemu")
