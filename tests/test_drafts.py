@@ -132,7 +132,15 @@ def test_a_network_runs_only_if_its_guess_is_worth_its_time():
     for rows in (1, 1, 2, 2):
         costs.record(rows, 1.0)
     round = Round([chain(0.5, 0)], 1, 8, costs)
-    assert (round.pays([0.5], 0.4), round.pays([0.5], 0.6)) == (True, False)
+    assert [round.pays([([0.5], seconds)]) for seconds in (0.4, 0.6)] == [True, False]
+
+
+def test_two_more_guesses_may_pay_where_one_does_not():
+    costs = Costs()
+    for rows, seconds in 3 * [(1, 27), (2, 29), (3, 41), (4, 42)]:
+        costs.record(rows, seconds)
+    round, steps = Round([chain(0.9, 1)], 1, 8, costs), [([0.8], 3), ([0.7], 3)]
+    assert [round.pays(steps[:count]) for count in (1, 2)] == [False, True]
 
 
 def share_of_best_rate(cost, odds):

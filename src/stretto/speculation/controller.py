@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median_low
 
 from stretto.speculation.tree import Draft, Node
@@ -105,13 +105,17 @@ class Round:
             best = max(best, (tokens / (spent + self._seconds[count]), count))
         return best
 
-    def pays(self, gains: list[float], seconds: float) -> bool:
-        """Whether it is worth that time to find nodes with these chances."""
+    def pays(self, steps: Iterable[tuple[list[float], float]]) -> bool:
+        """Whether some first of a drafter's steps are worth their time: (new chances, seconds)."""
         if not self._costs:
             return True
-        chances = [chance for chance, _, _ in self._ranked()]
-        hoped = sorted(chances + gains, reverse=True)[: self._room]
-        return self._best(hoped, seconds)[0] > self._best(chances)[0]
+        chances, spent = [chance for chance, _, _ in self._ranked()], 0.0
+        without = self._best(chances)[0]
+        for gains, seconds in steps:
+            chances, spent = sorted(chances + gains, reverse=True)[: self._room], spent + seconds
+            if self._best(chances, spent)[0] > without:
+                return True
+        return False
 
     def choose(self) -> dict[Draft, list[Node]]:
         ranked, chosen = self._ranked(), dict[Draft, list[Node]]()

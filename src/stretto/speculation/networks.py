@@ -6,9 +6,9 @@ Features that the target never computed, because it had those pages, count as ze
 
 import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from operator import eq
 
 import numpy as np
@@ -25,6 +25,7 @@ from stretto.speculation.drafter import Drafter
 from stretto.speculation.tree import Draft, Node, Rate, Rates
 
 _CANDIDATES, _SIBLINGS = 10, 4
+_FORESIGHT = 4  # steps of a chain
 _BAND = 2 / 3  # of the log-odds of a guess
 _SLIGHT_BACKLOG = 4  # rows, as a round of drafting leaves them
 _HOPE = 0.8  # for a network's first choice. The rate drifts back to it while no draft is made.
@@ -147,19 +148,18 @@ class _NetworkDrafter(Drafter):
         self._costs.record(sum(len(span.tokens) for span in spans), time.perf_counter() - started)
         return outputs
 
-    def _ready(self, round: Round, extra: int, hopes: int) -> list[Draft]:
+    def _ready(self, round: Round, extra: int) -> list[Draft]:
         """The drafts whose first step pays and fits. It has `extra` rows after each one's own."""
         tracks = [self._track(draft.sequence) for draft in round.drafts]
-        gains = [g for d in round.drafts for g in self._gains(d.root, min(hopes, d.depth))]
-        seconds = self._costs.seconds(len(tracks) * (1 + extra))
+        rows = len(tracks) * (1 + extra)
         # A backlog is paid for once and serves many rounds, so it weighs less each time it has to.
         backlog = sum((track.own.pending - 1) // (1 + track.declined) ** 2 for track in tracks)
         if not round.is_probe:
-            if not round.pays(gains, seconds):
+            if not round.pays(self._outlook(round.drafts, rows)):
                 self._first_choice.observe(max(_HOPE, self._first_choice.value), weight=0.5)
                 return []
-            dearer = self._costs.seconds(len(tracks) * (1 + extra) + backlog)
-            if backlog > _SLIGHT_BACKLOG * len(tracks) and not round.pays(gains, dearer):
+            dearer = self._outlook(round.drafts, rows + backlog)
+            if backlog > _SLIGHT_BACKLOG * len(tracks) and not round.pays(dearer):
                 for track in tracks:
                     track.declined += 1
                 return []
@@ -174,6 +174,10 @@ class _NetworkDrafter(Drafter):
                 ready.append(draft)
                 rows += needed
         return ready
+
+    def _outlook(self, drafts: list[Draft], rows: int) -> Iterator[tuple[list[float], float]]:
+        """The chances that its next steps would add, and their seconds. The first has `rows`."""
+        raise NotImplementedError
 
     def _gains(self, node: Node, count: int) -> list[float]:
         """The chances that `count` more guesses would add behind a node."""
@@ -203,7 +207,7 @@ class Chain(_NetworkDrafter):
 
     def grow(self, round: Round) -> None:
         # The features that go with the guesses of each draft's next step.
-        carried: dict[Draft, list[Rows]] = {d: [] for d in self._ready(round, extra=0, hopes=1)}
+        carried: dict[Draft, list[Rows]] = {d: [] for d in self._ready(round, extra=0)}
         while carried:
             steps = [self._step(draft, features) for draft, features in carried.items()]
             spans = [span for span, _ in steps]
@@ -220,12 +224,19 @@ class Chain(_NetworkDrafter):
                     carried[draft] = drafts[draft] if self._reruns else []
                     if "features" in outputs:
                         carried[draft].append(outputs["features"][number].copy())
-            gains = [gain for draft in carried for gain in self._gains(draft.tip or draft.root, 1)]
             rows = sum(draft.tip.depth if draft.tip and self._reruns else 1 for draft in carried)
             if self._reruns and rows > self._limits.tree_rows:
                 return
-            if carried and not round.pays(gains, self._costs.seconds(rows)):
+            if carried and not round.pays(self._outlook(list(carried), rows)):
                 return
+
+    def _outlook(self, drafts: list[Draft], rows: int) -> Iterator[tuple[list[float], float]]:
+        """Several, since rows get dearer in leaps: two more may pay where one does not."""
+        tips = [(draft.tip or draft.root, draft.depth) for draft in drafts]
+        hopes = [self._gains(tip, min(_FORESIGHT, depth - tip.depth)) for tip, depth in tips]
+        for gains in zip_longest(*hopes, fillvalue=0.0):
+            yield list(gains), self._costs.seconds(rows)
+            rows = rows + len(drafts) if self._reruns else len(drafts)
 
     @property
     def _reruns(self) -> bool:
@@ -279,7 +290,7 @@ class Block(_NetworkDrafter):
     def grow(self, round: Round) -> None:
         masks = min(self._network.block - 1, max(draft.depth for draft in round.drafts))
         masks = min(masks, *(self._limits.context - len(d.sequence.tokens) for d in round.drafts))
-        if not (drafts := self._ready(round, extra=masks, hopes=masks)):
+        if not (drafts := self._ready(round, extra=masks)):
             return
         spans, features = [], list[Rows]()
         for draft in drafts:
@@ -302,6 +313,11 @@ class Block(_NetworkDrafter):
                 [candidates(next(samples), draw) for draw in span.wanted.values()][1:],
                 round.least,
             )
+
+    def _outlook(self, drafts: list[Draft], rows: int) -> Iterator[tuple[list[float], float]]:
+        masks = self._network.block - 1
+        gains = [gain for d in drafts for gain in self._gains(d.root, min(masks, d.depth))]
+        yield gains, self._costs.seconds(rows)
 
     def _fill(self, draft: Draft, by_depth: list[list[tuple[int, float]]], least: float) -> None:
         def expand(node: Node) -> None:
