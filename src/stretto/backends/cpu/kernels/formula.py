@@ -28,6 +28,7 @@ from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i
 ROWS_PER_TILE = 192  # whose activations stay in the second-level cache while panels stream by
 STRETCH_BYTES = 100 << 10  # of a panel, to stay in that cache while activations stream by
 _ROWS_AHEAD = 8
+_BLOCKS_AHEAD = 4  # further where strips take turns, since the first needs a whole block at once
 
 
 class Batch(IntEnum):
@@ -91,9 +92,12 @@ def _multiply(
             count = ceil_divide(rows - row, passes - number)
             for height in cases(count, range(least, tile.rows + 1)):
                 # One pass follows the stream closely. Several share fetching the next stretch.
-                reads = passes * (PANEL // strip_width(tile, height))
+                turns = PANEL // strip_width(tile, height)
+                reads = passes * turns
+                sweeps = passes if product.goes_by_blocks(height) else reads
+                lead = target().prefetch_distance + (turns > 1) * _BLOCKS_AHEAD * size
                 share = blocks * size + blocks * size * number // passes
-                ahead = packed + select(reads > 1, share, target().prefetch_distance)
+                ahead = packed + select(sweeps > 1, share, lead)
                 own = x + (row * product.stride + first * product.x_bytes)
                 multiply(product, height, blocks, own, source, out + row * PANEL, ahead, reads)
             row += count

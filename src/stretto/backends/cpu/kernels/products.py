@@ -5,6 +5,7 @@ Each result is one sum in column order, so it does not depend on the rows that s
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from stretto.backends.cpu.forms import BLOCK
 from stretto.backends.cpu.opened import OpenStrip, lane_bytes
@@ -57,6 +58,13 @@ class Product:
         """Of a panel's block written out; 0 if that gains nothing."""
         return 0 if isinstance(self.layout, FloatPanels) else lane_bytes(self.layout) * PANEL
 
+    def goes_by_blocks(self, rows: int) -> bool:
+        """Whether a pass reads the panel in order: with no sums to hold, strips take turns."""
+        lanes = strip_width(self.tile(target()), rows)
+        return (
+            isinstance(self.layout, IntegerPanels) and not self.is_open and _is_crowded(rows, lanes)
+        )
+
     def tile(self, target: Target) -> Tile:
         return target.float_tile if isinstance(self.layout, FloatPanels) else target.integer_tile
 
@@ -67,6 +75,11 @@ def strip_width(tile: Tile, rows: int) -> int:
     while lanes < PANEL and 2 * lanes * rows <= tile.rows * tile.columns:
         lanes *= 2
     return lanes
+
+
+def _is_crowded(rows: int, lanes: int) -> bool:
+    """Then sums, which meet their dot products once a block, wait in memory. LLVM spills worse."""
+    return 2 * rows * lanes // target().lanes + 4 >= target().registers
 
 
 def strips(
@@ -80,8 +93,7 @@ def strips(
 ) -> Iterator[tuple[Value, list[Var]]]:
     """Yield each strip's first lane and its sums, zero or resumed; then store those in `out`."""
     lanes = strip_width(tile, rows)
-    # A sum that meets its dot product once a block can wait in memory. LLVM would spill worse.
-    is_crowded = beside_dots and 2 * rows * lanes // target().lanes + 4 > target().registers
+    is_crowded = beside_dots and _is_crowded(rows, lanes)
     for first in loop(0, PANEL, lanes):
         places = [out + (row * stride + first) for row in range(rows)]
         sums = [Stored(at, lanes) if is_crowded else Var(at.load(0, lanes)) for at in places]
@@ -136,20 +148,33 @@ def multiply(
                 weights = widen(panel.cast(layout.type).load(first + k * PANEL, sums[0].lanes))
                 add_outer_product(sums, x.cast(f32) + k, product.stride // 4, weights)
         return
+    lanes = strip_width(tile, rows)
     least = PASSES_WORTH_OPENING if product.is_open else 1
+    least = PANEL // lanes if product.goes_by_blocks(rows) else least
     lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows, least)
-    for first, sums in strips(tile, rows, out, PANEL, resume=True, beside_dots=True):
-        for block in loop(blocks):
-            strip = (
-                _opened(layout, panel, blocks, block, first)
-                if product.is_open
-                else Strip(layout, panel + block * layout.block_bytes, first, sums[0].lanes)
-            )
-            factors = strip.factors()
-            for part in loop(layout.parts):
-                record = x + (block * layout.parts + part) * layout.form.block_bytes
-                records = [record + row * product.stride for row in range(rows)]
-                _add_part(layout, sums, records, strip, factors, part, lookahead)
+    for block, first, sums in _blocks_of_strips(product, rows, blocks, out):
+        strip = (
+            _opened(layout, panel, blocks, block, first)
+            if product.is_open
+            else Strip(layout, panel + block * layout.block_bytes, first, lanes)
+        )
+        factors = strip.factors()
+        for part in loop(layout.parts):
+            record = x + (block * layout.parts + part) * layout.form.block_bytes
+            records = [record + row * product.stride for row in range(rows)]
+            _add_part(layout, sums, records, strip, factors, part, lookahead)
+
+
+def _blocks_of_strips(
+    product: Product, rows: int, blocks: Value, out: Pointer
+) -> Iterator[tuple[Value, Value, list[Var]]]:
+    """Each block of each strip, with its first lane and its sums. A strip's blocks keep order."""
+    each_strip = partial(
+        strips, product.tile(target()), rows, out, PANEL, resume=True, beside_dots=True
+    )
+    if product.goes_by_blocks(rows):
+        return ((block, *strip) for block in loop(blocks) for strip in each_strip())
+    return ((block, *strip) for strip in each_strip() for block in loop(blocks))
 
 
 def _opened(
