@@ -1,20 +1,17 @@
 import ctypes
 import mmap
-import os
-import shutil
 import signal
 import sys
 
-import emulator
 import numpy as np
 import pytest
-import tiny
-import wider
 from hypothesis import HealthCheck, settings
 
 from stretto import LLM
 from stretto.jit import memory
 from stretto.jit.targets import TARGETS, supported_targets
+from tests.support import emulator, tiny, wider
+from tests.support.system import require
 
 settings.register_profile(
     "seeded",
@@ -30,17 +27,13 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def require(*programs):
-    """Skip without these system programs, but never in CI."""
-    for program in programs:
-        if not shutil.which(program):
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {program}")
-
-
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory):
+def private_folders(tmp_path_factory, pytestconfig):
+    """Each worker has a cache folder of its own, but all of them share the compiled kernels."""
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"), target_is_directory=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STRETTO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("STRETTO_CACHE", str(cache))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         yield

@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 import pytest
-import tiny
 
 from stretto import LLM, StrettoError
+from tests.support import tiny
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 20}

@@ -11,15 +11,8 @@ from pathlib import Path
 
 import httpx2
 import pytest
-import tiny
-from commands import command, refusal, stretto
 from llguidance import gbnf_to_lark
 from pydantic import ValidationError
-from serving import server
-from test_serving import restarted
-from test_store import hub, pull  # noqa: F401
-from test_text import render
-from test_tools import tokenizer_with
 
 from stretto import StrettoError
 from stretto.base.files import atomic_path
@@ -30,6 +23,13 @@ from stretto.text import sandbox
 from stretto.text.grammar import Lark, gbnf_grammar
 from stretto.text.tools.choice import form_of
 from stretto.text.tools.form import Tool
+from tests.server.test_serving import restarted
+from tests.store.test_store import hub, pull  # noqa: F401
+from tests.support import tiny
+from tests.support.commands import command, refusal, stretto
+from tests.support.serving import server
+from tests.text.test_text import render
+from tests.text.test_tools import tokenizer_with
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
 

@@ -6,11 +6,8 @@ from contextlib import suppress
 
 import click
 import pytest
-import tiny
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from test_rules import NOW
-from test_tools import FORMS, THINK, TOOLS, tokenizer_with
 
 from stretto import StrettoError
 from stretto.base import rules
@@ -28,6 +25,9 @@ from stretto.text.tokenizer import Tokenizer
 from stretto.text.tools import harmony
 from stretto.text.tools.choice import form_of
 from stretto.text.tools.form import Tool, loads_or_text
+from tests.compat.test_rules import NOW
+from tests.support import tiny
+from tests.text.test_tools import FORMS, THINK, TOOLS, tokenizer_with
 
 
 def tries(count):

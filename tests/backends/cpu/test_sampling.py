@@ -1,0 +1,85 @@
+"""The sampling kernel against its definition, and the definition against probability."""
+
+import math
+
+import numpy as np
+import pytest
+
+from stretto.backends.cpu.program import CpuProgram
+from stretto.graph.ops import Given, Sample
+from stretto.graph.program import Graph
+from stretto.graph.sampling import Draw, Slot, noise_key
+from stretto.jit.targets import choose_target
+from tests.support.programs import limits_for, run, run_both, span
+
+pytestmark = pytest.mark.usefixtures("guard_pages")
+
+
+def sampling(logits, draws):
+    given = Given(logits.shape[1], wanted=True)
+    graph = Graph({"sample": Sample(given)}, {"logits": given})
+    limits = limits_for(graph, len(draws))
+    step = [span(limits, [0] * len(draws), wanted=dict(enumerate(draws)))]
+    return graph, limits, [(step, {"logits": logits.astype(np.float32)})]
+
+
+def tokens_drawn(logits, draws):
+    graph, limits, steps = sampling(np.tile(logits, (len(draws), 1)), draws)
+    (result,) = run(CpuProgram(graph, limits, choose_target("native"), 2), steps)
+    return result["sample"][:, Slot.TOKEN].astype(int)
+
+
+@pytest.mark.parametrize("width", [5, 1000, 4099])
+def test_the_kernel_draws_what_the_definition_draws(width, target, rng):
+    logits = rng.standard_normal((150, width)) * rng.choice([0.3, 3, 10], (150, 1))
+    logits[::5] = logits[::5].round()  # ties
+    draws = [
+        Draw(
+            {
+                int(t): (rng.choice([1, 1.5]), rng.choice([-math.inf, -1, 4]))
+                for t in row.argsort()[-2:]
+            },
+            top_k=int(rng.choice([0, 1, 3, 40, 256, 700, 10**6])),
+            top_p=rng.choice([1, 0.9, 0.31, 0]),
+            min_p=rng.choice([0, 0.05, 1]),
+            temperature=rng.choice([0, 0.7, 2, 2]),
+            key=noise_key(1, position),
+            alternatives=[None, 0, 3, 20][position % 4],
+        )
+        for position, row in enumerate(logits)
+    ]
+    graph, limits, steps = sampling(logits, draws)
+    ((actual, expected),) = run_both(graph, limits, target, steps)
+    # Log-probabilities reach -100, where an ulp is 8e-6. Ids are whole, so they must be equal.
+    np.testing.assert_allclose(actual["sample"], expected["sample"], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"temperature": 1}, [8, 1, 16, 4, 2, 1]),
+        ({"temperature": 0.5}, [64, 1, 256, 16, 4, 1]),
+        ({"temperature": 1, "top_k": 3}, [8, 0, 16, 4, 0, 0]),
+        ({"temperature": 0.5, "top_p": 0.8}, [64, 0, 256, 16, 0, 0]),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.8}, [8, 0, 16, 0, 0, 0]),
+        ({"temperature": 1, "min_p": 0.1}, [8, 0, 16, 4, 2, 0]),
+        ({"temperature": 1, "adjustments": {2: (2, 0), 0: (1, -math.inf)}}, [0, 1, 4, 4, 2, 1]),
+    ],
+)
+def test_tokens_follow_the_distribution(settings, weights):
+    keys = [noise_key(seed, position) for seed in range(100) for position in range(200)]
+    drawn = tokens_drawn(np.log([8, 1, 16, 4, 2, 1]), [Draw(key=key, **settings) for key in keys])
+    p = np.array(weights) / sum(weights)
+    deviation = np.sqrt(len(keys) * p * (1 - p))
+    assert (np.abs(np.bincount(drawn, minlength=6) - len(keys) * p) <= 4 * deviation).all()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_logits_that_are_not_numbers_draw_nothing(bad):
+    draws = [Draw(), Draw(temperature=1, top_k=2, top_p=0.5, alternatives=2)]
+    assert tokens_drawn(np.array([1, bad, 2]), draws).tolist() == [-1, -1]
+
+
+def test_banning_every_token_draws_nothing():
+    banned = dict.fromkeys(range(3), (1, -math.inf))
+    assert tokens_drawn(np.zeros(3), [Draw(banned, temperature=1)]).tolist() == [-1]

@@ -1,0 +1,127 @@
+"""Sparse attention, and the ops of its families, against their definitions."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from stretto import LLM, StrettoError
+from stretto.backends.cpu.program import CpuProgram
+from stretto.backends.reference import ReferenceProgram
+from stretto.graph.ops import Given
+from stretto.graph.program import Graph
+from stretto.graph.recurrent import Pooling
+from stretto.graph.sparse import Choice, Entries, SparseAttention
+from stretto.graph.streams import Blend, Sinkhorn
+from tests.support import tiny
+from tests.support.programs import limits_for, span
+from tests.support.tiny import FIXTURES
+
+PARENTS = [-1, 0, 0, 2, 1, 3, 5, 4, 6]
+
+
+def check_against_the_definition(y, make_program, rng):
+    """Its inputs are whole numbers, whose sums are exact in any order, and often tie."""
+    given = {str(op): op for op in Graph({"y": y}).ops if isinstance(op, Given)}
+    graph = Graph({"y": y}, given)
+    limits = limits_for(graph, 150, 170, sequences=2, tree_rows=20)
+    steps = [
+        [span(limits, [0] * 150)],
+        [span(limits, [0] * 5, sequence=1), span(limits, [0], 150)],
+        [span(limits, [0] * 9, at, n, parents=PARENTS) for n, at in ((1, 5), (0, 151))],
+        [span(limits, [0] * 3, 156), span(limits, [0], 9, sequence=1)],
+    ]
+    with closing(make_program(graph, limits)) as ours:
+        reference = ReferenceProgram(graph, limits)
+        for step in steps:
+            rows = sum(len(each.tokens) for each in step)
+            inputs = {
+                n: rng.integers(-2, 3, (rows, op.width)).astype("f4") for n, op in given.items()
+            }
+            actual, expected = (program.run(step, inputs)["y"] for program in (ours, reference))
+            np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+            for program in (ours, reference) if step[0].parents else ():
+                program.keep({0: 7, 1: 8})
+
+
+def choices():
+    for heads, size, period, budget in ((1, 7, 1, 3), (4, 128, 4, 5), (19, 12, 3, 40)):
+        weights = None if heads == 4 else Given(heads)
+        yield Choice(Given(heads * size), Entries(Given(size), period), budget, weights)
+
+
+def attentions(rng):
+    for heads, cache_heads, size, parts, window, period, budget, is_summary in (
+        (24, 2, 40, 2, None, 4, 11, False),
+        (19, 1, 33, 1, 37, 4, 6, True),
+        (3, 1, 5, 1, 9, 50, 0, True),
+        (2, 2, 16, 2, None, 0, 0, False),
+    ):
+        width = parts * cache_heads * size
+        yield SparseAttention(
+            Given(heads * size),
+            Entries(Given(width), window=window),
+            cache_heads,
+            size,
+            0.5 * size**-0.5,
+            Choice(Given(4), Entries(Given(4), period), budget) if budget else None,
+            Entries(Given(width), period) if is_summary else None,
+            rng.uniform(-1, 3, heads).astype(np.float32) if is_summary else None,
+        )
+
+
+def row_ops(rng):
+    for width, period, overlaps in ((6, 3, False), (40, 4, True), (64, 50, False)):
+        bias = rng.standard_normal((period, width)).astype(np.float32)
+        yield Pooling(Given(width), Given(width), bias, overlaps)
+    for size, rounds in ((1, 1), (4, 20), (7, 2)):
+        yield Sinkhorn(Given(size * size), rounds, 0.01)
+    blend = Blend(Given(2 * 4 * 3), Given(2 * 3 * 37), parts=3, heads=2)
+    yield blend + replace(blend, weights=np.arange(24, dtype=np.float32))
+
+
+def test_kernels_equal_their_definitions(target, rng):
+    for op in (*choices(), *attentions(rng), *row_ops(rng)):
+        check_against_the_definition(op, lambda *a: CpuProgram(*a, target, 2), rng)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("qwen4exp.ple.head_vocab_sizes", [41, 43, 47, 5000]),
+        ("qwen4exp.ple.head_vocab_sizes", [41, 0, 47, 53]),
+        ("qwen4exp.ple.head_offsets", [0, 41]),
+        ("qwen4exp.ple.ngram_size", 9),
+        ("qwen4exp.ple.layers", [0, 2]),
+        ("qwen4exp.attention.compress_ratios", [0, -4, 0]),
+        ("qwen4exp.attention.indexer.key_length", 4),
+        ("deepseek4.attention.compress_ratios", [0, 4]),
+        ("deepseek4.attention.output_group_count", 5),
+        ("deepseek4.hyper_connection.count", 99),
+        ("deepseek4.swiglu_clamp_exp", [1.0]),
+        ("deepseek4.expert_gating_func", 3),
+    ],
+)
+def test_impossible_sizes_are_named(key, value, tmp_path):
+    source = FIXTURES / key.partition(".")[0] / "peer.gguf"
+    with pytest.raises(StrettoError, match=key):
+        LLM(tiny.rewrite(source, tmp_path / "bad.gguf", {key: value}))
+
+
+@pytest.mark.parametrize("entry", [np.int32(4), np.int32(-1), np.float32(0)])
+def test_a_table_of_routes_names_only_experts(entry, tmp_path):
+    table = {"blk.0.ffn_gate_tid2eid.weight": (np.full((len(tiny.TOKENS), 2), entry), None)}
+    with pytest.raises(StrettoError, match="tid2eid"):
+        LLM(tiny.rewrite(FIXTURES / "deepseek4/peer.gguf", tmp_path / "bad.gguf", {}, table))
+
+
+@pytest.mark.parametrize("name", ["qwen4exp", "deepseek4"])
+def test_lossy_caches_are_announced_as_without_effect(name, caplog):
+    results = []
+    for options in ({}, {"cache_type_k": "q4_0", "fa_window": 32, "lazy_mode": "on"}):
+        with LLM(FIXTURES / name / "peer.gguf", **options) as llm:
+            results.append(llm.logits(list(range(120))).tobytes())
+    assert results[0] == results[1]
+    assert "--cache-type-k has no effect" in caplog.text
+    assert "--fa-window has no effect" in caplog.text

@@ -1,0 +1,319 @@
+"""Each op in WGSL against its NumPy definition."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from stretto.backends.reference import ReferenceProgram
+from stretto.backends.webgpu import heaps
+from stretto.backends.webgpu.kernels.functions import FUNCTIONS as IN_WGSL
+from stretto.formats.model_file import Stack, open_model
+from stretto.formats.weights import FORMATS
+from stretto.graph import ops
+from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.experts import Experts, Projection, Route, Routing, Thinning
+from stretto.graph.functions import FUNCTIONS
+from stretto.graph.ops import Given
+from stretto.graph.program import Graph
+from stretto.graph.sampling import Draw, Slot
+from stretto.graph.step import Limits, Sight, Span
+from stretto.models import build_graph
+from stretto.store.resolve import resolve
+from tests.backends.cpu.test_caches import PAIRS, attention, check_against_the_reference
+from tests.backends.cpu.test_sparse import (
+    attentions,
+    check_against_the_definition,
+    choices,
+    row_ops,
+)
+from tests.models.test_families import OURS, check, on_back_end
+from tests.support import gpus, tiny
+from tests.support.programs import limits_for, run, span
+
+ULP = 2.0**-23
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def compare(graph, limits, steps, rng, on=None, ulps=64, **more):
+    """Within so many roundings of each output's largest value."""
+
+    def inputs(step):
+        counts = [sum(len(s.wanted if only else s.tokens) for s in step) for only in (False, True)]
+        return {
+            name: normal(rng, counts[op.only_wanted], op.width) for name, op in graph.inputs.items()
+        }
+
+    steps = [(step, inputs(step)) for step in steps]
+    actual = run(gpus.program(graph, limits, on, **more), steps)
+    for ours, expected in zip(actual, run(ReferenceProgram(graph, limits), steps), strict=True):
+        for name, rows in expected.items():
+            most = ulps * ULP * abs(rows).max(initial=0)
+            np.testing.assert_allclose(ours[name], rows, rtol=0, atol=most, err_msg=name)
+
+
+def by_rows(graph, rng, counts=(1, 6, 70), **more):
+    limits = limits_for(graph, max(counts))
+    compare(graph, limits, [[span(limits, range(n))] for n in counts], rng, **more)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_weight_format(name, tmp_path, rng):
+    columns = 50 if FORMATS[name].length == 1 else 512
+    weight, x = tiny.random_tensor(tmp_path, rng, name, 77, columns)[0], Given(columns)
+    graph = Graph({"y": ops.Linear(x, weight), "rows": ops.Embed(weight)}, {"x": x})
+    by_rows(graph, rng, (1, 20))
+
+
+def test_panels_with_offset_bytes(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr("stretto.backends.cpu.panels.wants_signed_bytes", lambda target: False)
+    weight, x = tiny.random_tensor(tmp_path, rng, "Q8_0", 32, 64)[0], Given(64)
+    by_rows(Graph({"y": ops.Linear(x, weight)}, {"x": x}), rng, (1,))
+
+
+DEVICES = {
+    "whole": lambda: gpus.in_f32(),
+    "split": lambda: gpus.in_f32(binding_limit=40_000),
+    "plain": lambda: gpus.device(features=frozenset()),
+    "halves": lambda: gpus.device(),
+}
+
+
+@pytest.mark.parametrize("kind", DEVICES)
+def test_fused_products(kind, tmp_path, rng):
+    x = Given(1056)
+    h = ops.Norm(x, normal(rng, 1056), 0.1)
+    a, b, c, d = (
+        tiny.random_tensor(tmp_path, rng, n, 100, 1056)[0] for n in ("Q4_0", "Q8_0", "Q5_1", "Q4_0")
+    )
+    gated = ops.Map("geglu", ops.Linear(h, a) + normal(rng, 100), ops.Linear(h, b)) * 0.5
+    outputs = {
+        "gated": gated,
+        "c": ops.Linear(h, c) + normal(rng, 100),
+        "d": ops.Linear(h, d),
+        "rows": ops.Embed(a),
+    }
+    by_rows(
+        Graph(outputs, {"x": x}), rng, on=DEVICES[kind](), ulps=2**13 if kind == "halves" else 64
+    )
+
+
+def test_the_unrolled_form_that_hardware_gets(tmp_path, rng):
+    weight, x = tiny.random_tensor(tmp_path, rng, "Q4_K", 40, 512)[0], Given(512)
+    by_rows(Graph({"y": ops.Linear(x, weight)}, {"x": x}), rng, (1,), on=gpus.in_f32(kind="other"))
+
+
+def test_row_by_row_ops(tmp_path, rng):
+    assert IN_WGSL.keys() == FUNCTIONS.keys()
+    x, y, one = Given(90), Given(90), Given(1)
+    takes_two = ("add", "multiply", "minimum", "swiglu", "geglu", "clamped_swiglu")
+    outputs = {
+        n: ops.Map(n, x * 4.0, y * 5.0 if n in takes_two else None)
+        for n in FUNCTIONS
+        if n in takes_two or _takes_one(n)
+    }
+    outputs["clip"] = ops.Map("clip", x, 0.5)
+    stack = Stack(tiny.random_tensor(tmp_path, rng, "F16", 3 * 21, 30)[0], 3, 0, 21)
+    outputs |= {
+        "scalar": x * one,
+        "norm": ops.Norm(x, normal(rng, 90), 0.1, is_centred=True) + y,
+        "heads": ops.Norm(x, normal(rng, 30), 0.1),
+        "spliced": ops.Join(ops.Slice(x, 3, 20, 3), y, 3),
+        "matrices": ops.HeadLinear(x, stack),
+        "wanted": ops.Overlay(x, ops.Wanted(y) * 2.0),
+    }
+    graph = Graph(outputs, {"x": x, "y": y, "one": one})
+    limits = limits_for(graph, 40)
+    compare(
+        graph,
+        limits,
+        [[span(limits, [0] * n, wanted={n - 1: Draw(), 0: Draw()})] for n in (3, 40)],
+        rng,
+    )
+
+
+def _takes_one(name):
+    try:
+        FUNCTIONS[name](np.ones(1))
+    except TypeError:
+        return False
+    return True
+
+
+def test_angles_keep_their_digits_at_far_positions(rng):
+    graph = Graph({"angles": Rotations(10000.0 ** -np.linspace(0, 1, 19), 1.1, 0.1, 100)})
+    steps = [[Span([0, 0], start, {}, {})] for start in (0, 4_000_000)]
+    compare(graph, Limits(2, 1, 2**22, {}), steps, rng, ulps=256)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "sizes", "rotated", "adjacent", "window"),
+    [
+        (4, 2, (80, 80), 38, False, 45),
+        (7, 1, (50, 37), 34, True, None),
+        (2, 1, (2, 1), 2, False, 3),
+    ],
+)
+def test_attention(heads, kv_heads, sizes, rotated, adjacent, window, rng):
+    given = {
+        "q": Given(heads * sizes[0]),
+        "k": Given(kv_heads * sizes[0]),
+        "v": Given(kv_heads * sizes[1]),
+    }
+    angles = Rotations(100.0 ** -np.linspace(0, 1, rotated // 2))
+    q, k = (
+        Rope(ops.Norm(given[n], normal(rng, sizes[0]), 0.01), angles, sizes[0], adjacent)
+        for n in "qk"
+    )
+    y = Attention(
+        q, KeyValues(k, given["v"], kv_heads, window), sizes[0] ** -0.5, normal(rng, heads)
+    )
+    graph = Graph({"y": y}, given)
+    limits = limits_for(graph, 330, context=1200, sequences=2, tree_rows=40)
+    steps = [
+        [span(limits, [0] * 297), span(limits, [0] * 31, sequence=1)],
+        [span(limits, [0], 31, sequence=1), span(limits, [0] * 213, 297)],
+        [
+            span(limits, [0] * 6, 510, parents=[-1, 0, 0, -1, 2, 4]),
+            span(limits, [0], 32, sequence=1),
+        ],
+        [span(limits, [0] * 40, 510, parents=[-1, -1, *range(38)])],
+        [span(limits, [0], 1100)],
+    ]
+    # A key that lies within an f32 rounding of a tie may be stored one f16 step apart.
+    compare(graph, limits, steps, rng, ulps=2**13)
+
+
+@pytest.mark.parametrize("sight", Sight)
+def test_what_wanted_rows_see_of_a_latent_cache(sight, rng):
+    q, k, block = Given(3 * 44, wanted=True), Given(44), Given(44, wanted=True)
+    y = Attention(q, KeyValues(ops.Overlay(k, block), 37, 1, 21), 0.2, None, sight)
+    graph = Graph({"y": y}, {"q": q, "k": k, "block": block})
+    limits, parts = (
+        limits_for(graph, 250, context=300),
+        ((0, 240, []), (240, 40, range(10, 40)), (280, 3, [2, 0])),
+    )
+    compare(
+        graph,
+        limits,
+        [[span(limits, [0] * n, at, wanted=dict.fromkeys(w, Draw()))] for at, n, w in parts],
+        rng,
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes", "more"),
+    [
+        *((names, (64, 64), {}) for names in PAIRS[1:]),
+        (("q8_0", "q4_0"), (80, 40), {"reach": 100}),
+        (("turbo4", "turbo4"), (192, 128), {"is_latent": True}),
+    ],
+    ids=str,
+)
+def test_packed_caches(names, sizes, more, rng):
+    graph = attention(names, 2, 1, sizes, **more)
+    check_against_the_reference(graph, gpus.program, rng, pinned=45)
+
+
+@pytest.mark.parametrize(
+    ("routing", "kind"),
+    [
+        (Routing(70, 3), "whole"),
+        (
+            Routing(
+                36,
+                5,
+                scoring="sigmoid",
+                groups=4,
+                groups_used=2,
+                scale=2,
+                thinning=Thinning(4, 0.7),
+            ),
+            "split",
+        ),
+        (Routing(3, 2, normalises=False, thinning=Thinning(share=0.5)), "whole"),
+    ],
+)
+def test_experts(routing, kind, tmp_path, rng):
+    count, x, logits = routing.experts, Given(64), Given(routing.experts)
+    route = Route(logits, routing, 0.01 * normal(rng, count), normal(rng, count))
+
+    def projection(name, rows, columns):
+        tensor = tiny.random_tensor(tmp_path, rng, name, count * rows, columns)[0]
+        return Projection(Stack(tensor, count, 0, rows), normal(rng, count, rows))
+
+    ups = projection("Q4_0", 40, 64), projection("Q8_0", 40, 64)
+    y = Experts(x, route, "swiglu", ups, projection("F16", 70, 40))
+    graph = Graph({"y": y, "route": route}, {"x": x, "logits": logits})
+    by_rows(graph, rng, (1, 5, 150), on=DEVICES[kind]())
+
+
+def test_sampling(rng):
+    width, allowed = 3001, rng.bytes(200)
+    adjustments = {5: (1.0, 3.0), 6: (2.0, 0.0), 7: (1.0, -math.inf), 3000: (0.5, 1.0)}
+    kinds = [
+        Draw(alternatives=20),
+        Draw(allowed=bytes(8)),
+        Draw(temperature=1, allowed=bytes(8)),
+        Draw(temperature=1.5),
+        Draw(top_k=40, top_p=0.9, min_p=0.05, temperature=0.8, alternatives=0),
+        Draw(top_k=700, temperature=5, allowed=allowed),
+        Draw(top_k=300, top_p=0.99, temperature=5, allowed=b"\7"),
+        Draw(top_p=0.5, temperature=3),
+        Draw(adjustments, min_p=0.2, temperature=2, alternatives=3),
+    ]
+    draws = [
+        replace(kind, key=int(rng.integers(2**63)) * 2 + 1) for kind in kinds for _ in range(12)
+    ]
+    logits = np.round(normal(rng, len(draws), width) * 32) / 16  # with ties
+    logits[0, 9] = np.nan
+    x = Given(width, wanted=True)
+    graph, limits = Graph({"sample": ops.Sample(x)}, {"x": x}), Limits(128, 128, 128, {})
+    steps = [([Span([0] * len(draws), 0, {}, dict(enumerate(draws)))], {"x": logits})]
+    ours, expected = (
+        run(make(graph, limits), steps)[0]["sample"] for make in (gpus.program, ReferenceProgram)
+    )
+    assert ours[:, Slot.TOKEN].tolist() == expected[:, Slot.TOKEN].tolist()
+    np.testing.assert_allclose(ours[1:], expected[1:], atol=1e-5)
+
+
+VARIANTS = ("laguna-capped:BF16", "qwen4exp-silu:BF16", "deepseek4-rates:BF16")  # with no other op
+
+
+@pytest.mark.parametrize("name", [name for name in OURS if name not in VARIANTS])
+def test_every_family(name):
+    check(name, on_back_end(name, gpus.program))
+
+
+@pytest.mark.parametrize("name", ["qwen35", "nemotron-h-moe"])
+def test_a_tree_and_its_kept_path(name):
+    graph = build_graph(open_model(resolve(tiny.FIXTURES / f"{name}:BF16")), 128)
+    limits, results = limits_for(graph, 64, tree_rows=6), []
+    for make in (gpus.program, ReferenceProgram):
+        with closing(make(graph, limits)) as program:
+            program.run([span(limits, range(3, 33))])
+            tree = program.run([span(limits, range(40, 46), 30, parents=[-1, 0, 0, 2, 1, 3])])[
+                "logits"
+            ].copy()
+            program.keep({0: 5})
+            results.append(np.vstack([tree, program.run([span(limits, [9], 34)])["logits"]]))
+    np.testing.assert_allclose(*results, atol=2**-9 * abs(results[1]).max())
+
+
+def test_vulkan_tells_its_free_memory():
+    if (adapter := gpus.adapter()).api != "vulkan":
+        pytest.skip("needs Vulkan")
+    assert (
+        heaps.free_memory()[adapter.handle.info["vendor_id"], adapter.handle.info["device_id"]][0]
+        > 1 << 26
+    )
+
+
+def test_sparse_attention_and_streams(rng):
+    for op in (*choices(), *attentions(rng), *row_ops(rng)):
+        check_against_the_definition(op, gpus.program, rng)
