@@ -16,9 +16,9 @@ from stretto.cli import stretto as group
 from stretto.cli.migration import devices
 from stretto.cli.migration.table import PROFILE_VARIABLES, ROWS, VARIABLES
 from stretto.cli.serve import serve
-from stretto.engine.fitting import make_plan
 from stretto.formats.header import read_header
 from stretto.formats.model_file import open_model
+from stretto.planning.fitting import make_plan
 from stretto.text.grammar import Lark
 from stretto.text.reply import CHANNELS, Kind, Markers, Reply
 from stretto.text.tokenizer import Tokenizer

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import InputError
 from stretto.base.settings import Options, Settings, refuse_unknown
-from stretto.engine.model import Model
 from stretto.engine.request import Completion, Piece, Request
+from stretto.runtime.model import Model
 from stretto.store.resolve import resolve, tokenizer_keys
 from stretto.text.tokenizer import Tokenizer
 

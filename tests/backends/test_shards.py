@@ -13,11 +13,11 @@ from stretto import LLM, StrettoError
 from stretto.api import load_model
 from stretto.base.errors import ClusterError
 from stretto.base.settings import Settings
-from stretto.engine.devices import choose_devices
-from stretto.engine.fitting import make_plan
 from stretto.formats.model_file import open_model
 from stretto.graph.split import layer_inputs
 from stretto.models import DIVISIBLE, architecture
+from stretto.planning.devices import choose_devices
+from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.models.test_families import check
 from tests.support import tiny
@@ -147,7 +147,7 @@ def with_free_memory(monkeypatch, *gigabytes):
         ]
         return replace(found, shards=shards)
 
-    monkeypatch.setattr("stretto.engine.fitting.choose_devices", devices)
+    monkeypatch.setattr("stretto.planning.fitting.choose_devices", devices)
 
 
 def test_slight_differences_in_free_memory_do_not_move_a_tensor_split(model_path, monkeypatch):

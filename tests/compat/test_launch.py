@@ -16,8 +16,8 @@ import pytest
 from stretto import LLM, StrettoError
 from stretto.base import machine
 from stretto.base.settings import Settings
-from stretto.engine.fitting import make_plan
 from stretto.formats.model_file import open_model
+from stretto.planning.fitting import make_plan
 from tests.support import gpus, tiny
 from tests.support.commands import refusal, stretto
 from tests.support.serving import LETTERS, server

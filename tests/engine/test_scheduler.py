@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stretto.engine.planner import pool_pages
 from stretto.engine.scheduler import ROWS_BESIDE_DECODING, Scheduler
 from stretto.graph.step import PAGE, STATE, Limits, first_visible
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
+from stretto.planning.planner import pool_pages
 
 
 @dataclass(eq=False)

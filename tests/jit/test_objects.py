@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import pytest
 
-from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.kernels.attention import Attend
 from stretto.backends.cpu.kernels.formula import Apply, Formula, Load, Times
-from stretto.backends.cpu.kernels.products import Product
+from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.kernels.recurrent import Pool
 from stretto.backends.cpu.kernels.repack import Repack
 from stretto.backends.cpu.kernels.rows import EmbedRow
 from stretto.backends.cpu.kernels.sparse import AttendSparsely, Choose, Shortlist
 from stretto.backends.cpu.kernels.streams import SinkhornRow
 from stretto.backends.cpu.lowering import Lowering
-from stretto.backends.cpu.panels import panels_for
 from stretto.backends.cpu.tables import StepTables
+from stretto.backends.layout.activations import FLOATS
+from stretto.backends.layout.panels import panels_for
 from stretto.backends.residency import Residency
 from stretto.formats.caches import CACHE_FORMATS
 from stretto.formats.model_file import open_model

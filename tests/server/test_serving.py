@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from stretto import LLM
-from stretto.engine.thinking import Budgets, Thinking
+from stretto.chat.thinking import Budgets, Thinking
 from stretto.formats.metadata import Metadata
 from tests.support import tiny
 from tests.support.serving import LETTERS, server

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from stretto import LLM, StrettoError
 from stretto.api import load_model
+from stretto.engine.constraints import Guidance
 from stretto.engine.request import Request
-from stretto.engine.steering import Guidance
 from stretto.formats.model_file import open_model
 from stretto.speculation import networks
 from stretto.text.grammar import json_grammar

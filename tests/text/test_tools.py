@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stretto.engine.steering import Guidance, Steering
+from stretto.engine.constraints import Guidance, Steering
 from stretto.formats.metadata import Metadata
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.recipes import RECIPES

@@ -6,8 +6,8 @@ import numpy as np
 
 from stretto.base.errors import InputError
 from stretto.base.settings import Options
-from stretto.engine.model import Model
 from stretto.engine.request import Request
+from stretto.runtime.model import Model
 
 
 def measure_use(model: Model, texts: Mapping[str, str]) -> tuple[list[list[float]], int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.settings import Settings
-from stretto.engine.model import Model
+from stretto.runtime.model import Model
 
 _KNOWN_TYPES = ("f16", "q8_0", "q4_0")
 

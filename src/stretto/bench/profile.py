@@ -5,15 +5,15 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
-from stretto.backends.cpu.pages import page_layout
+from stretto.backends.layout.pages import page_layout
 from stretto.base.errors import InputError
 from stretto.bench.speed import Test, matrices
-from stretto.engine.model import Model
 from stretto.graph.attention import Attention
 from stretto.graph.experts import Experts
 from stretto.graph.program import Timed
 from stretto.graph.sampling import Draw
 from stretto.graph.step import PAGE, Span, pages_for
+from stretto.runtime.model import Model
 
 _SECONDS, _LEAST_RUNS = 1.0, 3
 

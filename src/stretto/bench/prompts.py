@@ -6,8 +6,8 @@ from typing import Any
 
 from stretto.base.errors import InputError, StrettoError
 from stretto.bench.speed import REPORT_VERSION
-from stretto.engine.model import Model
 from stretto.engine.request import Completion
+from stretto.runtime.model import Model
 
 
 def parse_prompts(text: str, source: str) -> list[tuple[str, str]]:

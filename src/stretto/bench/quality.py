@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from stretto.base.errors import InputError
-from stretto.engine.model import Model
 from stretto.graph.ops import Rows
+from stretto.runtime.model import Model
 
 REPORT_VERSION = 1
 

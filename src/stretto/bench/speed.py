@@ -14,13 +14,13 @@ from stretto.base.settings import Options
 from stretto.bench.gpu import GpuLimits
 from stretto.bench.limits import MachineLimits
 from stretto.bench.peer import Peer, cache_types
-from stretto.engine.model import Model
 from stretto.engine.request import Request, Timings
 from stretto.formats.model_file import Tensor
 from stretto.graph.experts import Experts
 from stretto.graph.ops import HeadLinear, Linear, Op
 from stretto.graph.program import Graph
 from stretto.models import describe
+from stretto.runtime.model import Model
 
 REPORT_VERSION = 1
 

@@ -39,7 +39,7 @@ def calibrate(
     """Count how often MODEL uses each expert, for --moe-expert-profile."""
     from stretto.api import load_model
     from stretto.bench.calibration import measure_use
-    from stretto.engine.profile import write_profile
+    from stretto.planning.expert_profile import write_profile
 
     contents = {str(path): read_text(path) for path in texts}
     keywords["ctx_size"] = keywords["ctx_size"] or CHUNK

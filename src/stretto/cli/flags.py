@@ -67,7 +67,7 @@ model_flag = click.option(
 
 def _list_devices(context: click.Context, parameter: click.Parameter, is_given: bool) -> None:
     if is_given:
-        from stretto.engine.devices import list_devices
+        from stretto.planning.devices import list_devices
 
         click.echo("\n".join(list_devices()))
         context.exit()

@@ -36,9 +36,9 @@ def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **key
     from stretto.api import split_keywords
     from stretto.base.settings import FOR_GPU, refuse_unknown
     from stretto.bench.gpu import GpuLimits
-    from stretto.engine.devices import adapter_for
     from stretto.formats.weights import FORMATS
     from stretto.jit.targets import choose_target
+    from stretto.planning.devices import adapter_for
 
     if (keywords["device"] or "auto").lower() == "auto":
         keywords["device"] = "gpu"

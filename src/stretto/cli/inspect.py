@@ -10,7 +10,7 @@ from stretto.base.files import human_size
 from stretto.cli.flags import engine_flags, model_flag, one_model
 
 if TYPE_CHECKING:
-    from stretto.engine.plan import Plan
+    from stretto.planning.plan import Plan
 
 
 @click.command()
@@ -52,9 +52,9 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto import models
     from stretto.api import split_keywords
     from stretto.base.rules import DEFAULTS
-    from stretto.engine.fitting import make_plan
-    from stretto.engine.programs import steering_of
     from stretto.formats.model_file import open_model
+    from stretto.planning.fitting import make_plan
+    from stretto.runtime.programs import steering_of
     from stretto.store.resolve import resolve
 
     settings, _ = split_keywords(keywords)

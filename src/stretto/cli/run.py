@@ -14,8 +14,8 @@ from stretto.base.files import decode_text
 from stretto.cli.flags import engine_flags, model_flag, sampling_flags
 
 if TYPE_CHECKING:
-    from stretto.engine.model import Model
     from stretto.engine.request import Completion, Request
+    from stretto.runtime.model import Model
 
 log = logging.getLogger(__name__)
 

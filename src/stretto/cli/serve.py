@@ -28,7 +28,7 @@ from stretto.cli.sections import help_all_flag, write_sections
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from stretto.engine.model import Model
+    from stretto.runtime.model import Model
     from stretto.server.wire import Service
 
 log = logging.getLogger(__name__)
@@ -235,7 +235,7 @@ def _load(source: str, keywords: dict[str, Any], line: Translation) -> "Model":
 
 def _service(model: "Model", own: dict[str, Any], keywords: dict[str, Any]) -> "Service":
     from stretto import models
-    from stretto.engine.thinking import Budgets, Thinking, card_options, read_card
+    from stretto.chat.thinking import Budgets, Thinking, card_options, read_card
     from stretto.server.wire import Service
     from stretto.text.reply import Markers
 

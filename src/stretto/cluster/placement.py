@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from stretto.backends.sites import Site
+from stretto.backends.devices import Site
 from stretto.base import machine
 from stretto.base.errors import ClusterError
 from stretto.base.settings import Settings

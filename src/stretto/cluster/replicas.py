@@ -19,7 +19,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-from stretto.backends.sites import Site
+from stretto.backends.devices import Site
 from stretto.base import machine
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity

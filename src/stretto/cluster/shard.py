@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.sites import Site, Stage
+from stretto.backends.devices import Site, Stage
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
 from stretto.cluster.session import connect, pinned_to

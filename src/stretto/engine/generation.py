@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stretto.base.errors import ModelError, StrettoError
-from stretto.engine.drawing import Cursor, Drawing
-from stretto.engine.prefixes import Prefixes
+from stretto.engine.prefix_cache import Prefixes
 from stretto.engine.request import Completion, Logprob, Piece, Request, Sink, Timings, Usage
+from stretto.engine.sampler import Cursor, Drawing
 from stretto.graph.ops import Rows
 from stretto.graph.sampling import Draw, Slot
 from stretto.graph.step import Span, tokens_before

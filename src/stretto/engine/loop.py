@@ -12,7 +12,7 @@ from stretto.base.errors import BusyError, ContextError, DeviceError, InputError
 from stretto.base.settings import Settings
 from stretto.engine.bursts import Burst, launch
 from stretto.engine.generation import Generation, Shared, Totals
-from stretto.engine.prefixes import Prefixes
+from stretto.engine.prefix_cache import Prefixes
 from stretto.engine.request import Completion, Event, Piece, Request, Sink
 from stretto.engine.scheduler import Scheduler
 from stretto.graph.ops import Rows

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from stretto.base.errors import StrettoError
 from stretto.base.settings import Options
-from stretto.engine.steering import Guidance
+from stretto.engine.constraints import Guidance
 from stretto.graph.ops import Rows
 
 

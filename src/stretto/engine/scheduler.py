@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Generic, Protocol, TypeVar
 
-from stretto.graph.step import STATE, Limits, Window
+from stretto.graph.step import RECORDS_EACH, STATE, Limits, Window
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 
 # A prompt is read in chunks of this size while others stream, so that they never stall for long.
 ROWS_BESIDE_DECODING = 96
-RECORDS_EACH = 3  # of recurrent states: its own, its newest checkpoint, and the one to come
 
 
 class Work(Protocol):

@@ -21,6 +21,7 @@ Window: TypeAlias = int | None
 # The window of the recurrent layers. Their page is a record of their states after the page's
 # newest row. Consecutive entries of a table may be one record, which rows then update in place.
 STATE = -1
+RECORDS_EACH = 3  # of recurrent states: its own, its newest checkpoint, and the one to come
 
 # The window of the f16 pages of layers with a packed cache. A row reads its own page, the two
 # before it and the first of all from these, and every other page in its packed form.

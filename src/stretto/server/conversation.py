@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from stretto.base.errors import InputError
+from stretto.chat.thinking import Thinking
+from stretto.engine.constraints import Guidance
 from stretto.engine.request import Request
-from stretto.engine.steering import Guidance
-from stretto.engine.thinking import Thinking
 from stretto.server.wire import Service
 from stretto.text.grammar import Lark, Matcher
 from stretto.text.reply import Reply

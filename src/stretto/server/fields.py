@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field
 
 from stretto.base.errors import InputError
 from stretto.base.settings import Options
-from stretto.engine.thinking import Thinking
+from stretto.chat.thinking import Thinking
 from stretto.server.body import Body
 from stretto.server.conversation import Constraint, Prepared
 from stretto.text.grammar import gbnf_grammar, json_grammar, regex_grammar

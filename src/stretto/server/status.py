@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from stretto.engine.model import Model
+from stretto.runtime.model import Model
 from stretto.server.wire import Json, Service, json_response, service_of
 
 router = APIRouter()

@@ -12,9 +12,9 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from stretto.base.errors import BusyError, DeviceError, InputError, StrettoError
-from stretto.engine.model import Model
+from stretto.chat.thinking import Budgets, Thinking
 from stretto.engine.request import Completion
-from stretto.engine.thinking import Budgets, Thinking
+from stretto.runtime.model import Model
 from stretto.server.body import TooLargeError
 from stretto.text.reply import Markers
 

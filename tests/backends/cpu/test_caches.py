@@ -12,13 +12,13 @@ from stretto.api import load_model
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.base.settings import CACHE_TYPES, Settings
-from stretto.engine.fitting import make_plan
 from stretto.formats.caches import CACHE_FORMATS, F16, basis_for, packed
 from stretto.formats.model_file import open_model
 from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.ops import Given
 from stretto.graph.program import Graph
 from stretto.jit.targets import choose_target
+from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.support import tiny
 from tests.support.programs import limits_for, run, span

@@ -17,11 +17,11 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.residency import Residency
 from stretto.base import machine
 from stretto.base.settings import Settings
-from stretto.engine.fitting import make_plan
 from stretto.formats.model_file import open_model
 from stretto.memory import experts
 from stretto.memory.experts import ExpertSlots
 from stretto.models import build_graph
+from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.backends.cpu.test_ops import NATIVE
 from tests.support.commands import refusal, stretto

@@ -16,12 +16,12 @@ from stretto.backends.webgpu import adapters, check
 from stretto.backends.webgpu.device import Device
 from stretto.backends.webgpu.kernels.functions import repeated
 from stretto.base.settings import Options, Settings
-from stretto.engine import devices
-from stretto.engine.fitting import make_plan
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
 from stretto.graph.sampling import Draw
 from stretto.graph.step import Span
+from stretto.planning import devices
+from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.support import gpus, tiny
 from tests.support.commands import refusal, stretto
@@ -283,7 +283,7 @@ def test_what_gives_way_on_a_small_gpu(monkeypatch):
 def as_hardware(monkeypatch):
     listed = [replace(gpus.adapter(), kind="other")]
     monkeypatch.setattr(devices, "adapters", lambda: listed)
-    monkeypatch.setattr("stretto.backends.webgpu.kernels.products.repeated", _rolled)
+    monkeypatch.setattr("stretto.backends.webgpu.kernels.matmul.repeated", _rolled)
     devices._passes.cache_clear()
     yield listed
     devices._passes.cache_clear()

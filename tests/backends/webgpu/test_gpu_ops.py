@@ -71,7 +71,7 @@ def test_every_weight_format(name, tmp_path, rng):
 
 
 def test_panels_with_offset_bytes(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr("stretto.backends.cpu.panels.wants_signed_bytes", lambda target: False)
+    monkeypatch.setattr("stretto.backends.layout.panels.wants_signed_bytes", lambda target: False)
     weight, x = tiny.random_tensor(tmp_path, rng, "Q8_0", 32, 64)[0], Given(64)
     by_rows(Graph({"y": ops.Linear(x, weight)}, {"x": x}), rng, (1,))
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from stretto.backends.cpu import jobs
 from stretto.backends.cpu.expert_cache import ExpertCache, Layer
-from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.kernels.attention import Attend
 from stretto.backends.cpu.kernels.formula import Formula
 from stretto.backends.cpu.lowering import Lowering
@@ -20,6 +19,7 @@ from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.cpu.weights import Loader, Memory, packed_size, side_by_side
 from stretto.backends.footprint import Footprint
+from stretto.backends.layout.activations import FLOATS
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.model_file import Stack, Tensor

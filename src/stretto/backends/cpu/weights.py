@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.kernels.repack import OVERREAD, Repack
-from stretto.backends.cpu.panels import PANEL, panels_for
+from stretto.backends.layout.panels import PANEL, panels_for
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles, staging_for

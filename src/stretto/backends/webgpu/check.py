@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from stretto.backends.cpu.program import CpuProgram
+from stretto.backends.gpu.submit_policy import steering_for
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.device import Device
 from stretto.backends.webgpu.program import GpuProgram
-from stretto.backends.webgpu.steering import steering_for
 from stretto.base.settings import Settings
 from stretto.formats.blocks import FloatFormat, WeightFormat
 from stretto.formats.model_file import Tensor

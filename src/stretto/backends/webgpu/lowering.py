@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stretto.backends.cpu.pages import page_layout
 from stretto.backends.footprint import Footprint
+from stretto.backends.layout.pages import page_layout
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.arrays import Array, Scratch, Stored
 from stretto.backends.webgpu.kernels import attention, experts, heads, recurrent, rows, sparse

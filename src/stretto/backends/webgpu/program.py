@@ -8,12 +8,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from stretto.backends.gpu.submit_policy import Steering
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.backends.webgpu.arrays import STEP, Array, Weights, padded
 from stretto.backends.webgpu.device import Buffer, Bytes, Commands, Device, Dispatch, Region
 from stretto.backends.webgpu.hybrid import HybridLayer, host_programs
 from stretto.backends.webgpu.lowering import HOST_ROWS, Lowering, assign_memory
-from stretto.backends.webgpu.steering import Steering
 from stretto.backends.webgpu.tables import FEW_ROWS, Shape, Table
 from stretto.backends.webgpu.workspace import Workspace, load
 from stretto.base.errors import ModelError, StrettoError

@@ -7,7 +7,7 @@ from stretto.bench import documents
 from stretto.bench.documents import Amount
 from stretto.bench.gate.variants import VARIANTS
 from stretto.bench.system import spellings
-from stretto.engine.devices import adapter_for
+from stretto.planning.devices import adapter_for
 
 THRESHOLDS_VERSION = 1
 

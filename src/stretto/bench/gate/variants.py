@@ -7,9 +7,9 @@ from pathlib import Path
 
 from stretto.base.settings import Settings
 from stretto.bench.documents import check_names
-from stretto.engine.drafting import choose_network
 from stretto.formats.model_file import ModelFile
 from stretto.models.drafters.heads import has_head
+from stretto.planning.drafting import choose_network
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from stretto import models
 from stretto.base.errors import InputError
-from stretto.engine.thinking import Thinking
+from stretto.chat.thinking import Thinking
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, read_body
 from stretto.server.conversation import Constraint, Conversation, Prepared, prepare, prepare_raw

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from stretto.backends.cpu.forms import BLOCK, Form, blocks_in
 from stretto.backends.cpu.kernels.heads import Heads, turn_back
 from stretto.backends.cpu.kernels.rows import row_of
 from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, Segment, Source
-from stretto.backends.cpu.pages import PageLayout
+from stretto.backends.layout.activations import BLOCK, Form, blocks_in
+from stretto.backends.layout.pages import PageLayout
 from stretto.formats.caches import Basis
 from stretto.graph.step import MAX_TREE_ROWS, PAGE, Sight
 from stretto.jit.flow import loop, when, while_

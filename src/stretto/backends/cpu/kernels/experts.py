@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stretto.backends.cpu.forms import BLOCK, Form, blocks_in
 from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, Batch
 from stretto.backends.cpu.kernels.functions import FUNCTIONS
 from stretto.backends.cpu.kernels.rows import first_highest, row_of, write_row
+from stretto.backends.layout.activations import BLOCK, Form, blocks_in
 from stretto.graph.experts import SKIPPED, Routing
 from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import TypeAlias, cast
 
-from stretto.backends.cpu.forms import BLOCK, Form
 from stretto.backends.cpu.kernels.functions import FUNCTIONS
-from stretto.backends.cpu.kernels.products import (
+from stretto.backends.cpu.kernels.matmul import (
     PASSES_WORTH_OPENING,
     Product,
     multiply,
     open_panel,
     strip_width,
 )
-from stretto.backends.cpu.panels import PANEL
+from stretto.backends.layout.activations import BLOCK, Form
+from stretto.backends.layout.panels import PANEL
 from stretto.jit.flow import cases, loop, when
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import ceil_divide, minimum

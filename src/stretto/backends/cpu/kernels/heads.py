@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from stretto.backends.cpu.forms import BLOCK, Form
 from stretto.backends.cpu.kernels.rows import inverse_rms, pieces, row_of, write_row
-from stretto.backends.cpu.pages import PageLayout
+from stretto.backends.layout.activations import BLOCK, Form
+from stretto.backends.layout.pages import PageLayout
 from stretto.formats.caches import RUN, Basis
 from stretto.graph.step import PAGE
 from stretto.jit.flow import loop

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from stretto.backends.cpu.pages import QUADS, PageLayout, Panel
+from stretto.backends.layout.pages import QUADS, PageLayout, Panel
 from stretto.formats.caches import RUN, UNIT, subset
 from stretto.graph.step import PAGE
 from stretto.jit.flow import loop

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from stretto.backends.cpu.forms import BLOCK, blocks_in
 from stretto.backends.cpu.kernels.functions import silu
 from stretto.backends.cpu.kernels.rows import row_of
+from stretto.backends.layout.activations import BLOCK, blocks_in
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import exp, maximum

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from stretto.backends.cpu.panels import PANEL, FloatPanels, IntegerPanels, Panels, Strip
+from stretto.backends.layout.panels import PANEL, FloatPanels, IntegerPanels, Panels, Strip
 from stretto.formats.blocks import Source
 from stretto.jit.flow import call_for_integer, loop, when
 from stretto.jit.kernel import Frame

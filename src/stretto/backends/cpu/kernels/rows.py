@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stretto.backends.cpu.forms import BLOCK, FLOATS, Form, blocks_in
-from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, Panels, Strip
+from stretto.backends.layout.activations import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.layout.panels import PANEL, QUADS, FloatPanels, Panels, Strip
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import lane_max, lane_sum, log, maximum, minimum, reduce, sine_of_turns

@@ -7,8 +7,8 @@ floats that those would get.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from stretto.backends.cpu.kernels.products import add_outer_product, strips
-from stretto.backends.cpu.pages import PageLayout, Panel
+from stretto.backends.cpu.kernels.matmul import add_outer_product, strips
+from stretto.backends.layout.pages import PageLayout, Panel
 from stretto.formats.caches import F32, RUN
 from stretto.graph.step import MAX_TREE_ROWS, PAGE
 from stretto.jit.flow import cases, loop, subroutine, when

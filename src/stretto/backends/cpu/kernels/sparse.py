@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from stretto.backends.cpu.forms import BLOCK
 from stretto.backends.cpu.kernels.rows import pieces, row_of
+from stretto.backends.layout.activations import BLOCK
 from stretto.graph.step import PAGE
 from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame

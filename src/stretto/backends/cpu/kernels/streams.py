@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import reduce
 
-from stretto.backends.cpu.forms import BLOCK, Form
 from stretto.backends.cpu.kernels.rows import pieces, row_of, write_row
+from stretto.backends.layout.activations import BLOCK, Form
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import exp, maximum

@@ -6,7 +6,6 @@ computes that input itself; an op that nobody has asked for has been fused away.
 
 from itertools import pairwise
 
-from stretto.backends.cpu.forms import FLOATS, Form
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.lowering import rows
 from stretto.backends.cpu.lowering.attention import Caches, lower_rope
@@ -15,6 +14,7 @@ from stretto.backends.cpu.lowering.experts import Mixture, lower_experts, lower_
 from stretto.backends.cpu.lowering.recurrent import States
 from stretto.backends.cpu.lowering.sparse import Stores
 from stretto.backends.cpu.tables import StepTables
+from stretto.backends.layout.activations import FLOATS, Form
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from stretto.backends.cpu.forms import Form
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels.attention import Attend, Finish, Partial
 from stretto.backends.cpu.kernels.heads import CopySlots, Heads, HeadsRow, StoreHeads
 from stretto.backends.cpu.kernels.pack import PackPages
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
-from stretto.backends.cpu.pages import PageLayout, page_layout
 from stretto.backends.cpu.tables import View
+from stretto.backends.layout.activations import Form
+from stretto.backends.layout.pages import PageLayout, page_layout
 from stretto.formats.caches import Basis
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope

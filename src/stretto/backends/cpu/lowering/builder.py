@@ -7,12 +7,12 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.forms import BLOCK, FLOATS, Form, blocks_in
 from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import formula
-from stretto.backends.cpu.kernels.products import Product
-from stretto.backends.cpu.panels import panels_for
+from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.tables import StepTables
+from stretto.backends.layout.activations import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.layout.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph

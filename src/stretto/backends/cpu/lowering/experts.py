@@ -6,17 +6,17 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.forms import FLOATS, Form, blocks_in
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels import formula
 from stretto.backends.cpu.kernels.experts import RouteRow, SortRoutes, SpreadRow, WeighRow
 from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, Batch
-from stretto.backends.cpu.kernels.products import Product
+from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.kernels.repack import Fetch, Fetching
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, load, padded, times
-from stretto.backends.cpu.panels import panels_for
 from stretto.backends.cpu.tables import counter
 from stretto.backends.cpu.weights import packed_size
+from stretto.backends.layout.activations import FLOATS, Form, blocks_in
+from stretto.backends.layout.panels import panels_for
 from stretto.formats.open_files import pread_address
 from stretto.graph.experts import Experts, Projection, Route
 from stretto.graph.functions import LIMITS

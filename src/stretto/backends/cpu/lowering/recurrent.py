@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels.recurrent import Convolve, Pool, Recur, Walk
 from stretto.backends.cpu.kernels.rows import PickRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
+from stretto.backends.layout.activations import FLOATS
 from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 from stretto.jit.primitives import CACHE_LINE
 

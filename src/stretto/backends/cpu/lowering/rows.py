@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from stretto.backends.cpu.forms import BLOCK, FLOATS, Form, blocks_in
 from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import rows
-from stretto.backends.cpu.kernels.products import Product
+from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.kernels.sample import SampleRow
 from stretto.backends.cpu.kernels.streams import BlendRow, SinkhornRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
-from stretto.backends.cpu.panels import panels_for
+from stretto.backends.layout.activations import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.layout.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.attention import Rotations
 from stretto.graph.ops import Op

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from stretto.backends.cpu.forms import FLOATS
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels import sparse
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
+from stretto.backends.layout.activations import FLOATS
 from stretto.graph.sparse import Choice, Entries, SparseAttention
 from stretto.graph.step import Window
 from stretto.jit.primitives import CACHE_LINE

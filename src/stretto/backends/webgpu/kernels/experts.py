@@ -6,8 +6,8 @@ import numpy as np
 
 from stretto.backends.webgpu.arrays import Array, Scratch, Stored, Weights, padded
 from stretto.backends.webgpu.kernels.functions import FUNCTIONS, entry, reductions
+from stretto.backends.webgpu.kernels.matmul import TILE, Product, multiply, read_input
 from stretto.backends.webgpu.kernels.panels import read_weights
-from stretto.backends.webgpu.kernels.products import TILE, Product, multiply, read_input
 from stretto.backends.webgpu.kernels.rows import row_count, token_of
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
 from stretto.backends.webgpu.tables import FEW_ROWS, Shape

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from stretto.backends.cpu.pages import Panel
+from stretto.backends.layout.pages import Panel
 from stretto.backends.webgpu.kernels.functions import entry
 from stretto.backends.webgpu.kernels.pages import Pages, code_words, words_in
 from stretto.backends.webgpu.shader import Builder, Job, Shader, each, wgsl

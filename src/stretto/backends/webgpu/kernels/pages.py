@@ -6,7 +6,7 @@ values [position][pair of channels], so no two rows write to one word. Packed pa
 
 from dataclasses import dataclass
 
-from stretto.backends.cpu.pages import PageLayout, Panel
+from stretto.backends.layout.pages import PageLayout, Panel
 from stretto.backends.webgpu.arrays import Stored
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.shader import Shader, each, groups, wgsl

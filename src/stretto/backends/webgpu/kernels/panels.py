@@ -5,7 +5,7 @@ Neighbouring threads take neighbouring rows, four each, so their loads coalesce.
 
 from collections.abc import Sequence
 
-from stretto.backends.cpu.panels import PANEL, QUADS, FloatPanels, IntegerPanels, panels_for
+from stretto.backends.layout.panels import PANEL, QUADS, FloatPanels, IntegerPanels, panels_for
 from stretto.backends.webgpu.arrays import Weights
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.shader import Shader, wgsl

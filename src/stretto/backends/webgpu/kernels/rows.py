@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from stretto.backends.webgpu.arrays import Weights
 from stretto.backends.webgpu.kernels.functions import entry, reductions
+from stretto.backends.webgpu.kernels.matmul import Product, at_once_for, multiply, read_input
 from stretto.backends.webgpu.kernels.panels import read_weights
-from stretto.backends.webgpu.kernels.products import Product, at_once_for, multiply, read_input
 from stretto.backends.webgpu.shader import Builder, Job, Shader, each, groups, wgsl
 from stretto.backends.webgpu.tables import Shape
 from stretto.graph import ops

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base.settings import Settings
-from stretto.engine.plan import Plan
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rotations
 from stretto.graph.program import Program
@@ -16,6 +15,7 @@ from stretto.graph.step import PAGE, STATE, TAIL, Window, visible_pages
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import GONE, Sequence
+from stretto.planning.plan import Plan
 
 # Of the bytes in a saved page: their layout, and the arithmetic that made them.
 PAGE_VERSION = 1

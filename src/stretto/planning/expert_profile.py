@@ -6,9 +6,9 @@ from pathlib import Path
 
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
-from stretto.engine.fork_profiles import read_ranked, read_statistics
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Graph
+from stretto.planning.fork_profiles import read_ranked, read_statistics
 
 PROFILE_VERSION = 1
 MAX_BYTES = 64 << 20

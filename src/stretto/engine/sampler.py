@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from stretto.base.errors import InputError
+from stretto.engine.constraints import Steering
 from stretto.engine.request import Request
-from stretto.engine.steering import Steering
 from stretto.graph.sampling import Draw, noise_key
 from stretto.text.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple, TypeAlias
 
-from stretto.backends.cpu.forms import BLOCK, FLOATS, Bytes, Floats
+from stretto.backends.layout.activations import BLOCK, FLOATS, Bytes, Floats
 from stretto.formats.blocks import EACH_BYTE, Block, BlockFormat, FloatFormat, WeightFormat
 from stretto.jit.primitives import ByteDot, load_widened, look_up_bytes, wants_signed_bytes, widen
 from stretto.jit.targets import Target

@@ -7,19 +7,19 @@ from dataclasses import replace
 from itertools import accumulate
 
 from stretto.backends.cpu import program as cpu
+from stretto.backends.devices import Site, Stage
 from stretto.backends.footprint import Footprint
 from stretto.backends.residency import Residency
-from stretto.backends.sites import Site, Stage
 from stretto.backends.webgpu import hybrid, lowering
 from stretto.base.errors import InputError
 from stretto.base.settings import Settings
-from stretto.engine.devices import Devices
 from stretto.graph.ops import Embed, Op, Sample
 from stretto.graph.program import Graph
-from stretto.graph.shares import divide
 from stretto.graph.split import can_cut, layer_inputs, split
 from stretto.graph.step import Limits
+from stretto.graph.tensor_parallel import divide
 from stretto.jit.targets import Target
+from stretto.planning.devices import Devices
 
 ALL_LAYERS = 1 << 20
 _LARGEST_WEIGHT, _STEPS_A_DOUBLING = 1024, 4

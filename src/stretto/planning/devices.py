@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 
-from stretto.backends.sites import Site
+from stretto.backends.devices import Site
 from stretto.backends.webgpu import check
 from stretto.backends.webgpu.adapters import Adapter, adapters, choose_adapter
 from stretto.base import machine

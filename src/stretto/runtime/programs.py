@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.ensembles import Group, Pipeline
-from stretto.backends.sites import Site, Stage
+from stretto.backends.devices import Site, Stage
+from stretto.backends.gpu.submit_policy import Steering, steering_for
+from stretto.backends.parallel import Group, Pipeline
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.device import Device
 from stretto.backends.webgpu.program import GpuProgram
-from stretto.backends.webgpu.steering import Steering, steering_for
 from stretto.base.errors import ModelError
 from stretto.base.settings import Settings
 from stretto.cluster.shard import RemoteSite
-from stretto.engine.plan import Plan
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Program, Sharing
 from stretto.models import read_config
+from stretto.planning.plan import Plan
 
 
 def steering_of(

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from stretto.backends.cpu.forms import BLOCK
-from stretto.backends.cpu.opened import OpenStrip, lane_bytes
-from stretto.backends.cpu.panels import (
+from stretto.backends.cpu.unpacked import OpenStrip, lane_bytes
+from stretto.backends.layout.activations import BLOCK
+from stretto.backends.layout.panels import (
     PANEL,
     QUADS,
     Factors,

@@ -9,14 +9,14 @@ from stretto.backends.footprint import Footprint
 from stretto.base.errors import DeviceError, InputError
 from stretto.base.rules import Rules
 from stretto.base.settings import Settings
-from stretto.engine.devices import choose_devices
-from stretto.engine.drafting import choose_network
-from stretto.engine.placement import layer_cuts
-from stretto.engine.plan import Plan
-from stretto.engine.planner import SIDE_SHARE, USABLE, Planner, look_up_tables
 from stretto.formats.model_file import ModelFile
 from stretto.graph.step import STATE
 from stretto.models import DIVISIBLE, architecture, build_graph
+from stretto.planning.devices import choose_devices
+from stretto.planning.drafting import choose_network
+from stretto.planning.placement import layer_cuts
+from stretto.planning.plan import Plan
+from stretto.planning.planner import SIDE_SHARE, USABLE, Planner, look_up_tables
 
 log = logging.getLogger(__name__)
 

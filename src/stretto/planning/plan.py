@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from stretto.backends.cpu.pages import page_layout
+from stretto.backends.devices import HOST, Site, Stage
 from stretto.backends.footprint import Footprint
+from stretto.backends.layout.pages import page_layout
 from stretto.backends.residency import Residency
-from stretto.backends.sites import HOST, Site, Stage
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.base.files import human_size
-from stretto.engine.devices import Devices
 from stretto.graph.program import Graph
 from stretto.graph.split import layer_inputs
 from stretto.graph.step import PAGE, Limits
 from stretto.jit.targets import Target
 from stretto.models.drafters.network import Network
+from stretto.planning.devices import Devices
 
 
 @dataclass(frozen=True)

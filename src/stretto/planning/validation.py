@@ -3,17 +3,16 @@
 import logging
 from dataclasses import replace
 
-from stretto.backends.sites import Site
+from stretto.backends.devices import Site
 from stretto.base.errors import DeviceError, InputError, ModelError, StrettoError
 from stretto.base.files import human_size
 from stretto.base.settings import FOR_GPU, Settings
-from stretto.engine.drafting import idle_settings
-from stretto.engine.fitting import make_plan
-from stretto.engine.plan import Plan
-from stretto.engine.scheduler import RECORDS_EACH
 from stretto.formats.model_file import ModelFile
-from stretto.graph.step import PAGE, STATE
+from stretto.graph.step import PAGE, RECORDS_EACH, STATE
 from stretto.models import trained_context
+from stretto.planning.drafting import idle_settings
+from stretto.planning.fitting import make_plan
+from stretto.planning.plan import Plan
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ They get the very numbers that a single row gets from the packed panel.
 
 from dataclasses import dataclass
 
-from stretto.backends.cpu.panels import QUADS, Factors, IntegerPanels, Strip
+from stretto.backends.layout.panels import QUADS, Factors, IntegerPanels, Strip
 from stretto.jit.flow import loop
 from stretto.jit.module import target
 from stretto.jit.primitives import ByteDot

@@ -6,26 +6,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stretto.backends.devices import Site, Stage
 from stretto.backends.residency import Residency
-from stretto.backends.sites import Site, Stage
 from stretto.base.errors import InputError
 from stretto.base.settings import Settings
-from stretto.engine.devices import Devices
-from stretto.engine.placement import asked_layers, in_stages, measure, offloaded, stages_of
-from stretto.engine.plan import DraftPlan, Plan
-from stretto.engine.profile import read_profile
-from stretto.engine.scheduler import RECORDS_EACH
 from stretto.formats.caches import CACHE_FORMATS
 from stretto.formats.model_file import ModelFile, Tensor
 from stretto.graph.experts import MAX_USED, Thinning
 from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
-from stretto.graph.step import MAX_TREE_ROWS, STATE, TAIL, TAIL_PAGES, Limits, Window, pages_for
+from stretto.graph.step import (
+    MAX_TREE_ROWS,
+    RECORDS_EACH,
+    STATE,
+    TAIL,
+    TAIL_PAGES,
+    Limits,
+    Window,
+    pages_for,
+)
 from stretto.jit.targets import choose_target
 from stretto.memory.sequence import MOST_RECORDS
 from stretto.models import build_graph, short_rope_context, trained_context
 from stretto.models.drafters.network import Network
 from stretto.models.lossy import Lossy
+from stretto.planning.devices import Devices
+from stretto.planning.expert_profile import read_profile
+from stretto.planning.placement import asked_layers, in_stages, measure, offloaded, stages_of
+from stretto.planning.plan import DraftPlan, Plan
 
 _MOST_DEFAULT_CONTEXT = 1 << 20
 _LOGIT_ROWS = 32  # at a time, where a request wants them for a whole prompt

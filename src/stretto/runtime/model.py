@@ -15,21 +15,20 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import ClusterError, ContextError, DeviceError, InputError, ModelError
 from stretto.base.settings import Options, Settings
-from stretto.engine.approval import approve
-from stretto.engine.fitting import make_plan
+from stretto.engine.constraints import Guidance
 from stretto.engine.loop import Engine, Equipment
-from stretto.engine.placement import shard_weights
-from stretto.engine.prefixes import Prefixes
-from stretto.engine.programs import Programs
+from stretto.engine.prefix_cache import Prefixes
 from stretto.engine.request import Piece, Request
-from stretto.engine.scheduler import RECORDS_EACH
-from stretto.engine.steering import Guidance
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program
-from stretto.graph.step import STATE, TAIL, TAIL_PAGES, Limits, Window
+from stretto.graph.step import RECORDS_EACH, STATE, TAIL, TAIL_PAGES, Limits, Window
 from stretto.memory.pool import PagePool
+from stretto.planning.fitting import make_plan
+from stretto.planning.placement import shard_weights
+from stretto.planning.validation import approve
+from stretto.runtime.programs import Programs
 from stretto.speculation.networks import DRAFTERS
 from stretto.speculation.speculator import Speculator
 from stretto.text.chat import ChatFormat

@@ -1,0 +1,1 @@
+"""Host code that any GPU driver uses."""

@@ -1,0 +1,1 @@
+"""Other programs' flags, launch files, rule files and profiles."""

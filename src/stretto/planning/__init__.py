@@ -1,0 +1,1 @@
+"""Devices, placement and the memory plan: all that is decided before a model loads."""

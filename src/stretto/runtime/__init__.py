@@ -1,0 +1,1 @@
+"""A loaded model, and the Host that owns what several models share."""
