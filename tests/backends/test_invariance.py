@@ -14,7 +14,7 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.formats.model_file import open_model
 from stretto.graph.ops import Norm
 from stretto.graph.program import Graph
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.jit.targets import choose_target, supported_targets
 from stretto.models import build_graph
 from stretto.store.resolve import resolve
@@ -82,12 +82,12 @@ def test_a_trees_rows_and_its_kept_path_equal_chains(path):
         if start:
             program.run([span(limits, TOKENS[:start])])
         logits = program.run([tree])["logits"].copy()
-        program.keep({0: last})
+        program.commit({0: last})
         text = [*TOKENS[:start], *(tree.tokens[row] for row in tree.path(last))]
         after = program.run([span(limits, [9], len(text), text=text)])["logits"].tobytes()
         for row in range(len(parents)):
             tokens = [*TOKENS[:start], *(tree.tokens[each] for each in tree.path(row)), 9]
-            ends = dict.fromkeys((len(tokens) - 2, len(tokens) - 1), Draw())
+            ends = dict.fromkeys((len(tokens) - 2, len(tokens) - 1), SamplingParams())
             chain = program.run([span(limits, tokens, wanted=ends)])["logits"]
             assert chain[0].tobytes() == logits[row].tobytes()
             assert row != last or chain[1].tobytes() == after

@@ -40,17 +40,17 @@ class Bench:
     def step(self):
         plan = self.scheduler.schedule()
         for work, rows in plan:
-            sequence, end = work.sequence, work.sequence.stored + rows
+            sequence, end = work.sequence, work.sequence.num_computed_tokens + rows
             for window, table in sequence.tables.items():
                 if window == STATE:
                     self.move_states(sequence, table, end)
                     continue
-                for i in range(first_visible(sequence.stored, window), end):
+                for i in range(first_visible(sequence.num_computed_tokens, window), end):
                     slot, content = (
                         (window, table[i // PAGE], i % PAGE),
                         hash(tuple(sequence.tokens[: i + 1])),
                     )
-                    if i >= sequence.stored:
+                    if i >= sequence.num_computed_tokens:
                         self.slots[slot] = content
                     assert self.slots[slot] == content
             sequence.advance(rows)
@@ -61,7 +61,7 @@ class Bench:
         return plan
 
     def move_states(self, sequence, table, end):
-        for i in range(sequence.stored, end):
+        for i in range(sequence.num_computed_tokens, end):
             assert not i or self.slots[table[(i - 1) // PAGE]] == sequence.tokens[:i]
             self.slots[table[i // PAGE]] = sequence.tokens[: i + 1]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from stretto.backends.cpu.kernels.attention import Attend
-from stretto.backends.cpu.kernels.formula import Apply, Formula, Load, Times
+from stretto.backends.cpu.kernels.formula import Apply, Formula, Load, Matmul
 from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.kernels.recurrent import Pool
 from stretto.backends.cpu.kernels.repack import Repack
@@ -21,7 +21,7 @@ from stretto.backends.residency import Residency
 from stretto.formats.caches import CACHE_FORMATS
 from stretto.formats.model_file import open_model
 from stretto.formats.weights import FORMATS
-from stretto.graph.experts import Thinning
+from stretto.graph.experts import ExpertPruning
 from stretto.jit.compiler import compile_object
 from stretto.jit.dispatch import Dismiss, Follow, Lead
 from stretto.jit.kernel import trace
@@ -80,7 +80,7 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
     kernels = kernels_of(graph, target)
     for family in ("qwen35moe", "nemotron-h-moe", "deepseek2", "gpt-oss"):
         graph = build_graph(
-            open_model(tiny.FIXTURES / family / "peer.gguf"), 64, Lossy(Thinning(2, 0.5))
+            open_model(tiny.FIXTURES / family / "peer.gguf"), 64, Lossy(ExpertPruning(2, 0.5))
         )
         kernels |= {k for k in kernels_of(graph, target) if not isinstance(k, Formula | Attend)}
     graph = build_graph(open_model(tiny.FIXTURES / "deepseek4/peer.gguf"), 64)
@@ -96,7 +96,7 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
         kernels |= {
             Repack(layout),
             EmbedRow(layout, 512),
-            Formula(Times("", Product(layout, 512)), FLOATS),
+            Formula(Matmul("", Product(layout, 512)), FLOATS),
         }
     for kernel in kernels:
         assert undefined_symbols(compile_object(trace(kernel, target)[0].text(), target)) == [], (

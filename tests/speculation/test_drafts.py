@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.memory.sequence import Sequence
 from stretto.speculation import controller
 from stretto.speculation.controller import Costs, Round
@@ -16,7 +16,7 @@ from stretto.speculation.tree import Draft, Node, Rate
 
 
 class Anywhere:
-    draw = Draw()
+    draw = SamplingParams()
 
     def after(self, token):
         return self

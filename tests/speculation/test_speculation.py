@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from stretto import LLM, StrettoError
 from stretto.api import load_model
-from stretto.engine.constraints import Guidance
+from stretto.engine.constraints import Constraints
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
 from stretto.speculation import networks
@@ -243,7 +243,7 @@ def test_grammars_and_the_thinking_budget(drafting):
                 "properties": {"a long name": {"enum": ["first", "second"]}},
             }
             schema |= {"required": ["a long name"], "additionalProperties": False}
-            guidance = Guidance(
+            constraints = Constraints(
                 matcher=model.grammars.compile(json_grammar(schema), "format"),
                 markers=Markers("<think>", "</think>"),
                 is_reasoning=True,
@@ -251,7 +251,7 @@ def test_grammars_and_the_thinking_budget(drafting):
                 terminator=" Enough.</think>",
             )
             options = replace(model.defaults, seed=1, logprobs=1)
-            return model.engine.complete(Request(TOKENS[:9], options, guidance))
+            return model.engine.complete(Request(TOKENS[:9], options, constraints))
 
     plain, fast = complete({"spec_type": "none"}), complete({"verify_width": 8} | drafting)
     assert (fast.logprobs, fast.reasoning_tokens) == (plain.logprobs, plain.reasoning_tokens)

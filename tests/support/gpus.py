@@ -8,7 +8,7 @@ import pytest
 
 from stretto.backends.webgpu.adapters import choose_adapter
 from stretto.backends.webgpu.check import bare_program
-from stretto.backends.webgpu.device import Device
+from stretto.backends.webgpu.device import GpuContext
 from stretto.base.errors import DeviceError
 from stretto.jit.targets import choose_target
 
@@ -25,7 +25,7 @@ def adapter():
 @cache
 def device(**changes):
     """Tests share it, and so its compiled shaders."""
-    return Device(replace(adapter(), **changes))
+    return GpuContext(replace(adapter(), **changes))
 
 
 def in_f32(**changes):

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Limits, Span, pages_for, tokens_before
 
 
@@ -18,7 +18,7 @@ def span(limits, tokens, start=0, sequence=0, wanted=None, parents=None, text=No
     """Its pages descend, so that position and memory order differ. `text` leads up to it."""
     count = pages_for(limits.context)
     pages = list(range(sequence * count, (sequence + 1) * count))[::-1]
-    wanted = dict.fromkeys(range(len(tokens)), Draw()) if wanted is None else wanted
+    wanted = dict.fromkeys(range(len(tokens)), SamplingParams()) if wanted is None else wanted
     before = tokens_before(text or [0] * start, start)
     return Span(list(tokens), start, dict.fromkeys(limits.pages, pages), wanted, parents, 0, before)
 

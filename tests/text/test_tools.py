@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stretto.engine.constraints import Guidance, Steering
+from stretto.engine.constraints import Constraints, ConstraintState
 from stretto.formats.metadata import Metadata
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.recipes import RECIPES
@@ -187,10 +187,14 @@ def test_a_lazy_grammar_starts_at_a_call_even_within_reasoning(signs):
     lark, trigger = Lark(tokenizer), form.openings[0]
     grammar = lark.source(form.grammar(lark, [TOOLS[0].unordered()], parallel=True))
     markers = Markers("<think>", "</think>", f"\n{trigger}")
-    guidance = Guidance(
+    constraints = Constraints(
         matcher=Grammars(tokenizer).compile(grammar, "tools"), trigger=trigger, markers=markers
     )
-    steering, text, masks = Steering(guidance, tokenizer), f"<think>Hm.\n{FORMS[signs]}", []
+    steering, text, masks = (
+        ConstraintState(constraints, tokenizer),
+        f"<think>Hm.\n{FORMS[signs]}",
+        [],
+    )
     for token in [*tokenizer.encode(text), 2]:
         masks.append(steering.allowed())
         assert masks[-1] is None or masks[-1][token // 8] >> token % 8 & 1

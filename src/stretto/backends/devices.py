@@ -11,11 +11,11 @@ HOST = "this machine"
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
+class Device:
     name: str  # as a user writes it
     threads: int
-    memory: int  # that is free for all the sites with this `home`
-    home: str = HOST
+    memory: int  # that is free for all the sites with this `memory_domain`
+    memory_domain: str = HOST
     adapter: Adapter | None = None
     is_remote: bool = False
     node: str | None = None  # Ray's id for it; None on a Ray that is yet to start
@@ -29,4 +29,4 @@ class Stage:
     graph: Graph
     limits: Limits
     residency: Residency
-    site: Site
+    site: Device

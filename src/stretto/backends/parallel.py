@@ -51,8 +51,8 @@ class _Ensemble:
             ]
         )
 
-    def keep(self, kept: Kept) -> None:
-        self._on_all(lambda member: member.keep(kept))
+    def commit(self, kept: Kept) -> None:
+        self._on_all(lambda member: member.commit(kept))
 
     def read_page(self, window: Window, page: int) -> NDArray[np.uint8]:
         nothing = np.empty(0, np.uint8)
@@ -91,14 +91,16 @@ def cut(step: Step, most: int) -> list[tuple[list[int], list[Span]]]:
                 parts.append(([], []))
                 room = most
             end = min(first + room, len(span.tokens))
-            wanted = {row - first: draw for row, draw in span.wanted.items() if first <= row < end}
+            wanted = {
+                row - first: draw for row, draw in span.logits_indices.items() if first <= row < end
+            }
             parts[-1][0].append(number)
             parts[-1][1].append(
                 replace(
                     span,
                     tokens=span.tokens[first:end],
                     start=span.start + first,
-                    wanted=wanted,
+                    logits_indices=wanted,
                     before=tokens_before([*span.before, *span.tokens], len(span.before) + first),
                     shows_logits=shows,
                 )
@@ -184,7 +186,7 @@ def _fed(spans: list[Span], before: Future[Named] | None) -> Step:
     return [replace(span, tokens=[max(token, 0)]) for span, token in zip(spans, drawn, strict=True)]
 
 
-class Group(_Ensemble):
+class TensorParallelGroup(_Ensemble):
     """Every member runs the whole step on its share. The first has the outputs."""
 
     def __init__(self, shares: Sequence[Sharing]) -> None:

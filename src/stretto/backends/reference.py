@@ -26,9 +26,9 @@ class ReferenceProgram:
             results[op] = op.define(context, *(results[each] for each in op.inputs))
         return {name: results[op] for name, op in self._graph.outputs.items()}
 
-    def keep(self, kept: Kept) -> None:
+    def commit(self, kept: Kept) -> None:
         for op in self._graph.ops:
-            op.keep(self._context, kept)
+            op.commit(self._context, kept)
 
     def close(self) -> None:
         self._context.state.clear()

@@ -11,9 +11,9 @@ import numpy as np
 
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.check import bare_program, random_matrix
-from stretto.backends.webgpu.device import Commands, Device
+from stretto.backends.webgpu.device import Commands, GpuContext
 from stretto.formats.blocks import WeightFormat
-from stretto.graph.ops import Given, Linear
+from stretto.graph.ops import Input, Linear
 from stretto.graph.program import Graph
 from stretto.graph.step import Limits, Span
 from stretto.jit.targets import Target
@@ -52,7 +52,7 @@ def _seconds(run: Callable[[], object]) -> float:
 
 class GpuLimits:
     def __init__(self, adapter: Adapter) -> None:
-        self._device, self._groups = Device(adapter), _region_bytes(adapter) // _GROUP_BYTES
+        self._device, self._groups = GpuContext(adapter), _region_bytes(adapter) // _GROUP_BYTES
         self._repeats = 1 if adapter.kind == "software" else 16
         with self._device.guarded():
             self._data, self._out = map(self._device.allocate, (self._groups * _GROUP_BYTES, 4096))
@@ -91,8 +91,8 @@ def product_speeds(adapter: Adapter, target: Target, format: WeightFormat) -> tu
     """Bytes a second for one row, and operations a second for many."""
     height = max(_region_bytes(adapter) // (_COLUMNS // format.length * format.size) // 64, 1) * 64
     rows = 64 if adapter.kind == "software" else 256
-    with tempfile.TemporaryDirectory() as folder, closing(Device(adapter)) as device:
-        x, matrix = Given(_COLUMNS), random_matrix(Path(folder), format, height, _COLUMNS)
+    with tempfile.TemporaryDirectory() as folder, closing(GpuContext(adapter)) as device:
+        x, matrix = Input(_COLUMNS), random_matrix(Path(folder), format, height, _COLUMNS)
         graph, speeds = Graph({"y": Linear(x, matrix)}, {"x": x}), []
         with closing(bare_program(graph, Limits(rows, 1, rows, {}), device, target)) as program:
             for count in (1, rows):

@@ -11,7 +11,7 @@ from stretto.bench.speed import Test, matrices
 from stretto.graph.attention import Attention
 from stretto.graph.experts import Experts
 from stretto.graph.program import Timed
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import PAGE, Span, pages_for
 from stretto.runtime.model import Model
 
@@ -22,7 +22,7 @@ def _work(model: Model, rows: int, position: int) -> Counter[str]:
     """Bytes for one row, and operations for many. Attention's floats have no limit here."""
     work = Counter[str]()
     for op, count, matrix in matrices(model.plan.graph):
-        products = 2 * matrix.rows * matrix.columns * (1 if op.only_wanted else rows)
+        products = 2 * matrix.rows * matrix.columns * (1 if op.only_logits_rows else rows)
         work["Experts" if isinstance(op, Experts) else "Linear"] += count * (
             products if rows > 1 else matrix.size
         )
@@ -54,7 +54,14 @@ def profile(model: Model, test: Test, limit: float = 0) -> list[dict[str, Any]]:
         w: [n % size for n in range(pages_for(limits.context))] for w, size in limits.pages.items()
     }
     tokens = [token * 7919 % model.tokenizer.size for token in range(1, rows + 1)]
-    step = [Span(tokens, position, pages, {rows - 1: Draw(top_k=40, top_p=0.95, temperature=0.8)})]
+    step = [
+        Span(
+            tokens,
+            position,
+            pages,
+            {rows - 1: SamplingParams(top_k=40, top_p=0.95, temperature=0.8)},
+        )
+    ]
     runs, started = list[list[Timed]](), time.perf_counter()
     while len(runs) < _LEAST_RUNS or time.perf_counter() - started < _SECONDS:
         runs.append(program.profile(step))

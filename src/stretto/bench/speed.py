@@ -102,7 +102,7 @@ def share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> di
         2
         * speed
         * sum(
-            count * matrix.rows * matrix.columns / (test.prompt if op.only_wanted else 1)
+            count * matrix.rows * matrix.columns / (test.prompt if op.only_logits_rows else 1)
             for op, count, matrix in found
         )
     )

@@ -54,13 +54,13 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto.base.rules import DEFAULTS
     from stretto.formats.model_file import open_model
     from stretto.planning.fitting import make_plan
-    from stretto.runtime.programs import steering_of
+    from stretto.runtime.programs import submit_policy_of
     from stretto.store.resolve import resolve
 
     settings, _ = split_keywords(keywords)
     file = open_model(resolve(model, offline=settings.offline))
     plan, meta = make_plan(file, settings), file.metadata
-    steering = steering_of(file, plan, settings, plan.adapter)
+    policy = submit_policy_of(file, plan, settings, plan.adapter)
     config = models.read_config(file, plan.limits.context)
     return {
         "path": str(file.path),
@@ -68,7 +68,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "architecture": models.architecture(file),
         "parameters": file.parameters,
         "layers": config.layers,
-        "width": config.width,
+        "width": config.hidden_size,
         "heads": config.heads,
         "kv_heads": config.kv_heads,
         "vocabulary": plan.graph.vocabulary,
@@ -110,8 +110,8 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "cpu_target": plan.target.name,
         "threads": plan.threads,
         "rules": {
-            name: asdict(steering.decide(name))
-            | {"source": str(settings.rules) if name in steering.rules.replaced else "default"}
+            name: asdict(policy.decide(name))
+            | {"source": str(settings.rules) if name in policy.rules.replaced else "default"}
             for name in DEFAULTS
         },
     }

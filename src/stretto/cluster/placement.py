@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from stretto.backends.devices import Site
+from stretto.backends.devices import Device
 from stretto.base import machine
 from stretto.base.errors import ClusterError
 from stretto.base.settings import Settings
@@ -13,7 +13,7 @@ from stretto.cluster.session import Node, nodes
 _RELEASE_SECONDS = 3  # for the cores of actors that have just ended
 
 
-def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 0) -> list[Site]:
+def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 0) -> list[Device]:
     """`ray:N` goes to node N, counting round. Those on one node share its cores.
 
     Without an address they run here, beside `local_sharers` others, and nothing starts yet.
@@ -22,7 +22,7 @@ def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 
         return []
     if settings.ray_address is None:
         threads = settings.workers_among(len(names) + local_sharers, machine.default_threads())
-        return [Site(name, threads, machine.available_memory(), is_remote=True) for name in names]
+        return [Device(name, threads, machine.available_memory(), is_remote=True) for name in names]
     deadline = time.monotonic() + _RELEASE_SECONDS
     while True:
         try:
@@ -37,7 +37,7 @@ class _TooFewError(ClusterError):
     pass
 
 
-def _on_nodes(names: Sequence[str], alive: list[Node], settings: Settings) -> list[Site]:
+def _on_nodes(names: Sequence[str], alive: list[Node], settings: Settings) -> list[Device]:
     if not alive:
         raise ClusterError(f"no node of the Ray at {settings.ray_address} has a CPU")
     homes = [alive[int(name.partition(":")[2]) % len(alive)] for name in names]
@@ -50,5 +50,5 @@ def _on_nodes(names: Sequence[str], alive: list[Node], settings: Settings) -> li
                 f"{sharers[node]} actors of {threads} threads; lower --threads or add a node"
             )
         home = f"node {alive.index(node)} ({node.name})"
-        sites.append(Site(name, threads, node.memory, home, is_remote=True, node=node.id))
+        sites.append(Device(name, threads, node.memory, home, is_remote=True, node=node.id))
     return sites

@@ -19,7 +19,7 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-from stretto.backends.devices import Site
+from stretto.backends.devices import Device
 from stretto.base import machine
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
@@ -110,7 +110,7 @@ class Replicas:
     """Each is an application of its own, so that a request can be sent to a chosen one."""
 
     def __init__(
-        self, factory: Factory, paths: Sequence[Path], sites: Sequence[Site], address: str | None
+        self, factory: Factory, paths: Sequence[Path], sites: Sequence[Device], address: str | None
     ) -> None:
         self._ray, self._sites = connect(address), sites
         from ray import serve
@@ -121,12 +121,12 @@ class Replicas:
         self._serve, prefix = serve, f"stretto-{uuid.uuid4().hex[:8]}"
         self._names = [f"{prefix}-{number}" for number in range(len(sites))]
         self._owner = self._ray.remote(num_cpus=0)(Owner).remote()
-        sharers = Counter(site.home for site in sites)
+        sharers = Counter(site.memory_domain for site in sites)
         arguments = factory, identity.version(), identity.describe(paths), self._owner
         targets = [
             serve.RunTarget(
                 self._deployment(site).bind(
-                    *arguments, site.threads, site.memory // sharers[site.home]
+                    *arguments, site.threads, site.memory // sharers[site.memory_domain]
                 ),
                 name,
                 None,
@@ -141,7 +141,7 @@ class Replicas:
             self.close()
             raise
 
-    def _deployment(self, site: Site) -> Any:
+    def _deployment(self, site: Device) -> Any:
         return self._serve.deployment(
             Replica,
             max_ongoing_requests=1 << 16,  # Its engine has the queue.

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.devices import Site, Stage
+from stretto.backends.devices import Device, Stage
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
 from stretto.cluster.session import connect, pinned_to
 from stretto.graph.experts import Traffic
-from stretto.graph.ops import Exchange, Exchanged, Rows
+from stretto.graph.ops import AllReduce, Exchange, Rows
 from stretto.graph.program import Graph, shown
 from stretto.graph.step import Kept, Step, Window
 from stretto.jit.targets import choose_target
@@ -114,11 +114,11 @@ class Shard:
         return result
 
 
-class RemoteSite:
+class RemoteDevice:
     """Starting and loading go on in the background until `programs` is called."""
 
     def __init__(
-        self, site: Site, stages: Sequence[Stage], cpu_target: str, address: str | None
+        self, site: Device, stages: Sequence[Stage], cpu_target: str, address: str | None
     ) -> None:
         self._ray = ray = connect(address)
         self._site, self._stages, (data, paths) = site, stages, _packed(stages)
@@ -129,7 +129,7 @@ class RemoteSite:
         self._loaded = self.actor.load.remote(data, cpu_target, site.threads)
 
     def programs(self) -> list["RemoteProgram"]:
-        where = f"{self._site.name} on {self._site.home}"
+        where = f"{self._site.name} on {self._site.memory_domain}"
         try:
             with self._guarded():
                 self._ray.get(self._located, timeout=START_SECONDS)
@@ -156,7 +156,7 @@ class RemoteSite:
         except errors.RayError as error:
             said = str(error).strip().rpartition("\n")[2]
             raise ClusterError(
-                f"{self._site.name} on {self._site.home} was lost: {said:.200}"
+                f"{self._site.name} on {self._site.memory_domain} was lost: {said:.200}"
             ) from error
 
     def ask(self, method: str, *arguments: Any) -> Any:
@@ -171,10 +171,10 @@ class RemoteSite:
 
 class RemoteProgram:
     def __init__(
-        self, site: RemoteSite, number: int, stage: Stage, page_bytes: dict[Window, int]
+        self, site: RemoteDevice, number: int, stage: Stage, page_bytes: dict[Window, int]
     ) -> None:
         self._site, self._number, self.page_bytes = site, number, page_bytes
-        self._exchanges = any(isinstance(op, Exchanged) for op in stage.graph.ops)
+        self._exchanges = any(isinstance(op, AllReduce) for op in stage.graph.ops)
         self.failed: dict[int, StrettoError] = {}
         self.traffic = Traffic()
         self.exchange: Exchange = lambda rows: rows
@@ -189,8 +189,8 @@ class RemoteProgram:
         outputs, self.failed, self.traffic = result
         return dict(outputs)
 
-    def keep(self, kept: Kept) -> None:
-        self._site.ask("call", self._number, "keep", kept)
+    def commit(self, kept: Kept) -> None:
+        self._site.ask("call", self._number, "commit", kept)
 
     def read_page(self, window: Window, page: int) -> NDArray[np.uint8]:
         return np.array(self._site.ask("call", self._number, "read_page", window, page))

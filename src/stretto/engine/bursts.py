@@ -24,7 +24,7 @@ class Burst:
 def launch(program: Bursting, generations: Sequence[Generation], behind: int = 0) -> Burst | None:
     """As many steps as can be known now, after those that are under way."""
     room = min(0 if each.is_over else each.foresight for each in generations) - behind
-    position = max(each.sequence.stored for each in generations) + behind
+    position = max(each.sequence.num_computed_tokens for each in generations) + behind
     steps = min(program.burst_length(len(generations), position, room), room) if room > 0 else 0
     if not (steps and all(each.sequence.reserve(behind + steps) for each in generations)):
         return None

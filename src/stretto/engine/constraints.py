@@ -13,7 +13,7 @@ from stretto.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Guidance:
+class Constraints:
     shown: frozenset[int] = frozenset()  # control tokens that a parser needs to see spelled
     matcher: Matcher | None = None  # for the answer after any reasoning
     trigger: str = ""  # if set, the grammar starts with it and applies once it has been written
@@ -31,35 +31,38 @@ class Phase(Enum):
     ANSWER = auto()
 
 
-class Steering:
-    def __init__(self, guidance: Guidance, tokenizer: Tokenizer) -> None:
-        self._guidance, self._tokenizer = guidance, tokenizer
+class ConstraintState:
+    def __init__(self, constraints: Constraints, tokenizer: Tokenizer) -> None:
+        self._constraints, self._tokenizer = constraints, tokenizer
         self._matcher: Matcher | None = None
         self._forced: deque[int] = deque()
         self._recent = b""  # enough of this phase's text to find a marker in
         self.reasoning_tokens, self.was_forced = 0, False
-        self._header = (guidance.markers.answer if guidance.markers else "").encode()
-        self._awaits_header, self._written = bool(self._header) and not guidance.is_answering, b""
-        may_reason = guidance.markers and (guidance.trigger or not guidance.matcher)
+        self._header = (constraints.markers.answer if constraints.markers else "").encode()
+        self._awaits_header, self._written = (
+            bool(self._header) and not constraints.is_answering,
+            b"",
+        )
+        may_reason = constraints.markers and (constraints.trigger or not constraints.matcher)
         self._enter(
             Phase.REASONING
-            if guidance.is_reasoning
+            if constraints.is_reasoning
             else Phase.UNDECIDED
             if may_reason
             else Phase.ANSWER
         )
 
     def _enter(self, phase: Phase) -> None:
-        self._phase, self._recent, guidance = phase, b"", self._guidance
-        if phase is Phase.ANSWER and guidance.matcher and not guidance.trigger:
-            self._matcher = guidance.matcher.copy()
+        self._phase, self._recent, constraints = phase, b"", self._constraints
+        if phase is Phase.ANSWER and constraints.matcher and not constraints.trigger:
+            self._matcher = constraints.matcher.copy()
         self._check_budget()
 
     def _check_budget(self) -> None:
-        budget = self._guidance.budget
+        budget = self._constraints.budget
         is_spent = budget is not None and self.reasoning_tokens >= budget
         if self._phase is Phase.REASONING and is_spent and not self.was_forced:
-            self._forced.extend(self._tokenizer.encode_continuation(self._guidance.terminator))
+            self._forced.extend(self._tokenizer.encode_continuation(self._constraints.terminator))
             self.was_forced = True
 
     @cached_property
@@ -75,7 +78,7 @@ class Steering:
         if self._awaits_header:
             return False
         if self._matcher:
-            return not self._guidance.is_call and bool(self._recent or not self.reasoning_tokens)
+            return not self._constraints.is_call and bool(self._recent or not self.reasoning_tokens)
         return self._phase is not Phase.REASONING and bool(
             self._recent.strip() or not self.reasoning_tokens
         )
@@ -83,8 +86,8 @@ class Steering:
     @property
     def free_tokens(self) -> int:
         """How many of the next tokens are sure to be free."""
-        budget = self._guidance.budget
-        if self._guidance.matcher or self._forced:
+        budget = self._constraints.budget
+        if self._constraints.matcher or self._forced:
             return 0
         if budget is None or self._phase is Phase.ANSWER:
             return 2**31
@@ -95,16 +98,16 @@ class Steering:
         if self._forced:
             return (1 << self._forced[0]).to_bytes(-(-self._tokenizer.size // 8), "little")
         if self._matcher is None:
-            is_owed = self._guidance.matcher and not self._guidance.trigger
+            is_owed = self._constraints.matcher and not self._constraints.trigger
             return self._all_but_stops if is_owed else None
         mask = self._matcher.allowed()
         if self._matcher.error:
             raise InputError(f"the grammar cannot be enforced: {self._matcher.error}", "grammar")
         return mask
 
-    def after(self, token: int) -> "Steering":
+    def after(self, token: int) -> "ConstraintState":
         """A copy that has taken this token, good for `allowed` and `after` alone."""
-        if self._guidance.matcher is None and self._guidance.budget is None:
+        if self._constraints.matcher is None and self._constraints.budget is None:
             return self
         other = copy(self)
         other._forced, other._matcher = self._forced.copy(), self._matcher and self._matcher.copy()
@@ -112,7 +115,7 @@ class Steering:
         return other
 
     def accept(self, token: int) -> None:
-        guidance = self._guidance
+        constraints = self._constraints
         if self._forced:
             self._forced.popleft()
         self._recent = self._recent[-256:] + self._tokenizer.bytes_of(token)
@@ -122,23 +125,23 @@ class Steering:
         if self._matcher:
             self._matcher.consume([token])
             return
-        if guidance.markers and self._phase is Phase.UNDECIDED:
-            opening, text = guidance.markers.opening.encode(), self._recent.lstrip()
+        if constraints.markers and self._phase is Phase.UNDECIDED:
+            opening, text = constraints.markers.opening.encode(), self._recent.lstrip()
             if text.startswith(opening):
                 self._enter(Phase.REASONING)
             elif not opening.startswith(text):
                 self._phase = Phase.ANSWER
-        elif guidance.markers and self._phase is Phase.REASONING:
+        elif constraints.markers and self._phase is Phase.REASONING:
             self.reasoning_tokens += 1
-            if guidance.markers.closing.encode() in self._recent and not self._forced:
+            if constraints.markers.closing.encode() in self._recent and not self._forced:
                 self._enter(Phase.ANSWER)
-            elif (call := guidance.markers.interruption.encode()) and call in self._recent:
+            elif (call := constraints.markers.interruption.encode()) and call in self._recent:
                 self._phase, self._recent = Phase.ANSWER, self._recent[self._recent.index(call) :]
             self._check_budget()
-        if self._phase is Phase.ANSWER and guidance.matcher and guidance.trigger:
-            _, found, rest = self._recent.partition(guidance.trigger.encode())
+        if self._phase is Phase.ANSWER and constraints.matcher and constraints.trigger:
+            _, found, rest = self._recent.partition(constraints.trigger.encode())
             if found:
-                matcher, self._recent = guidance.matcher.copy(), b""
+                matcher, self._recent = constraints.matcher.copy(), b""
                 matcher.consume(
                     self._tokenizer.encode_continuation((found + rest).decode(errors="ignore"))
                 )

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stretto.base.errors import ModelError, StrettoError
-from stretto.engine.prefix_cache import Prefixes
+from stretto.engine.prefix_cache import PrefixCache
 from stretto.engine.request import Completion, Logprob, Piece, Request, Sink, Timings, Usage
-from stretto.engine.sampler import Cursor, Drawing
+from stretto.engine.sampler import Cursor, Sampler
 from stretto.graph.ops import Rows
-from stretto.graph.sampling import Draw, Slot
+from stretto.graph.sampling import SamplingParams, Slot
 from stretto.graph.step import Span, tokens_before
 from stretto.memory.sequence import Sequence
 from stretto.speculation.speculator import Decoding
@@ -37,7 +37,7 @@ class Shared:
 
     tokenizer: Tokenizer
     context: int
-    prefixes: Prefixes
+    prefixes: PrefixCache
     totals: Totals
 
 
@@ -49,7 +49,7 @@ class Generation:
         self._request, self._options, self._shared = request, request.options, shared
         self._tokenizer = tokenizer = shared.tokenizer
         self._sink, self._prompt_length = sink, len(request.prompt)
-        self._drawing = Drawing(request, sequence.tokens, tokenizer)
+        self._drawing = Sampler(request, sequence.tokens, tokenizer)
         self._steering = self._drawing.steering
         self._prompt_logprobs: list[Logprob] = []
         room, asked = shared.context - self._prompt_length, self._options.max_tokens
@@ -73,17 +73,17 @@ class Generation:
     def reuse(self) -> None:
         skipped = self._shared.prefixes.restore(self.sequence)
         if not self._first_token:
-            self.cached = min(self.cached + skipped, self.sequence.stored)
+            self.cached = min(self.cached + skipped, self.sequence.num_computed_tokens)
 
     def span(self, rows: int) -> Span:
-        sequence, start, wanted = self.sequence, self.sequence.stored, {}
+        sequence, start, wanted = self.sequence, self.sequence.num_computed_tokens, {}
         self._started = self._started or time.perf_counter()
         if (
             self.wants_all_logits
         ):  # Each row is made to draw the prompt's next token, and so scores it.
             alternatives = (self._options.logprobs or 0) if self._request.scores_prompt else None
             for row, token in enumerate(sequence.tokens[start + 1 : start + rows + 1]):
-                wanted[row] = Draw({token: (1, _CERTAIN)}, alternatives=alternatives)
+                wanted[row] = SamplingParams({token: (1, _CERTAIN)}, alternatives=alternatives)
         if rows == sequence.pending:
             self._cursor = Cursor(self._drawing, self._steering)
             wanted[rows - 1] = self._cursor.draw
@@ -118,7 +118,7 @@ class Generation:
         sequence, draw = self.sequence, Cursor(self._drawing, self._steering).ahead(steps)
         return Span(
             sequence.tokens[-1:],
-            sequence.stored + steps,
+            sequence.num_computed_tokens + steps,
             sequence.tables,
             {0: draw},
             pinned=sequence.pinned,
@@ -209,7 +209,7 @@ class Generation:
         data = self._tokenizer.bytes_of(token)
         if (
             not self._tokenizer.vocabulary.is_control(token)
-            or token in self._request.guidance.shown
+            or token in self._request.constraints.shown
         ):
             return data
         return data if data.decode() in self._options.stop else b""

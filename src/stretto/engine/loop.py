@@ -12,7 +12,7 @@ from stretto.base.errors import BusyError, ContextError, DeviceError, InputError
 from stretto.base.settings import Settings
 from stretto.engine.bursts import Burst, launch
 from stretto.engine.generation import Generation, Shared, Totals
-from stretto.engine.prefix_cache import Prefixes
+from stretto.engine.prefix_cache import PrefixCache
 from stretto.engine.request import Completion, Event, Piece, Request, Sink
 from stretto.engine.scheduler import Scheduler
 from stretto.graph.ops import Rows
@@ -30,13 +30,13 @@ _SINKS = 4  # Models rest their attention on the first tokens, and fall apart wi
 
 
 @dataclass(frozen=True)
-class Equipment:
+class ModelRunner:
     """What an engine runs on."""
 
     program: Program
     limits: Limits
     pools: Mapping[Window, PagePool]
-    prefixes: Prefixes
+    prefixes: PrefixCache
     speculator: Speculator | None
     features: str | None  # the output that its network reads, if it has one
     unload: Callable[[], None]
@@ -45,10 +45,10 @@ class Equipment:
 class Engine:
     def __init__(
         self,
-        equipment: Equipment,
+        equipment: ModelRunner,
         tokenizer: Tokenizer,
         settings: Settings,
-        recover: Callable[[DeviceError], Equipment],  # which raises if there is no other
+        recover: Callable[[DeviceError], ModelRunner],  # which raises if there is no other
     ) -> None:
         self._tokenizer, self._settings, self._recover = tokenizer, settings, recover
         self._parts, self.totals = equipment, Totals()
@@ -244,14 +244,14 @@ class Engine:
         outputs = {name: outputs[name] for name in outputs if name in names}
         for number, span in enumerate(spans.values()):
             rows = slice(rows.stop, rows.stop + len(span.tokens))
-            wanted = slice(wanted.stop, wanted.stop + len(span.wanted))
+            wanted = slice(wanted.stop, wanted.stop + len(span.logits_indices))
             shares.append(
                 {n: each[rows if n == "features" else wanted] for n, each in outputs.items()}
             )
             if span.parents and number not in self._parts.program.failed:
                 paths[number] = walk(span, shares[-1]["sample"][:, Slot.TOKEN].astype(int).tolist())
         if paths:  # first, since accepting a row may publish its page
-            self._parts.program.keep({number: path[-1] for number, path in paths.items()})
+            self._parts.program.commit({number: path[-1] for number, path in paths.items()})
         followed = {}
         for number, ((generation, span), own) in enumerate(zip(spans.items(), shares, strict=True)):
             features = own.get(self._parts.features or "")

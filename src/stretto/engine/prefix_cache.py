@@ -47,7 +47,7 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     return f"v{PAGE_VERSION}-{digest.hexdigest()[:32]}"
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(
         self,
         program: Program,
@@ -79,7 +79,7 @@ class Prefixes:
         tail = (
             self._tails.get(sequence.key_of_all()) if 0 < rows < PAGE and sequence.shares else None
         )
-        if tail and sequence.stored % PAGE == 0 and sequence.reserve(rows):
+        if tail and sequence.num_computed_tokens % PAGE == 0 and sequence.reserve(rows):
             for window, data in tail.items():
                 self._program.write_page(window, sequence.tables[window][-1], data)
             sequence.advance(rows)
@@ -93,7 +93,7 @@ class Prefixes:
         end, held = sequence.reusable_pages(exists), []
         for window, pool in self._pools.items():
             for number in visible_pages(end * PAGE, end, window):
-                if number < sequence.stored // PAGE:
+                if number < sequence.num_computed_tokens // PAGE:
                     continue
                 key, size = sequence.key(number), self._program.page_bytes[window]
                 if (page := pool.find(key)) is not None:
@@ -112,7 +112,7 @@ class Prefixes:
         """Call it when `rows` rows have been run, before the sequence advances over them."""
         if not sequence.shares:
             return
-        end = sequence.stored + rows
+        end = sequence.num_computed_tokens + rows
         if ends_prompt and self._slots and (end - 1) % PAGE:
             key, tables = sequence.key_of_all(), sequence.tables.items()
             tail = self._tails.pop(key, None)
@@ -127,7 +127,9 @@ class Prefixes:
         if ends_prompt and TAIL in sequence.tables:  # They may have been filled for another.
             filled += (
                 (n, TAIL)
-                for n, page in enumerate(sequence.tables[TAIL][: sequence.stored // PAGE])
+                for n, page in enumerate(
+                    sequence.tables[TAIL][: sequence.num_computed_tokens // PAGE]
+                )
                 if page != GONE
             )
         for number, window in sorted(filled, key=lambda entry: entry[0]):

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from stretto.base.errors import StrettoError
 from stretto.base.settings import Options
-from stretto.engine.constraints import Guidance
+from stretto.engine.constraints import Constraints
 from stretto.graph.ops import Rows
 
 
@@ -14,7 +14,7 @@ from stretto.graph.ops import Rows
 class Request:
     prompt: Sequence[int]
     options: Options
-    guidance: Guidance = field(default_factory=Guidance)
+    constraints: Constraints = field(default_factory=Constraints)
     # Given each prompt position with its row of each output; once more after a preemption.
     on_row: Callable[[int, Mapping[str, Rows]], None] | None = None
     scores_prompt: bool = False  # whether the prompt's own tokens get log-probabilities

@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import cached_property
 
 from stretto.base.errors import InputError
-from stretto.engine.constraints import Steering
+from stretto.engine.constraints import ConstraintState
 from stretto.engine.request import Request
-from stretto.graph.sampling import Draw, noise_key
+from stretto.graph.sampling import SamplingParams, noise_key
 from stretto.text.tokenizer import Tokenizer
 
 
-class Drawing:
+class Sampler:
     def __init__(self, request: Request, tokens: list[int], tokenizer: Tokenizer) -> None:
         self.options, self.tokenizer, self._tokens = request.options, tokenizer, tokens
-        self.steering = Steering(request.guidance, tokenizer)
+        self.steering = ConstraintState(request.constraints, tokenizer)
         self._seed = secrets.randbits(64) if self.options.seed == -1 else self.options.seed
-        ignores = self.options.ignore_eos and not request.guidance.matcher
+        ignores = self.options.ignore_eos and not request.constraints.matcher
         banned = (
             *tokenizer.vocabulary.suppressed,
             *(tokenizer.vocabulary.stops if ignores else ()),
@@ -40,7 +40,7 @@ class Drawing:
     def key(self, later: int) -> int:
         return noise_key(self._seed, len(self._tokens) + later)
 
-    def draw(self, guesses: tuple[int, ...], allowed: bytes | None) -> Draw:
+    def draw(self, guesses: tuple[int, ...], allowed: bytes | None) -> SamplingParams:
         options, last = self.options, self.options.repeat_last_n
         adjustments = {token: (1.0, bias) for token, bias in self._biases.items()}
         if options.presence_penalty or options.frequency_penalty:
@@ -51,7 +51,7 @@ class Drawing:
             first = -last if last > 0 else 0
             for token in set([*self._tokens[first:], *guesses][first:]):
                 adjustments[token] = (options.repeat_penalty, adjustments.get(token, (1, 0))[1])
-        return Draw(
+        return SamplingParams(
             adjustments,
             max(options.top_k, 0),
             options.top_p,
@@ -66,15 +66,17 @@ class Drawing:
 class Cursor:
     """A place in the answer, good until its next token comes."""
 
-    def __init__(self, drawing: Drawing, steering: Steering, guesses: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, drawing: Sampler, steering: ConstraintState, guesses: tuple[int, ...] = ()
+    ) -> None:
         self._drawing, self._steering, self._guesses = drawing, steering, guesses
         self._allowed = steering.allowed()
 
     @cached_property
-    def draw(self) -> Draw:
+    def draw(self) -> SamplingParams:
         return self._drawing.draw(self._guesses, self._allowed)
 
-    def ahead(self, count: int) -> Draw:
+    def ahead(self, count: int) -> SamplingParams:
         return replace(self.draw, key=self._drawing.key(len(self._guesses) + count), allowed=None)
 
     def after(self, token: int) -> "Cursor | None":

@@ -78,7 +78,7 @@ class Scheduler(Generic[W]):
 
     def _plan(self) -> list[tuple[W, int]]:
         """Those with least to read go first: one row for each that decodes, then prompts."""
-        rows_left, wanted_left = self._limits.rows, self._limits.wanted
+        rows_left, wanted_left = self._limits.rows, self._limits.logits_rows
         plan, claimed = [], dict[bytes, Sequence]()
         decoding = sum(work.sequence.pending == 1 for work in self.running)
         if decoding:

@@ -11,9 +11,9 @@ from stretto.graph.ops import Context, Op, Rows
 from stretto.graph.step import (
     PAGE,
     TAIL,
+    AttentionMask,
     Kept,
     Limits,
-    Sight,
     Span,
     Window,
     first_visible,
@@ -51,7 +51,7 @@ class Rope(Op):
     x: Op
     rotations: Op
     head_size: int
-    adjacent: bool  # value 2i pairs with 2i + 1; otherwise value i with the one half-way on
+    interleaved: bool  # value 2i pairs with 2i + 1; otherwise value i with the one half-way on
 
     def is_well_formed(self) -> bool:
         return self.x.width % self.head_size == 0 and self.rotations.width <= self.head_size
@@ -60,7 +60,7 @@ class Rope(Op):
         heads = inputs[0].reshape(len(inputs[0]), -1, self.head_size).copy()
         cos, sin = np.split(inputs[1][:, None], 2, axis=2)
         turned = heads[..., : self.rotations.width]
-        a, b = (turned[..., ::2], turned[..., 1::2]) if self.adjacent else np.split(turned, 2, 2)
+        a, b = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else np.split(turned, 2, 2)
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
         return heads.reshape(-1, self.width)
 
@@ -118,7 +118,7 @@ class KeyValues(Op):
         ):
             return False
         has_heads = all(op.width % self.heads == 0 for op in self.inputs)
-        return has_heads and not self.only_wanted and self.value_format.sketches == 1
+        return has_heads and not self.only_logits_rows and self.value_format.sketches == 1
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         if self not in context.state:
@@ -159,7 +159,7 @@ class KeyValues(Op):
         exact: Rows = np.array(span.pages[TAIL])[entries]
         return np.where(is_exact, exact, limits.pages[TAIL] + pages)
 
-    def keep(self, context: Context, kept: Kept) -> None:
+    def commit(self, context: Context, kept: Kept) -> None:
         cache = context.state[self]
         for _, span, path in kept_paths(context.step, kept):
             table = np.array(span.pages[self.exact_window])
@@ -180,7 +180,7 @@ class Attention(Op):
     cache: KeyValues
     scale: float
     sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
-    sight: Sight = Sight.CAUSAL
+    sight: AttentionMask = AttentionMask.CAUSAL
     reach: int | None = None  # a window for a cache that has none; pinned positions stay in view
 
     @property
@@ -206,7 +206,7 @@ class Attention(Op):
         indices = np.r_[: last + 1]
         if self.sight.is_causal:
             indices = np.r_[: span.start, span.start + np.array(span.path(row))]
-        origin = len(indices) - 1 if self.sight is Sight.CAUSAL else origin
+        origin = len(indices) - 1 if self.sight is AttentionMask.CAUSAL else origin
         first = first_visible(origin, self.reach or self.cache.window)
         indices = np.r_[indices[: min(first, span.pinned if self.reach else 0)], indices[first:]]
         return np.asarray(
@@ -217,7 +217,7 @@ class Attention(Op):
         queries, (key_basis, value_basis), results = iter(inputs[0]), self.cache.bases, []
         sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
         for span in context.step:
-            for row in span.wanted if self.only_wanted else range(len(span.tokens)):
+            for row in span.logits_indices if self.only_logits_rows else range(len(span.tokens)):
                 seen = self._seen(context, span, row, inputs[1])
                 k, v = np.split(seen, [self.cache.stored_sizes[0]], axis=2)
                 q = next(queries).reshape(self.cache.heads, -1, self.cache.key_size)

@@ -29,7 +29,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Thinning:
+class ExpertPruning:
     """Lossy: a row drops its least experts, and the others grow to the weight that all had."""
 
     most: int = MAX_USED
@@ -46,7 +46,7 @@ class Routing:
     # Only the best groups take part. A group counts as its best score, or two after a sigmoid.
     groups: int = 1
     groups_used: int = 1
-    thinning: Thinning = Thinning()
+    pruning: ExpertPruning = ExpertPruning()
 
     @property
     def is_sigmoid(self) -> bool:
@@ -54,7 +54,7 @@ class Routing:
 
     @property
     def ranks(self) -> int:
-        return min(self.used, self.thinning.most)
+        return min(self.used, self.pruning.most)
 
     @property
     def group_size(self) -> int:
@@ -98,7 +98,7 @@ class Route(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         tokens = np.array([token for span in context.step for token in span.tokens])
-        tokens = tokens[wanted_rows(context.step)] if self.only_wanted else tokens
+        tokens = tokens[wanted_rows(context.step)] if self.only_logits_rows else tokens
         routes = list(map(self._route, inputs[0], tokens))
         return np.array(routes, np.float32).reshape(-1, self.width)
 
@@ -122,9 +122,9 @@ class Route(Op):
 
         chosen = chosen[: r.ranks]
         weights, order = scores[chosen], _best(scores[chosen], r.ranks)
-        if r.thinning.share < 1:
+        if r.pruning.share < 1:
             heavier = np.cumsum(weights[order]) - weights[order]
-            dropped = order[1:][heavier[1:] >= r.thinning.share * weights.sum()]
+            dropped = order[1:][heavier[1:] >= r.pruning.share * weights.sum()]
             chosen[dropped], weights[dropped] = SKIPPED, 0
         weights *= r.scale * total / (weights.sum() + 1e-20) * self.factors[chosen]
         return np.concatenate([chosen, weights])

@@ -53,14 +53,14 @@ class Op:
         return self.inputs[0].width
 
     @cached_property
-    def only_wanted(self) -> bool:
+    def only_logits_rows(self) -> bool:
         """Whether it has rows only where logits are wanted."""
-        return any(op.only_wanted for op in self.inputs)
+        return any(op.only_logits_rows for op in self.inputs)
 
     def __post_init__(self) -> None:
-        if len({op.only_wanted for op in self.row_inputs}) > 1 or not self.is_well_formed():
+        if len({op.only_logits_rows for op in self.row_inputs}) > 1 or not self.is_well_formed():
             raise ValueError(f"malformed {self!r} of {self.inputs}")
-        _ = self.width, self.only_wanted  # Known now, they never recurse through a deep model.
+        _ = self.width, self.only_logits_rows  # Known now, they never recurse through a deep model.
 
     def is_well_formed(self) -> bool:
         return True
@@ -68,7 +68,7 @@ class Op:
     def define(self, context: Context, *inputs: Rows) -> Rows:
         raise NotImplementedError
 
-    def keep(self, context: Context, kept: Kept) -> None:
+    def commit(self, context: Context, kept: Kept) -> None:
         """Leave what it stores as if the kept paths of the step's trees had been run as chains."""
 
     def with_inputs(self, change: Callable[[Op], Op]) -> Self:
@@ -80,10 +80,14 @@ class Op:
         return f"{type(self).__name__}#{self.serial}"
 
     def __add__(self, other: Operand) -> Op:
-        return Map("add", self, other)
+        return Elementwise("add", self, other)
 
     def __mul__(self, other: Operand) -> Op:
-        return self if isinstance(other, float) and other == 1 else Map("multiply", self, other)
+        return (
+            self
+            if isinstance(other, float) and other == 1
+            else Elementwise("multiply", self, other)
+        )
 
 
 # Beside an op, a number or one value for each column.
@@ -91,7 +95,7 @@ Operand: TypeAlias = Op | float | NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Given(Op):
+class Input(Op):
     """Rows that the caller supplies."""
 
     columns: int
@@ -102,7 +106,7 @@ class Given(Op):
         return self.columns
 
     @cached_property
-    def only_wanted(self) -> bool:
+    def only_logits_rows(self) -> bool:
         return self.wanted
 
 
@@ -191,7 +195,7 @@ class Slice(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Join(Op):
+class Concat(Op):
     """Each head of `x`, followed by the same head of `y`."""
 
     x: Op
@@ -232,7 +236,7 @@ class Norm(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Map(Op):
+class Elementwise(Op):
     """One of `FUNCTIONS`, value by value. An op of one column stands beside every column."""
 
     function: str
@@ -252,7 +256,7 @@ class Map(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Exchanged(Op):
+class AllReduce(Op):
     """The sum of `x` over all devices that have a share of the model. By itself, a share is all."""
 
     x: Op
@@ -262,17 +266,17 @@ class Exchanged(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Wanted(Op):
+class GatherRows(Op):
     """The rows whose logits are wanted."""
 
     x: Op
 
     @cached_property
-    def only_wanted(self) -> bool:
+    def only_logits_rows(self) -> bool:
         return True
 
     def is_well_formed(self) -> bool:
-        return not self.x.only_wanted
+        return not self.x.only_logits_rows
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         return inputs[0][wanted_rows(context.step)]
@@ -286,7 +290,7 @@ class Overlay(Op):
     y: Op
 
     @cached_property
-    def only_wanted(self) -> bool:
+    def only_logits_rows(self) -> bool:
         return False
 
     @property
@@ -294,7 +298,9 @@ class Overlay(Op):
         return [self.x]
 
     def is_well_formed(self) -> bool:
-        return self.y.only_wanted and not self.x.only_wanted and self.width == self.y.width
+        return (
+            self.y.only_logits_rows and not self.x.only_logits_rows and self.width == self.y.width
+        )
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         rows = inputs[0].copy()
@@ -305,7 +311,7 @@ class Overlay(Op):
 def wanted_rows(step: Step) -> list[int]:
     first, rows = 0, []
     for span in step:
-        rows += [first + row for row in span.wanted]
+        rows += [first + row for row in span.logits_indices]
         first += len(span.tokens)
     return rows
 
@@ -319,9 +325,9 @@ class Sample(Op):
         return sampling.Slot.WIDTH
 
     def is_well_formed(self) -> bool:
-        return self.logits.only_wanted
+        return self.logits.only_logits_rows
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        draws = [draw for span in context.step for draw in span.wanted.values()]
+        draws = [draw for span in context.step for draw in span.logits_indices.values()]
         rows = [sampling.sample(row, draw) for row, draw in zip(inputs[0], draws, strict=True)]
         return np.array(rows, np.float32).reshape(-1, self.width)

@@ -13,7 +13,7 @@ from stretto.base.errors import StrettoError
 from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.experts import Experts, Route, Traffic
 from stretto.graph.ngrams import NgramEmbed
-from stretto.graph.ops import Embed, Exchange, Op, Rows, Sample, Wanted
+from stretto.graph.ops import Embed, Exchange, GatherRows, Op, Rows, Sample
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention
 from stretto.graph.step import STATE, Kept, Step, Window
@@ -85,7 +85,7 @@ class Program(Protocol):
         """Each output's rows, valid until the next run."""
         ...
 
-    def keep(self, kept: Kept) -> None:
+    def commit(self, kept: Kept) -> None:
         """Add the paths that end at these rows of the last step's trees to their sequences."""
         ...
 
@@ -145,7 +145,7 @@ def wanted(x: Op, *needed: Op) -> Op:
 
     def narrow(op: Op) -> Op:
         if op not in narrowed:
-            narrowed[op] = op if isinstance(op, KeyValues) else Wanted(op)
+            narrowed[op] = op if isinstance(op, KeyValues) else GatherRows(op)
         return narrowed[op]
 
     for op in ops:

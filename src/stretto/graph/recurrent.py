@@ -44,7 +44,7 @@ class Recurrent(Op):
                 results.append(result)
         return np.stack(results)
 
-    def keep(self, context: Context, kept: Kept) -> None:
+    def commit(self, context: Context, kept: Kept) -> None:
         states = context.state[self]
         for number, span, path in kept_paths(context.step, kept):
             for position, row in enumerate(path, span.start):
@@ -65,7 +65,7 @@ class Convolution(Recurrent):
 
     def is_well_formed(self) -> bool:
         shapes = {self.taps.shape[1:], self.bias.shape, (self.x.width,)}
-        return len(self.taps) > 1 and len(shapes) == 1 and not self.only_wanted
+        return len(self.taps) > 1 and len(shapes) == 1 and not self.only_logits_rows
 
     def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
         newest = np.vstack([state, row[0]])
@@ -103,7 +103,7 @@ class Recurrence(Recurrent):
         heads = self.decay.width
         rests = (heads % self.groups, self.keys.width % self.groups, self.values.width % heads)
         pairs = self.strength.width == heads and self.queries.width == self.keys.width
-        return pairs and not any(rests) and not self.only_wanted
+        return pairs and not any(rests) and not self.only_logits_rows
 
     def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
         heads = np.arange(len(state))
@@ -145,7 +145,7 @@ class Pooling(Recurrent):
             self.bias.shape[1],
             (1 + self.overlaps) * self.width,
         }
-        return len(widths) == 1 and len(self.bias) > 0 and not self.only_wanted
+        return len(widths) == 1 and len(self.bias) > 0 and not self.only_logits_rows
 
     def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
         phase, sums = int(state[0, 0, 0]), state[1:]

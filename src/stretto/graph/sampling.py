@@ -17,7 +17,7 @@ from stretto.base.settings import MAX_LOGPROBS
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingParams:
     """How one row picks its token. The steps apply in the order of these fields."""
 
     # token: (penalty, shift). The penalty divides a positive logit and multiplies a negative one.
@@ -87,7 +87,7 @@ def gumbel_noise(tokens: NDArray[np.uint32], key: int) -> NDArray[np.float64]:
     return np.asarray(-np.log(-np.log(uniform)))
 
 
-def sample(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
+def sample(logits: NDArray[np.float32], draw: SamplingParams) -> NDArray[np.float32]:
     row = np.zeros(Slot.WIDTH, np.float32)
     scores = logits.copy()
     for token, (penalty, shift) in draw.adjustments.items():
@@ -111,7 +111,7 @@ def sample(logits: NDArray[np.float32], draw: Draw) -> NDArray[np.float32]:
     return row
 
 
-def _gumbel_max(scores: NDArray[np.float32], draw: Draw) -> int:
+def _gumbel_max(scores: NDArray[np.float32], draw: SamplingParams) -> int:
     ranked = np.sort(scores)[::-1]
     if draw.top_k:
         ranked = ranked[ranked >= ranked[: draw.top_k][-1]]

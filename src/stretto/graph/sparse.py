@@ -35,7 +35,7 @@ class Entries(Op):
         return -(-PAGE // self.period)
 
     def is_well_formed(self) -> bool:
-        return self.period > 0 and not self.only_wanted
+        return self.period > 0 and not self.only_logits_rows
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         shape, rows = (
@@ -51,7 +51,7 @@ class Entries(Op):
                 self._store(context, span, row, position)
         return rows
 
-    def keep(self, context: Context, kept: Kept) -> None:
+    def commit(self, context: Context, kept: Kept) -> None:
         for _, span, path in kept_paths(context.step, kept):
             for position, row in enumerate(path, span.start):
                 self._store(context, span, row, position)
@@ -77,7 +77,7 @@ class Entries(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Choice(Op):
+class TopKIndexer(Op):
     """The numbers of the `budget` best complete groups, ascending, and then zeros.
 
     A group scores the sum over heads of weight * relu(query . key). Ties go to the earliest.
@@ -125,7 +125,7 @@ class SparseAttention(Op):
     cache_heads: int
     size: int  # of a query, a key and a value
     scale: float
-    choice: Choice | None = None
+    choice: TopKIndexer | None = None
     summaries: Entries | None = None
     sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
 

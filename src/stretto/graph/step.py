@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias
 
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 
 PAGE = 32  # positions in a page of keys and values
 MAX_TREE_ROWS = 128
@@ -61,7 +61,9 @@ class Span:
     tokens: Sequence[int]
     start: int
     pages: Mapping[Window, Sequence[int]]  # entries that no row can see are never read
-    wanted: Mapping[int, Draw]  # the rows that yield logits, and how each picks its token
+    logits_indices: Mapping[
+        int, SamplingParams
+    ]  # the rows that yield logits, and how each picks its token
     parents: Sequence[int] | None = None  # an earlier row, or -1; None for a chain
     pinned: int = 0  # leading positions that stay in view of attention with a limited reach
     before: Sequence[int] = ()  # as `tokens_before` gives them
@@ -99,7 +101,7 @@ class Span:
         return positions
 
 
-class Sight(Enum):
+class AttentionMask(Enum):
     """What a row attends to. All but the first are for drafters."""
 
     CAUSAL = "its ancestors and itself, within a window that ends with it"
@@ -109,20 +111,20 @@ class Sight(Enum):
 
     @property
     def is_causal(self) -> bool:
-        return self in (Sight.CAUSAL, Sight.STAIR)
+        return self in (AttentionMask.CAUSAL, AttentionMask.STAIR)
 
     @property
     def has_stairs(self) -> bool:
-        return self in (Sight.STAIR, Sight.BLOCK)
+        return self in (AttentionMask.STAIR, AttentionMask.BLOCK)
 
     def reach(self, span: Span) -> tuple[int, int]:
         """For a row of depth 0: the position where its window ends, and the last it sees."""
-        if self is Sight.CAUSAL:
+        if self is AttentionMask.CAUSAL:
             return span.start, span.start
-        if self is Sight.PAST:
+        if self is AttentionMask.PAST:
             return span.start, span.start - 1
-        last = span.start + (len(span.tokens) - 1) * (self is Sight.BLOCK)
-        return span.start + min(span.wanted, default=0), last
+        last = span.start + (len(span.tokens) - 1) * (self is AttentionMask.BLOCK)
+        return span.start + min(span.logits_indices, default=0), last
 
 
 Step: TypeAlias = Sequence[Span]
@@ -143,7 +145,7 @@ class Limits:
     """The largest step that a program takes."""
 
     rows: int
-    wanted: int
+    logits_rows: int
     context: int
     pages: Mapping[Window, int]
     tree_rows: int = 0  # in all the trees of a step
@@ -156,8 +158,8 @@ class Limits:
         """Kernels check nothing, so every size and id is checked here."""
         if not 0 < sum(len(span.tokens) for span in step) <= self.rows:
             raise ValueError(f"a step needs 1 to {self.rows} rows")
-        if sum(len(span.wanted) for span in step) > self.wanted:
-            raise ValueError(f"a step yields logits for at most {self.wanted} rows")
+        if sum(len(span.logits_indices) for span in step) > self.logits_rows:
+            raise ValueError(f"a step yields logits for at most {self.logits_rows} rows")
         if sum(len(span.tokens) for span in step if span.parents is not None) > self.tree_rows:
             raise ValueError(f"the trees of a step have at most {self.tree_rows} rows")
         for span in step:
@@ -168,7 +170,7 @@ class Limits:
         if not (rows and 0 <= span.start <= self.context - rows):
             raise ValueError("a span is empty or lies outside the context")
         _check_range("token", span.tokens, vocabulary)
-        _check_range("wanted row", list(span.wanted), rows)
+        _check_range("wanted row", list(span.logits_indices), rows)
         for window, count in self.pages.items():
             table, end = span.pages[window], pages_for(span.start + rows)
             if len(table) < end:
@@ -187,7 +189,7 @@ class Limits:
             raise ValueError(f"on a packed cache, a tree is at most {TAIL_POSITIONS} deep")
         if not 0 <= span.pinned <= self.context:
             raise ValueError("more positions are pinned than the context has")
-        for draw in span.wanted.values():
+        for draw in span.logits_indices.values():
             _check_range("adjusted token", list(draw.adjustments), vocabulary)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from stretto.formats.model_file import Columns
 from stretto.graph.attention import Attention, KeyValues, Rope
-from stretto.graph.ops import Exchanged, Linear, Map, Norm, Op, Wanted
+from stretto.graph.ops import AllReduce, Elementwise, GatherRows, Linear, Norm, Op
 from stretto.graph.program import Graph
 
 _COLUMNS = 32  # the least share of a feed-forward network
@@ -45,13 +45,13 @@ class _Share:
         match op:
             case Linear():
                 return Linear(self.whole[op.x], op.weight.slice(first, end - first))
-            case Map():
+            case Elementwise():
                 y = op.y[first:end] if isinstance(op.y, np.ndarray) else op.y
-                return Map(op.function, inner(op.x), inner(y) if isinstance(y, Op) else y)
+                return Elementwise(op.function, inner(op.x), inner(y) if isinstance(y, Op) else y)
             case Norm() if first % len(op.weight) == end % len(op.weight) == 0:
                 return replace(op, x=inner(op.x))
-            case Wanted():
-                return Wanted(inner(op.x))
+            case GatherRows():
+                return GatherRows(inner(op.x))
             case Rope():
                 return replace(op, x=inner(op.x), rotations=self.whole[op.rotations])
             case KeyValues() if isinstance(op.values, Op):
@@ -64,12 +64,14 @@ class _Share:
     def sum_of(self, op: Linear, first: int, end: int) -> Op:
         if first < end:
             x = self.part(op.x, Fraction(first, op.x.width), Fraction(end, op.x.width))
-            return Exchanged(Linear(x, Columns.of(op.weight, first, end)))
+            return AllReduce(Linear(x, Columns.of(op.weight, first, end)))
         opening = op.x
         while not isinstance(opening, Linear):
             opening = opening.inputs[0]
         zeros = self.whole[opening.x] * 0.0
-        return Exchanged(zeros if zeros.only_wanted == op.only_wanted else Wanted(zeros))
+        return AllReduce(
+            zeros if zeros.only_logits_rows == op.only_logits_rows else GatherRows(zeros)
+        )
 
 
 def divide(graph: Graph, weights: Sequence[float]) -> list[Graph]:
@@ -77,8 +79,8 @@ def divide(graph: Graph, weights: Sequence[float]) -> list[Graph]:
     shares, owed = [_Share() for _ in weights], dict[type, list[float]]()
     for op in graph.ops:
         body = op.x if isinstance(op, Linear) else None
-        body = body.x if isinstance(body, Wanted) else body
-        if not (isinstance(op, Linear) and isinstance(body, Attention | Map)):
+        body = body.x if isinstance(body, GatherRows) else body
+        if not (isinstance(op, Linear) and isinstance(body, Attention | Elementwise)):
             for share in shares:
                 share.whole[op] = op.with_inputs(share.whole.__getitem__)
             continue

@@ -20,7 +20,7 @@ class Sequence:
         self, tokens: list[int], pools: Mapping[Window, PagePool], *, shares: bool, pinned: int = 0
     ) -> None:
         self.tokens = tokens
-        self.stored = 0  # leading tokens whose keys and values are in the pages
+        self.num_computed_tokens = 0  # leading tokens whose keys and values are in the pages
         self.tables: dict[Window, list[int]] = {window: [] for window in pools}
         self._pools, self.shares, self.pinned = pools, shares, pinned
         # Positions from which a later request is likely to go on: their windows are kept longest.
@@ -31,7 +31,7 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.stored
+        return len(self.tokens) - self.num_computed_tokens
 
     def is_checkpoint(self, position: int) -> bool:
         return position in (*self._checkpoints, self.fork, self._resumed)
@@ -43,7 +43,9 @@ class Sequence:
 
     def common_length(self, other: "Sequence") -> int:
         """Of the whole pages to come that the two have alike."""
-        pages = range(self.stored // PAGE, min(self._shareable().stop, other._shareable().stop))
+        pages = range(
+            self.num_computed_tokens // PAGE, min(self._shareable().stop, other._shareable().stop)
+        )
         return PAGE * next((p for p in pages if self.key(p) != other.key(p)), pages.stop)
 
     def key(self, page: int) -> bytes:
@@ -55,12 +57,17 @@ class Sequence:
 
     def _shareable(self) -> range:
         """The pages to come that another sequence could supply. The last token must be run."""
-        return range(self.stored // PAGE, (len(self.tokens) - 1) // PAGE if self.shares else 0)
+        return range(
+            self.num_computed_tokens // PAGE, (len(self.tokens) - 1) // PAGE if self.shares else 0
+        )
 
     def keys_within(self, rows: int) -> list[bytes]:
         """The keys of the shareable pages that the next `rows` rows touch."""
         pages = self._shareable()
-        return [self.key(page) for page in pages[: pages_for(self.stored + rows) - pages.start]]
+        return [
+            self.key(page)
+            for page in pages[: pages_for(self.num_computed_tokens + rows) - pages.start]
+        ]
 
     def key_of_all(self) -> bytes:
         return hashlib.blake2b(
@@ -76,7 +83,7 @@ class Sequence:
         end, missing = 0, dict.fromkeys(self._pools, -1)
         if (
             TAIL in self._pools
-            and self.stored < PAGE
+            and self.num_computed_tokens < PAGE
             and self._shareable()
             and not exists(TAIL, self.key(0))
         ):
@@ -86,7 +93,7 @@ class Sequence:
                 window: page for window in self._pools if not exists(window, self.key(page))
             }
             if missing.get(None) == page:
-                if page * PAGE > self.stored:
+                if page * PAGE > self.num_computed_tokens:
                     self.fork = max(self.fork, page * PAGE)
                 break
             if all(last < _first_page((page + 1) * PAGE, w) for w, last in missing.items()):
@@ -99,7 +106,7 @@ class Sequence:
         if not end:
             return 0
         for window, pool in self._pools.items():
-            table, own = self.tables[window], self.stored // PAGE
+            table, own = self.tables[window], self.num_computed_tokens // PAGE
             found = {
                 n: pool.find(self.key(n))
                 for n in visible_pages(end * PAGE, end, window)
@@ -112,17 +119,17 @@ class Sequence:
             table[own:] = [pages.get(number, GONE) for number in range(own, end)]
             self._give_back(window, _passed(0, end * PAGE, window))
         self._resumed = end * PAGE
-        skipped, self.stored = end * PAGE - self.stored, end * PAGE
+        skipped, self.num_computed_tokens = end * PAGE - self.num_computed_tokens, end * PAGE
         return skipped
 
     def _entries(self, window: Window, rows: int) -> list[bool]:
         """For each entry that a table lacks, whether it needs a page of its own."""
-        end = self.stored + rows
+        end = self.num_computed_tokens + rows
         starts = range(len(self.tables[window]) * PAGE, end, PAGE)
         if window != STATE:
             return [True] * len(starts)
         # The newest boundary is a checkpoint too: the answer may end, or be preempted, after it.
-        newest = (self.stored, end // PAGE * PAGE)
+        newest = (self.num_computed_tokens, end // PAGE * PAGE)
         return [
             not at or (self.shares and (at in newest or self.is_checkpoint(at))) for at in starts
         ]
@@ -145,19 +152,22 @@ class Sequence:
 
     def filled(self, window: Window, rows: int) -> list[int]:
         """The entries whose pages the next `rows` rows leave final."""
-        table, pages = self.tables[window], range(self.stored // PAGE, (self.stored + rows) // PAGE)
+        table, pages = (
+            self.tables[window],
+            range(self.num_computed_tokens // PAGE, (self.num_computed_tokens + rows) // PAGE),
+        )
         return [
             page for page in pages if self.shares and table[page] not in table[page + 1 : page + 2]
         ]
 
     def advance(self, rows: int) -> None:
         """Those rows have been run: publish the pages they filled, and drop what left a window."""
-        before = self.stored
+        before = self.num_computed_tokens
         for window, pool in self._pools.items():
             for page in self.filled(window, rows):
                 pool.publish(self.tables[window][page], self.key(page))
             self._give_back(window, _passed(before, before + rows, window))
-        self.stored += rows
+        self.num_computed_tokens += rows
 
     def release(self) -> None:
         """Give back every page, last first, so that a prefix outlives what follows it."""
@@ -165,11 +175,15 @@ class Sequence:
             self._give_back(window, range(len(table))[::-1], is_last=True)
             self._pools[window].end_prefix()
             table.clear()
-        self.stored = 0
+        self.num_computed_tokens = 0
 
     def move_to(self, pools: Mapping[Window, PagePool]) -> None:
         """Start again in other pools."""
-        self._pools, self.tables, self.stored = pools, {window: [] for window in pools}, 0
+        self._pools, self.tables, self.num_computed_tokens = (
+            pools,
+            {window: [] for window in pools},
+            0,
+        )
 
     def _give_back(self, window: Window, places: range, *, is_last: bool = False) -> None:
         table, pool = self.tables[window], self._pools[window]

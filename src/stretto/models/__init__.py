@@ -6,7 +6,7 @@ from functools import partial, reduce
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
-from stretto.graph.ops import Join, Linear, Norm, Op, Sample
+from stretto.graph.ops import Concat, Linear, Norm, Op, Sample
 from stretto.graph.program import Graph, wanted
 from stretto.models import (
     deepseek2,
@@ -25,7 +25,7 @@ from stretto.models.config import Config
 from stretto.models.lossy import LOSSLESS, Lossy
 from stretto.models.weights import Weights
 
-_QWEN3 = partial(llama.forward, adjacent=False, head_norms=True)
+_QWEN3 = partial(llama.forward, interleaved=False, head_norms=True)
 FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "deepseek2": deepseek2.forward,
     "deepseek4": deepseek4.forward,
@@ -39,8 +39,8 @@ FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
     "mistral3": llama.forward,
     "nemotron_h": nemotron_h.forward,
     "nemotron_h_moe": nemotron_h.forward,
-    "phi3": partial(llama.forward, adjacent=False),
-    "qwen2": partial(llama.forward, adjacent=False),
+    "phi3": partial(llama.forward, interleaved=False),
+    "qwen2": partial(llama.forward, interleaved=False),
     "qwen3": _QWEN3,
     "qwen35": qwen35.forward,
     "qwen35moe": qwen35.forward,
@@ -84,7 +84,7 @@ def short_rope_context(file: ModelFile) -> int:
 
 
 def read_config(file: ModelFile, context: int, lossy: Lossy = LOSSLESS) -> Config:
-    c = Config.read(_settings(file), context, lossy.thinning)
+    c = Config.read(_settings(file), context, lossy.pruning)
     last = f"blk.{c.layers}."
     if f"{last}attn_norm.weight" in file.tensors and not any(
         name.startswith(f"{last}nextn.") for name in file.tensors
@@ -117,7 +117,7 @@ def build_graph(
     norms = {op.name: op for op in Graph({"logits": logits}).ops if isinstance(op, Norm)}
     closing = norms["output_norm"]
     entering = [*(norms[f"blk.{n}.attn_norm"].x for n in range(c.layers)), closing.x, closing]
-    features = {"features": reduce(Join, (entering[n] for n in taps))} if taps else {}
+    features = {"features": reduce(Concat, (entering[n] for n in taps))} if taps else {}
     logits = wanted(logits, *features.values())
     head = next(op for op in reversed(Graph({"logits": logits}).ops) if isinstance(op, Linear))
     return Graph({"hidden": head.x, "logits": logits, "sample": Sample(logits), **features})

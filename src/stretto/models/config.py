@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stretto.formats.metadata import Metadata
-from stretto.graph.experts import Thinning
+from stretto.graph.experts import ExpertPruning
 from stretto.graph.step import Window
 
 # A file may list these layer by layer, with 0 for a layer that has no such part.
@@ -16,10 +16,10 @@ class Config:
     listed: Metadata  # under the architecture's name, as the file has it
     meta: Metadata  # the same with one value for each size: a layer's own, or else the largest
     context: int  # that the user asked for
-    thinning: Thinning
+    pruning: ExpertPruning
     layers: int  # without those of a drafter that the file carries
-    width: int
-    hidden: int  # of the feed-forward network
+    hidden_size: int
+    intermediate_size: int  # of the feed-forward network
     heads: int
     kv_heads: int
     key_size: int
@@ -29,7 +29,7 @@ class Config:
 
     @staticmethod
     def read(
-        listed: Metadata, context: int, thinning: Thinning, layer: int | None = None
+        listed: Metadata, context: int, pruning: ExpertPruning, layer: int | None = None
     ) -> "Config":
         blocks = listed.integer("block_count", most=1024)
         sizes = {}
@@ -56,10 +56,10 @@ class Config:
             listed=listed,
             meta=meta,
             context=context,
-            thinning=thinning,
+            pruning=pruning,
             layers=blocks - meta.integer("nextn_predict_layers", 0, least=0, most=blocks) % blocks,
-            width=width,
-            hidden=meta.integer(
+            hidden_size=width,
+            intermediate_size=meta.integer(
                 "feed_forward_length", 0 if "expert_count" in meta else None, least=0
             ),
             heads=heads,
@@ -71,11 +71,11 @@ class Config:
         )
 
     def of_layer(self, layer: int) -> "Config":
-        return Config.read(self.listed, self.context, self.thinning, layer)
+        return Config.read(self.listed, self.context, self.pruning, layer)
 
     def with_keys(self, changes: dict[str, Any]) -> "Config":
         values = {**self.listed.values, **{self.listed.prefix + k: v for k, v in changes.items()}}
-        return Config.read(replace(self.listed, values=values), self.context, self.thinning)
+        return Config.read(replace(self.listed, values=values), self.context, self.pruning)
 
     def windows(self, period: int = 0, first_full: int = -1) -> list[Window]:
         """Each layer's window. Unless the file says otherwise, each `period`-th layer has none."""

@@ -8,7 +8,7 @@ import math
 
 from stretto.formats.model_file import Stack
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
-from stretto.graph.ops import HeadLinear, Join, Norm, Op, Slice
+from stretto.graph.ops import Concat, HeadLinear, Norm, Op, Slice
 from stretto.models.config import Config
 from stretto.models.layers import embed, linear, logits, norm, rotations
 from stretto.models.mixture import dense_or_experts
@@ -49,10 +49,10 @@ def _latent_attention(c: Config, w: Weights, x: Op, angles: Rotations, gain: flo
         (q,) = linear(w, "attn_q", x, heads * size)
     latent = latent_norm("attn_kv_a", latent)
     plain, rotary = Slice(q, 0, size - turned, heads), Slice(q, size - turned, turned, heads)
-    joined = Join(position, latent), Join(rotary, HeadLinear(plain, to_keys), heads)
-    k, q = (Rope(each, angles, turned + rank, adjacent=True) for each in joined)
+    joined = Concat(position, latent), Concat(rotary, HeadLinear(plain, to_keys), heads)
+    k, q = (Rope(each, angles, turned + rank, interleaved=True) for each in joined)
     y = Attention(q, KeyValues(k, rank, 1), gain / math.sqrt(size))
-    return linear(w, "attn_output", HeadLinear(y, to_values), c.width)[0]
+    return linear(w, "attn_output", HeadLinear(y, to_values), c.hidden_size)[0]
 
 
 def _matrices(c: Config, w: Weights, rank: int, plain: int) -> tuple[Stack, Stack]:

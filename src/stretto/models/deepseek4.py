@@ -12,7 +12,7 @@ import numpy as np
 
 from stretto.formats.model_file import Stack
 from stretto.graph.attention import Rope, Rotations
-from stretto.graph.ops import HeadLinear, Join, Map, Op, Slice
+from stretto.graph.ops import Concat, Elementwise, HeadLinear, Op, Slice
 from stretto.graph.recurrent import Pooling
 from stretto.graph.sparse import Entries, SparseAttention
 from stretto.graph.streams import Blend, Sinkhorn
@@ -31,7 +31,7 @@ def forward(c: Config, weights: Weights) -> Op:
     }
     far, e = _Turning(rotations(c.with_keys(changes), weights)), embed(c, weights)
     x, vocabulary = (
-        reduce(Join, [e] * streams(c)),
+        reduce(Concat, [e] * streams(c)),
         weights.tensor("token_embd.weight", None, None).rows,
     )
     for layer, (w, ratio) in enumerate(zip(weights.blocks(c.layers), ratios(c), strict=False)):
@@ -56,15 +56,15 @@ def _epsilon(c: Config) -> float:
 
 
 def _read(c: Config, shares: Op, x: Op) -> Op:
-    return Blend(Map("sigmoid", shares) + _epsilon(c), x, streams(c))
+    return Blend(Elementwise("sigmoid", shares) + _epsilon(c), x, streams(c))
 
 
 def _connection(c: Config, w: Weights, name: str, x: Op) -> tuple[Op, Callable[[Op], Op]]:
     """A layer's input, and how its result joins the streams, which mix with each other too."""
     n, rounds = streams(c), c.meta.integer("hyper_connection.sinkhorn_iterations", most=1024)
     reading, writing, mixing = _mixing(c, w, name, x, n, n, n * n)
-    shares, mix = Map("sigmoid", writing) * 2.0, Sinkhorn(mixing, rounds, _epsilon(c))
-    return _read(c, reading, x), lambda y: Blend(Join(mix, shares, n), Join(x, y), n + 1)
+    shares, mix = Elementwise("sigmoid", writing) * 2.0, Sinkhorn(mixing, rounds, _epsilon(c))
+    return _read(c, reading, x), lambda y: Blend(Concat(mix, shares, n), Concat(x, y), n + 1)
 
 
 class _Turning:
@@ -81,7 +81,7 @@ class _Turning:
         if usual.magnitude != 1:
             head = np.repeat([1, usual.magnitude], [size - usual.width, usual.width])
             x *= np.tile(head.astype(np.float32), x.width // size)
-        return Rope(x, self._made[key], size, adjacent=True)
+        return Rope(x, self._made[key], size, interleaved=True)
 
 
 def _attention(c: Config, w: Weights, x: Op, turn: _Turning, ratio: int) -> Op:
@@ -125,9 +125,9 @@ def _output(c: Config, w: Weights, heads: Op) -> Op:
     if heads.width % groups:
         raise c.meta.error("attention.output_group_count", "does not divide the heads")
     matrices = w.tensor("attn_output_a.weight", groups * rank, heads.width // groups)
-    return linear(w, "attn_output_b", HeadLinear(heads, Stack(matrices, groups, 0, rank)), c.width)[
-        0
-    ]
+    return linear(
+        w, "attn_output_b", HeadLinear(heads, Stack(matrices, groups, 0, rank)), c.hidden_size
+    )[0]
 
 
 def _mixture(c: Config, w: Weights, x: Op, layer: int, vocabulary: int) -> Op:

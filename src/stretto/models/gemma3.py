@@ -16,11 +16,11 @@ def attention_scale(layers: int, width: int, heads: int, key_size: int) -> float
 
 
 def forward(c: Config, weights: Weights) -> Op:
-    x, far = embed(c, weights) * math.sqrt(c.width), rotations(c, weights)
+    x, far = embed(c, weights) * math.sqrt(c.hidden_size), rotations(c, weights)
     near = Rotations(
         plain_frequencies(c.meta.number("rope.freq_base_swa", 1e4, least=1), c.rotated)
     )
-    scale = attention_scale(c.layers, c.width, c.heads, c.key_size)
+    scale = attention_scale(c.layers, c.hidden_size, c.heads, c.key_size)
     for w, window in zip(weights.blocks(c.layers), c.windows(period=6), strict=True):
         h = norm(c, w, "attn_norm", x)
         h = attention(c, w, h, near if window else far, window=window, head_norms=True, scale=scale)

@@ -16,7 +16,8 @@ def forward(c: Config, weights: Weights) -> Op:
     x, angles = embed(c, weights) * embedding, rotations(c, weights)
     for w in weights.blocks(c.layers):
         x += (
-            attention(c, w, norm(c, w, "attn_norm", x), angles, adjacent=True, scale=scale) * branch
+            attention(c, w, norm(c, w, "attn_norm", x), angles, interleaved=True, scale=scale)
+            * branch
         )
         x += dense_or_experts(c, w, norm(c, w, "ffn_norm", x)) * branch
     return logits(c, weights, x) * (1 / divisor)

@@ -1,7 +1,7 @@
 """Laguna: experts behind gated attention. Windowed layers have heads and rotations of their own."""
 
 from stretto.graph.attention import Attention, Rope, Rotations
-from stretto.graph.ops import Map, Op
+from stretto.graph.ops import Elementwise, Op
 from stretto.graph.step import Window
 from stretto.graph.streams import Blend
 from stretto.models import layers
@@ -24,10 +24,10 @@ def forward(c: Config, weights: Weights) -> Op:
 
 def _gated_attention(c: Config, w: Weights, x: Op, angles: Rotations, window: Window) -> Op:
     q, k, v = layers.project_heads(c, w, x)
-    q = Rope(norm(c, w, "attn_q_norm", q, c.key_size), angles, c.key_size, adjacent=False)
-    k = Rope(norm(c, w, "attn_k_norm", k, c.key_size), angles, c.key_size, adjacent=False)
+    q = Rope(norm(c, w, "attn_q_norm", q, c.key_size), angles, c.key_size, interleaved=False)
+    k = Rope(norm(c, w, "attn_k_norm", k, c.key_size), angles, c.key_size, interleaved=False)
     y = Attention(q, layers.cached(c, k, v, window), c.key_size**-0.5)
-    is_by_head = w.tensor("attn_gate.weight", None, c.width).rows == c.heads
-    gate = Map("softplus", linear(w, "attn_gate", x, c.heads if is_by_head else y.width)[0])
+    is_by_head = w.tensor("attn_gate.weight", None, c.hidden_size).rows == c.heads
+    gate = Elementwise("softplus", linear(w, "attn_gate", x, c.heads if is_by_head else y.width)[0])
     gated = Blend(gate, y, heads=c.heads) if is_by_head else y * gate
-    return linear(w, "attn_output", gated, c.width)[0]
+    return linear(w, "attn_output", gated, c.hidden_size)[0]

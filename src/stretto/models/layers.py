@@ -4,7 +4,7 @@ import numpy as np
 
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.functions import LIMITS
-from stretto.graph.ops import Embed, Linear, Map, Norm, Op
+from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Op
 from stretto.graph.step import Window
 from stretto.models.config import Config
 from stretto.models.rope import plain_frequencies, scaled_rotations
@@ -14,7 +14,7 @@ MAX_VOCABULARY = 1 << 24  # an f32 holds every id
 
 
 def embed(c: Config, w: Weights) -> Op:
-    table = w.tensor("token_embd.weight", None, c.width)
+    table = w.tensor("token_embd.weight", None, c.hidden_size)
     if table.rows > MAX_VOCABULARY:
         raise c.meta.error("vocab_size", f"is over {MAX_VOCABULARY}")
     return Embed(table)
@@ -71,7 +71,7 @@ def attention(
     x: Op,
     angles: Rotations | None,
     *,
-    adjacent: bool = False,
+    interleaved: bool = False,
     head_norms: bool = False,
     has_sinks: bool = False,
     window: Window = None,
@@ -82,11 +82,11 @@ def attention(
     if head_norms:
         q, k = norm(c, w, "attn_q_norm", q, c.key_size), norm(c, w, "attn_k_norm", k, c.key_size)
     if angles:
-        q = Rope(q, query_angles or angles, c.key_size, adjacent)
-        k = Rope(k, angles, c.key_size, adjacent)
+        q = Rope(q, query_angles or angles, c.key_size, interleaved)
+        k = Rope(k, angles, c.key_size, interleaved)
     sinks = w.vector("attn_sinks.weight", c.heads) if has_sinks else None
     heads = Attention(q, cached(c, k, v, window), scale or c.key_size**-0.5, sinks)
-    return linear(w, "attn_output", heads, c.width)[0]
+    return linear(w, "attn_output", heads, c.hidden_size)[0]
 
 
 def feed_forward(
@@ -99,7 +99,9 @@ def feed_forward(
 ) -> Op:
     """down(function(gate(x), up(x))); relu2 has no gate. A shared expert has a suffix."""
     gate, up, down = (f"ffn_{name}{suffix}" for name in ("gate", "up", "down"))
-    hidden = w.tensor(f"{down}.weight", c.width, None if suffix else c.hidden or None).columns
+    hidden = w.tensor(
+        f"{down}.weight", c.hidden_size, None if suffix else c.intermediate_size or None
+    ).columns
     if function == "relu2":
         arguments = linear(w, up, x, hidden)
     elif f"{gate}.weight" in w:
@@ -107,12 +109,14 @@ def feed_forward(
     else:
         arguments = linear(w, up, x, hidden, hidden)
     if limit:
-        arguments = [Map(name, y, limit) for name, y in zip(LIMITS, arguments, strict=False)]
-    return linear(w, down, Map(function, *arguments), c.width)[0]
+        arguments = [
+            Elementwise(name, y, limit) for name, y in zip(LIMITS, arguments, strict=False)
+        ]
+    return linear(w, down, Elementwise(function, *arguments), c.hidden_size)[0]
 
 
 def output_layer(c: Config, w: Weights, x: Op) -> Op:
-    vocabulary = w.tensor("token_embd.weight", None, c.width).rows
+    vocabulary = w.tensor("token_embd.weight", None, c.hidden_size).rows
     return linear(w, "output" if "output.weight" in w else "token_embd", x, vocabulary)[0]
 
 
@@ -122,4 +126,4 @@ def logits(c: Config, w: Weights, x: Op) -> Op:
 
 def capped(c: Config, y: Op, kind: str = "final") -> Op:
     cap = c.meta.number(f"{kind}_logit_softcapping", 0, least=0)
-    return Map("tanh", y * (1 / cap)) * cap if cap else y
+    return Elementwise("tanh", y * (1 / cap)) * cap if cap else y

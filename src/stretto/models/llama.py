@@ -10,9 +10,11 @@ from stretto.models.mixture import dense_or_experts
 from stretto.models.weights import Weights
 
 
-def forward(c: Config, weights: Weights, *, adjacent: bool = True, head_norms: bool = False) -> Op:
+def forward(
+    c: Config, weights: Weights, *, interleaved: bool = True, head_norms: bool = False
+) -> Op:
     x, angles = embed(c, weights), rotations(c, weights)
-    kind = {"adjacent": adjacent, "head_norms": head_norms}
+    kind = {"interleaved": interleaved, "head_norms": head_norms}
     grown = _query_angles(c, angles)
     for w, window in zip(weights.blocks(c.layers), c.windows(), strict=True):
         h = norm(c, w, "attn_norm", x)

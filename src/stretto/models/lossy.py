@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from stretto.base.errors import InputError
 from stretto.formats.caches import F16, RUN, CacheFormat
 from stretto.graph.attention import Attention, KeyValues
-from stretto.graph.experts import Thinning
+from stretto.graph.experts import ExpertPruning
 from stretto.graph.ops import Op
 from stretto.graph.program import rewritten
 from stretto.graph.step import TAIL_POSITIONS
@@ -13,7 +13,7 @@ from stretto.graph.step import TAIL_POSITIONS
 
 @dataclass(frozen=True)
 class Lossy:
-    thinning: Thinning = field(default_factory=Thinning)
+    pruning: ExpertPruning = field(default_factory=ExpertPruning)
     keys: CacheFormat = F16
     values: CacheFormat = F16
     reach: int | None = None

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 from stretto.formats.model_file import Stack
 from stretto.graph.experts import MAX_EXPERTS, MAX_USED, Experts, Projection, Route, Routing
-from stretto.graph.ops import Linear, Map, Op
+from stretto.graph.ops import Elementwise, Linear, Op
 from stretto.models.config import Config
 from stretto.models.layers import capped, feed_forward, linear
 from stretto.models.weights import Weights
@@ -33,7 +33,7 @@ def route(c: Config, w: Weights, x: Op, *, gating: int = SOFTMAX, normalises: bo
         scale=meta.number("expert_weights_scale", 0, least=0) or 1.0,
         groups=groups,
         groups_used=meta.integer("expert_group_used_count", 0, least=0) or groups,
-        thinning=c.thinning,
+        pruning=c.pruning,
     )
     if not routing.is_sound:
         raise meta.error("expert_used_count", f"does not suit {count} experts in {groups} groups")
@@ -84,5 +84,5 @@ def dense_or_experts(
         return y
     shared = feed_forward(c, w, x, suffix="_shexp")
     if "ffn_gate_inp_shexp.weight" in w:
-        shared *= Map("sigmoid", Linear(x, w.row("ffn_gate_inp_shexp.weight", x.width)))
+        shared *= Elementwise("sigmoid", Linear(x, w.row("ffn_gate_inp_shexp.weight", x.width)))
     return y + shared

@@ -26,7 +26,7 @@ def mixture(c: Config, w: Weights, x: Op) -> Op:
     chosen = route(c, w, x, gating=SIGMOID, normalises=False)
     if "ffn_latent_down.weight" in w:
         (narrow,) = linear(w, "ffn_latent_down", x, c.meta.integer("moe_latent_size"))
-        (y,) = linear(w, "ffn_latent_up", experts(w, narrow, chosen, "relu2"), c.width)
+        (y,) = linear(w, "ffn_latent_up", experts(w, narrow, chosen, "relu2"), c.hidden_size)
     else:
         y = experts(w, x, chosen, "relu2")
     return y + feed_forward(c, w, x, "relu2", "_shexp")

@@ -9,7 +9,7 @@ import numpy as np
 
 from stretto.graph.attention import Rope, Rotations
 from stretto.graph.ngrams import NgramEmbed
-from stretto.graph.ops import Join, Map, Norm, Op
+from stretto.graph.ops import Concat, Elementwise, Norm, Op
 from stretto.graph.recurrent import Convolution, Pooling
 from stretto.graph.sparse import Entries, SparseAttention
 from stretto.graph.step import LOOK_BACK
@@ -26,7 +26,7 @@ _USUAL_PERIOD = 4  # Some versions of llama.cpp's converter write zeros in its p
 
 
 def forward(c: Config, weights: Weights) -> Op:
-    x, angles = reduce(Join, [embed(c, weights)] * streams(c)), rotations(c, weights)
+    x, angles = reduce(Concat, [embed(c, weights)] * streams(c)), rotations(c, weights)
     takers = c.meta.items("ple.layers", int, [])
     if len(takers) > 1:
         raise c.meta.error("ple.layers", "lists more than one layer, and there is one table")
@@ -51,7 +51,7 @@ def block(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
 def stream_norm(c: Config, w: Weights, name: str, x: Op) -> Op:
     """Each stream has weights of its own. The norm has the name that it has in other families."""
     usual = w.prefix + name.replace("hc_", "")
-    plain = Norm(x, np.ones(c.width, np.float32), c.epsilon, usual)
+    plain = Norm(x, np.ones(c.hidden_size, np.float32), c.epsilon, usual)
     return plain * w.vector(f"{name}.weight", x.width)
 
 
@@ -69,13 +69,13 @@ def _read(c: Config, w: Weights, name: str, x: Op) -> tuple[Op, Op]:
         narrow, shares = linear(w, f"{name}_down_inject", n, rank, count)
     else:
         narrow, shares = linear(w, f"{name}_down", n, rank) + linear(w, f"{name}_inject", n, count)
-    return _gated_mean(c, w, name, n, narrow), Map("sigmoid", shares * (1 / count)) * 2.0
+    return _gated_mean(c, w, name, n, narrow), Elementwise("sigmoid", shares * (1 / count)) * 2.0
 
 
 def _gated_mean(c: Config, w: Weights, name: str, n: Op, narrow: Op) -> Op:
     count = streams(c)
-    (gates,) = linear(w, f"{name}_up", Map("silu", narrow * (1 / count)), n.width)
-    return Blend(np.full(count, 1 / count, np.float32), Map("sigmoid", gates) * n, count)
+    (gates,) = linear(w, f"{name}_up", Elementwise("silu", narrow * (1 / count)), n.width)
+    return Blend(np.full(count, 1 / count, np.float32), Elementwise("sigmoid", gates) * n, count)
 
 
 def _indexed_attention(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
@@ -84,7 +84,7 @@ def _indexed_attention(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
         raise c.meta.error("attention.compress_ratios", "leaves the indexer no group to choose")
 
     def turned(name: str, y: Op, angles: Rotations) -> Op:
-        return Rope(norm(c, w, name, y, indexer.size), angles, indexer.size, adjacent=False)
+        return Rope(norm(c, w, name, y, indexer.size), angles, indexer.size, interleaved=False)
 
     (queries,) = linear(w, "indexer.q_proj", x, indexer.heads * indexer.size)
     (keys,) = linear(w, "indexer.k_proj", x, indexer.size)
@@ -94,9 +94,9 @@ def _indexed_attention(c: Config, w: Weights, x: Op, angles: Rotations) -> Op:
     choice = replace(indexer, budget=indexer.budget // period).choice(c, queries, groups)
 
     q, k, v, gate = qwen35.gated_heads(c, w, x, angles)
-    cache = Entries(Join(k, v, c.kv_heads))
+    cache = Entries(Concat(k, v, c.kv_heads))
     y = SparseAttention(q, cache, c.kv_heads, c.key_size, c.key_size**-0.5, choice)
-    return linear(w, "attn_output", y * Map("sigmoid", gate), c.width)[0]
+    return linear(w, "attn_output", y * Elementwise("sigmoid", gate), c.hidden_size)[0]
 
 
 def _ngram_embedding(c: Config, w: Weights) -> NgramEmbed:
@@ -120,9 +120,9 @@ def _ngram_embedding(c: Config, w: Weights) -> NgramEmbed:
 def _ngram_features(c: Config, w: Weights, x: Op, e: NgramEmbed) -> Op:
     """One value, which each stream takes as far as it matches a key of its own."""
     keys = stream_norm(c, w, "ple_norm_key", linear(w, "ple_key", e, x.width)[0])
-    matches = Blend(keys, stream_norm(c, w, "ple_norm_query", x), c.width, streams(c))
-    gates = Map("sigmoid", Map("signed_root", matches * c.width**-0.5))
-    y = Blend(gates, linear(w, "ple_value", e, c.width)[0])
+    matches = Blend(keys, stream_norm(c, w, "ple_norm_query", x), c.hidden_size, streams(c))
+    gates = Elementwise("sigmoid", Elementwise("signed_root", matches * c.hidden_size**-0.5))
+    y = Blend(gates, linear(w, "ple_value", e, c.hidden_size)[0])
 
     # The convolution's taps lie a whole n-gram apart.
     count, gap = c.meta.integer("ple.conv_kernel", least=2, most=16), len(e.multipliers)

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from stretto.graph.ops import Map, Norm, Op
+from stretto.graph.ops import Elementwise, Norm, Op
 from stretto.graph.recurrent import Convolution, Recurrence
 from stretto.models.config import Config
 from stretto.models.layers import linear, norm, plain_norm
@@ -50,14 +50,14 @@ def _convolved(w: Weights, count: int, *parts: Op) -> list[Op]:
 def mamba2(c: Config, w: Weights, x: Op) -> Op:
     n = _Sizes.read(c)
     gate, v, k, q, step = linear(w, "ssm_in", x, n.values, n.values, n.keys, n.keys, n.heads)
-    step = Map("softplus", step + w.vector("ssm_dt.bias", n.heads))
-    decay = Map("exp", step * w.vector("ssm_a", n.heads))
+    step = Elementwise("softplus", step + w.vector("ssm_dt.bias", n.heads))
+    decay = Elementwise("exp", step * w.vector("ssm_a", n.heads))
     v, k, q = _convolved(w, n.taps, v, k, q)
     y: Op = Recurrence(q, k, v, decay, step, n.groups, is_delta=False, is_tiled=False)
     y += v * np.repeat(w.vector("ssm_d", n.heads), n.values // n.heads)
     weight = w.tensor("ssm_norm.weight", n.groups, n.values // n.groups).values().reshape(-1)
-    y = plain_norm(c, Map("swiglu", gate, y), n.values // n.groups) * weight
-    return linear(w, "ssm_out", y, c.width)[0]
+    y = plain_norm(c, Elementwise("swiglu", gate, y), n.values // n.groups) * weight
+    return linear(w, "ssm_out", y, c.hidden_size)[0]
 
 
 def gated_delta_net(c: Config, w: Weights, x: Op, gating: str = "silu") -> Op:
@@ -71,8 +71,11 @@ def gated_delta_net(c: Config, w: Weights, x: Op, gating: str = "silu") -> Op:
         beta, alpha = linear(w, "ssm_beta_alpha", x, n.heads, n.heads)
     else:
         beta, alpha = linear(w, "ssm_beta", x, n.heads) + linear(w, "ssm_alpha", x, n.heads)
-    step = Map("softplus", alpha + w.vector("ssm_dt.bias", n.heads))
-    decay, strength = Map("exp", step * w.vector("ssm_a", n.heads)), Map("sigmoid", beta)
+    step = Elementwise("softplus", alpha + w.vector("ssm_dt.bias", n.heads))
+    decay, strength = (
+        Elementwise("exp", step * w.vector("ssm_a", n.heads)),
+        Elementwise("sigmoid", beta),
+    )
     q, k, v = _convolved(w, n.taps, q, k, v)
 
     def of_length(length: float, y: Op) -> Op:
@@ -81,5 +84,5 @@ def gated_delta_net(c: Config, w: Weights, x: Op, gating: str = "silu") -> Op:
 
     q, k = of_length(n.key_size**-0.5, q), of_length(1, k)
     y = Recurrence(q, k, v, decay, strength, n.groups, is_delta=True, is_tiled=True)
-    gated = Map(gating, gate) * norm(c, w, "ssm_norm", y, n.values // n.heads)
-    return linear(w, "ssm_out", gated, c.width)[0]
+    gated = Elementwise(gating, gate) * norm(c, w, "ssm_norm", y, n.values // n.heads)
+    return linear(w, "ssm_out", gated, c.hidden_size)[0]

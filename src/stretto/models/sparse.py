@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stretto.graph.ops import Op
-from stretto.graph.sparse import Choice, Entries
+from stretto.graph.sparse import Entries, TopKIndexer
 from stretto.models.config import Config
 
 _MOST_GROUPS = 1 << 24  # an f32 holds each one's number
@@ -33,8 +33,10 @@ class Indexer:
         size = meta.integer("key_length", least=c.rotated, most=4096)
         return Indexer(meta.integer("head_count", most=1024), size, meta.integer("top_k"))
 
-    def choice(self, c: Config, queries: Op, keys: Entries, weights: Op | None = None) -> Choice:
+    def choice(
+        self, c: Config, queries: Op, keys: Entries, weights: Op | None = None
+    ) -> TopKIndexer:
         groups = c.context // keys.period
         if groups > _MOST_GROUPS:
             raise c.meta.error("attention.compress_ratios", "is too small for so long a context")
-        return Choice(queries, keys, min(self.budget, groups + 1), weights)
+        return TopKIndexer(queries, keys, min(self.budget, groups + 1), weights)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 
-from stretto.backends.devices import Site
+from stretto.backends.devices import Device
 from stretto.backends.webgpu import check
 from stretto.backends.webgpu.adapters import Adapter, adapters, choose_adapter
 from stretto.base import machine
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Devices:
-    host: Site
-    gpu: Site | None  # for the last layers, where there are no shards
-    shards: list[Site]
-    draft: Site | None  # if the user has chosen
+    host: Device
+    gpu: Device | None  # for the last layers, where there are no shards
+    shards: list[Device]
+    draft: Device | None  # if the user has chosen
 
 
 def list_devices() -> list[str]:
@@ -78,11 +78,11 @@ def adapter_for(settings: Settings) -> Adapter | None:
 
 
 def choose_devices(settings: Settings, *, drafts: bool) -> Devices:
-    def on_gpu(adapter: Adapter) -> Site:
+    def on_gpu(adapter: Adapter) -> Device:
         name = f"gpu:{adapter.number}"
-        return Site(name, settings.workers, adapter.memory, name, adapter)
+        return Device(name, settings.workers, adapter.memory, name, adapter)
 
-    host = Site("cpu", settings.workers, machine.available_memory())
+    host = Device("cpu", settings.workers, machine.available_memory())
     gpu, names = (adapter := adapter_for(settings)) and on_gpu(adapter), settings.shards
     draft = settings.draft_device if drafts else None
     numbered = list(dict.fromkeys(name for name in (*names, draft or "") if name.startswith("ray")))
@@ -90,7 +90,7 @@ def choose_devices(settings: Settings, *, drafts: bool) -> Devices:
     sharers = names.count("cpu") + sum(name in remote and not remote[name].node for name in names)
     threads = settings.workers_among(sharers, host.threads)
 
-    def site(name: str) -> Site:
+    def site(name: str) -> Device:
         if name.startswith("gpu"):
             return on_gpu(_named_adapter(name, settings))
         return remote.get(name) or replace(host, threads=threads)

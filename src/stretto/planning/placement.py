@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from stretto.backends.cpu import program as cpu
-from stretto.backends.devices import Site, Stage
+from stretto.backends.devices import Device, Stage
 from stretto.backends.footprint import Footprint
 from stretto.backends.residency import Residency
 from stretto.backends.webgpu import hybrid, lowering
@@ -37,11 +37,14 @@ def first_on_gpu(graph: Graph, gpu_layers: int) -> int:
     return first and next(cuts, len(inputs))
 
 
-def shard_weights(shards: Sequence[Site], settings: Settings) -> list[float]:
+def shard_weights(shards: Sequence[Device], settings: Settings) -> list[float]:
     """Free memory counts in coarse steps: its noise must not move a cut, and with it some bits."""
     if settings.target_layer_split:
         return list(map(float, settings.target_layer_split.split(",")))
-    free = [max(each.memory, 1) / sum(s.home == each.home for s in shards) for each in shards]
+    free = [
+        max(each.memory, 1) / sum(s.memory_domain == each.memory_domain for s in shards)
+        for each in shards
+    ]
     steps = [round(_STEPS_A_DOUBLING * math.log2(each / max(free))) for each in free]
     return [math.ceil(_LARGEST_WEIGHT * 2 ** (n / _STEPS_A_DOUBLING)) for n in steps]
 
@@ -70,8 +73,8 @@ def in_stages(
     limits: Limits,
     residency: Residency,
     settings: Settings,
-    host: Site,
-    sites: Sequence[Site],
+    host: Device,
+    sites: Sequence[Device],
     cuts: Sequence[Op],
 ) -> list[Stage]:
     """The sites take turns at the cuts. For a GPU the host reads lazy tables, and may draw."""
@@ -132,10 +135,10 @@ def stages_of(
 
 
 def measure(
-    stages: Sequence[Stage], drafting: Sequence[Stage], target: Target, host: Site
-) -> dict[Site, Footprint]:
+    stages: Sequence[Stage], drafting: Sequence[Stage], target: Target, host: Device
+) -> dict[Device, Footprint]:
     """The sizes of pages are those of the model itself, and of slots those that can shrink."""
-    sizes: dict[Site, Footprint] = defaultdict(Footprint)
+    sizes: dict[Device, Footprint] = defaultdict(Footprint)
     for site in dict.fromkeys(stage.site for stage in (*stages, *drafting)):
         own = [stage for stage in (*stages, *drafting) if stage.site is site]
         if site.adapter:

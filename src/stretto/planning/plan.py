@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from stretto.backends.devices import HOST, Site, Stage
+from stretto.backends.devices import HOST, Device, Stage
 from stretto.backends.footprint import Footprint
 from stretto.backends.layout.pages import page_layout
 from stretto.backends.residency import Residency
@@ -33,10 +33,10 @@ class Plan:
     stages: list[Stage]
     target: Target
     devices: Devices
-    sizes: Mapping[Site, Footprint]
+    sizes: Mapping[Device, Footprint]
     draft: DraftPlan | None
 
-    def _at(self, counts: Callable[[Site], object]) -> Footprint:
+    def _at(self, counts: Callable[[Device], object]) -> Footprint:
         return sum((size for site, size in self.sizes.items() if counts(site)), Footprint())
 
     @property
@@ -46,7 +46,7 @@ class Plan:
     @property
     def in_ram(self) -> Footprint:
         return self._at(
-            lambda site: site.home == HOST or (site.adapter and site.adapter.shares_ram)
+            lambda site: site.memory_domain == HOST or (site.adapter and site.adapter.shares_ram)
         )
 
     @property
@@ -54,14 +54,14 @@ class Plan:
         gpu = self.devices.gpu
         return self.beside(gpu) if gpu else self._at(lambda site: site.adapter)
 
-    def beside(self, site: Site) -> Footprint:
+    def beside(self, site: Device) -> Footprint:
         """Of all that share its memory."""
-        return self._at(lambda other: other.home == site.home)
+        return self._at(lambda other: other.memory_domain == site.memory_domain)
 
     @property
-    def overfull(self) -> Site | None:
+    def overfull(self) -> Device | None:
         """A GPU or another machine that cannot hold its part."""
-        for site in (site for site in self.sizes if site.home != HOST):
+        for site in (site for site in self.sizes if site.memory_domain != HOST):
             size = self.beside(site)
             if size.total > site.memory or (
                 site.adapter and size.largest > site.adapter.binding_limit

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stretto.backends.devices import Site, Stage
+from stretto.backends.devices import Device, Stage
 from stretto.backends.residency import Residency
 from stretto.base.errors import InputError
 from stretto.base.settings import Settings
 from stretto.formats.caches import CACHE_FORMATS
 from stretto.formats.model_file import ModelFile, Tensor
-from stretto.graph.experts import MAX_USED, Thinning
+from stretto.graph.experts import MAX_USED, ExpertPruning
 from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
 from stretto.graph.step import (
@@ -56,7 +56,7 @@ def pool_pages(window: Window, context: int, rows: int, parallel: int, checkpoin
     return min(pages_for(context), needed + spare)
 
 
-def _records_at(plan: Plan, site: Site) -> int:
+def _records_at(plan: Plan, site: Device) -> int:
     """How many records of recurrent states its memory can afford."""
     size = plan.beside(site)
     spare = site.memory * SIDE_SHARE
@@ -79,7 +79,7 @@ class Planner:
         self._file, self.settings, self._network, self.devices = file, settings, network, devices
         self._target = choose_target(settings.cpu_target)
         self._lossy = Lossy(
-            Thinning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1),
+            ExpertPruning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1),
             CACHE_FORMATS[settings.cache_type_k],
             CACHE_FORMATS[settings.cache_type_v],
             settings.fa_window or None,
@@ -96,7 +96,7 @@ class Planner:
         rows = max(stages[0].limits.rows, _DRAFT_ROWS)
         pages = self._pages(graph, limits.context, rows)
         pages |= {w: limits.pages[w] for c in graph.borrowed for w in (c.window, c.exact_window)}
-        wanted = MAX_TREE_ROWS if self._network.block else min(limits.wanted, MAX_TREE_ROWS)
+        wanted = MAX_TREE_ROWS if self._network.block else min(limits.logits_rows, MAX_TREE_ROWS)
         if STATE in pages:
             pages[STATE] = min(
                 pages[STATE], max(RECORDS_EACH * self.settings.parallel, MOST_RECORDS)

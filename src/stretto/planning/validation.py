@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from stretto.backends.devices import Site
+from stretto.backends.devices import Device
 from stretto.base.errors import DeviceError, InputError, ModelError, StrettoError
 from stretto.base.files import human_size
 from stretto.base.settings import FOR_GPU, Settings
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _BURSTS = ("decode_burst", "decode_overlap")
 
 
-def approve(plan: Plan, file: ModelFile, settings: Settings) -> None:
+def validate_plan(plan: Plan, file: ModelFile, settings: Settings) -> None:
     if site := plan.overfull:
         raise _site_refusal(plan, site, file, settings)
     if not plan.fits:
@@ -101,9 +101,9 @@ def _idle(plan: Plan, settings: Settings) -> dict[str, str]:
     return idle
 
 
-def _site_refusal(plan: Plan, site: Site, file: ModelFile, settings: Settings) -> DeviceError:
+def _site_refusal(plan: Plan, site: Device, file: ModelFile, settings: Settings) -> DeviceError:
     size, adapter = plan.beside(site), site.adapter
-    where = adapter or site.home
+    where = adapter or site.memory_domain
     fault = f"needs {human_size(size.total)} on {where}, which has {human_size(site.memory)}"
     if adapter and size.largest > adapter.binding_limit:
         limit = human_size(adapter.binding_limit)

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import ClusterError, ContextError, DeviceError, InputError, ModelError
 from stretto.base.settings import Options, Settings
-from stretto.engine.constraints import Guidance
-from stretto.engine.loop import Engine, Equipment
-from stretto.engine.prefix_cache import Prefixes
+from stretto.engine.constraints import Constraints
+from stretto.engine.loop import Engine, ModelRunner
+from stretto.engine.prefix_cache import PrefixCache
 from stretto.engine.request import Piece, Request
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
@@ -27,7 +27,7 @@ from stretto.graph.step import RECORDS_EACH, STATE, TAIL, TAIL_PAGES, Limits, Wi
 from stretto.memory.pool import PagePool
 from stretto.planning.fitting import make_plan
 from stretto.planning.placement import shard_weights
-from stretto.planning.validation import approve
+from stretto.planning.validation import validate_plan
 from stretto.runtime.programs import Programs
 from stretto.speculation.networks import DRAFTERS
 from stretto.speculation.speculator import Speculator
@@ -76,7 +76,7 @@ class Model:
     def __init__(self, path: Path, settings: Settings, defaults: Mapping[str, Any]) -> None:
         self.file, self.settings = open_model(path), settings
         self.plan = plan = make_plan(self.file, settings)
-        approve(plan, self.file, settings)
+        validate_plan(plan, self.file, settings)
         self.defaults = recommended_options(self.file.metadata).changed(defaults)
         self.tokenizer = Tokenizer(self.file.metadata, plan.graph.vocabulary)
         if self.tokenizer.size > plan.graph.vocabulary:
@@ -118,12 +118,12 @@ class Model:
         self.programs = Programs(self.file, plan, settings)
         self.plan, self.settings = plan, settings
 
-    def _recover(self, error: DeviceError) -> Equipment:
+    def _recover(self, error: DeviceError) -> ModelRunner:
         self.programs.close()
         self._load_again(error)
         return self._equipment()
 
-    def _equipment(self) -> Equipment:
+    def _equipment(self) -> ModelRunner:
         plan, settings, programs, drafter = self.plan, self.settings, self.programs, None
         if (draft := plan.draft) and programs.drafter:
             pools, least = (
@@ -140,17 +140,17 @@ class Model:
             and "features" not in plan.graph.outputs
         )
         try:
-            disk = Prefixes.open_disk(self.file, plan, settings)
+            disk = PrefixCache.open_disk(self.file, plan, settings)
         except InputError:
             programs.close()
             raise
         pools = _pools(programs.model, plan.limits, settings)
         features = "hidden" if draft and draft.graph.borrowed else "features"
-        return Equipment(
+        return ModelRunner(
             programs.model,
             plan.limits,
             pools,
-            Prefixes(
+            PrefixCache(
                 programs.model, pools, settings.prefill_cache_slots if keeps_prompts else 0, disk
             ),
             Speculator(drafter, plan.limits, settings) if plan.limits.tree_rows else None,
@@ -170,11 +170,13 @@ class Model:
 
     def chat_request(self, messages: Sequence[Mapping[str, Any]], options: Options) -> Request:
         text, markers = "".join(self.chat.render(messages)), self.chat.markers
-        prompt, guidance = self.prompt(text), Guidance()
+        prompt, constraints = self.prompt(text), Constraints()
         if markers.answer:
             shown = self.tokenizer.controls_in(markers.spelled)
-            guidance = Guidance(shown, markers=markers, is_answering=markers.has_begun_answer(text))
-        return Request(prompt, options, guidance, pinned=self.preamble(prompt, messages))
+            constraints = Constraints(
+                shown, markers=markers, is_answering=markers.has_begun_answer(text)
+            )
+        return Request(prompt, options, constraints, pinned=self.preamble(prompt, messages))
 
     def preamble(
         self, prompt: Sequence[int], messages: Any, render: Callable[[Any], str] | None = None
@@ -191,7 +193,7 @@ class Model:
 
     def stream(self, request: Request, *, only_last: bool = False) -> Generator[Piece, None, None]:
         """The engine's pieces. Of a chat model that writes in channels, the text is its answer."""
-        reply = Reply(self.chat.markers) if request.guidance.shown else None
+        reply = Reply(self.chat.markers) if request.constraints.shown else None
         with closing(self.engine.stream(request, only_last=only_last and not reply)) as pieces:
             for piece in pieces:
                 if reply:

@@ -4,31 +4,31 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.devices import Site, Stage
-from stretto.backends.gpu.submit_policy import Steering, steering_for
-from stretto.backends.parallel import Group, Pipeline
+from stretto.backends.devices import Device, Stage
+from stretto.backends.gpu.submit_policy import SubmitPolicy, submit_policy_for
+from stretto.backends.parallel import Pipeline, TensorParallelGroup
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.device import Device
+from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.program import GpuProgram
 from stretto.base.errors import ModelError
 from stretto.base.settings import Settings
-from stretto.cluster.shard import RemoteSite
+from stretto.cluster.shard import RemoteDevice
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Program, Sharing
 from stretto.models import read_config
 from stretto.planning.plan import Plan
 
 
-def steering_of(
+def submit_policy_of(
     file: ModelFile, plan: Plan, settings: Settings, adapter: Adapter | None
-) -> Steering:
+) -> SubmitPolicy:
     config = read_config(file, plan.limits.context)
-    return steering_for(
+    return submit_policy_for(
         settings,
         plan.graph,
         file.path.stem.lower(),
         config.layers,
-        config.width,
+        config.hidden_size,
         adapter=adapter,
         has_lazy_tables=bool(plan.residency.lazy),
         drafts=plan.draft is not None,
@@ -56,11 +56,11 @@ class Programs:
         self._opened = opened
 
     @property
-    def device(self) -> Device | None:
+    def device(self) -> GpuContext | None:
         return next((program.device for program in self.on_gpu), None)
 
-    def _start(self, site: Site, stages: Sequence[Stage]) -> RemoteSite:
-        remote = RemoteSite(site, stages, self._settings.cpu_target, self._settings.ray_address)
+    def _start(self, site: Device, stages: Sequence[Stage]) -> RemoteDevice:
+        remote = RemoteDevice(site, stages, self._settings.cpu_target, self._settings.ray_address)
         self._opened.callback(remote.close)
         return remote
 
@@ -69,14 +69,18 @@ class Programs:
         if len(programs) == 1:
             return programs[0]
         inputs, rows = [list(stage.graph.inputs) for stage in stages], stages[0].limits.rows
-        whole = Group(programs) if are_shares else Pipeline(programs, inputs, rows, bursts)
+        whole = (
+            TensorParallelGroup(programs)
+            if are_shares
+            else Pipeline(programs, inputs, rows, bursts)
+        )
         self._opened.callback(whole.close)
         return whole
 
-    def _load(self, site: Site, stages: Sequence[Stage]) -> Sequence[Sharing]:
+    def _load(self, site: Device, stages: Sequence[Stage]) -> Sequence[Sharing]:
         on_cpu, on_gpu = list[CpuProgram](), list[GpuProgram]()
-        steering = steering_of(self._file, self._plan, self._settings, site.adapter)
-        if device := site.adapter and Device(site.adapter):
+        policy = submit_policy_of(self._file, self._plan, self._settings, site.adapter)
+        if device := site.adapter and GpuContext(site.adapter):
             self._opened.callback(device.close)
         try:
             for stage in stages:
@@ -88,7 +92,7 @@ class Programs:
                             graph,
                             limits,
                             device,
-                            steering,
+                            policy,
                             target,
                             site.threads,
                             stage.residency,

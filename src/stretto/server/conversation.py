@@ -9,7 +9,7 @@ from typing import Any
 
 from stretto.base.errors import InputError
 from stretto.chat.thinking import Thinking
-from stretto.engine.constraints import Guidance
+from stretto.engine.constraints import Constraints
 from stretto.engine.request import Request
 from stretto.server.wire import Service
 from stretto.text.grammar import Lark, Matcher
@@ -103,7 +103,7 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
 
     form = model.chat.form if tools else None
     spelled = [*markers.spelled, *(form.openings + form.markers if form else ())]
-    guidance = Guidance(
+    constraints = Constraints(
         model.tokenizer.controls_in(spelled),
         markers=markers,
         is_reasoning=is_reasoning,
@@ -114,8 +114,8 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
     if tools or conversation.constraint:
         matcher, trigger = _grammar(service, conversation, tools)
         markers = replace(markers, interruption=trigger and f"\n{trigger}")
-        guidance = replace(
-            guidance, matcher=matcher, trigger=trigger, markers=markers, is_call=bool(tools)
+        constraints = replace(
+            constraints, matcher=matcher, trigger=trigger, markers=markers, is_call=bool(tools)
         )
     if conversation.tools and not tools:
         opening = model.tokenizer.encode_continuation(model.chat.form.openings[0])
@@ -130,7 +130,7 @@ def prepare(service: Service, conversation: Conversation) -> Prepared:
         conversation.messages,
         lambda turns: render(service, replace(conversation, messages=turns))[0],
     )
-    return Prepared(Request(prompt, options, guidance, pinned=pinned), new_reply)
+    return Prepared(Request(prompt, options, constraints, pinned=pinned), new_reply)
 
 
 def count_prompt(service: Service, conversation: Conversation) -> int:
@@ -147,7 +147,7 @@ def prepare_raw(
     model = service.model
     matcher = model.grammars.compile(constraint.grammar, constraint.field) if constraint else None
     request = Request(
-        model.prompt(prompt), model.defaults.changed(options), Guidance(matcher=matcher)
+        model.prompt(prompt), model.defaults.changed(options), Constraints(matcher=matcher)
     )
     return Prepared(request)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from stretto.graph.ops import Rows
 from stretto.graph.program import Graph, Program
-from stretto.graph.sampling import Draw, Slot, gumbel_noise
+from stretto.graph.sampling import SamplingParams, Slot, gumbel_noise
 from stretto.graph.step import PAGE, STATE, Limits, Span, Window, tokens_before
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
@@ -39,7 +39,7 @@ class _Track:
     declined: int = 0  # rounds in which only its backlog stood in the way of a draft
 
 
-def candidates(sample: list[float], draw: Draw) -> list[tuple[int, float]]:
+def candidates(sample: list[float], draw: SamplingParams) -> list[tuple[int, float]]:
     """The drawn token and its rivals, each with its share once the draw's noise is counted in."""
     drawn, count = int(sample[Slot.TOKEN]), draw.alternatives or 0
     if drawn < 0:
@@ -96,30 +96,46 @@ class _NetworkDrafter(Drafter):
         track = self._track(sequence)
         own, guessed, track.guessed = track.own, track.guessed, []
         if features is not None:
-            track.features.update(enumerate(features.copy(), sequence.stored - len(features)))
-        right = list(takewhile(bool, map(eq, guessed, own.tokens[own.stored : sequence.stored])))
+            track.features.update(
+                enumerate(features.copy(), sequence.num_computed_tokens - len(features))
+            )
+        right = list(
+            takewhile(
+                bool,
+                map(
+                    eq, guessed, own.tokens[own.num_computed_tokens : sequence.num_computed_tokens]
+                ),
+            )
+        )
         own.advance(len(right))
         # While no draft is asked for, rows gather: they may never be needed. Features cannot be
         # had again, so those are used before the answer ends and its next turn finds its pages.
         most = PAGE if is_prompt or self._zeros is not None else self._limits.rows
-        if sequence.stored - own.stored >= most:
-            self._catch_up(track, sequence.stored)
+        if sequence.num_computed_tokens - own.num_computed_tokens >= most:
+            self._catch_up(track, sequence.num_computed_tokens)
 
     def _catch_up(self, track: _Track, end: int) -> None:
         own = track.own
         own.reuse()
-        while (rows := min(end - own.stored, self._limits.rows)) > 0 and own.reserve(rows):
-            span = self._span(track, own.stored, own.tokens[own.stored : own.stored + rows], {})
+        while (rows := min(end - own.num_computed_tokens, self._limits.rows)) > 0 and own.reserve(
+            rows
+        ):
+            span = self._span(
+                track,
+                own.num_computed_tokens,
+                own.tokens[own.num_computed_tokens : own.num_computed_tokens + rows],
+                {},
+            )
             self._run([span], self._features(track, span))
             own.advance(rows)
         self._forget(track)
 
     def _forget(self, track: _Track) -> None:
-        oldest = min(track.own.stored, len(track.own.tokens) - 1) - self._LAG
+        oldest = min(track.own.num_computed_tokens, len(track.own.tokens) - 1) - self._LAG
         track.features = {at: row for at, row in track.features.items() if at >= oldest}
 
     def _span(
-        self, track: _Track, start: int, tokens: list[int], wanted: Mapping[int, Draw]
+        self, track: _Track, start: int, tokens: list[int], wanted: Mapping[int, SamplingParams]
     ) -> Span:
         """The two models may pad their vocabularies differently."""
         size = self._vocabulary
@@ -164,11 +180,11 @@ class _NetworkDrafter(Drafter):
                     track.declined += 1
                 return []
         ready, rows = [], 0
-        for draft in round.drafts[: self._limits.wanted // (1 + extra)]:
+        for draft in round.drafts[: self._limits.logits_rows // (1 + extra)]:
             track = self._tracks[draft.sequence]
             track.declined = 0
             if rows + track.own.pending + extra > self._limits.rows:
-                self._catch_up(track, draft.sequence.stored)
+                self._catch_up(track, draft.sequence.num_computed_tokens)
             needed = track.own.pending + extra
             if rows + needed <= self._limits.rows and track.own.reserve(needed):
                 ready.append(draft)
@@ -214,7 +230,7 @@ class Chain(_NetworkDrafter):
             outputs = self._run(spans, [row for _, features in steps for row in features])
             drafts, carried = carried, {}
             for number, (draft, span) in enumerate(zip(drafts, spans, strict=True)):
-                track, (draw,) = self._tracks[draft.sequence], span.wanted.values()
+                track, (draw,) = self._tracks[draft.sequence], span.logits_indices.values()
                 self._stored(track, draft)
                 tip = self._offer(
                     draft.tip or draft.root, candidates(outputs["sample"][number].tolist(), draw)
@@ -246,7 +262,10 @@ class Chain(_NetworkDrafter):
     def _step(self, draft: Draft, carried: list[Rows]) -> tuple[Span, list[Rows]]:
         track, node = self._tracks[draft.sequence], draft.tip or draft.root
         assert node.place
-        start, tokens = track.own.stored, track.own.tokens[track.own.stored :]
+        start, tokens = (
+            track.own.num_computed_tokens,
+            track.own.tokens[track.own.num_computed_tokens :],
+        )
         if draft.tip:
             tokens = node.path if self._reruns else [node.token]
             start += node.depth - len(tokens)
@@ -273,13 +292,15 @@ class Assistant(Head):
     """It stores nothing. Every guess is made at the newest position, on the target's pages."""
 
     def _catch_up(self, track: _Track, end: int) -> None:
-        track.own.advance(max(end - track.own.stored, 0))
+        track.own.advance(max(end - track.own.num_computed_tokens, 0))
         self._forget(track)
 
     def _step(self, draft: Draft, carried: list[Rows]) -> tuple[Span, list[Rows]]:
         track, node = self._tracks[draft.sequence], draft.tip or draft.root
         assert node.place
-        span = self._span(track, draft.sequence.stored, [node.token], {0: node.place.draw})
+        span = self._span(
+            track, draft.sequence.num_computed_tokens, [node.token], {0: node.place.draw}
+        )
         span = replace(span, pages=draft.sequence.tables)
         return span, carried or self._features(track, span)
 
@@ -296,11 +317,16 @@ class Block(_NetworkDrafter):
         for draft in drafts:
             track, place = self._tracks[draft.sequence], draft.root.place
             assert place
-            tokens = track.own.tokens[track.own.stored :]
-            draws = [Draw(), place.draw, *map(place.ahead, range(1, masks))]
+            tokens = track.own.tokens[track.own.num_computed_tokens :]
+            draws = [SamplingParams(), place.draw, *map(place.ahead, range(1, masks))]
             wanted = dict(enumerate(draws, len(tokens) - 1))
             spans.append(
-                self._span(track, track.own.stored, tokens + [self._network.mask] * masks, wanted)
+                self._span(
+                    track,
+                    track.own.num_computed_tokens,
+                    tokens + [self._network.mask] * masks,
+                    wanted,
+                )
             )
             features += self._features(track, spans[-1])
         samples = iter(self._run(spans, features)["sample"].tolist())
@@ -310,7 +336,7 @@ class Block(_NetworkDrafter):
             self._forget(track)
             self._fill(
                 draft,
-                [candidates(next(samples), draw) for draw in span.wanted.values()][1:],
+                [candidates(next(samples), draw) for draw in span.logits_indices.values()][1:],
                 round.least,
             )
 

@@ -51,7 +51,7 @@ class Speculator:
         """A tree for each sequence where that pays, for a step that has only these."""
         self._drafts = []
         limits, is_fixed = self._limits, bool(self._settings.verify_width)
-        room = min(limits.tree_rows, limits.wanted) - len(decoding)
+        room = min(limits.tree_rows, limits.logits_rows) - len(decoding)
         if room <= 0 or not (is_fixed or self._costs.knows(len(decoding))):
             return {}
         self._drafts = [draft for draft in map(self._begin, decoding) if draft.depth > 0]
@@ -71,10 +71,10 @@ class Speculator:
             if sequence.reserve(len(nodes)):
                 draws = {row: node.place.draw for row, node in enumerate(nodes) if node.place}
                 tokens = [node.token for node in nodes]
-                before = tokens_before(sequence.tokens, sequence.stored)
+                before = tokens_before(sequence.tokens, sequence.num_computed_tokens)
                 spans[sequence] = Span(
                     tokens,
-                    sequence.stored,
+                    sequence.num_computed_tokens,
                     sequence.tables,
                     draws,
                     parents,

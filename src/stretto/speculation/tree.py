@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.memory.sequence import Sequence
 
 _PRIOR_TRIALS, _MOST_TRIALS = 4, 64
@@ -17,9 +17,9 @@ class Place(Protocol):
     """An answer as it would stand after some more tokens."""
 
     @property
-    def draw(self) -> Draw: ...
+    def draw(self) -> SamplingParams: ...
 
-    def ahead(self, count: int) -> Draw:
+    def ahead(self, count: int) -> SamplingParams:
         """What is known of the draw so many tokens later."""
         ...
 

@@ -15,7 +15,7 @@ from stretto.base.settings import CACHE_TYPES, Settings
 from stretto.formats.caches import CACHE_FORMATS, F16, basis_for, packed
 from stretto.formats.model_file import open_model
 from stretto.graph.attention import Attention, KeyValues
-from stretto.graph.ops import Given
+from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.jit.targets import choose_target
 from stretto.planning.fitting import make_plan
@@ -75,8 +75,8 @@ def test_a_basis_keeps_dot_products_and_spreads_an_outlier(name, size):
 
 
 def attention(names, heads, kv_heads, sizes, window=None, reach=None, is_latent=False):
-    given = {"q": Given(heads * sizes[0]), "k": Given(kv_heads * sizes[0])}
-    given |= {} if is_latent else {"v": Given(kv_heads * sizes[1])}
+    given = {"q": Input(heads * sizes[0]), "k": Input(kv_heads * sizes[0])}
+    given |= {} if is_latent else {"v": Input(kv_heads * sizes[1])}
     formats = (CACHE_FORMATS[name] for name in names)
     cache = KeyValues(given["k"], given.get("v", sizes[1]), kv_heads, window, *formats)
     return Graph({"y": Attention(given["q"], cache, sizes[0] ** -0.5, reach=reach)}, given)

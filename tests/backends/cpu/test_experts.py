@@ -9,8 +9,8 @@ from stretto import LLM
 from stretto.backends.cpu.program import CpuProgram
 from stretto.base.errors import InputError
 from stretto.formats.model_file import Stack
-from stretto.graph.experts import Experts, Projection, Route, Routing, Thinning
-from stretto.graph.ops import Given, Linear
+from stretto.graph.experts import ExpertPruning, Experts, Projection, Route, Routing
+from stretto.graph.ops import Input, Linear
 from stretto.graph.program import Graph
 from tests.backends.cpu.test_ops import NATIVE, ULP, normal
 from tests.support.programs import limits_for, run, run_both, span
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("guard_pages")
 
 
 def routed(routing, logits, target=NATIVE, bias=None, factors=None):
-    given, count = Given(routing.experts), routing.experts
+    given, count = Input(routing.experts), routing.experts
     bias = np.zeros(count, "f4") if bias is None else bias
     route = Route(given, routing, bias, np.ones(count, "f4") if factors is None else factors)
     graph = Graph({"route": route}, {"logits": given})
@@ -34,8 +34,8 @@ def routed(routing, logits, target=NATIVE, bias=None, factors=None):
     [
         Routing(1, 1),
         Routing(70, 8, normalises=False, scale=2.5, groups=7, groups_used=3),
-        Routing(36, 5, scoring="sigmoid", groups=4, groups_used=2, thinning=Thinning(4, 0.7)),
-        Routing(33, 6, normalises=False, thinning=Thinning(share=0.5)),
+        Routing(36, 5, scoring="sigmoid", groups=4, groups_used=2, pruning=ExpertPruning(4, 0.7)),
+        Routing(33, 6, normalises=False, pruning=ExpertPruning(share=0.5)),
     ],
 )
 def test_routes(routing, target, rng):
@@ -46,16 +46,16 @@ def test_routes(routing, target, rng):
 
 
 @pytest.mark.parametrize(
-    ("thinning", "expected"),
+    ("pruning", "expected"),
     [
-        (Thinning(), [3, 0, 2, 0.4, 0.2, 0.2]),
-        (Thinning(most=2), [3, 0, 0.8 * 2 / 3, 0.8 / 3]),
-        (Thinning(share=0.7), [3, 0, -1, 0.8 * 2 / 3, 0.8 / 3, 0]),
-        (Thinning(share=0.1), [3, -1, -1, 0.8, 0, 0]),
+        (ExpertPruning(), [3, 0, 2, 0.4, 0.2, 0.2]),
+        (ExpertPruning(most=2), [3, 0, 0.8 * 2 / 3, 0.8 / 3]),
+        (ExpertPruning(share=0.7), [3, 0, -1, 0.8 * 2 / 3, 0.8 / 3, 0]),
+        (ExpertPruning(share=0.1), [3, -1, -1, 0.8, 0, 0]),
     ],
 )
-def test_ties_go_to_the_lowest_id_and_survivors_keep_the_whole_weight(thinning, expected):
-    routing = Routing(5, 3, normalises=False, thinning=thinning)
+def test_ties_go_to_the_lowest_id_and_survivors_keep_the_whole_weight(pruning, expected):
+    routing = Routing(5, 3, normalises=False, pruning=pruning)
     for (row,) in routed(routing, np.log([[0.2, 0.1, 0.2, 0.4, 0.1]])):
         np.testing.assert_allclose(row, expected, rtol=16 * ULP)
 
@@ -63,7 +63,7 @@ def test_ties_go_to_the_lowest_id_and_survivors_keep_the_whole_weight(thinning, 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "root_softplus"])
 def test_logits_that_are_no_numbers_name_no_expert_beyond_the_last(scoring):
-    routing = Routing(6, 3, scoring, groups=2, groups_used=1, thinning=Thinning(share=0.5))
+    routing = Routing(6, 3, scoring, groups=2, groups_used=1, pruning=ExpertPruning(share=0.5))
     actual, _ = routed(routing, [[np.nan] * 6, [-np.inf] * 6, [np.inf, 0, np.nan, 1, 2, 3]])
     assert set(actual[:, :3].flat) <= set(range(-1, 6))
 
@@ -73,8 +73,8 @@ def mixture(folder, rng, formats, width, hidden, function, share=1.0):
         tensor = random_tensor(folder, rng, name, 5 * rows, columns)[0]
         return Projection(Stack(tensor, 5, 0, rows), normal(rng, 5, rows))
 
-    x, logits = Given(width), Given(5)
-    routing = Routing(5, 2, thinning=Thinning(share=share))
+    x, logits = Input(width), Input(5)
+    routing = Routing(5, 2, pruning=ExpertPruning(share=share))
     route = Route(logits, routing, np.zeros(5, "f4"), np.ones(5, "f4"))
     ups = tuple(projection(name, hidden, width) for name in formats[:-1])
     op = Experts(x, route, function, ups, projection(formats[-1], width, hidden))

@@ -11,10 +11,10 @@ from stretto.backends.cpu.tables import StepTables
 from stretto.formats.model_file import open_model
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
-from stretto.graph.ops import Given
+from stretto.graph.ops import Input
 from stretto.graph.program import Graph
-from stretto.graph.sampling import Draw
-from stretto.graph.step import Sight
+from stretto.graph.sampling import SamplingParams
+from stretto.graph.step import AttentionMask
 from stretto.jit.targets import choose_target
 from stretto.models import build_graph
 from stretto.models.rope import plain_frequencies
@@ -32,18 +32,21 @@ def normal(rng, *shape):
 
 @pytest.mark.parametrize("width", [1, 33, 94])
 def test_row_by_row_ops(width, target, rng):
-    x, y = Given(width), Given(width)
+    x, y = Input(width), Input(width)
     outputs = {
         "norm": ops.Norm(x, normal(rng, width), 0.1),
-        "gated": ops.Map("silu", x) * y + normal(rng, width),
-        "gelu": ops.Map("gelu", x * 3.0),
-        "tanh": ops.Map("tanh", x + y),
-        "picked": ops.Wanted(x),
+        "gated": ops.Elementwise("silu", x) * y + normal(rng, width),
+        "gelu": ops.Elementwise("gelu", x * 3.0),
+        "tanh": ops.Elementwise("tanh", x + y),
+        "picked": ops.GatherRows(x),
         "angles": Rotations(plain_frequencies(1e4, 2 * width), 1.2, growth=0.1, period=9),
     }
     graph = Graph(outputs, {"x": x, "y": y})
     limits = limits_for(graph, 7, context=100_000)
-    step = [span(limits, [0] * 3, wanted={2: Draw(), 0: Draw()}), span(limits, [0] * 4, 99_000)]
+    step = [
+        span(limits, [0] * 3, wanted={2: SamplingParams(), 0: SamplingParams()}),
+        span(limits, [0] * 4, 99_000),
+    ]
     inputs = {"x": normal(rng, 7, width), "y": normal(rng, 7, width)}
     inputs["x"][5] *= 100
     ((actual, expected),) = run_both(graph, limits, target, [(step, inputs)])
@@ -52,7 +55,7 @@ def test_row_by_row_ops(width, target, rng):
 
 
 def test_one_value_serves_consumers_of_different_forms(tmp_path, rng):
-    names, x = ("Q4_0", "Q6_K", "Q4_K", "F16"), Given(256)
+    names, x = ("Q4_0", "Q6_K", "Q4_K", "F16"), Input(256)
     tensors = {name: random_tensor(tmp_path, rng, name, 40, 256)[0] for name in names}
     normed = ops.Norm(x, normal(rng, 256), 1e-5)
     products = {name: ops.Linear(normed, tensor) for name, tensor in tensors.items()}
@@ -73,7 +76,7 @@ def test_one_value_serves_consumers_of_different_forms(tmp_path, rng):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "key_size", "value_size", "rotated", "adjacent", "normed", "window"),
+    ("heads", "kv_heads", "key_size", "value_size", "rotated", "interleaved", "normed", "window"),
     [
         (3, 3, 64, 64, 64, True, False, None),
         (7, 1, 50, 38, 34, True, True, None),
@@ -83,16 +86,16 @@ def test_one_value_serves_consumers_of_different_forms(tmp_path, rng):
     ],
 )
 def test_attention(
-    heads, kv_heads, key_size, value_size, rotated, adjacent, normed, window, target, rng
+    heads, kv_heads, key_size, value_size, rotated, interleaved, normed, window, target, rng
 ):
     given = {
-        "q": Given(heads * key_size),
-        "k": Given(kv_heads * key_size),
-        "v": Given(kv_heads * value_size),
+        "q": Input(heads * key_size),
+        "k": Input(kv_heads * key_size),
+        "v": Input(kv_heads * value_size),
     }
     angles = Rotations(plain_frequencies(100.0, rotated))
     q, k = (ops.Norm(given[n], normal(rng, key_size), 0.01) if normed else given[n] for n in "qk")
-    q, k = (Rope(x, angles, key_size, adjacent) for x in (q, k))
+    q, k = (Rope(x, angles, key_size, interleaved) for x in (q, k))
     cache = KeyValues(k, given["v"], kv_heads, window)
     graph = Graph({"y": Attention(q, cache, key_size**-0.5)}, given)
     limits = limits_for(graph, 330, context=600, sequences=2, tree_rows=6)
@@ -112,16 +115,16 @@ def test_attention(
         assert np.abs(actual["y"] - expected["y"]).mean() < 32 * ULP
 
 
-@pytest.mark.parametrize("sight", Sight)
+@pytest.mark.parametrize("sight", AttentionMask)
 @pytest.mark.parametrize("window", [None, 21])
 def test_what_wanted_rows_see_of_a_latent_cache(sight, window, guard_pages, rng):
-    q, k, block = Given(3 * 44, wanted=True), Given(44), Given(44, wanted=True)
+    q, k, block = Input(3 * 44, wanted=True), Input(44), Input(44, wanted=True)
     cache = KeyValues(ops.Overlay(k, block), 37, 1, window)
     y = Attention(q, cache, 0.2, normal(rng, 3), sight)
     graph = Graph({"y": y}, {"q": q, "k": k, "block": block})
     limits, steps = limits_for(graph, 250, context=300), []
     for start, rows, wanted in ((0, 240, []), (240, 40, range(10, 40)), (280, 3, [2, 0])):
-        each = span(limits, [0] * rows, start, wanted=dict.fromkeys(wanted, Draw()))
+        each = span(limits, [0] * rows, start, wanted=dict.fromkeys(wanted, SamplingParams()))
         sizes = {"q": (len(wanted), 132), "k": (rows, 44), "block": (len(wanted), 44)}
         steps.append(([each], {name: normal(rng, *size) for name, size in sizes.items()}))
     for actual, expected in run_both(graph, limits, NATIVE, steps):
@@ -148,8 +151,8 @@ def test_a_llama_layer_is_fused_into_eleven_jobs(model_path):
         {"pages": {None: []}},
         {"pages": {None: [2]}},
         {"pages": {None: [-1]}},
-        {"wanted": {1: Draw()}},
-        {"wanted": {0: Draw({269: (1, 0)})}},
+        {"logits_indices": {1: SamplingParams()}},
+        {"logits_indices": {0: SamplingParams({269: (1, 0)})}},
         {"parents": [0]},
         {"tokens": [0, 0], "parents": [-1, -1]},
     ],
@@ -162,5 +165,5 @@ def test_a_step_out_of_bounds_never_reaches_a_kernel(change, model_path):
 
 
 def test_a_malformed_op_is_named():
-    with pytest.raises(ValueError, match="malformed Map"):
-        Given(4) + Given(5)
+    with pytest.raises(ValueError, match="malformed Elementwise"):
+        Input(4) + Input(5)

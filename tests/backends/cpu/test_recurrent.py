@@ -6,7 +6,7 @@ import pytest
 from stretto import LLM
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
-from stretto.graph.ops import Given
+from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Convolution, Recurrence
 from tests.backends.cpu.test_ops import ULP, normal
@@ -24,7 +24,7 @@ TOKENS = np.random.default_rng(3).integers(3, 269, 600).tolist()
 )
 def test_ops(heads, groups, key_size, value_size, is_delta, target, guard_pages, rng):
     widths = [groups * key_size] * 2 + [heads * value_size, heads, heads]
-    given = dict(zip("qkvds", map(Given, widths), strict=True))
+    given = dict(zip("qkvds", map(Input, widths), strict=True))
     outputs = {
         "recurred": Recurrence(*given.values(), groups, is_delta, is_tiled=is_delta),
         "convolved": Convolution(given["v"], normal(rng, 3, widths[2]), normal(rng, widths[2])),
@@ -54,7 +54,7 @@ def test_ops(heads, groups, key_size, value_size, is_delta, target, guard_pages,
         for name in outputs:
             np.testing.assert_allclose(actual[name], expected[name], 32 * ULP, 32 * ULP)
         for program in programs:
-            program.keep(kept)
+            program.commit(kept)
     programs[0].close()
 
 

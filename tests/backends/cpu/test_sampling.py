@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.graph.ops import Given, Sample
+from stretto.graph.ops import Input, Sample
 from stretto.graph.program import Graph
-from stretto.graph.sampling import Draw, Slot, noise_key
+from stretto.graph.sampling import SamplingParams, Slot, noise_key
 from stretto.jit.targets import choose_target
 from tests.support.programs import limits_for, run, run_both, span
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("guard_pages")
 
 
 def sampling(logits, draws):
-    given = Given(logits.shape[1], wanted=True)
+    given = Input(logits.shape[1], wanted=True)
     graph = Graph({"sample": Sample(given)}, {"logits": given})
     limits = limits_for(graph, len(draws))
     step = [span(limits, [0] * len(draws), wanted=dict(enumerate(draws)))]
@@ -34,7 +34,7 @@ def test_the_kernel_draws_what_the_definition_draws(width, target, rng):
     logits = rng.standard_normal((150, width)) * rng.choice([0.3, 3, 10], (150, 1))
     logits[::5] = logits[::5].round()  # ties
     draws = [
-        Draw(
+        SamplingParams(
             {
                 int(t): (rng.choice([1, 1.5]), rng.choice([-math.inf, -1, 4]))
                 for t in row.argsort()[-2:]
@@ -68,7 +68,9 @@ def test_the_kernel_draws_what_the_definition_draws(width, target, rng):
 )
 def test_tokens_follow_the_distribution(settings, weights):
     keys = [noise_key(seed, position) for seed in range(100) for position in range(200)]
-    drawn = tokens_drawn(np.log([8, 1, 16, 4, 2, 1]), [Draw(key=key, **settings) for key in keys])
+    drawn = tokens_drawn(
+        np.log([8, 1, 16, 4, 2, 1]), [SamplingParams(key=key, **settings) for key in keys]
+    )
     p = np.array(weights) / sum(weights)
     deviation = np.sqrt(len(keys) * p * (1 - p))
     assert (np.abs(np.bincount(drawn, minlength=6) - len(keys) * p) <= 4 * deviation).all()
@@ -76,10 +78,10 @@ def test_tokens_follow_the_distribution(settings, weights):
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_logits_that_are_not_numbers_draw_nothing(bad):
-    draws = [Draw(), Draw(temperature=1, top_k=2, top_p=0.5, alternatives=2)]
+    draws = [SamplingParams(), SamplingParams(temperature=1, top_k=2, top_p=0.5, alternatives=2)]
     assert tokens_drawn(np.array([1, bad, 2]), draws).tolist() == [-1, -1]
 
 
 def test_banning_every_token_draws_nothing():
     banned = dict.fromkeys(range(3), (1, -math.inf))
-    assert tokens_drawn(np.zeros(3), [Draw(banned, temperature=1)]).tolist() == [-1]
+    assert tokens_drawn(np.zeros(3), [SamplingParams(banned, temperature=1)]).tolist() == [-1]

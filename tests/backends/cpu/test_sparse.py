@@ -9,10 +9,10 @@ import pytest
 from stretto import LLM, StrettoError
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
-from stretto.graph.ops import Given
+from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Pooling
-from stretto.graph.sparse import Choice, Entries, SparseAttention
+from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.streams import Blend, Sinkhorn
 from tests.support import tiny
 from tests.support.programs import limits_for, span
@@ -23,7 +23,7 @@ PARENTS = [-1, 0, 0, 2, 1, 3, 5, 4, 6]
 
 def check_against_the_definition(y, make_program, rng):
     """Its inputs are whole numbers, whose sums are exact in any order, and often tie."""
-    given = {str(op): op for op in Graph({"y": y}).ops if isinstance(op, Given)}
+    given = {str(op): op for op in Graph({"y": y}).ops if isinstance(op, Input)}
     graph = Graph({"y": y}, given)
     limits = limits_for(graph, 150, 170, sequences=2, tree_rows=20)
     steps = [
@@ -42,13 +42,13 @@ def check_against_the_definition(y, make_program, rng):
             actual, expected = (program.run(step, inputs)["y"] for program in (ours, reference))
             np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
             for program in (ours, reference) if step[0].parents else ():
-                program.keep({0: 7, 1: 8})
+                program.commit({0: 7, 1: 8})
 
 
 def choices():
     for heads, size, period, budget in ((1, 7, 1, 3), (4, 128, 4, 5), (19, 12, 3, 40)):
-        weights = None if heads == 4 else Given(heads)
-        yield Choice(Given(heads * size), Entries(Given(size), period), budget, weights)
+        weights = None if heads == 4 else Input(heads)
+        yield TopKIndexer(Input(heads * size), Entries(Input(size), period), budget, weights)
 
 
 def attentions(rng):
@@ -60,13 +60,13 @@ def attentions(rng):
     ):
         width = parts * cache_heads * size
         yield SparseAttention(
-            Given(heads * size),
-            Entries(Given(width), window=window),
+            Input(heads * size),
+            Entries(Input(width), window=window),
             cache_heads,
             size,
             0.5 * size**-0.5,
-            Choice(Given(4), Entries(Given(4), period), budget) if budget else None,
-            Entries(Given(width), period) if is_summary else None,
+            TopKIndexer(Input(4), Entries(Input(4), period), budget) if budget else None,
+            Entries(Input(width), period) if is_summary else None,
             rng.uniform(-1, 3, heads).astype(np.float32) if is_summary else None,
         )
 
@@ -74,10 +74,10 @@ def attentions(rng):
 def row_ops(rng):
     for width, period, overlaps in ((6, 3, False), (40, 4, True), (64, 50, False)):
         bias = rng.standard_normal((period, width)).astype(np.float32)
-        yield Pooling(Given(width), Given(width), bias, overlaps)
+        yield Pooling(Input(width), Input(width), bias, overlaps)
     for size, rounds in ((1, 1), (4, 20), (7, 2)):
-        yield Sinkhorn(Given(size * size), rounds, 0.01)
-    blend = Blend(Given(2 * 4 * 3), Given(2 * 3 * 37), parts=3, heads=2)
+        yield Sinkhorn(Input(size * size), rounds, 0.01)
+    blend = Blend(Input(2 * 4 * 3), Input(2 * 3 * 37), parts=3, heads=2)
     yield blend + replace(blend, weights=np.arange(24, dtype=np.float32))
 
 

@@ -8,7 +8,7 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.cpu.weights import packed_size
 from stretto.formats.blocks import FloatFormat
 from stretto.formats.weights import FORMATS
-from stretto.graph.ops import Embed, Given, Linear
+from stretto.graph.ops import Embed, Input, Linear
 from stretto.graph.program import Graph
 from stretto.jit.targets import TARGETS
 from tests.support.programs import limits_for, run, span
@@ -48,7 +48,7 @@ def test_a_deep_panel_is_read_in_stretches(name, columns, target, tmp_path, rng,
 def check_products(name, columns, target, tmp_path, rng):
     rows, is_float = 67, isinstance(FORMATS[name], FloatFormat)
     tensor, weights = random_tensor(tmp_path, rng, name, rows, columns)
-    given = Given(columns)
+    given = Input(columns)
     graph = Graph({"rows": Embed(tensor), "y": Linear(given, tensor)}, {"x": given})
     limits = limits_for(graph, 205)
     x = rng.standard_normal((205, columns)).astype(np.float32)

@@ -13,12 +13,12 @@ import pytest
 from stretto import LLM, StrettoError
 from stretto.api import load_model
 from stretto.backends.webgpu import adapters, check
-from stretto.backends.webgpu.device import Device
+from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.kernels.functions import repeated
 from stretto.base.settings import Options, Settings
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Span
 from stretto.planning import devices
 from stretto.planning.fitting import make_plan
@@ -33,8 +33,8 @@ SAMPLING = {"temperature": 1.2, "seed": 3, "ignore_eos": True}
 
 @pytest.fixture(autouse=True)
 def one_driver(monkeypatch):
-    """Each `Device` is new, but all have the same handle and so the same compiled shaders."""
-    shared, begin = gpus.device(), Device.__init__
+    """Each `GpuContext` is new, but all have the same handle and so the same compiled shaders."""
+    shared, begin = gpus.device(), GpuContext.__init__
 
     def sharing(self, adapter):
         with monkeypatch.context() as patch:
@@ -44,7 +44,7 @@ def one_driver(monkeypatch):
             begin(self, adapter)
         self._pipelines, self._layouts = shared._pipelines, shared._layouts
 
-    monkeypatch.setattr(Device, "__init__", sharing)
+    monkeypatch.setattr(GpuContext, "__init__", sharing)
 
 
 @pytest.fixture(scope="module")
@@ -226,7 +226,7 @@ def test_each_rule_steers_the_engine(path, tmp_path):
         with on_gpu(
             path, rules=rules_file(tmp_path, profileDecodeRecorderEnabled=together)
         ) as model:
-            timed = model.program.profile([Span([5], 0, {None: [0]}, {0: Draw()})])
+            timed = model.program.profile([Span([5], 0, {None: [0]}, {0: SamplingParams()})])
             assert {"Linear", "Attention", "Sample"} < {each.kind for each in timed}
             assert (model.programs.device.counts.submissions == 2) == (
                 together and "timestamp-query" in model.plan.adapter.features

@@ -14,12 +14,12 @@ from stretto.formats.model_file import Stack, open_model
 from stretto.formats.weights import FORMATS
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
-from stretto.graph.experts import Experts, Projection, Route, Routing, Thinning
+from stretto.graph.experts import ExpertPruning, Experts, Projection, Route, Routing
 from stretto.graph.functions import FUNCTIONS
-from stretto.graph.ops import Given
+from stretto.graph.ops import Input
 from stretto.graph.program import Graph
-from stretto.graph.sampling import Draw, Slot
-from stretto.graph.step import Limits, Sight, Span
+from stretto.graph.sampling import SamplingParams, Slot
+from stretto.graph.step import AttentionMask, Limits, Span
 from stretto.models import build_graph
 from stretto.store.resolve import resolve
 from tests.backends.cpu.test_caches import PAIRS, attention, check_against_the_reference
@@ -46,7 +46,8 @@ def compare(graph, limits, steps, rng, on=None, ulps=64, **more):
     def inputs(step):
         counts = [sum(len(s.wanted if only else s.tokens) for s in step) for only in (False, True)]
         return {
-            name: normal(rng, counts[op.only_wanted], op.width) for name, op in graph.inputs.items()
+            name: normal(rng, counts[op.only_logits_rows], op.width)
+            for name, op in graph.inputs.items()
         }
 
     steps = [(step, inputs(step)) for step in steps]
@@ -65,14 +66,14 @@ def by_rows(graph, rng, counts=(1, 6, 70), **more):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_weight_format(name, tmp_path, rng):
     columns = 50 if FORMATS[name].length == 1 else 512
-    weight, x = tiny.random_tensor(tmp_path, rng, name, 77, columns)[0], Given(columns)
+    weight, x = tiny.random_tensor(tmp_path, rng, name, 77, columns)[0], Input(columns)
     graph = Graph({"y": ops.Linear(x, weight), "rows": ops.Embed(weight)}, {"x": x})
     by_rows(graph, rng, (1, 20))
 
 
 def test_panels_with_offset_bytes(tmp_path, rng, monkeypatch):
     monkeypatch.setattr("stretto.backends.layout.panels.wants_signed_bytes", lambda target: False)
-    weight, x = tiny.random_tensor(tmp_path, rng, "Q8_0", 32, 64)[0], Given(64)
+    weight, x = tiny.random_tensor(tmp_path, rng, "Q8_0", 32, 64)[0], Input(64)
     by_rows(Graph({"y": ops.Linear(x, weight)}, {"x": x}), rng, (1,))
 
 
@@ -86,12 +87,12 @@ DEVICES = {
 
 @pytest.mark.parametrize("kind", DEVICES)
 def test_fused_products(kind, tmp_path, rng):
-    x = Given(1056)
+    x = Input(1056)
     h = ops.Norm(x, normal(rng, 1056), 0.1)
     a, b, c, d = (
         tiny.random_tensor(tmp_path, rng, n, 100, 1056)[0] for n in ("Q4_0", "Q8_0", "Q5_1", "Q4_0")
     )
-    gated = ops.Map("geglu", ops.Linear(h, a) + normal(rng, 100), ops.Linear(h, b)) * 0.5
+    gated = ops.Elementwise("geglu", ops.Linear(h, a) + normal(rng, 100), ops.Linear(h, b)) * 0.5
     outputs = {
         "gated": gated,
         "c": ops.Linear(h, c) + normal(rng, 100),
@@ -104,35 +105,38 @@ def test_fused_products(kind, tmp_path, rng):
 
 
 def test_the_unrolled_form_that_hardware_gets(tmp_path, rng):
-    weight, x = tiny.random_tensor(tmp_path, rng, "Q4_K", 40, 512)[0], Given(512)
+    weight, x = tiny.random_tensor(tmp_path, rng, "Q4_K", 40, 512)[0], Input(512)
     by_rows(Graph({"y": ops.Linear(x, weight)}, {"x": x}), rng, (1,), on=gpus.in_f32(kind="other"))
 
 
 def test_row_by_row_ops(tmp_path, rng):
     assert IN_WGSL.keys() == FUNCTIONS.keys()
-    x, y, one = Given(90), Given(90), Given(1)
+    x, y, one = Input(90), Input(90), Input(1)
     takes_two = ("add", "multiply", "minimum", "swiglu", "geglu", "clamped_swiglu")
     outputs = {
-        n: ops.Map(n, x * 4.0, y * 5.0 if n in takes_two else None)
+        n: ops.Elementwise(n, x * 4.0, y * 5.0 if n in takes_two else None)
         for n in FUNCTIONS
         if n in takes_two or _takes_one(n)
     }
-    outputs["clip"] = ops.Map("clip", x, 0.5)
+    outputs["clip"] = ops.Elementwise("clip", x, 0.5)
     stack = Stack(tiny.random_tensor(tmp_path, rng, "F16", 3 * 21, 30)[0], 3, 0, 21)
     outputs |= {
         "scalar": x * one,
         "norm": ops.Norm(x, normal(rng, 90), 0.1, is_centred=True) + y,
         "heads": ops.Norm(x, normal(rng, 30), 0.1),
-        "spliced": ops.Join(ops.Slice(x, 3, 20, 3), y, 3),
+        "spliced": ops.Concat(ops.Slice(x, 3, 20, 3), y, 3),
         "matrices": ops.HeadLinear(x, stack),
-        "wanted": ops.Overlay(x, ops.Wanted(y) * 2.0),
+        "wanted": ops.Overlay(x, ops.GatherRows(y) * 2.0),
     }
     graph = Graph(outputs, {"x": x, "y": y, "one": one})
     limits = limits_for(graph, 40)
     compare(
         graph,
         limits,
-        [[span(limits, [0] * n, wanted={n - 1: Draw(), 0: Draw()})] for n in (3, 40)],
+        [
+            [span(limits, [0] * n, wanted={n - 1: SamplingParams(), 0: SamplingParams()})]
+            for n in (3, 40)
+        ],
         rng,
     )
 
@@ -152,22 +156,22 @@ def test_angles_keep_their_digits_at_far_positions(rng):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "sizes", "rotated", "adjacent", "window"),
+    ("heads", "kv_heads", "sizes", "rotated", "interleaved", "window"),
     [
         (4, 2, (80, 80), 38, False, 45),
         (7, 1, (50, 37), 34, True, None),
         (2, 1, (2, 1), 2, False, 3),
     ],
 )
-def test_attention(heads, kv_heads, sizes, rotated, adjacent, window, rng):
+def test_attention(heads, kv_heads, sizes, rotated, interleaved, window, rng):
     given = {
-        "q": Given(heads * sizes[0]),
-        "k": Given(kv_heads * sizes[0]),
-        "v": Given(kv_heads * sizes[1]),
+        "q": Input(heads * sizes[0]),
+        "k": Input(kv_heads * sizes[0]),
+        "v": Input(kv_heads * sizes[1]),
     }
     angles = Rotations(100.0 ** -np.linspace(0, 1, rotated // 2))
     q, k = (
-        Rope(ops.Norm(given[n], normal(rng, sizes[0]), 0.01), angles, sizes[0], adjacent)
+        Rope(ops.Norm(given[n], normal(rng, sizes[0]), 0.01), angles, sizes[0], interleaved)
         for n in "qk"
     )
     y = Attention(
@@ -189,9 +193,9 @@ def test_attention(heads, kv_heads, sizes, rotated, adjacent, window, rng):
     compare(graph, limits, steps, rng, ulps=2**13)
 
 
-@pytest.mark.parametrize("sight", Sight)
+@pytest.mark.parametrize("sight", AttentionMask)
 def test_what_wanted_rows_see_of_a_latent_cache(sight, rng):
-    q, k, block = Given(3 * 44, wanted=True), Given(44), Given(44, wanted=True)
+    q, k, block = Input(3 * 44, wanted=True), Input(44), Input(44, wanted=True)
     y = Attention(q, KeyValues(ops.Overlay(k, block), 37, 1, 21), 0.2, None, sight)
     graph = Graph({"y": y}, {"q": q, "k": k, "block": block})
     limits, parts = (
@@ -201,7 +205,10 @@ def test_what_wanted_rows_see_of_a_latent_cache(sight, rng):
     compare(
         graph,
         limits,
-        [[span(limits, [0] * n, at, wanted=dict.fromkeys(w, Draw()))] for at, n, w in parts],
+        [
+            [span(limits, [0] * n, at, wanted=dict.fromkeys(w, SamplingParams()))]
+            for at, n, w in parts
+        ],
         rng,
     )
 
@@ -232,15 +239,15 @@ def test_packed_caches(names, sizes, more, rng):
                 groups=4,
                 groups_used=2,
                 scale=2,
-                thinning=Thinning(4, 0.7),
+                pruning=ExpertPruning(4, 0.7),
             ),
             "split",
         ),
-        (Routing(3, 2, normalises=False, thinning=Thinning(share=0.5)), "whole"),
+        (Routing(3, 2, normalises=False, pruning=ExpertPruning(share=0.5)), "whole"),
     ],
 )
 def test_experts(routing, kind, tmp_path, rng):
-    count, x, logits = routing.experts, Given(64), Given(routing.experts)
+    count, x, logits = routing.experts, Input(64), Input(routing.experts)
     route = Route(logits, routing, 0.01 * normal(rng, count), normal(rng, count))
 
     def projection(name, rows, columns):
@@ -257,22 +264,22 @@ def test_sampling(rng):
     width, allowed = 3001, rng.bytes(200)
     adjustments = {5: (1.0, 3.0), 6: (2.0, 0.0), 7: (1.0, -math.inf), 3000: (0.5, 1.0)}
     kinds = [
-        Draw(alternatives=20),
-        Draw(allowed=bytes(8)),
-        Draw(temperature=1, allowed=bytes(8)),
-        Draw(temperature=1.5),
-        Draw(top_k=40, top_p=0.9, min_p=0.05, temperature=0.8, alternatives=0),
-        Draw(top_k=700, temperature=5, allowed=allowed),
-        Draw(top_k=300, top_p=0.99, temperature=5, allowed=b"\7"),
-        Draw(top_p=0.5, temperature=3),
-        Draw(adjustments, min_p=0.2, temperature=2, alternatives=3),
+        SamplingParams(alternatives=20),
+        SamplingParams(allowed=bytes(8)),
+        SamplingParams(temperature=1, allowed=bytes(8)),
+        SamplingParams(temperature=1.5),
+        SamplingParams(top_k=40, top_p=0.9, min_p=0.05, temperature=0.8, alternatives=0),
+        SamplingParams(top_k=700, temperature=5, allowed=allowed),
+        SamplingParams(top_k=300, top_p=0.99, temperature=5, allowed=b"\7"),
+        SamplingParams(top_p=0.5, temperature=3),
+        SamplingParams(adjustments, min_p=0.2, temperature=2, alternatives=3),
     ]
     draws = [
         replace(kind, key=int(rng.integers(2**63)) * 2 + 1) for kind in kinds for _ in range(12)
     ]
     logits = np.round(normal(rng, len(draws), width) * 32) / 16  # with ties
     logits[0, 9] = np.nan
-    x = Given(width, wanted=True)
+    x = Input(width, wanted=True)
     graph, limits = Graph({"sample": ops.Sample(x)}, {"x": x}), Limits(128, 128, 128, {})
     steps = [([Span([0] * len(draws), 0, {}, dict(enumerate(draws)))], {"x": logits})]
     ours, expected = (
@@ -300,7 +307,7 @@ def test_a_tree_and_its_kept_path(name):
             tree = program.run([span(limits, range(40, 46), 30, parents=[-1, 0, 0, 2, 1, 3])])[
                 "logits"
             ].copy()
-            program.keep({0: 5})
+            program.commit({0: 5})
             results.append(np.vstack([tree, program.run([span(limits, [9], 34)])["logits"]]))
     np.testing.assert_allclose(*results, atol=2**-9 * abs(results[1]).max())
 

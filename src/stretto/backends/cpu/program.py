@@ -64,7 +64,13 @@ def footprint(graphs: Sequence[tuple[Graph, Limits, Residency]], target: Target)
 
 def _kind(job: jobs.Job) -> str:
     if isinstance(job.kernel, Formula):
-        return "Experts" if job.kernel.is_batched else "Linear" if jobs.matrices([job]) else "Map"
+        return (
+            "Experts"
+            if job.kernel.is_batched
+            else "Linear"
+            if jobs.matrices([job])
+            else "Elementwise"
+        )
     return "Attention" if isinstance(job.kernel, Attend) else type(job.kernel).__name__
 
 
@@ -155,37 +161,39 @@ class CpuProgram:
         self._limits.check(step, self._graph.vocabulary)
         self._step, self.failed, rows = step, {}, self._tables.fill(step)
         for name, op in self._graph.inputs.items():
-            self._ends[op][: rows[op.only_wanted]] = (inputs or {})[name]
+            self._ends[op][: rows[op.only_logits_rows]] = (inputs or {})[name]
         for embed, panels in self._lazy.items():
             ids = embed.ids(step)
             for number in set(ids) if self._residency.announces_rows else ():
                 self._loader.files.announce(embed.table.slice(number, 1))
             faults = self._loader.load_rows(embed.table, ids, panels).items()
-            self._blame({at // embed.heads: fault for at, fault in faults}, only_wanted=False)
+            self._blame({at // embed.heads: fault for at, fault in faults}, only_logits_rows=False)
         done = self._run_cached_layers(rows)
         for end, op, sums in self._sums:
             self._pool.run(done, done := end)
-            sums[: rows[op.only_wanted]] = self.exchange(sums[: rows[op.only_wanted]])
+            sums[: rows[op.only_logits_rows]] = self.exchange(sums[: rows[op.only_logits_rows]])
         self._pool.run(done, len(self._numbers))
         outputs = self._graph.outputs.items()
-        return {name: self._ends[op][: rows[op.only_wanted]] for name, op in outputs}
+        return {name: self._ends[op][: rows[op.only_logits_rows]] for name, op in outputs}
 
     def _run_cached_layers(self, rows: tuple[int, int]) -> int:
         """Returns the number of the first task that is left."""
         done, cache = 0, self.cache
         for number, layer in enumerate(cache.layers):
-            mixture, only_wanted = layer.mixture, layer.mixture.op.only_wanted
+            mixture, only_logits_rows = layer.mixture, layer.mixture.op.only_logits_rows
             body = self._numbers[mixture.body[0]]
             guesses = bool(mixture.forecast) and cache.waits_for_reads
             self._pool.run(done, body if guesses else body - len(mixture.forecast))
             done = self._numbers[mixture.weighing]
             wave = partial(self._pool.run, body, done)
-            self._blame(cache.run(number, rows[only_wanted], wave, guesses), only_wanted)
+            self._blame(cache.run(number, rows[only_logits_rows], wave, guesses), only_logits_rows)
         return done
 
-    def _blame(self, faults: Mapping[int, ModelError], only_wanted: bool) -> None:
+    def _blame(self, faults: Mapping[int, ModelError], only_logits_rows: bool) -> None:
         if faults:
-            sizes = [len(span.wanted if only_wanted else span.tokens) for span in self._step]
+            sizes = [
+                len(span.logits_indices if only_logits_rows else span.tokens) for span in self._step
+            ]
             owners = np.repeat(range(len(sizes)), sizes)
             self.failed |= {int(owners[row]): error for row, error in faults.items()}
 
@@ -200,8 +208,8 @@ class CpuProgram:
             timed.append(Timed(_kind(job), int(job.units[0]) * job.tiles_per_unit, seconds))
         return timed
 
-    def keep(self, kept: Kept) -> None:
-        self._tables.keep(self._step, kept)
+    def commit(self, kept: Kept) -> None:
+        self._tables.commit(self._step, kept)
         self._pool.run(len(self._numbers))
 
     @property

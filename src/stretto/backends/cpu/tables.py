@@ -16,14 +16,14 @@ from stretto.backends.cpu.kernels.segments import SEGMENT
 from stretto.backends.cpu.kernels.sparse import Place
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Embed
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import (
     PAGE,
     STATE,
     TAIL,
+    AttentionMask,
     Kept,
     Limits,
-    Sight,
     Span,
     Step,
     Window,
@@ -51,8 +51,8 @@ def _fill(*tables: tuple[NDArray[Any], Sequence[float]]) -> None:
 class View:
     """What kinds of attention must have in common to share their items."""
 
-    only_wanted: bool
-    sight: Sight
+    only_logits_rows: bool
+    sight: AttentionMask
     reach: int | None
     is_packed: bool
 
@@ -61,7 +61,7 @@ class Items:
     """The work of attention, for all of a step's rows or for its wanted ones."""
 
     def __init__(self, limits: Limits, window: Window, view: View) -> None:
-        rows = limits.wanted if view.only_wanted else limits.rows
+        rows = limits.logits_rows if view.only_logits_rows else limits.rows
         self._window, self._view = view.reach or window, view
         self.partials = rows + SPARE_PARTIALS
         self.bounds = memory.allocate(rows + 1, np.int32)  # of each row's partials
@@ -69,10 +69,10 @@ class Items:
 
     def _runs(self, span: Span) -> list[range]:
         """Of rows that follow each other."""
-        if not self._view.only_wanted:
+        if not self._view.only_logits_rows:
             return [range(len(span.tokens))]
         runs: list[range] = []
-        for row in span.wanted:
+        for row in span.logits_indices:
             first = runs.pop().start if runs and runs[-1].stop == row else row
             runs.append(range(first, row + 1))
         return runs
@@ -92,7 +92,7 @@ class Items:
         """Each span comes with the starts of its tree and its page table."""
         items: list[int] = []
         bounds, spare, sight = [0], SPARE_PARTIALS, self._view.sight
-        slides, grows = sight is Sight.CAUSAL, sight.is_causal
+        slides, grows = sight is AttentionMask.CAUSAL, sight.is_causal
         for span, tree, table in spans:
             (origin, last), pinned = sight.reach(span), span.pinned if self._view.reach else 0
             for run in self._runs(span):
@@ -161,7 +161,7 @@ class CacheTables:
             items.fill(spans)
         self._note_full((span, len(span.tokens)) for span in step if span.parents is None)
 
-    def keep(self, step: Step, kept: Kept) -> None:
+    def commit(self, step: Step, kept: Kept) -> None:
         pairs: list[int] = []
         for _, span, path in kept_paths(step, kept):
             for depth, row in enumerate(path):
@@ -212,7 +212,7 @@ class StateTables:
         _fill((self.tree_rows, tree_rows))
         self.tree_count[0] = len(tree_rows)
 
-    def keep(self, step: Step, kept: Kept) -> None:
+    def commit(self, step: Step, kept: Kept) -> None:
         firsts = [0, *accumulate(len(span.parents or ()) for span in step)]
         paths = kept_paths(step, kept)
         self._walk(
@@ -244,7 +244,7 @@ class Places:
             table, aside = table + pages_for(end), aside + len(span.parents or ())
         _fill((self.rows, rows), (self.paths, paths))
 
-    def keep(self, step: Step, kept: Kept) -> None:
+    def commit(self, step: Step, kept: Kept) -> None:
         firsts = [0, *accumulate(len(span.tokens) for span in step)]
         rows = [firsts[n] + row for n, _, path in kept_paths(step, kept) for row in path]
         _fill((self.kept, rows))
@@ -256,10 +256,10 @@ class StepTables:
         self._limits = limits
         self.tokens = memory.allocate(limits.rows, np.int32)
         self.positions = memory.allocate(limits.rows, np.int32)
-        self.wanted = memory.allocate(limits.wanted, np.int32)
-        self.draws = memory.allocate(limits.wanted * Field.SIZE, np.float64)
-        self.adjustments = memory.allocate(3 * limits.wanted * vocabulary, np.float32)
-        self.masks = memory.allocate((limits.wanted, 4 * mask_words(vocabulary)))
+        self.wanted = memory.allocate(limits.logits_rows, np.int32)
+        self.draws = memory.allocate(limits.logits_rows * Field.SIZE, np.float64)
+        self.adjustments = memory.allocate(3 * limits.logits_rows * vocabulary, np.float32)
+        self.masks = memory.allocate((limits.logits_rows, 4 * mask_words(vocabulary)))
         self.caches = {w: CacheTables(limits, w) for w in limits.pages if w != STATE}
         self.states = StateTables(limits)
         self.windows = {window: self.caches.get(window, self.states) for window in limits.pages}
@@ -278,9 +278,9 @@ class StepTables:
             return self.tokens
         return self._hashed.setdefault(op, memory.allocate(self._limits.rows * op.heads, np.int32))
 
-    def count(self, only_wanted: bool, group: int = 1) -> NDArray[np.int64]:
+    def count(self, only_logits_rows: bool, group: int = 1) -> NDArray[np.int64]:
         """A counter that will hold how many groups of rows each step has."""
-        return self._counts.setdefault((only_wanted, group), counter())
+        return self._counts.setdefault((only_logits_rows, group), counter())
 
     def fill(self, step: Step) -> tuple[int, int]:
         """Returns how many rows the step has, and how many are wanted."""
@@ -290,7 +290,7 @@ class StepTables:
         draws: list[float] = []
         adjustments: list[float] = []
         for span in step:
-            for row, draw in span.wanted.items():
+            for row, draw in span.logits_indices.items():
                 if draw.allowed is not None:
                     mask = self.masks[len(wanted)]
                     mask[:] = np.frombuffer(
@@ -313,16 +313,16 @@ class StepTables:
         for tables in self._by_sequence:
             tables.fill(step)
         rows = (len(tokens), len(wanted))
-        for (only_wanted, group), count in self._counts.items():
-            count[0] = -(-rows[only_wanted] // group)
+        for (only_logits_rows, group), count in self._counts.items():
+            count[0] = -(-rows[only_logits_rows] // group)
         return rows
 
-    def keep(self, step: Step, kept: Kept) -> None:
+    def commit(self, step: Step, kept: Kept) -> None:
         for tables in self._by_sequence:
-            tables.keep(step, kept)
+            tables.commit(step, kept)
 
 
-def _fields(draw: Draw, first_adjustment: int) -> tuple[float, ...]:
+def _fields(draw: SamplingParams, first_adjustment: int) -> tuple[float, ...]:
     """In the order of `Field`."""
     return (
         first_adjustment,

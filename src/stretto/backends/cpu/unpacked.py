@@ -33,7 +33,7 @@ def lane_bytes(layout: IntegerPanels) -> int:
 
 
 @dataclass(frozen=True)
-class OpenStrip:
+class UnpackedStrip:
     """Each quad's codes and any flips; then each group's factors, and any sum of flipped sizes."""
 
     layout: IntegerPanels

@@ -11,7 +11,7 @@ from stretto.graph.program import Graph
 
 
 @dataclass(frozen=True)
-class Steering:
+class SubmitPolicy:
     rules: Rules
     facts: dict[str, Any]
     records_ahead: bool = False
@@ -24,7 +24,7 @@ class Steering:
         return self.decide(name, **now).value
 
 
-def steering_for(
+def submit_policy_for(
     settings: Settings,
     graph: Graph,
     name: str,
@@ -34,7 +34,7 @@ def steering_for(
     adapter: Adapter | None,
     has_lazy_tables: bool,
     drafts: bool,
-) -> Steering:
+) -> SubmitPolicy:
     halves = adapter is not None and "shader-f16" in adapter.features
     tables = [op for op in graph.ops if isinstance(op, Embed)]
     facts = {
@@ -62,7 +62,7 @@ def steering_for(
         "maxDecodeTokens": 2**24,
         "numTokens": 1,
     }
-    return Steering(
+    return SubmitPolicy(
         Rules.load(settings.rules),
         facts,
         settings.decode_boundary_overlap is not False,

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.gpu.submit_policy import steering_for
+from stretto.backends.gpu.submit_policy import submit_policy_for
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.device import Device
+from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.program import GpuProgram
 from stretto.base.settings import Settings
 from stretto.formats.blocks import FloatFormat, WeightFormat
 from stretto.formats.model_file import Tensor
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
-from stretto.graph.ops import Embed, Linear, Map, Norm, Sample
+from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Sample
 from stretto.graph.program import Graph, wanted
-from stretto.graph.sampling import Draw, Slot, sample
+from stretto.graph.sampling import SamplingParams, Slot, sample
 from stretto.graph.step import Limits, Span
 from stretto.jit.targets import Target
 
@@ -39,8 +39,8 @@ def random_matrix(folder: Path, format: WeightFormat, rows: int, columns: int) -
     return Tensor(format.name, (rows, columns), format, path, 0)
 
 
-def bare_program(graph: Graph, limits: Limits, device: Device, target: Target) -> GpuProgram:
-    steering = steering_for(
+def bare_program(graph: Graph, limits: Limits, device: GpuContext, target: Target) -> GpuProgram:
+    policy = submit_policy_for(
         Settings(),
         graph,
         "",
@@ -50,7 +50,7 @@ def bare_program(graph: Graph, limits: Limits, device: Device, target: Target) -
         has_lazy_tables=False,
         drafts=False,
     )
-    return GpuProgram(graph, limits, device, steering, target, 2)
+    return GpuProgram(graph, limits, device, policy, target, 2)
 
 
 def _layer(table: Tensor) -> Graph:
@@ -58,7 +58,7 @@ def _layer(table: Tensor) -> Graph:
     angles = Rotations(100.0 ** -np.linspace(0, 1, 32))
     q, k, v = (Linear(x, table.slice(n, _WIDTH)) for n in (0, 32, 64))
     queries, keys = (Rope(each, angles, 64, False) for each in (q, k))
-    y = Map(
+    y = Elementwise(
         "swiglu",
         Attention(queries, KeyValues(keys, v, 4), 0.02),
         Linear(x, table.slice(96, _WIDTH)),
@@ -69,13 +69,17 @@ def _layer(table: Tensor) -> Graph:
 
 def deviation(adapter: Adapter, target: Target, format: WeightFormat) -> float:
     """The worst of a prompt and a decoding step, as a share of the results' length."""
-    limits, draw, pages = Limits(40, 1, 64, {None: 2}), Draw(top_k=9, temperature=1, key=1), [1, 0]
+    limits, draw, pages = (
+        Limits(40, 1, 64, {None: 2}),
+        SamplingParams(top_k=9, temperature=1, key=1),
+        [1, 0],
+    )
     steps = [
         [Span(range(40), 0, {None: pages}, {39: draw})],
         [Span([7], 40, {None: pages}, {0: draw})],
     ]
     worst = 0.0
-    with tempfile.TemporaryDirectory() as folder, closing(Device(adapter)) as device:
+    with tempfile.TemporaryDirectory() as folder, closing(GpuContext(adapter)) as device:
         graph = _layer(random_matrix(Path(folder), format, 2 * _WIDTH, _WIDTH))
         with (
             closing(bare_program(graph, limits, device, target)) as gpu,

@@ -34,7 +34,7 @@ class Counts:
     f32_retries: int = 0
 
 
-class Device:
+class GpuContext:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self.counts, self._staged = adapter, Counts(), 0
         self._pipelines: dict[str, Any] = {}
@@ -190,7 +190,7 @@ class Device:
 class Commands:
     """What one submission does. It may fetch `room` bytes in all."""
 
-    def __init__(self, device: Device, room: int = 0) -> None:
+    def __init__(self, device: GpuContext, room: int = 0) -> None:
         self.encoder, self.dispatches = device.handle.create_command_encoder(), 0
         self.mailbox: Buffer = device.mailbox(room) if room else None
         self.fetched: list[int] = []

@@ -12,12 +12,12 @@ import numpy as np
 
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.residency import Residency
-from stretto.backends.webgpu.device import Device
+from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.kernels.experts import ABSENT, ON_HOST, Mixture
 from stretto.backends.webgpu.lowering import HOST_ROWS
 from stretto.backends.webgpu.workspace import Workspace
 from stretto.graph.experts import SKIPPED, Experts, Traffic
-from stretto.graph.ops import Given, Rows
+from stretto.graph.ops import Input, Rows
 from stretto.graph.program import Graph
 from stretto.graph.step import Limits, Span
 from stretto.jit.targets import Target
@@ -27,7 +27,7 @@ HOST_LIMITS = Limits(HOST_ROWS, 0, HOST_ROWS, {})
 
 
 def host_graph(op: Experts) -> Graph:
-    x, route = Given(op.x.width), op.route.with_inputs(lambda each: Given(each.width))
+    x, route = Input(op.x.width), op.route.with_inputs(lambda each: Input(each.width))
     return Graph({"y": replace(op, x=x, route=route)}, {"x": x, "route": route})
 
 
@@ -35,7 +35,7 @@ class HybridLayer:
     def __init__(
         self,
         mixture: Mixture,
-        device: Device,
+        device: GpuContext,
         host: CpuProgram,  # of its `host_graph`
         prior: Sequence[float],
         residency: Residency,

@@ -18,7 +18,7 @@ from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Recurrent
-from stretto.graph.sparse import Choice, Entries, SparseAttention
+from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.step import STATE, Limits, Window
 from stretto.jit.targets import Target
 
@@ -91,7 +91,7 @@ class Lowering:
                 kept = op.cache
                 packed = self._caches[kept, kept.window] if kept.is_packed else None
                 return attention.attend(builder, op, self._caches[kept, kept.exact_window], packed)
-            case Choice():
+            case TopKIndexer():
                 return sparse.choose(builder, op, self._stores[op.keys])
             case SparseAttention():
                 far = self._stores[op.summaries] if op.summaries else None

@@ -8,10 +8,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from stretto.backends.gpu.submit_policy import Steering
+from stretto.backends.gpu.submit_policy import SubmitPolicy
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.backends.webgpu.arrays import STEP, Array, Weights, padded
-from stretto.backends.webgpu.device import Buffer, Bytes, Commands, Device, Dispatch, Region
+from stretto.backends.webgpu.device import Buffer, Bytes, Commands, Dispatch, GpuContext, Region
 from stretto.backends.webgpu.hybrid import HybridLayer, host_programs
 from stretto.backends.webgpu.lowering import HOST_ROWS, Lowering, assign_memory
 from stretto.backends.webgpu.tables import FEW_ROWS, Shape, Table
@@ -19,7 +19,7 @@ from stretto.backends.webgpu.workspace import Workspace, load
 from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.open_files import OpenFiles
 from stretto.graph.experts import Traffic
-from stretto.graph.ops import Exchange, Exchanged, Map, Op, Rows, Sample
+from stretto.graph.ops import AllReduce, Elementwise, Exchange, Op, Rows, Sample
 from stretto.graph.program import Graph, Timed
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Kept, Limits, Step, Window
@@ -56,14 +56,14 @@ class GpuProgram:
         self,
         graph: Graph,
         limits: Limits,
-        device: Device,
-        steering: Steering,
+        device: GpuContext,
+        policy: SubmitPolicy,
         target: Target,  # whose panels the weights lie in
         threads: int,
         residency: Residency = RESIDENT,
         beside: "GpuProgram | None" = None,  # whose weights and caches it shares
     ) -> None:
-        self._graph, self._limits, self.device, self._steering = graph, limits, device, steering
+        self._graph, self._limits, self.device, self._steering = graph, limits, device, policy
         lender = beside._lowered if beside else None
         self._lowered: Lowering = Lowering(
             graph, limits, device.adapter, target, residency.slots, lender
@@ -101,7 +101,7 @@ class GpuProgram:
         ]
         self.exchange: Exchange = lambda rows: rows
         # The host acts between stretches of jobs: for a layer of experts, or for an exchange.
-        self._sums = [op for op in graph.ops if isinstance(op, Exchanged)]
+        self._sums = [op for op in graph.ops if isinstance(op, AllReduce)]
         place = {job: number for number, job in enumerate(lowered.jobs)}
         gaps = [(place[each.body[0]], place[each.weighing]) for _, each in cached]
         gaps += [(place[job] + 1,) * 2 for job, op in lowered.sources.items() if op in self._sums]
@@ -150,12 +150,14 @@ class GpuProgram:
 
     def _region(self, op: Op, shape: Shape) -> Region:
         array = self._lowered.builder.results[op]
-        return self._space[array], 0, shape.count(op.only_wanted) * array.row_bytes
+        return self._space[array], 0, shape.count(op.only_logits_rows) * array.row_bytes
 
     def _sample_region(self, step: Step, shape: Shape) -> Region:
         """Only the ids, unless log-probabilities are asked for."""
         assert self._sample
-        if any(draw.alternatives is not None for span in step for draw in span.wanted.values()):
+        if any(
+            draw.alternatives is not None for span in step for draw in span.logits_indices.values()
+        ):
             return self._region(self._graph.outputs[self._sample], shape)
         return self._buffers[self._lowered.builder.drawn], 0, 4 * shape.wanted
 
@@ -231,7 +233,9 @@ class GpuProgram:
 
         for layer in self._hybrids:
             op, body = layer.mixture.op, space.dispatches(layer.mixture.body, shape)
-            routes, *x = rows_of(op.route, *[op.x] * (shape.count(op.only_wanted) <= HOST_ROWS))
+            routes, *x = rows_of(
+                op.route, *[op.x] * (shape.count(op.only_logits_rows) <= HOST_ROWS)
+            )
             if len(routes):
                 layer.run(
                     space, routes, next(iter(x), None), partial(self._submit, None, body, chunk, ())
@@ -241,7 +245,7 @@ class GpuProgram:
         return run_on(regions)
 
     def _write(self, op: Op, shape: Shape, rows: Rows) -> None:
-        whole = np.zeros((shape.count(op.only_wanted), padded(op.width)), np.float32)
+        whole = np.zeros((shape.count(op.only_logits_rows), padded(op.width)), np.float32)
         whole[:, : op.width] = rows
         self.device.write(self._region(op, shape)[0], whole)
 
@@ -300,20 +304,18 @@ class GpuProgram:
 
     def burst_length(self, rows: int, position: int, room: int) -> int:
         now = {"numTokens": rows, "currentSeqLen": position, "maxDecodeTokens": room}
-        now["finitenessFallbackWindowOpen"], steering = self._has_retried, self._steering
+        now["finitenessFallbackWindowOpen"], policy = self._has_retried, self._steering
         if (
             self._hybrids
             or self._graph.inputs
             or self._graph.hashed
             or not self._sample
-            or not steering("decodeRecorderEnabled", **now)
+            or not policy("decodeRecorderEnabled", **now)
         ):
             return 0
-        if not steering("batchDecodeEnabled", **now):
+        if not policy("batchDecodeEnabled", **now):
             return int(not self._has_retried)
-        return int(
-            min(steering.facts["batchSize"], steering("maxBatchDecodeTokens", **now) or room)
-        )
+        return int(min(policy.facts["batchSize"], policy("maxBatchDecodeTokens", **now) or room))
 
     def launch(self, steps: Sequence[Step], *, is_fed: bool) -> Callable[[], list[Rows]]:
         described = [self._describe(step, is_fed=is_fed or n > 0) for n, step in enumerate(steps)]
@@ -330,7 +332,7 @@ class GpuProgram:
 
         return result
 
-    def keep(self, kept: Kept) -> None:
+    def commit(self, kept: Kept) -> None:
         table = Table(self._step, self._lowered.builder.windows)
         shape = table.for_keeping(kept)
         with self.device.guarded():
@@ -349,7 +351,8 @@ class GpuProgram:
             )
         kinds = [
             "Linear"
-            if any(isinstance(a, Weights) for a in job.arrays) and isinstance(op, Map | None)
+            if any(isinstance(a, Weights) for a in job.arrays)
+            and isinstance(op, Elementwise | None)
             else type(op).__name__
             for job in jobs
             for op in [self._lowered.sources.get(job)]

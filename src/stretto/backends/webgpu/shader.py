@@ -31,7 +31,9 @@ from stretto.graph.step import STATE, Limits
 from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.targets import Target
 
-POINTWISE = ops.Map | ops.Slice | ops.Join | ops.Wanted | ops.Overlay | Rope | Rotations
+POINTWISE = (
+    ops.Elementwise | ops.Slice | ops.Concat | ops.GatherRows | ops.Overlay | Rope | Rotations
+)
 _UNROLLED = re.compile(r"each\(([\d, ]+)\) (.*)")
 _FUSED_BINDINGS = 9  # Beyond these, operands are loaded: a device may allow only 16.
 
@@ -67,12 +69,12 @@ class Builder:
         for op in (*graph.inputs.values(), *graph.outputs.values()):
             self.results[op] = Scratch(4 * padded(op.width), self.most_rows(op), lasting=True)
         self._ends = set(self.results)
-        self.drawn, self.overflow = Stored(4 * limits.wanted), Stored(4)
+        self.drawn, self.overflow = Stored(4 * limits.logits_rows), Stored(4)
         self.keeping: list[Job] = []  # what makes the kept paths of trees last
         self._constants: dict[bytes, Stored] = {}
 
     def most_rows(self, op: Op) -> int:
-        return self.limits.wanted if op.only_wanted else self.limits.rows
+        return self.limits.logits_rows if op.only_logits_rows else self.limits.rows
 
     def result(self, op: Op) -> Scratch:
         if op not in self.results:
@@ -171,7 +173,7 @@ class Shader:
 
     def fusable(self, op: Op) -> list[Op]:
         """The ops, this one first, that only it reads, at its own row and column."""
-        inputs = op.inputs if isinstance(op, ops.Map) else []
+        inputs = op.inputs if isinstance(op, ops.Elementwise) else []
         own = [each for each in inputs if self.builder.is_private(each) and each.width == op.width]
         return [op, *(found for each in own for found in self.fusable(each))]
 
@@ -192,7 +194,7 @@ class Shader:
 
     def _expression(self, op: Op) -> str:
         match op:
-            case ops.Map():
+            case ops.Elementwise():
                 operands = [self._operand(op, each) for each in (op.x, op.y) if each is not None]
                 return f"return {FUNCTIONS[op.function].format(*operands)};"
             case ops.Slice():
@@ -200,12 +202,12 @@ class Shader:
                     f"col / {op.size} * {op.x.width // op.heads} + {op.first} + col % {op.size}"
                 )
                 return f"return {self.value(op.x)}(row, {column});"
-            case ops.Join():
+            case ops.Concat():
                 a, b = op.x.width // op.heads, op.y.width // op.heads
                 return wgsl(_JOIN, x=self.value(op.x), y=self.value(op.y), a=a, b=b)
-            case ops.Exchanged():
+            case ops.AllReduce():
                 return f"return {self.value(op.x)}(row, col);"
-            case ops.Wanted():
+            case ops.GatherRows():
                 return f"return {self.value(op.x)}(wanted_row(row), col);"
             case ops.Overlay():
                 return wgsl(_OVERLAY, x=self.value(op.x), y=self.value(op.y))
@@ -215,7 +217,7 @@ class Shader:
                     self.value(op.rotations),
                     op.rotations.width // 2,
                 )
-                apart = 1 if op.adjacent else half
+                apart = 1 if op.interleaved else half
                 return wgsl(_ROPE, x=x, angles=angles, size=op.head_size, half=half, apart=apart)
             case Rotations():
                 turns = op.frequencies / math.tau % 1 * 2**32

@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from stretto.graph.ops import Embed
-from stretto.graph.sampling import Draw
+from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import (
     MAX_TREE_ROWS,
     PAGE,
@@ -104,8 +104,8 @@ class Shape:
     kept: int = 0
     in_halves: bool = False
 
-    def count(self, only_wanted: bool) -> int:
-        return self.wanted if only_wanted else self.rows
+    def count(self, only_logits_rows: bool) -> int:
+        return self.wanted if only_logits_rows else self.rows
 
 
 def _bits(*numbers: float) -> tuple[int, ...]:
@@ -134,10 +134,17 @@ class Table:
         end = pages_for(span.start + len(span.tokens))
         tables = [self._add(span.pages[window][:end]) for window in self._windows]
         return self._add(
-            (span.start, len(span.tokens), span.pinned, min(span.wanted, default=0), first, *tables)
+            (
+                span.start,
+                len(span.tokens),
+                span.pinned,
+                min(span.logits_indices, default=0),
+                first,
+                *tables,
+            )
         )
 
-    def _draw(self, draw: Draw, vocabulary: int) -> tuple[int, ...]:
+    def _draw(self, draw: SamplingParams, vocabulary: int) -> tuple[int, ...]:
         first = self._add(
             [w for t, change in draw.adjustments.items() for w in (t, *_bits(*change))]
         )
@@ -176,7 +183,7 @@ class Table:
         chains, walks, first = list[tuple[int, Sequence[int]]](), list[list[int]](), 0
         for number, span in enumerate(self._step):
             own, numbers = range(first, first + len(span.tokens)), {}
-            for row, draw in span.wanted.items():
+            for row, draw in span.logits_indices.items():
                 numbers[row] = len(wanted)
                 wanted.append(first + row)
                 draws += self._draw(draw, vocabulary) if vocabulary else ()

@@ -10,7 +10,7 @@ import numpy as np
 
 from stretto.backends.cpu.weights import Loader, packed_size
 from stretto.backends.webgpu.arrays import STEP, Array, Scratch, Stored, Weights
-from stretto.backends.webgpu.device import Buffer, Bytes, Device, Dispatch
+from stretto.backends.webgpu.device import Buffer, Bytes, Dispatch, GpuContext
 from stretto.backends.webgpu.shader import Job
 from stretto.backends.webgpu.tables import Shape
 from stretto.base.errors import DeviceError
@@ -38,7 +38,7 @@ def _slices(weights: Weights, target: Target) -> Iterator[tuple[Weights, int, Te
 
 
 def load(
-    device: Device, arrays: Sequence[Array], files: OpenFiles, target: Target, threads: int
+    device: GpuContext, arrays: Sequence[Array], files: OpenFiles, target: Target, threads: int
 ) -> dict[Array, Buffer]:
     """Those that last. No more than a few slices of the weights are in RAM at a time."""
     buffers: dict[Array, Buffer] = {}
@@ -70,7 +70,7 @@ class Workspace:
 
     def __init__(
         self,
-        device: Device,
+        device: GpuContext,
         homes: Mapping[Scratch, Scratch],
         lasting: Mapping[Array, Buffer],
         rows: int,

@@ -9,10 +9,10 @@ from dataclasses import replace
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rope, Rotations
-from stretto.graph.experts import Thinning
-from stretto.graph.ops import Given, Op, Overlay, Sample, Wanted
+from stretto.graph.experts import ExpertPruning
+from stretto.graph.ops import GatherRows, Input, Op, Overlay, Sample
 from stretto.graph.program import Graph
-from stretto.graph.step import MAX_TREE_ROWS, Sight
+from stretto.graph.step import MAX_TREE_ROWS, AttentionMask
 from stretto.models import architecture, layers, read_config
 from stretto.models.config import Config
 from stretto.models.drafters.network import Kind, Network, mismatch
@@ -34,8 +34,8 @@ def network(target: ModelFile, file: ModelFile, window: int) -> Network:
         if "fc.weight" in file.tensors
         else ("dflash.fc", "dflash.hidden_norm")
     )
-    if (width := meta.integer("embedding_length")) != needed.width:
-        raise mismatch(target, file, "a width of", width, needed.width)
+    if (width := meta.integer("embedding_length")) != needed.hidden_size:
+        raise mismatch(target, file, "a width of", width, needed.hidden_size)
     captures = Weights(file).tensor(f"{fuse}.weight", width, None).columns // width
     taps = _taps(meta, captures, needed.layers)
     stated = meta.integer("target_block_count", 0) or other.integer("n_target_layers", 0)
@@ -62,22 +62,26 @@ def network(target: ModelFile, file: ModelFile, window: int) -> Network:
 
     def build(trunk: Graph, context: int) -> Graph:
         c, w, features = (
-            Config.read(meta, context, Thinning()),
+            Config.read(meta, context, ExpertPruning()),
             Weights(file),
-            Given(len(taps) * width),
+            Input(len(taps) * width),
         )
         if (given := trunk.outputs["features"].width) != features.width:
             raise mismatch(target, file, "features of the width", features.width, given)
         fused = norm(c, w, fused_norm, linear(w, fuse, features, width)[0])
         is_gemma = architecture(target).startswith("gemma")
         scale = meta.number("embedding_scale", math.sqrt(width) if is_gemma else 1)
-        x: Op = Wanted(layers.embed(c, w if "token_embd.weight" in w else Weights(target)) * scale)
+        x: Op = GatherRows(
+            layers.embed(c, w if "token_embd.weight" in w else Weights(target)) * scale
+        )
         angles = layers.rotations(c, w)
         windows = [*[window] * (c.layers - 1), None] if window else c.windows()
         for block, reach in zip(w.blocks(c.layers), windows, strict=True):
             # Windowed layers are causal unless the file says otherwise, and the others are not.
             sight = (
-                Sight.STAIR if (bool(reach) if is_causal is None else is_causal) else Sight.BLOCK
+                AttentionMask.STAIR
+                if (bool(reach) if is_causal is None else is_causal)
+                else AttentionMask.BLOCK
             )
             x += _attention(c, block, norm(c, block, "attn_norm", x), fused, angles, reach, sight)
             x += feed_forward(c, block, norm(c, block, "ffn_norm", x))
@@ -102,13 +106,19 @@ def _taps(meta: Metadata, captures: int, count: int) -> list[int]:
 
 
 def _attention(
-    c: Config, w: Weights, x: Op, fused: Op, angles: Rotations, reach: int | None, sight: Sight
+    c: Config,
+    w: Weights,
+    x: Op,
+    fused: Op,
+    angles: Rotations,
+    reach: int | None,
+    sight: AttentionMask,
 ) -> Op:
     both, size = Overlay(fused, x), c.key_size
     (q,) = linear(w, "attn_q", x, c.heads * size)
     (k,) = linear(w, "attn_k", both, c.kv_heads * size)
     (v,) = linear(w, "attn_v", both, c.kv_heads * c.value_size)
-    q = Rope(norm(c, w, "attn_q_norm", q, size), Wanted(angles), size, adjacent=False)
-    k = Rope(norm(c, w, "attn_k_norm", k, size), angles, size, adjacent=False)
+    q = Rope(norm(c, w, "attn_q_norm", q, size), GatherRows(angles), size, interleaved=False)
+    k = Rope(norm(c, w, "attn_k_norm", k, size), angles, size, interleaved=False)
     cache = layers.cached(c, k, v, reach and reach + 1)  # A window counts the block's first row.
-    return linear(w, "attn_output", Attention(q, cache, size**-0.5, sight=sight), c.width)[0]
+    return linear(w, "attn_output", Attention(q, cache, size**-0.5, sight=sight), c.hidden_size)[0]

@@ -214,7 +214,7 @@ async def chat(http: Request) -> Response:
         entry["logprobs"] = {"content": content} if body.logprobs else None
         if done := update.piece.completion:
             entry["finish_reason"] = "tool_calls" if update.ends_in_calls else done.finish_reason
-            if prepared.request.guidance.budget is not None:
+            if prepared.request.constraints.budget is not None:
                 entry["finish_details"] = {
                     "close_kind": "hard" if done.reasoning_was_cut else "natural",
                     "thinking_tokens": done.reasoning_tokens,

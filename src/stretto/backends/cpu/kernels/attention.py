@@ -16,7 +16,7 @@ from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, Segment, Sour
 from stretto.backends.layout.activations import BLOCK, Form, blocks_in
 from stretto.backends.layout.pages import PageLayout
 from stretto.formats.caches import Basis
-from stretto.graph.step import MAX_TREE_ROWS, PAGE, Sight
+from stretto.graph.step import MAX_TREE_ROWS, PAGE, AttentionMask
 from stretto.jit.flow import loop, when, while_
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import exp, lane_max, lane_sum, maximum, minimum
@@ -34,7 +34,7 @@ class Item(IntEnum):
     ROW = 0
     ROWS = auto()
     INDEX = auto()  # of the first row in its span
-    ORIGIN = auto()  # as `Sight.reach` gives them
+    ORIGIN = auto()  # as `AttentionMask.reach` gives them
     LAST = auto()
     TREE = auto()  # where the (depth, parent) of the span's rows start; -1 for a chain
     TABLE = auto()  # where the sequence's page table starts
@@ -103,7 +103,7 @@ class _Rows:
     """What an item's rows see. Positions count from the start of a segment."""
 
     def __init__(
-        self, item: dict[Item, Value], frame: Frame, sight: Sight, base: Value, pins: bool
+        self, item: dict[Item, Value], frame: Frame, sight: AttentionMask, base: Value, pins: bool
     ) -> None:
         self._pinned = item[Item.PINNED] - base if pins else None
         self._sight, self._index, self.is_tree = sight, item[Item.INDEX], item[Item.TREE] >= 0
@@ -115,7 +115,7 @@ class _Rows:
         self._moved = frame.scratch(f32, MAX_TREE_ROWS)
 
     def _sees(self, depth: Value) -> tuple[Value, Value]:
-        slides, grows = self._sight is Sight.CAUSAL, self._sight.is_causal
+        slides, grows = self._sight is AttentionMask.CAUSAL, self._sight.is_causal
         return self._first + depth * int(slides), self._last + depth * int(grows)
 
     def stored(self, first: Value, last: Value) -> tuple[Value, Value]:
@@ -172,7 +172,7 @@ class Attend:
     layout: PageLayout
     queries: Heads
     scale: float
-    sight: Sight = Sight.CAUSAL
+    sight: AttentionMask = AttentionMask.CAUSAL
     packed: PageLayout | None = None
     pins: bool = False
 

@@ -113,14 +113,14 @@ class RouteRow:
             merits[expert] = select(is_open[expert // r.group_size] > 0, merits[expert], -math.inf)
 
     def _stays(self, weights: Pointer, rank: Value) -> Value:
-        if self.routing.thinning.share == 1:
+        if self.routing.pruning.share == 1:
             return rank >= 0
         heavier, total = Var(constant(0, f32)), Var(constant(0, f32))
         for other in loop(self.routing.ranks):
             ties = weights[other].equals(weights[rank]) & (other < rank)
             heavier += select((weights[other] > weights[rank]) | ties, weights[other], 0.0)
             total += weights[other]
-        return ~(heavier >= total * self.routing.thinning.share) | heavier.equals(0.0)
+        return ~(heavier >= total * self.routing.pruning.share) | heavier.equals(0.0)
 
 
 @dataclass(frozen=True)

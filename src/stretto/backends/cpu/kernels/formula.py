@@ -42,7 +42,7 @@ class Batch(IntEnum):
 
 
 @dataclass(frozen=True)
-class Times:
+class Matmul:
     """The argument `x{name}` times the panels `w{name}`."""
 
     name: str
@@ -65,7 +65,7 @@ class Apply:
     operands: tuple["Term", ...]
 
 
-Term: TypeAlias = Times | Load | Apply | float
+Term: TypeAlias = Matmul | Load | Apply | float
 
 
 def _leaves(term: Term) -> Iterator[Term]:
@@ -147,7 +147,7 @@ class Formula:
             match term:
                 case Apply(function, operands):
                     return FUNCTIONS[function](*(evaluate(each, offset) for each in operands))
-                case Times():
+                case Matmul():
                     return results[term].load(offset * PANEL, PANEL)
                 case Load():
                     return address(term, first + offset).load(0, 1 if term.is_scalar else BLOCK)
@@ -161,7 +161,7 @@ class Formula:
         for offset in loop(minimum(rows, _ROWS_AHEAD)):
             prefetch_loads(offset)
         results = {}
-        for times in (leaf for leaf in _leaves(self.term) if isinstance(leaf, Times)):
+        for times in (leaf for leaf in _leaves(self.term) if isinstance(leaf, Matmul)):
             product = times.product
             x = frame.pointer(f"x{times.name}") + first * product.stride
             if times.head_blocks:

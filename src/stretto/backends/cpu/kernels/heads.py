@@ -23,7 +23,7 @@ class Heads:
     size: int
     epsilon: float | None = None  # of its RMS norm, if it has one
     rotated: int = 0  # leading values that RoPE turns
-    adjacent: bool = False
+    interleaved: bool = False
     basis: Basis | None = None  # of the cache
 
     def read(self, frame: Frame, row: Value, head: Value, out: Pointer, scale: float = 1) -> None:
@@ -41,7 +41,7 @@ class Heads:
             angles = row_of(frame, f"{self.name}_rotations", row, self.rotated).cast(f32)
             for i, lanes in pieces(half, 16):
                 cos, sin = angles.load(i, lanes), angles.load(half + i, lanes)
-                if self.adjacent:
+                if self.interleaved:
                     pairs = load(2 * i, 2 * lanes)
                     a, b = pairs[::2], pairs[1::2]
                     out[2 * i] = (a * cos - b * sin).interleave(a * sin + b * cos)

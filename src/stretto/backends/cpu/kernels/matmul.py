@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from stretto.backends.cpu.unpacked import OpenStrip, lane_bytes
+from stretto.backends.cpu.unpacked import UnpackedStrip, lane_bytes
 from stretto.backends.layout.activations import BLOCK
 from stretto.backends.layout.panels import (
     PANEL,
@@ -179,10 +179,10 @@ def _blocks_of_strips(
 
 def _opened(
     layout: IntegerPanels, at: Pointer, blocks: Value, block: Value, lane: Value
-) -> OpenStrip:
+) -> UnpackedStrip:
     """A strip's blocks follow each other, so that a pass reads straight on."""
     lanes = target().integer_tile.columns
-    return OpenStrip(layout, at + (lane * blocks + block * lanes) * lane_bytes(layout), lanes)
+    return UnpackedStrip(layout, at + (lane * blocks + block * lanes) * lane_bytes(layout), lanes)
 
 
 @subroutine
@@ -199,7 +199,7 @@ def _add_part(
     layout: IntegerPanels,
     sums: list[Var],
     records: list[Pointer],
-    strip: Strip | OpenStrip,
+    strip: Strip | UnpackedStrip,
     factors: Factors,
     part: Index,
     lookahead: Lookahead,

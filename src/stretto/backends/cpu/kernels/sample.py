@@ -33,7 +33,7 @@ _LOWEST = -3.4e38
 
 
 class Field(IntEnum):
-    """One row's `Draw`, as f64."""
+    """One row's `SamplingParams`, as f64."""
 
     FIRST_ADJUSTMENT = 0
     END_ADJUSTMENT = auto()

@@ -22,13 +22,13 @@ from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Recurrent
-from stretto.graph.sparse import Choice, Entries, SparseAttention
+from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.step import STATE, Limits, Window
 from stretto.jit.targets import Target
 
 _ONLY_FLOATS = (
-    ops.Embed | Rotations | ops.Sample | ops.Overlay | ops.Exchanged | Route | Recurrent
-) | (Choice | SparseAttention)
+    ops.Embed | Rotations | ops.Sample | ops.Overlay | ops.AllReduce | Route | Recurrent
+) | (TopKIndexer | SparseAttention)
 
 
 class Lowering:
@@ -88,13 +88,13 @@ class Lowering:
                 return self._caches.attend(op, form)
             case Rope():
                 return [lower_rope(self._builder, op, form)]
-            case Choice():
+            case TopKIndexer():
                 return self._stores.choose(op)
             case SparseAttention():
                 return self._stores.attend(op)
             case Recurrent():
                 return self._states.lower(op)
-            case ops.Exchanged():
+            case ops.AllReduce():
                 job = rows.copy(self._builder, op.x, op)
                 self.exchanges.insert(0, (op, job))
                 return [job]

@@ -21,15 +21,15 @@ def read_heads(
     builder: Builder, name: str, op: Op, size: int, basis: Basis | None, arguments: Arguments
 ) -> Heads:
     """Fuse a rotation and a norm of each head into the kernel that reads the heads."""
-    epsilon, rotated, adjacent = None, 0, False
+    epsilon, rotated, interleaved = None, 0, False
     if isinstance(op, Rope) and op.head_size == size:
         arguments[f"{name}_rotations"] = builder.buffer(op.rotations)
-        rotated, adjacent, op = op.rotations.width, op.adjacent, op.x
+        rotated, interleaved, op = op.rotations.width, op.interleaved, op.x
     if isinstance(op, ops.Norm) and len(op.weight) == size:
         arguments[f"{name}_weight"] = padded(op.weight)
         epsilon, op = op.epsilon, op.x
     arguments[name] = builder.buffer(op)
-    return Heads(name, op.width // size, size, epsilon, rotated, adjacent, basis)
+    return Heads(name, op.width // size, size, epsilon, rotated, interleaved, basis)
 
 
 def lower_rope(builder: Builder, op: Rope, form: Form) -> Job:
@@ -97,7 +97,7 @@ class Caches:
             self._places[kept, kept.exact_window],
             builder.tables.caches[kept.window],
         )
-        items = tables.items(View(op.only_wanted, op.sight, op.reach, kept.is_packed))
+        items = tables.items(View(op.only_logits_rows, op.sight, op.reach, kept.is_packed))
         partials = Buffer(4 * items.partials * op.heads * Partial.size(layout.values.runs))
         arguments: Arguments = {
             "cache": cache,

@@ -45,10 +45,10 @@ def load(rows: Operand, stride: int, arguments: Arguments, **kind: bool) -> form
 
 def times(
     x: Buffer, panels: Operand, product: Product, arguments: Arguments, head_blocks: int = 0
-) -> formula.Times:
+) -> formula.Matmul:
     name = str(len(arguments))
     arguments |= {f"x{name}": x, f"w{name}": panels}
-    return formula.Times(name, product, head_blocks)
+    return formula.Matmul(name, product, head_blocks)
 
 
 class Builder:
@@ -64,7 +64,7 @@ class Builder:
         }
 
     def most_rows(self, op: Op) -> int:
-        return self.limits.wanted if op.only_wanted else self.limits.rows
+        return self.limits.logits_rows if op.only_logits_rows else self.limits.rows
 
     def buffer(self, op: Op, form: Form = FLOATS, *, lasting: bool = False) -> Buffer:
         """Ask for `op` in this form."""
@@ -73,7 +73,7 @@ class Builder:
 
     def by_row(self, op: Op, form: Form, kernel: Kernel, **arguments: Operand) -> Job:
         out = self.buffer(op, form)
-        return Job(kernel, {**arguments, "out": out}, out, self.tables.count(op.only_wanted))
+        return Job(kernel, {**arguments, "out": out}, out, self.tables.count(op.only_logits_rows))
 
     def evaluate(self, op: Op, term: formula.Term, form: Form, arguments: Arguments) -> Job:
         return self.evaluate_into(self.buffer(op, form), op, op.width, term, form, arguments)
@@ -83,8 +83,8 @@ class Builder:
     ) -> Job:
         blocks = blocks_in(width)
         arguments = arguments | {"out": out, "stride": form.stride(width), "blocks": blocks}
-        arguments["rows"] = self.tables.count(op.only_wanted)
-        units = self.tables.count(op.only_wanted, formula.ROWS_PER_TILE)
+        arguments["rows"] = self.tables.count(op.only_logits_rows)
+        units = self.tables.count(op.only_logits_rows, formula.ROWS_PER_TILE)
         return Job(formula.Formula(term, form), arguments, out, units, blocks)
 
     def term(self, op: Op, arguments: Arguments) -> formula.Term:
@@ -92,7 +92,7 @@ class Builder:
         if isinstance(op, ops.Linear):
             product = Product(panels_for(op.weight.format, self.target), op.weight.columns)
             return times(self.buffer(op.x, product.layout.form), op.weight, product, arguments)
-        assert isinstance(op, ops.Map)
+        assert isinstance(op, ops.Elementwise)
         operands = (self._operand(op, each, arguments) for each in (op.x, op.y) if each is not None)
         return formula.Apply(op.function, tuple(operands))
 
@@ -102,7 +102,11 @@ class Builder:
         if not isinstance(value, Op):
             return value
         is_private = self.readers[value] == 1 and value not in self.ends
-        if isinstance(value, ops.Linear | ops.Map) and is_private and value.width == of.width:
+        if (
+            isinstance(value, ops.Linear | ops.Elementwise)
+            and is_private
+            and value.width == of.width
+        ):
             return self.term(value, arguments)
         stride = FLOATS.stride(value.width)
         return load(self.buffer(value), stride, arguments, is_scalar=value.width < of.width)

@@ -66,14 +66,14 @@ def lower_route(builder: Builder, op: Route) -> Job:
         return builder.by_row(op, FLOATS, RouteRow(op.routing), bias=padded(op.bias), **given)
     every = np.arange(builder.limits.rows, dtype=np.int32)
     given |= {"table": np.ascontiguousarray(op.table, np.int32), "tokens": builder.tables.tokens}
-    given["rows"] = builder.tables.wanted if op.only_wanted else every
+    given["rows"] = builder.tables.wanted if op.only_logits_rows else every
     return builder.by_row(op, FLOATS, RouteRow(op.routing, has_table=True), **given)
 
 
 def lower_experts(
     builder: Builder, op: Experts, form: Form, count: int, forecast: list[Job]
 ) -> Mixture:
-    routing, rows = op.route.routing, builder.tables.count(op.only_wanted)
+    routing, rows = op.route.routing, builder.tables.count(op.only_logits_rows)
     most, routes = builder.most_rows(op) * routing.ranks, builder.buffer(op.route)
     slots, places = Slots(op, count, most, builder.target), Buffer(4 * most)
     products = [Product(panels_for(s[0].format, builder.target), s[0].columns) for s in op.stacks]

@@ -26,7 +26,7 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
         return [builder.by_row(op, form, kernel, **arguments)]
 
     match op:
-        case ops.Linear() | ops.Map():
+        case ops.Linear() | ops.Elementwise():
             arguments: Arguments = {}
             return [builder.evaluate(op, builder.term(op, arguments), form, arguments)]
         case ops.HeadLinear():
@@ -41,7 +41,7 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
             return by_row(
                 rows.SpliceRow(op.heads, (stretch,), form), x=buffer(op.x), firstx=op.first
             )
-        case ops.Join():
+        case ops.Concat():
             sizes = {"x": op.x.width // op.heads, "y": op.y.width // op.heads}
             both = tuple(rows.Stretch(name, size, size) for name, size in sizes.items())
             kernel = rows.SpliceRow(op.heads, both, form)
@@ -64,7 +64,7 @@ def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
             turns = op.frequencies.astype(np.float64) / math.tau
             rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period, op.group)
             return by_row(rotations, positions=tables.positions, turns=turns)
-        case ops.Wanted():
+        case ops.GatherRows():
             return by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=tables.wanted)
         case ops.Overlay():
             out = buffer(op)

@@ -8,7 +8,7 @@ from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels import sparse
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
 from stretto.backends.layout.activations import FLOATS
-from stretto.graph.sparse import Choice, Entries, SparseAttention
+from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.step import Window
 from stretto.jit.primitives import CACHE_LINE
 
@@ -40,7 +40,7 @@ class Stores:
         kernel, given = sparse.StoreRow(store, keeps=False), arguments | {"x": builder.buffer(op.x)}
         return [Job(kernel, given, self._places[op], builder.tables.count(False))]
 
-    def choose(self, op: Choice) -> list[Job]:
+    def choose(self, op: TopKIndexer) -> list[Job]:
         builder, period = self._builder, op.keys.period
         lists = Buffer(builder.limits.rows * sparse.SHORTLISTS * 2 * op.budget * 4)
         given: Arguments = {"queries": builder.buffer(op.queries), "lists": lists}

@@ -17,7 +17,7 @@ from stretto.backends.webgpu.kernels.rows import row_count
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
 from stretto.backends.webgpu.tables import FEW_ROWS, MOST_SPLITS, Shape
 from stretto.graph.attention import Attention
-from stretto.graph.step import TAIL_POSITIONS, Sight
+from stretto.graph.step import TAIL_POSITIONS, AttentionMask
 
 _QUERY_VALUES = 3072  # of a workgroup's queries, or of their results
 
@@ -169,12 +169,12 @@ def attend(builder: Builder, op: Attention, exact: Pages, packed: Pages | None) 
     if packed:
         packed.read(shader, "packed")
     load_head(shader, "query", op.queries, op.cache.key_size, op.cache.bases[0])
-    origins = {Sight.CAUSAL: "of_row(row, ROW_POSITION)", Sight.PAST: "start"}
-    lasts = {Sight.BLOCK: "word(span + OF_LENGTH) - 1", Sight.PAST: "-1"}
+    origins = {AttentionMask.CAUSAL: "of_row(row, ROW_POSITION)", AttentionMask.PAST: "start"}
+    lasts = {AttentionMask.BLOCK: "word(span + OF_LENGTH) - 1", AttentionMask.PAST: "-1"}
     shader.add(
         _SIGHT,
         rows=row_count(op),
-        row="wanted_row(number)" if op.only_wanted else "number",
+        row="wanted_row(number)" if op.only_logits_rows else "number",
         origin=origins.get(sight, "start + word(span + OF_FIRST_WANTED)"),
         window=op.reach or op.cache.window or 1 << 30,
         last=lasts.get(sight, "of_row(row, ROW_INDEX)"),
@@ -190,7 +190,7 @@ def attend(builder: Builder, op: Attention, exact: Pages, packed: Pages | None) 
     head = shared_head(builder, sizes[0])
 
     def plan(shape: Shape) -> tuple[str, Grid]:
-        count = shape.count(op.only_wanted)
+        count = shape.count(op.only_logits_rows)
         together = max(n for n in range(1, min(most, 8) + 1) if sharing % n == 0)
         rows = min(most // together, 8) if count > FEW_ROWS else 1
         main = head + _attend(builder.adapter, rows, together, sharing, sizes, float(op.scale))
@@ -236,4 +236,4 @@ def _finish(builder: Builder, op: Attention, partials: Scratch) -> Job:
         signed=f"* {signs(shader, basis)}[i]" if basis else "",
     )
     main = shared_head(builder, size) + entry(builder.adapter, THREADS, body)
-    return shader.job(main, lambda shape: (op.heads, shape.count(op.only_wanted), 1))
+    return shader.job(main, lambda shape: (op.heads, shape.count(op.only_logits_rows), 1))

@@ -113,7 +113,7 @@ def route(builder: Builder, op: Route) -> Job:
         score = FUNCTIONS[r.scoring].format(f"{logits}(row, expert)")
     choose = wgsl(_BEST, groups=r.groups, groups_used=r.groups_used, **names)
     if op.table is not None:
-        token = token_of(shader, "wanted_row(row)" if op.only_wanted else "row")
+        token = token_of(shader, "wanted_row(row)" if op.only_logits_rows else "row")
         choose = wgsl(_LISTED, token=token, table=shader.constant(op.table, "u32"), used=r.used)
     counts_two = str(r.is_sigmoid and r.group_size > 1).lower()
     body = wgsl(
@@ -121,7 +121,7 @@ def route(builder: Builder, op: Route) -> Job:
         logits=logits,
         choose=choose,
         ranks=r.ranks,
-        share=float(r.thinning.share),
+        share=float(r.pruning.share),
         scale=float(r.scale),
         whole="1.0" if r.normalises else "all",
         factors=shader.constant(op.factors),
@@ -133,7 +133,8 @@ def route(builder: Builder, op: Route) -> Job:
         builder.adapter, 64
     )
     return shader.job(
-        main + entry(builder.adapter, 64, body), lambda shape: (shape.count(op.only_wanted), 1, 1)
+        main + entry(builder.adapter, 64, body),
+        lambda shape: (shape.count(op.only_logits_rows), 1, 1),
     )
 
 
@@ -247,19 +248,19 @@ class _Layer:
         return Scratch(4 * self._ranks * padded(width), self._rows)
 
     def sort(self) -> Job:
-        shader, only_wanted = self._shader(), self._op.only_wanted
+        shader, only_logits_rows = self._shader(), self._op.only_logits_rows
         order = shader.bind(self._order, "i32", writes=True)
         body = wgsl(_SORT, choices_at=self._choices_at, experts=self._experts, order=order)
         main = f"var<workgroup> places: array<atomic<i32>, {self._experts}>;" + entry(
             self._builder.adapter, 256, body
         )
-        return shader.job(main, lambda shape: (int(shape.count(only_wanted) > FEW_ROWS), 1, 1))
+        return shader.job(main, lambda shape: (int(shape.count(only_logits_rows) > FEW_ROWS), 1, 1))
 
     def project(
         self, projections: tuple[Projection, ...], function: str, x: Scratch, row: str, out: Scratch
     ) -> list[Job]:
         def batches(shape: Shape) -> tuple[int, int, int]:
-            rows = shape.count(self._op.only_wanted)
+            rows = shape.count(self._op.only_logits_rows)
             return (
                 (1, rows * self._ranks, 1) if rows <= FEW_ROWS else (TILE, self._batches(rows), 1)
             )
@@ -311,7 +312,7 @@ class _Layer:
         main = entry(self._builder.adapter, 64, body)
         return shader.job(
             main,
-            lambda shape: (groups(op.width, 64), shape.count(op.only_wanted), 1),
+            lambda shape: (groups(op.width, 64), shape.count(op.only_logits_rows), 1),
             [self._order],
         )
 

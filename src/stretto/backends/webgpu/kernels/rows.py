@@ -14,7 +14,7 @@ from stretto.graph.ops import Op
 
 
 def row_count(op: Op) -> str:
-    return "word(HEADER_WANTED)" if op.only_wanted else "word(HEADER_ROWS)"
+    return "word(HEADER_WANTED)" if op.only_logits_rows else "word(HEADER_ROWS)"
 
 
 def pointwise(builder: Builder, op: Op) -> Job:
@@ -23,7 +23,7 @@ def pointwise(builder: Builder, op: Op) -> Job:
         if col < {op.width} {{ {shader.out(op)} = {shader.computed(op)}(row, col); }}"""
     return shader.job(
         entry(builder.adapter, 64, body),
-        lambda s: (groups(op.width, 64), s.count(op.only_wanted), 1),
+        lambda s: (groups(op.width, 64), s.count(op.only_logits_rows), 1),
     )
 
 
@@ -47,7 +47,7 @@ def normed(builder: Builder, op: Op, norm: ops.Norm) -> Job:
             {shader.out(op)} = {shader.computed(op)}(row, col);
         }}"""
     main = reductions(builder.adapter, threads) + entry(builder.adapter, threads, body)
-    return shader.job(main, lambda shape: (op.width // size, shape.count(op.only_wanted), 1))
+    return shader.job(main, lambda shape: (op.width // size, shape.count(op.only_logits_rows), 1))
 
 
 def token_of(shader: Shader, row: str) -> str:
@@ -99,7 +99,7 @@ fn emit_$n(matrix: i32, row: i32, column: i32) { let col = $first + column; $out
 
 def _all_rows(shader: Shader, op: Op, product: Product, matrices: int = 1) -> Job:
     def batches(shape: Shape) -> tuple[int, int, int]:
-        at_once = at_once_for(rows := shape.count(op.only_wanted))
+        at_once = at_once_for(rows := shape.count(op.only_logits_rows))
         return at_once, groups(rows, at_once), matrices
 
     shader.add(_BATCHES, rows=row_count(op))

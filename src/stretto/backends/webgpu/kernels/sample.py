@@ -134,7 +134,7 @@ _SAMPLE = """
 
 def sample(builder: Builder, op: Sample) -> Job:
     shader, width = Shader(builder), op.logits.width
-    lists = shader.bind(Scratch(8 * width, builder.limits.wanted), "vec2f", writes=True)
+    lists = shader.bind(Scratch(8 * width, builder.limits.logits_rows), "vec2f", writes=True)
     names = {"width": width, "lists": lists, "logits": shader.value(op.logits)}
     body = wgsl(
         _SAMPLE,

@@ -10,7 +10,7 @@ from stretto.backends.webgpu.kernels.functions import entry, reduction
 from stretto.backends.webgpu.kernels.heads import STORED
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
 from stretto.base.errors import DeviceError
-from stretto.graph.sparse import Choice, Entries, SparseAttention
+from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 
 _LARGEST_HEAD = 768  # whose four queries fit the 16 KiB of shared memory that every device has
 
@@ -142,7 +142,7 @@ _CHOOSE = """
 _SPREAD = 4  # workgroups for each split of a step
 
 
-def choose(builder: Builder, op: Choice, keys: Store) -> list[Job]:
+def choose(builder: Builder, op: TopKIndexer, keys: Store) -> list[Job]:
     most, rater, chooser = (
         builder.limits.context // op.keys.period + 1,
         Shader(builder),
