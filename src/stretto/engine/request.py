@@ -22,6 +22,8 @@ class Request:
     least_indent: int = 0
     line_deadline: float = 0
     pinned: int = 0  # leading tokens that stay in view of attention with a limited reach
+    # Requests reuse each other's KV cache and drafting history only if their salts are equal.
+    cache_salt: bytes = field(default=b"", repr=False)
 
     @property
     def wants_all_rows(self) -> bool:
