@@ -9,8 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.base.checks import refuse_unknown
 from stretto.base.errors import InputError
-from stretto.base.settings import Options, Settings, refuse_unknown
+from stretto.base.options import Options
+from stretto.base.settings import Settings
 from stretto.engine.request import Completion, Piece, Request
 from stretto.runtime.model import Model
 from stretto.store.resolve import resolve, tokenizer_keys

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from stretto.base.errors import InputError
-from stretto.base.settings import Options
+from stretto.base.options import Options
 from stretto.engine.request import Request
 from stretto.runtime.model import Model
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import stretto
 from stretto.base import machine
-from stretto.base.settings import Options
+from stretto.base.options import Options
 from stretto.bench.gpu import GpuLimits
 from stretto.bench.limits import MachineLimits
 from stretto.bench.peer import Peer, cache_types

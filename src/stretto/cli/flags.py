@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from stretto.base.settings import CACHE_TYPES, CPU_TARGETS, SPEC_TYPES, USUAL_TAU, Options, Settings
+from stretto.base.options import Options
+from stretto.base.settings import CACHE_TYPES, CPU_TARGETS, SPEC_TYPES, USUAL_TAU, Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -34,7 +34,8 @@ _SOFTWARE_LENGTHS = (24, 2)  # A software driver takes seconds for each.
 def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **keywords: Any) -> None:
     """Check and time a GPU's kernels, and with MODEL that model too."""
     from stretto.api import split_keywords
-    from stretto.base.settings import FOR_GPU, refuse_unknown
+    from stretto.base.checks import refuse_unknown
+    from stretto.base.settings import FOR_GPU
     from stretto.bench.gpu import GpuLimits
     from stretto.formats.weights import FORMATS
     from stretto.jit.targets import choose_target

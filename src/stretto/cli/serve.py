@@ -17,7 +17,7 @@ from stretto import __version__
 from stretto.base import machine
 from stretto.base.errors import InputError
 from stretto.base.files import read_text
-from stretto.base.settings import Options
+from stretto.base.options import Options
 from stretto.cli import serve_flags
 from stretto.cli.flags import cache_flags, engine_flags, model_flag, one_model, sampling_flags
 from stretto.cli.migration.devices import hardware_gpus

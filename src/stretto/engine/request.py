@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from stretto.base.errors import StrettoError
-from stretto.base.settings import Options
+from stretto.base.options import Options
 from stretto.engine.constraints import Constraints
 from stretto.graph.ops import Rows
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.settings import MAX_LOGPROBS
+from stretto.base.options import MAX_LOGPROBS
 
 
 @dataclass(frozen=True, slots=True)

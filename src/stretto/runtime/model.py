@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base.errors import ClusterError, ContextError, DeviceError, InputError, ModelError
-from stretto.base.settings import Options, Settings
+from stretto.base.options import Options
+from stretto.base.settings import Settings
 from stretto.engine.constraints import Constraints
 from stretto.engine.loop import Engine, ModelRunner
 from stretto.engine.prefix_cache import PrefixCache

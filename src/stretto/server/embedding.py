@@ -8,7 +8,7 @@ from fastapi import Request as HttpRequest
 from numpy.typing import NDArray
 
 from stretto.base.errors import InputError
-from stretto.base.settings import Options
+from stretto.base.options import Options
 from stretto.engine.request import Request
 from stretto.graph.ops import Rows
 from stretto.server.answers import Answers

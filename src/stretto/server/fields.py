@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from stretto.base.errors import InputError
-from stretto.base.settings import Options
+from stretto.base.options import Options
 from stretto.chat.thinking import Thinking
 from stretto.server.body import Body
 from stretto.server.conversation import Constraint, Prepared

@@ -15,7 +15,8 @@ from stretto.api import load_model
 from stretto.backends.webgpu import adapters, check
 from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.kernels.functions import repeated
-from stretto.base.settings import Options, Settings
+from stretto.base.options import Options
+from stretto.base.settings import Settings
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
 from stretto.graph.sampling import SamplingParams

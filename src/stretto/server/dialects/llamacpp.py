@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field
 
 import stretto
 from stretto.base.errors import ContextError, InputError
-from stretto.base.settings import Options
+from stretto.base.options import Options
 from stretto.engine.request import Completion
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, announce, read_body
