@@ -1,0 +1,48 @@
+"""Requests far beyond the usual, and a server without a cache folder."""
+
+import httpx2
+import pytest
+from pydantic import ValidationError
+
+from stretto.server import body
+from tests.support import tiny
+from tests.support.commands import refusal
+from tests.support.serving import server
+
+
+def test_without_a_cache_folder_a_file_is_served_and_outlives_its_template(
+    model_path, tmp_path, monkeypatch
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("STRETTO_CACHE", str(tmp_path / "file/cache"))
+    assert "name another with STRETTO_CACHE" in refusal("pull", model_path.parent / "source")
+    trap = "{% if messages[0].content == 'trap' %}{{ '%9999999999d' % 1 }}{% endif %}"
+    path = tiny.rewrite(model_path, tmp_path / "m.gguf", {"tokenizer.chat_template": trap + "Hi"})
+    with server(path, "-t", 1) as process:
+        refused, answered = (
+            httpx2.post(
+                f"{process.url}/v1/chat/completions",
+                json={"messages": [{"role": "user", "content": text}], "max_tokens": 2},
+                timeout=60,
+            )
+            for text in ("trap", "Hi")
+        )
+        crowded = httpx2.post(f"{process.url}/tokenize", json={"a": [{}] * body.MAX_OBJECTS})
+    assert (crowded.status_code, "131072 objects" in crowded.text) == (413, True)
+    assert process.said.count("cannot cache kernels") == 1
+    assert "chat template made more than" in refused.json()["error"]["message"]
+    assert answered.status_code == 200
+
+
+def test_a_list_of_wrong_items_is_described_once():
+    class Asked(body.Body):
+        prompt: list[int] | list[list[int]]
+
+    with pytest.raises(ValidationError) as caught:
+        Asked.model_validate({"prompt": [None] * 999})
+    assert caught.value.error_count() == 2
+
+
+def test_unknown_fields_cannot_flood_the_log(caplog):
+    body.Body.model_validate({f"unknown{n}": 1 for n in range(5000)})
+    assert 0 < len(caplog.records) <= 16

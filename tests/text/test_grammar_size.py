@@ -1,0 +1,37 @@
+"""The cost of a grammar grows no faster than its source."""
+
+import json
+
+from llguidance import gbnf_to_lark
+
+from stretto.text.grammar import Lark, gbnf_grammar
+from stretto.text.tools.choice import form_of
+from stretto.text.tools.form import Tool
+from tests.text.test_tools import tokenizer_with
+
+
+def test_a_grammar_holds_only_the_definitions_that_each_argument_needs():
+    def grammar(count):
+        shelf = {f"d{n}": {"items": {"$ref": f"#/$defs/e{n}"}} for n in range(count)}
+        shelf |= {f"e{n}": {"const": f"word{n}"} for n in range(count)}
+        listed = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(count)}
+        lark, tool = Lark(tokenizer_with()), Tool("f", "", {"$defs": shelf, "properties": listed})
+        return lark.source(form_of("<arg_key>").grammar(lark, [tool], parallel=False))
+
+    assert len(grammar(200)) < 11 * len(grammar(20))
+    assert grammar(20).count(json.dumps("word7")) == 1
+
+
+def test_a_chain_of_gbnf_rules_is_converted_in_few_passes(monkeypatch):
+    chain = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(200))
+    source = f'root ::= r0 | "(" root ")"\n{chain}r200 ::= "b"'
+    expected, looks, original = (
+        gbnf_to_lark.any_to_lark(source),
+        [],
+        gbnf_to_lark.RuleRefNode.is_terminal,
+    )
+    monkeypatch.setattr(
+        gbnf_to_lark.RuleRefNode, "is_terminal", lambda node: looks.append(1) or original(node)
+    )
+    assert gbnf_grammar(source, "grammar").split() == expected.split()
+    assert 200 <= len(looks) < 1000
