@@ -21,7 +21,7 @@ _SHELVES, _REFERENCE = ("$defs", "definitions"), re.compile(r'"\$\w*[rR]ef": "([
 
 def _json_rule(schema: Any, layout: Mapping[str, Any]) -> str:
     schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"%json {json.dumps(schema | {'x-constraints': layout})}"
+    return f"%json {json.dumps(schema | {'x-guidance': layout})}"
 
 
 def _without_unused(schema: Any) -> Any:
