@@ -58,7 +58,7 @@ def target(request, monkeypatch):
     qemu = request.getfixturevalue("qemu")
     monkeypatch.setattr("stretto.jit.kernel.compile_kernel", qemu.compile_kernel)
     monkeypatch.setattr("stretto.backends.cpu.weights.compile_kernel", qemu.compile_kernel)
-    monkeypatch.setattr("stretto.backends.cpu.program.Pool", qemu.pool)
+    monkeypatch.setattr("stretto.backends.cpu.program.TaskList", qemu.task_list)
     return emulator.NEON
 
 

@@ -15,6 +15,7 @@ from stretto.formats.model_file import open_model
 from stretto.graph.ops import Norm
 from stretto.graph.program import Graph
 from stretto.graph.sampling import SamplingParams
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target, supported_targets
 from stretto.models import build_graph
 from stretto.store.resolve import resolve
@@ -48,7 +49,7 @@ def test_threads_and_chunk_sizes(path, cpu_target):
 def test_batch_mates_and_any_cut(path):
     graph = build_graph(open_model(path), 1024)
     limits = limits_for(graph, 1024, sequences=3)
-    (alone,) = run(CpuProgram(graph, limits, NATIVE, 1), [([span(limits, TOKENS)],)])
+    (alone,) = run(CpuProgram(graph, limits, NATIVE, ThreadPool(1)), [([span(limits, TOKENS)],)])
 
     @settings(max_examples=15)
     @given(st.sets(st.integers(1, 699), max_size=9), st.integers(1, 200), st.integers(1, 30))
@@ -65,7 +66,7 @@ def test_batch_mates_and_any_cut(path):
                 == alone["logits"][start:end].tobytes()
             )
 
-    with closing(CpuProgram(graph, limits, NATIVE, 3)) as program:
+    with closing(CpuProgram(graph, limits, NATIVE, ThreadPool(3))) as program:
         check()
 
 
@@ -92,7 +93,7 @@ def test_a_trees_rows_and_its_kept_path_equal_chains(path):
             assert chain[0].tobytes() == logits[row].tobytes()
             assert row != last or chain[1].tobytes() == after
 
-    with closing(CpuProgram(graph, limits, NATIVE, 2)) as program:
+    with closing(CpuProgram(graph, limits, NATIVE, ThreadPool(2))) as program:
         check()
 
 
@@ -101,11 +102,11 @@ def test_a_graph_cut_at_a_hidden_state(model_path):
     hidden = [op.x for op in whole.ops if isinstance(op, Norm)][2]  # between the two layers
     limits = limits_for(whole, 50)
     step = [span(limits, TOKENS[:50])]
-    (expected,) = run(CpuProgram(whole, limits, NATIVE, 2), [(step,)])
-    (handed,) = run(CpuProgram(Graph({"x": hidden}), limits, NATIVE, 2), [(step,)])
+    (expected,) = run(CpuProgram(whole, limits, NATIVE, ThreadPool(2)), [(step,)])
+    (handed,) = run(CpuProgram(Graph({"x": hidden}), limits, NATIVE, ThreadPool(2)), [(step,)])
     second = Graph(whole.outputs, {"x": hidden})
     assert len(second.caches) == 1
-    (actual,) = run(CpuProgram(second, limits, NATIVE, 2), [(step, handed)])
+    (actual,) = run(CpuProgram(second, limits, NATIVE, ThreadPool(2)), [(step, handed)])
     assert actual["logits"].tobytes() == expected["logits"].tobytes()
 
 

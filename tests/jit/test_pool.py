@@ -1,10 +1,12 @@
-"""The worker pool, the object cache, and the choice of target and threads."""
+"""The thread pool, the object cache, and the choice of target and threads."""
 
 import os
 import subprocess
 import sys
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -14,9 +16,10 @@ import pytest
 from stretto import StrettoError
 from stretto.base import machine
 from stretto.jit import compiler, targets
+from stretto.jit.dispatch import SlotField
 from stretto.jit.flow import loop
 from stretto.jit.kernel import compile_kernel
-from stretto.jit.pool import Pool, Task
+from stretto.jit.pool import Task, TaskList, ThreadPool
 from stretto.jit.primitives import Atomic
 from stretto.jit.values import Var, i64
 
@@ -43,24 +46,61 @@ def test_each_tile_runs_once_and_after_the_task_before(threads, rng):
         Task(AddSum(1), {"x": stages[n], "out": stages[n + 1], "size": 50}, units=counts[n])
         for n in range(6)
     ]
-    with closing(Pool(tasks, threads, NATIVE)) as pool:
+    with closing(ThreadPool(threads)) as pool:
+        task_list = TaskList(pool, tasks, NATIVE)
         for run in range(1500):
             stages[:], counts[:, 0] = 0, rng.integers(0, 51, 6)
             if run % 100 == 0:
-                time.sleep(0.01)  # The followers fall asleep.
-            pool.run()
+                time.sleep(0.01)  # The workers fall asleep.
+            task_list.run()
             for n, count in enumerate(counts[:, 0]):
                 assert stages[n + 1].tolist() == [stages[n].sum() + 1] * count + [0] * (50 - count)
 
 
 def test_closing_joins_the_workers():
     before, cell = set(threading.enumerate()), np.zeros(1, np.int64)
-    pool = Pool([Task(AddSum(1), {"x": cell, "out": cell, "size": 0})], 4, NATIVE)
+    pool = ThreadPool(4)
+    tasks = TaskList(pool, [Task(AddSum(1), {"x": cell, "out": cell, "size": 0})], NATIVE)
     assert len(set(threading.enumerate()) - before) == 3
     pool.close()
     assert set(threading.enumerate()) <= before
     with pytest.raises(RuntimeError, match="closed"):
-        pool.run()
+        tasks.run()
+
+
+def counting(pool, tiles):
+    """A task list that adds 1 to each of some cells, and those cells."""
+    cells = np.zeros(tiles, np.int64)
+    task = Task(AddSum(1), {"x": cells, "out": cells, "size": 0}, tiles)
+    return TaskList(pool, [task], NATIVE), cells
+
+
+def test_task_lists_come_and_go_while_another_thread_uses_the_pool():
+    def use(tiles):
+        for _ in range(200):
+            tasks, cells = counting(pool, tiles)
+            tasks.run()
+            tasks.run()
+            tasks.close()
+            assert cells.tolist() == [2] * tiles
+            cells = weakref.ref(cells)
+            assert cells() is None
+        with pytest.raises(RuntimeError, match="closed"):
+            tasks.run()
+
+    with closing(ThreadPool(4)) as pool, ThreadPoolExecutor(2) as callers:
+        list(callers.map(use, [3, 40]))
+
+
+def test_closing_a_task_list_waits_for_a_worker_that_still_reads_it():
+    with closing(ThreadPool(2)) as pool, ThreadPoolExecutor(1) as closer:
+        tasks, _ = counting(pool, 1)
+        pool._slots[1, SlotField.EPOCH] = 1  # as if the worker had stalled in a past run
+        closed = closer.submit(tasks.close)
+        has_waited = not wait([closed], timeout=0.05).done
+        pool._slots[1, SlotField.EPOCH] = 0
+        closed.result()
+    assert has_waited
 
 
 def result_of_fresh_load(offset):

@@ -11,6 +11,7 @@ from stretto import LLM
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.formats.model_file import open_model
+from stretto.jit.pool import ThreadPool
 from stretto.models import FAMILIES, architecture, build_graph
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.resolve import resolve
@@ -51,7 +52,7 @@ def test_the_reference(name):
 
 @pytest.mark.parametrize("name", ["gemma3:BF16", "deepseek2:BF16", "qwen35moe:BF16"])
 def test_every_target(name, target):
-    check(name, on_back_end(name, lambda *a: CpuProgram(*a, target, 2)))
+    check(name, on_back_end(name, lambda *a: CpuProgram(*a, target, ThreadPool(2))))
 
 
 def test_every_family_has_a_fixture():

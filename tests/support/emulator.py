@@ -1,4 +1,4 @@
-"""Runs AArch64 kernels under qemu-user, in place of the loader and the worker pool."""
+"""Runs AArch64 kernels under qemu-user, in place of the loader and the thread pool."""
 
 import subprocess
 from dataclasses import replace
@@ -67,10 +67,10 @@ class Emulator:
     def __init__(self, folder):
         self.compile_kernel = cache(lambda kernel, target: Emulated(kernel, folder))
 
-    def pool(self, tasks, threads, target, beside=None):
+    def task_list(self, pool, tasks, target):
         emulator = self
 
-        class Pool:
+        class TaskList:
             def run(self, first=0, end=None):
                 for task in tasks[first:end]:
                     if tiles := int(task.units[0]) * task.tiles_per_unit:
@@ -79,4 +79,4 @@ class Emulator:
             def close(self):
                 pass
 
-        return Pool()
+        return TaskList()

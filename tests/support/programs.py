@@ -6,6 +6,7 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Limits, Span, pages_for, tokens_before
+from stretto.jit.pool import ThreadPool
 
 
 def limits_for(graph, rows, context=None, sequences=1, **more):
@@ -31,5 +32,5 @@ def run(program, steps):
 
 def run_both(graph, limits, target, steps):
     """For each step, the CPU's outputs and the reference's."""
-    actual = run(CpuProgram(graph, limits, target, 2), steps)
+    actual = run(CpuProgram(graph, limits, target, ThreadPool(2)), steps)
     return list(zip(actual, run(ReferenceProgram(graph, limits), steps), strict=True))

@@ -8,7 +8,7 @@ from stretto.jit import memory
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.module import target
-from stretto.jit.pool import Pool, Task
+from stretto.jit.pool import Task, TaskList, ThreadPool
 from stretto.jit.primitives import CACHE_LINE, ByteDot, prefetch
 from stretto.jit.targets import Target
 from stretto.jit.values import Value, Var, constant, i32
@@ -60,9 +60,10 @@ class MachineLimits:
         self._region = memory.allocate(max(1, size // _TILE_BYTES) * _TILE_BYTES)
         self._region[:] = 1
         reading = Task(_Read(), {"region": self._region}, len(self._region) // _TILE_BYTES)
-        self._reader = Pool([reading], threads, target)
-        self._multiplier = Pool(
-            [Task(_Multiply(), {}, _TILES_PER_THREAD * threads)], threads, target
+        self._pool = ThreadPool(threads)
+        self._reader = TaskList(self._pool, [reading], target)
+        self._multiplier = TaskList(
+            self._pool, [Task(_Multiply(), {}, _TILES_PER_THREAD * threads)], target
         )
         sums = target.integer_tile.rows * target.integer_tile.columns
         self._operations = _TILES_PER_THREAD * threads * _ROUNDS * _DEPTH * 8 * sums
@@ -78,12 +79,13 @@ class MachineLimits:
     def close(self) -> None:
         self._reader.close()
         self._multiplier.close()
+        self._pool.close()
 
 
-def _runs_per_second(pool: Pool, seconds: float = 0.15) -> float:
-    pool.run()
+def _runs_per_second(tasks: TaskList, seconds: float = 0.15) -> float:
+    tasks.run()
     start, runs = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < seconds:
-        pool.run()
+        tasks.run()
         runs += 1
     return runs / elapsed

@@ -21,6 +21,7 @@ from stretto.graph.experts import Traffic
 from stretto.graph.ops import AllReduce, Exchange, Rows
 from stretto.graph.program import Graph, shown
 from stretto.graph.step import Kept, Step, Window
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 
 START_SECONDS = 60  # for a busy node to start a process. Its cores were free when it was chosen.
@@ -62,11 +63,12 @@ class Shard:
             def persistent_load(self, name: str) -> Path:
                 return paths[name]
 
+        pool = ThreadPool(threads)
         self._programs: list[CpuProgram] = []
         for graph, limits, residency in Unpacker(io.BytesIO(data)).load()[1]:
             lender = next(iter(self._programs), None)
             self._programs.append(
-                CpuProgram(graph, limits, choose_target(cpu_target), threads, residency, lender)
+                CpuProgram(graph, limits, choose_target(cpu_target), pool, residency, lender)
             )
         self._running: threading.Thread | None = None
         return [program.page_bytes for program in self._programs]

@@ -1,4 +1,4 @@
-"""The native half of the worker pool: how workers walk a list of tasks and claim its tiles.
+"""The native half of the thread pool: how workers walk a list of tasks and claim its tiles.
 
 Tiles are numbered once and for all, across tasks and runs. A task's tiles are dealt into one
 contiguous share for each worker, so that each streams its own stretch of memory. A share has a
@@ -17,38 +17,44 @@ from stretto.jit.values import Index, Pointer, Value, Var, constant, i32, i64, u
 
 LINE = 16  # words between fields that different cores write; prefetchers fetch lines in pairs
 
-MOST_TILES_PER_CLAIM = 16
+# Each claim drains the memory pipeline, so a worker claims a quarter of what is left of a share.
+# Claims shrink towards the end, which keeps the workers' finishing times close.
+CLAIM_FRACTION = 4
+MAX_TILES_PER_CLAIM = 16
 SPINS_BEFORE_YIELD = 2_000
 SPINS_BEFORE_SLEEP = 40_000  # about a millisecond: longer than the gap between two steps
 
+_CLOSED = -2  # the last epoch: negative, and even so that no run seems open
 
-class Shared(IntEnum):
-    """Words of the pool's state."""
+
+class PoolField(IntEnum):
+    """Offsets, in 64-bit words, in the state that a pool's workers share."""
 
     EPOCH = 0  # odd while a run is open; negative once the pool has closed
-    TASKS = auto()
+    TASKS = auto()  # the address of the run's first task
     TASK_COUNT = auto()
-    FIRST_TILE = auto()
+    FIRST_TILE = auto()  # the number of the run's first tile
     WORKERS = auto()
-    WAIT = auto()  # the system's functions
+    WAIT = auto()  # WAIT, WAKE and YIELD are addresses of the system's functions
     WAKE = auto()
     YIELD = auto()
     DONE = LINE  # tiles finished, ever
-    SEATS = 2 * LINE
+    SLOTS = 2 * LINE  # one for each worker
 
 
-class Seat(IntEnum):
-    """Words of one worker's state."""
+class SlotField(IntEnum):
+    """Offsets, in 64-bit words, in the state of one worker."""
 
-    CURSOR = 0
+    CURSOR = 0  # the first tile of its share that nobody has claimed
     ASLEEP = LINE
-    LOCK = auto()
-    SCRATCH = auto()
-    SIZE = 2 * LINE
+    LOCK = auto()  # what it sleeps on
+    SCRATCH = auto()  # the address of its scratch memory
+    EPOCH = 2 * LINE  # of the run whose tasks it is reading, or 0
+    SIZE = 3 * LINE
 
 
-class Entry(IntEnum):
-    """Words of one task."""
+class TaskField(IntEnum):
+    """Offsets, in 64-bit words, in one row of the task table. See `Task` for their meaning."""
 
     KERNEL = 0
     ARGUMENTS = auto()
@@ -58,41 +64,45 @@ class Entry(IntEnum):
     SIZE = auto()
 
 
-def _seat(state: Pointer, worker: Index) -> Pointer:
-    return state + Shared.SEATS + worker * Seat.SIZE
+def _slot(state: Pointer, worker: Index) -> Pointer:
+    return state + PoolField.SLOTS + worker * SlotField.SIZE
 
 
 def _wait_for(state: Pointer, tiles: Value) -> None:
+    """Spin until the pool has finished this many tiles."""
     spins = Var(0)
-    with while_(lambda: Atomic(state + Shared.DONE).load() < tiles):
+    with while_(lambda: Atomic(state + PoolField.DONE).load() < tiles):
         pause()
         spins += 1
         with when(spins > SPINS_BEFORE_YIELD):  # Whoever holds the last tile may need this core.
-            call_address(state[Shared.YIELD])
+            call_address(state[PoolField.YIELD])
 
 
 def _work_on(state: Pointer, worker: Value, task: Pointer, first: Value, tiles: Value) -> None:
-    workers, scratch = state[Shared.WORKERS], Pointer.at(_seat(state, worker)[Seat.SCRATCH], u8)
-    done, turn = Atomic(state + Shared.DONE), Var(0)
-    with while_(lambda: (turn < workers) & (done.load() < first + tiles)):
-        owner = (worker + turn) % workers
+    """Claim and compute tiles of one task, whose numbers begin at `first`, until none is left."""
+    workers = state[PoolField.WORKERS]
+    scratch = Pointer.at(_slot(state, worker)[SlotField.SCRATCH], u8)
+    done = Atomic(state + PoolField.DONE)
+    shares_visited = Var(0)
+    with while_(lambda: (shares_visited < workers) & (done.load() < first + tiles)):
+        owner = (worker + shares_visited) % workers
         low, high = (first + ceil_divide(tiles * n, workers) for n in (owner, owner + 1))
-        cursor, finished = Atomic(_seat(state, owner) + Seat.CURSOR), Var(0)
+        cursor = Atomic(_slot(state, owner) + SlotField.CURSOR)
+        finished = Var(0)
         with when(low < high):
             seen = Var(cursor.load())
             with while_(lambda: seen < high):
                 tile = maximum(seen, low)
-                # Several at a time while many are left: each claim drains the memory pipeline.
-                end = tile + minimum(ceil_divide(high - tile, 4), MOST_TILES_PER_CLAIM)
+                end = tile + minimum(ceil_divide(high - tile, CLAIM_FRACTION), MAX_TILES_PER_CLAIM)
                 with when(cursor.replace(seen, end)):
-                    arguments = Pointer.at(task[Entry.ARGUMENTS], i64)
+                    arguments = Pointer.at(task[TaskField.ARGUMENTS], i64)
                     for number in loop(tile - first, end - first):
-                        call_address(task[Entry.KERNEL], arguments, number, scratch)
+                        call_address(task[TaskField.KERNEL], arguments, number, scratch)
                     finished += end - tile
                 seen.set(cursor.load())
         with when(finished > 0):
             done.add(finished)
-        turn += 1
+        shares_visited += 1
 
 
 @subroutine
@@ -100,16 +110,18 @@ def _walk(state: Pointer, worker: Value, epoch: Value) -> None:
     """Work through the run of `epoch`. What was read counts only if that run was still open."""
 
     def is_open() -> Value:
-        return Atomic(state + Shared.EPOCH).load().equals(epoch)
+        return Atomic(state + PoolField.EPOCH).load().equals(epoch)
 
-    tasks = Pointer.at(Atomic(state + Shared.TASKS).load(), i64)
-    count = Atomic(state + Shared.TASK_COUNT).load()
-    first, number = Var(Atomic(state + Shared.FIRST_TILE).load()), Var(0)
+    tasks = Pointer.at(Atomic(state + PoolField.TASKS).load(), i64)
+    count = Atomic(state + PoolField.TASK_COUNT).load()
+    first = Var(Atomic(state + PoolField.FIRST_TILE).load())
+    number = Var(0)
     with while_(lambda: (number < count) & is_open()):
-        task = tasks + number * Entry.SIZE
-        with when(task[Entry.WAITS] > 0):
+        task = tasks + number * TaskField.SIZE
+        with when(task[TaskField.WAITS] > 0):
             _wait_for(state, first)
-        tiles = Atomic(Pointer.at(task[Entry.UNITS], i64)).load() * task[Entry.TILES_PER_UNIT]
+        units = Atomic(Pointer.at(task[TaskField.UNITS], i64)).load()
+        tiles = units * task[TaskField.TILES_PER_UNIT]
         with when(is_open()):
             _work_on(state, worker, task, first.get(), tiles)
         first += tiles
@@ -119,23 +131,24 @@ def _walk(state: Pointer, worker: Value, epoch: Value) -> None:
 
 
 def _wake_all(state: Pointer) -> None:
-    for worker in loop(1, state[Shared.WORKERS]):
-        seat = _seat(state, worker)
-        with when(Atomic(seat + Seat.ASLEEP).exchange(0) > 0):
-            call_address(state[Shared.WAKE], seat[Seat.LOCK])
+    for worker in loop(1, state[PoolField.WORKERS]):
+        slot = _slot(state, worker)
+        with when(Atomic(slot + SlotField.ASLEEP).exchange(0) > 0):
+            call_address(state[PoolField.WAKE], slot[SlotField.LOCK])
 
 
 @dataclass(frozen=True)
-class Lead:
+class RunMain:
     """Open a run of some consecutive tasks, work as worker 0 until they are done, and close it."""
 
     def trace(self, tile: Value, frame: Frame) -> None:
         state = frame.pointer("state", i64)
         first, end = (frame.pointer("range", i64)[side] for side in (0, 1))
-        Atomic(state + Shared.TASKS).exchange(frame.integer("tasks") + first * (8 * Entry.SIZE))
-        Atomic(state + Shared.TASK_COUNT).exchange(end - first)
-        Atomic(state + Shared.FIRST_TILE).exchange(Atomic(state + Shared.DONE).load())
-        epoch = Atomic(state + Shared.EPOCH)
+        first_task = frame.integer("tasks") + first * (i64.size * TaskField.SIZE)
+        Atomic(state + PoolField.TASKS).exchange(first_task)
+        Atomic(state + PoolField.TASK_COUNT).exchange(end - first)
+        Atomic(state + PoolField.FIRST_TILE).exchange(Atomic(state + PoolField.DONE).load())
+        epoch = Atomic(state + PoolField.EPOCH)
         opened = epoch.add(1) + 1
         _wake_all(state)
         _walk(state, constant(0, i64), opened)
@@ -143,24 +156,32 @@ class Lead:
 
 
 @dataclass(frozen=True)
-class Follow:
-    """Be worker number `tile` until the pool closes."""
+class RunWorker:
+    """Be worker number `tile` until the pool closes: join each run, spin, and at last sleep."""
 
     def trace(self, tile: Value, frame: Frame) -> None:
         state = frame.pointer("state", i64)
-        epoch, seat = Atomic(state + Shared.EPOCH), _seat(state, tile)
-        asleep, seen, spins = Atomic(seat + Seat.ASLEEP), Var(0), Var(0)
+        epoch = Atomic(state + PoolField.EPOCH)
+        slot = _slot(state, tile)
+        asleep = Atomic(slot + SlotField.ASLEEP)
+        reading = Atomic(slot + SlotField.EPOCH)
+        seen = Var(0)
+        spins = Var(0)
         with while_(lambda: seen >= 0):
             now = epoch.load()
             with when(~now.equals(seen)):
                 with when((now & 1) > 0):
+                    # Whoever frees a task list either sees this mark and waits, or has closed
+                    # the run before it, and then `_walk` reads no task.
+                    reading.exchange(now)
                     _walk(state, tile, now)
+                    reading.exchange(0)
                 seen.set(now)
                 spins.set(0)
             pause()
             spins += 1
             with when((spins % SPINS_BEFORE_YIELD).equals(0)):
-                call_address(state[Shared.YIELD])
+                call_address(state[PoolField.YIELD])
             with when(spins > SPINS_BEFORE_SLEEP):
                 # Whoever clears the flag owes one wake; if that is this worker, nobody does.
                 asleep.exchange(1)
@@ -168,15 +189,15 @@ class Follow:
                 with when(~sleeps):
                     sleeps.set(asleep.exchange(0).equals(0))
                 with when(sleeps):
-                    call_address(state[Shared.WAIT], seat[Seat.LOCK], constant(1, i32))
+                    call_address(state[PoolField.WAIT], slot[SlotField.LOCK], constant(1, i32))
                 spins.set(0)
 
 
 @dataclass(frozen=True)
-class Dismiss:
-    """Make every follower return."""
+class Shutdown:
+    """Make every worker return."""
 
     def trace(self, tile: Value, frame: Frame) -> None:
         state = frame.pointer("state", i64)
-        Atomic(state + Shared.EPOCH).exchange(-2)
+        Atomic(state + PoolField.EPOCH).exchange(_CLOSED)
         _wake_all(state)

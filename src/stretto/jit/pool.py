@@ -1,8 +1,14 @@
-"""The worker pool: runs a list of tasks in one native call."""
+"""The thread pool, and the lists of tasks that run on it in one native call.
+
+Whoever creates a `ThreadPool` owns it, passes it to every program that should use its threads, and
+closes it. Programs on the same cores should share one pool, because idle workers spin for a while
+and two sets of them would slow each other down. `dispatch.py` holds the workers' native code.
+"""
 
 import ctypes
 import sys
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,24 +20,37 @@ from numpy.typing import NDArray
 
 from stretto.base import machine
 from stretto.jit import memory
-from stretto.jit.dispatch import Dismiss, Entry, Follow, Lead, Seat, Shared
+from stretto.jit.dispatch import PoolField, RunMain, RunWorker, Shutdown, SlotField, TaskField
 from stretto.jit.kernel import Argument, Kernel, compile_kernel
-from stretto.jit.targets import Target
+from stretto.jit.targets import TARGETS, Target
 
-_pinned = deque[int]()
+# The dispatch code is scalar, so one build of it runs the kernels of every target.
+_DISPATCH_TARGET = TARGETS["generic"]
+
+_pinned_cpus: deque[int] = deque()
 
 
 def pin_workers(cpus: Sequence[int]) -> None:
-    """In every later pool of this process, the workers take these CPUs in turn."""
-    _pinned.clear()
-    _pinned.extend(cpus)
+    """Pin the workers of every later pool of this process to these CPUs, taken in turn."""
+    _pinned_cpus.clear()
+    _pinned_cpus.extend(cpus)
+
+
+def _take_cpus(threads: int) -> list[int]:
+    """A CPU for each worker of a new pool, or none if workers are not pinned."""
+    if not _pinned_cpus:
+        return []
+    cpus = [_pinned_cpus[worker % len(_pinned_cpus)] for worker in range(threads)]
+    _pinned_cpus.rotate(-threads)  # The next pool may work at the same time as this one.
+    return cpus
 
 
 @dataclass(frozen=True)
 class Task:
-    """`units[0] * tiles_per_unit` tiles of a kernel.
+    """One launch of a kernel over `units[0] * tiles_per_unit` tiles.
 
-    Units may change between runs. Within one, a task that this one waits for may set them once.
+    `units` is an array so that the launch's size can change between runs, as the number of rows
+    does. Within a run, a task that this one waits for may set it once.
     """
 
     kernel: Kernel
@@ -41,124 +60,166 @@ class Task:
     waits: bool = True  # for every earlier task to finish
 
 
-class _Crew:
-    """The threads, and what they share."""
+class ThreadPool:
+    """`threads` workers. Worker 0, the main one, is whichever thread calls `TaskList.run`.
 
-    def __init__(self, threads: int, target: Target) -> None:
-        locks = [_held_lock() for _ in range(threads)]
-        self.state = state = memory.allocate(Shared.SEATS + threads * Seat.SIZE, np.int64)
-        state[Shared.WORKERS] = threads
-        state[[Shared.WAIT, Shared.WAKE, Shared.YIELD]] = _system_functions()
-        self._seats, self._scratch_bytes = state[Shared.SEATS :].reshape(threads, Seat.SIZE), -1
-        self._seats[:, Seat.LOCK] = locks
-        follow = compile_kernel(Follow(), target).bind(state=state)
-        dismiss = compile_kernel(Dismiss(), target).bind(state=state)
-        self.cpus = [_pinned[n % len(_pinned)] for n in range(threads)] if _pinned else []
-        _pinned.rotate(-threads)  # Another crew may work at the same time.
-        followers = [
-            threading.Thread(
-                target=_work,
-                args=(follow, n, self.cpus[n : n + 1]),
-                name=f"stretto-worker-{n}",
-                daemon=True,
-            )
-            for n in range(1, threads)
-        ]
-        for follower in followers:
-            follower.start()
-        # A late follower may still read a pool's tables, so they live until it has been joined.
-        self._in_use: list[object] = []
-        self.close = weakref.finalize(self, _dismiss, dismiss, followers, locks, self._in_use)
-
-    def take_on(self, tables: object, scratch_bytes: int) -> None:
-        self._in_use.append(tables)
-        if scratch_bytes > self._scratch_bytes:
-            self._in_use.append(scratch := [memory.allocate(scratch_bytes) for _ in self._seats])
-            self._seats[:, Seat.SCRATCH] = [block.ctypes.data for block in scratch]
-            self._scratch_bytes = scratch_bytes
-
-
-class Pool:
-    """`threads` workers, of which the caller of `run` is the first. One caller at a time.
-
-    A pool `beside` another has the same workers, since two sets would spin against each other.
-    The two close together.
+    Runs from several threads take turns. The pool holds no task's memory: it keeps only each
+    worker's scratch memory, at the largest size that a kernel has needed.
     """
 
-    def __init__(
-        self, tasks: Sequence[Task], threads: int, target: Target, beside: "Pool | None" = None
-    ) -> None:
-        kernels = [compile_kernel(task.kernel, target) for task in tasks]
-        packed = [
-            np.array(k.pack(t.arguments), np.int64) for k, t in zip(kernels, tasks, strict=True)
-        ]
-        table = np.zeros((len(tasks), Entry.SIZE), np.int64)
-        table[:, Entry.KERNEL] = [kernel.address for kernel in kernels]
-        table[:, Entry.ARGUMENTS] = [arguments.ctypes.data for arguments in packed]
-        table[:, Entry.UNITS] = [task.units.ctypes.data for task in tasks]
-        table[:, Entry.TILES_PER_UNIT] = [task.tiles_per_unit for task in tasks]
-        table[:, Entry.WAITS] = [task.waits for task in tasks]
-        self._crew: _Crew = beside._crew if beside else _Crew(threads, target)
-        self._crew.take_on((tasks, packed, table), max(kernel.scratch_bytes for kernel in kernels))
-        self._count, self._range = len(tasks), np.zeros(2, np.int64)
-        self._leader = threading.main_thread()  # which stays free, since all others start from it
-        lead = compile_kernel(Lead(), target)
-        self._lead = lead.bind(state=self._crew.state, tasks=table, range=self._range)
+    def __init__(self, threads: int) -> None:
+        if threads < 1:
+            raise ValueError(f"a thread pool needs at least one thread, not {threads}")
+        self.threads = threads
+        self._turn = threading.Lock()
+        self._cpus = _take_cpus(threads)
+        # The process's main thread is never pinned, since new threads inherit its affinity.
+        self._last_caller = threading.main_thread()
+        self._scratch: list[NDArray[np.uint8]] = []
 
-    def run(self, first: int = 0, end: int | None = None) -> None:
-        """The tasks from `first` up to `end`."""
-        if not self._crew.close.alive:
-            raise RuntimeError("the pool is closed")
-        end = self._count if end is None else end
-        if not 0 <= first <= end <= self._count:
-            raise IndexError(f"there are no tasks {first} to {end}")
-        if self._crew.cpus and (caller := threading.current_thread()) is not self._leader:
-            self._leader = caller
-            machine.confine(self._crew.cpus[:1] if caller is not threading.main_thread() else ())
-        self._range[0], self._range[1] = first, end
-        self._lead(0)
+        self._state = memory.allocate(PoolField.SLOTS + threads * SlotField.SIZE, np.int64)
+        self._state[PoolField.WORKERS] = threads
+        self._state[[PoolField.WAIT, PoolField.WAKE, PoolField.YIELD]] = _system_functions()
+        self._slots = self._state[PoolField.SLOTS :].reshape(threads, SlotField.SIZE)
+        sleep_locks = [_new_held_lock() for _ in range(threads)]
+        self._slots[:, SlotField.LOCK] = sleep_locks
+
+        run_worker = compile_kernel(RunWorker(), _DISPATCH_TARGET).bind(state=self._state)
+        shutdown = compile_kernel(Shutdown(), _DISPATCH_TARGET).bind(state=self._state)
+        self._workers = [
+            threading.Thread(
+                target=_work,
+                args=(run_worker, worker, self._cpus[worker : worker + 1]),
+                name=f"stretto-worker-{worker}",
+                daemon=True,
+            )
+            for worker in range(1, threads)
+        ]
+        for thread in self._workers:
+            thread.start()
+        self._is_closed = False
+        self._shut_down = weakref.finalize(self, _shut_down, shutdown, self._workers, sleep_locks)
 
     def close(self) -> None:
-        self._crew.close()
+        """Wait for the run in progress, if there is one, and join the workers."""
+        with self._turn:
+            self._is_closed = True
+            self._shut_down()
+
+    def _reserve_scratch(self, size: int) -> None:
+        """Give each worker at least `size` bytes of scratch memory."""
+        with self._turn:
+            if not self._scratch or size > len(self._scratch[0]):
+                self._scratch = [memory.allocate(size) for _ in range(self.threads)]
+                self._slots[:, SlotField.SCRATCH] = [block.ctypes.data for block in self._scratch]
+
+    def _pin_caller(self) -> None:
+        caller = threading.current_thread()
+        if caller is not self._last_caller:
+            self._last_caller = caller
+            machine.confine(() if caller is threading.main_thread() else self._cpus[:1])
+
+    def _release(self, arrays: list[object]) -> None:
+        """Drop a task list's arrays, once no worker can read them.
+
+        A run ends when its tiles are done, without waiting for workers that came late. Such a
+        worker claims no tile, but it may still read the task table and the counts of units.
+        """
+        for slot, thread in zip(self._slots[1:], self._workers, strict=True):
+            epoch = slot[SlotField.EPOCH]
+            if epoch in (0, self._state[PoolField.EPOCH]):  # idle, or in another list's run
+                continue
+            # A forked child has the slots but not the threads.
+            while slot[SlotField.EPOCH] == epoch and thread.is_alive():
+                time.sleep(0)
+        arrays.clear()
 
 
-def _work(follow: Callable[[int], None], seat: int, cpus: Sequence[int]) -> None:
+class TaskList:
+    """Tasks that are compiled and ready to run on a pool. It keeps their arrays until it closes."""
+
+    def __init__(self, pool: ThreadPool, tasks: Sequence[Task], target: Target) -> None:
+        kernels = [compile_kernel(task.kernel, target) for task in tasks]
+        arguments = [
+            np.array(kernel.pack(task.arguments), np.int64)
+            for kernel, task in zip(kernels, tasks, strict=True)
+        ]
+        table = np.zeros((len(tasks), TaskField.SIZE), np.int64)
+        table[:, TaskField.KERNEL] = [kernel.address for kernel in kernels]
+        table[:, TaskField.ARGUMENTS] = [packed.ctypes.data for packed in arguments]
+        table[:, TaskField.UNITS] = [task.units.ctypes.data for task in tasks]
+        table[:, TaskField.TILES_PER_UNIT] = [task.tiles_per_unit for task in tasks]
+        table[:, TaskField.WAITS] = [task.waits for task in tasks]
+        pool._reserve_scratch(max(kernel.scratch_bytes for kernel in kernels))
+
+        self._pool = pool
+        self._count = len(tasks)
+        task_range = np.zeros(2, np.int64)
+        self._range = task_range.data
+        self._run_main = compile_kernel(RunMain(), _DISPATCH_TARGET).bind(
+            state=pool._state, tasks=table.ctypes.data, range=task_range
+        )
+        self._is_closed = False
+        self._release = weakref.finalize(self, pool._release, [tasks, arguments, table])
+        self._release.atexit = False  # A daemon thread may be in a run at exit.
+
+    def run(self, first: int = 0, end: int | None = None) -> None:
+        """Run the tasks from `first` up to `end`, and return when all of their tiles are done."""
+        if end is None:
+            end = self._count
+        if not 0 <= first <= end <= self._count:
+            raise IndexError(f"there are no tasks {first} to {end} in a list of {self._count}")
+        pool = self._pool
+        with pool._turn:
+            if self._is_closed or pool._is_closed:
+                raise RuntimeError("the task list or its thread pool is closed")
+            if pool._cpus:
+                pool._pin_caller()
+            self._range[0] = first
+            self._range[1] = end
+            self._run_main(0)
+
+    def close(self) -> None:
+        """Let go of the tasks' arrays. The pool lives on."""
+        with self._pool._turn:
+            self._is_closed = True
+        self._release()
+
+
+def _work(run_worker: Callable[[int], None], worker: int, cpus: Sequence[int]) -> None:
     if cpus:
         machine.confine(cpus)
-    follow(seat)
+    run_worker(worker)
 
 
-def _dismiss(
-    dismiss: Callable[[int], None],
-    followers: list[threading.Thread],
-    locks: list[int],
-    in_use: list[object],
+def _shut_down(
+    shutdown: Callable[[int], None], workers: list[threading.Thread], sleep_locks: list[int]
 ) -> None:
-    dismiss(0)
-    for follower in followers:
-        follower.join()
-    in_use.clear()
-    for lock in locks:
-        _python("PyThread_release_lock", None, ctypes.c_void_p)(lock)
-        _python("PyThread_free_lock", None, ctypes.c_void_p)(lock)
+    shutdown(0)
+    for thread in workers:
+        thread.join()
+    for lock in sleep_locks:
+        _python_api("PyThread_release_lock", None, ctypes.c_void_p)(lock)
+        _python_api("PyThread_free_lock", None, ctypes.c_void_p)(lock)
 
 
-# Workers sleep on the interpreter's own locks, which exist on every system and need no GIL.
-def _python(name: str, result: Any, *parameters: Any) -> Any:
+def _python_api(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-def _held_lock() -> int:
-    lock: int = _python("PyThread_allocate_lock", ctypes.c_void_p)()
-    _python("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
+def _new_held_lock() -> int:
+    """A lock to sleep on. The interpreter's own locks exist on every system and need no GIL."""
+    lock: int = _python_api("PyThread_allocate_lock", ctypes.c_void_p)()
+    _python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
     return lock
 
 
 def _system_functions() -> list[int | None]:
-    """The addresses of wait, wake and yield."""
+    """The addresses of the C functions with which workers wait, wake each other and yield."""
     if sys.platform == "win32":
-        give_way = ctypes.windll.kernel32.SwitchToThread
+        yield_core = ctypes.windll.kernel32.SwitchToThread
     else:
-        give_way = ctypes.CDLL(None).sched_yield
-    wait, wake = ctypes.pythonapi.PyThread_acquire_lock, ctypes.pythonapi.PyThread_release_lock
-    return [ctypes.cast(function, ctypes.c_void_p).value for function in (wait, wake, give_way)]
+        yield_core = ctypes.CDLL(None).sched_yield
+    wait = ctypes.pythonapi.PyThread_acquire_lock
+    wake = ctypes.pythonapi.PyThread_release_lock
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in (wait, wake, yield_core)]

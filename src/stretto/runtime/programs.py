@@ -15,6 +15,7 @@ from stretto.base.settings import Settings
 from stretto.cluster.shard import RemoteDevice
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Program, Sharing
+from stretto.jit.pool import ThreadPool
 from stretto.models import read_config
 from stretto.planning.plan import Plan
 
@@ -36,7 +37,7 @@ def submit_policy_of(
 
 
 class Programs:
-    """At each site, the first lends its weights, caches and workers to the others."""
+    """At each site, the first lends its weights and caches to the others."""
 
     def __init__(self, file: ModelFile, plan: Plan, settings: Settings) -> None:
         self._file, self._plan, self._settings = file, plan, settings
@@ -82,6 +83,8 @@ class Programs:
         policy = submit_policy_of(self._file, self._plan, self._settings, site.adapter)
         if device := site.adapter and GpuContext(site.adapter):
             self._opened.callback(device.close)
+        pool = ThreadPool(site.threads)
+        self._opened.callback(pool.close)
         try:
             for stage in stages:
                 graph, limits, target = stage.graph, stage.limits, self._plan.target
@@ -94,16 +97,14 @@ class Programs:
                             device,
                             policy,
                             target,
-                            site.threads,
+                            pool,
                             stage.residency,
                             lender,
                         )
                     )
                 else:
                     first = next(iter(on_cpu), None)
-                    on_cpu.append(
-                        CpuProgram(graph, limits, target, site.threads, stage.residency, first)
-                    )
+                    on_cpu.append(CpuProgram(graph, limits, target, pool, stage.residency, first))
                 self._opened.callback(on_gpu[-1].close if device else on_cpu[-1].close)
         except MemoryError as error:
             raise ModelError(f"{self._file.path.name} does not fit in memory: {error}") from error

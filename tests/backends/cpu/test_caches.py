@@ -17,6 +17,7 @@ from stretto.formats.model_file import open_model
 from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.ops import Input
 from stretto.graph.program import Graph
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
@@ -83,7 +84,7 @@ def attention(names, heads, kv_heads, sizes, window=None, reach=None, is_latent=
 
 
 def on_cpu(target):
-    return lambda graph, limits: CpuProgram(graph, limits, target, 2)
+    return lambda graph, limits: CpuProgram(graph, limits, target, ThreadPool(2))
 
 
 def check_against_the_reference(graph, make_program, rng, pinned=0):
@@ -145,7 +146,7 @@ def test_a_row_sees_the_pinned_and_the_near_and_reads_the_first_and_newest_exact
         limits = limits_for(graph, 256)
         step = [replace(span(limits, [0] * 256), pinned=10)]
         inputs = {"q": zeros, "k": zeros, "v": values}
-        return run(CpuProgram(graph, limits, NATIVE, 2), [(step, inputs)])[0]["y"]
+        return run(CpuProgram(graph, limits, NATIVE, ThreadPool(2)), [(step, inputs)])[0]["y"]
 
     assert weights("f16", 20)[200].nonzero()[0].tolist() == [*range(10), *range(181, 201)]
     values = normal(np.random.default_rng(0), 256, 256)

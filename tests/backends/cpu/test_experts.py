@@ -12,6 +12,7 @@ from stretto.formats.model_file import Stack
 from stretto.graph.experts import ExpertPruning, Experts, Projection, Route, Routing
 from stretto.graph.ops import Input, Linear
 from stretto.graph.program import Graph
+from stretto.jit.pool import ThreadPool
 from tests.backends.cpu.test_ops import NATIVE, ULP, normal
 from tests.support.programs import limits_for, run, run_both, span
 from tests.support.tiny import FIXTURES, random_tensor
@@ -109,7 +110,9 @@ def test_a_quantised_expert_gives_the_bits_of_the_same_dense_layer(tmp_path, rng
     graph = Graph({"mixed": op, "alone": alone}, given)
     limits = limits_for(graph, 90)
     inputs = {"x": normal(rng, 90, 256), "logits": np.eye(5, dtype="f4")[[2, 4, 2] * 30] * 99}
-    (outputs,) = run(CpuProgram(graph, limits, NATIVE, 2), [([span(limits, [0] * 90)], inputs)])
+    (outputs,) = run(
+        CpuProgram(graph, limits, NATIVE, ThreadPool(2)), [([span(limits, [0] * 90)], inputs)]
+    )
     np.testing.assert_array_equal(outputs["mixed"][::3], outputs["alone"][::3])
 
 

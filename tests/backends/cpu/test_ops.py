@@ -15,6 +15,7 @@ from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import AttentionMask
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 from stretto.models import build_graph
 from stretto.models.rope import plain_frequencies
@@ -64,9 +65,10 @@ def test_one_value_serves_consumers_of_different_forms(tmp_path, rng):
     def results(outputs):
         graph = Graph(outputs, {"x": x})
         limits = limits_for(graph, 5)
-        return run(CpuProgram(graph, limits, NATIVE, 2), [([span(limits, [0] * 5)], {"x": data})])[
-            0
-        ]
+        return run(
+            CpuProgram(graph, limits, NATIVE, ThreadPool(2)),
+            [([span(limits, [0] * 5)], {"x": data})],
+        )[0]
 
     together = results(products)
     for name in names:
@@ -161,7 +163,10 @@ def test_a_step_out_of_bounds_never_reaches_a_kernel(change, model_path):
     graph = build_graph(open_model(model_path), 64)
     limits = limits_for(graph, 8, context=64)
     with pytest.raises(ValueError, match=r"step|span|token|page|row"):
-        run(CpuProgram(graph, limits, NATIVE, 1), [([replace(span(limits, [5]), **change)],)])
+        run(
+            CpuProgram(graph, limits, NATIVE, ThreadPool(1)),
+            [([replace(span(limits, [5]), **change)],)],
+        )
 
 
 def test_a_malformed_op_is_named():

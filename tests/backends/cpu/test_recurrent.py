@@ -9,6 +9,7 @@ from stretto.backends.reference import ReferenceProgram
 from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Convolution, Recurrence
+from stretto.jit.pool import ThreadPool
 from tests.backends.cpu.test_ops import ULP, normal
 from tests.support.programs import limits_for, span
 from tests.support.tiny import FIXTURES
@@ -42,7 +43,7 @@ def test_ops(heads, groups, key_size, value_size, is_delta, target, guard_pages,
         ),
         ([span(limits, [0], 34), span(limits, [0] * 20, 47, sequence=1)], {}),
     ]
-    programs = CpuProgram(graph, limits, target, 2), ReferenceProgram(graph, limits)
+    programs = CpuProgram(graph, limits, target, ThreadPool(2)), ReferenceProgram(graph, limits)
     for step, kept in steps:
         rows = sum(len(each.tokens) for each in step)
         inputs = {

@@ -1,9 +1,11 @@
 """Weights that stay in the file: the expert cache, profiles, lazy tables and the memory plan."""
 
+import gc
 import json
 import logging
 import os
 import shutil
+import weakref
 from contextlib import closing
 
 import httpx
@@ -18,6 +20,8 @@ from stretto.backends.residency import Residency
 from stretto.base import machine
 from stretto.base.settings import Settings
 from stretto.formats.model_file import open_model
+from stretto.jit import memory
+from stretto.jit.pool import ThreadPool
 from stretto.memory import experts
 from stretto.memory.experts import ExpertSlots
 from stretto.models import build_graph
@@ -116,7 +120,7 @@ def test_a_read_error_leaves_the_batch_mates_whole(name, readers, tmp_path):
         file.tensors.get("per_layer_token_embd.weight"),
     )
     residency = Residency(slots=4, lazy=frozenset({lazy}))
-    with closing(CpuProgram(graph, limits, NATIVE, 2, residency)) as program:
+    with closing(CpuProgram(graph, limits, NATIVE, ThreadPool(2), residency)) as program:
         spared = span(limits, [5])
         expected = program.run([spared])["logits"].tobytes()
         os.truncate(path, lazy.slice(6, 1).offset if lazy else 0)
@@ -224,3 +228,33 @@ def test_the_server_reports_the_traffic():
         )
         metrics = httpx.get(f"{process.url}/metrics").text
     assert f"stretto_experts_bytes_read_total {float(counts['bytes_read'])}" in metrics
+
+
+@pytest.mark.parametrize("slots", [0, 4])
+def test_closing_a_program_returns_its_memory_while_the_pool_lives_on(slots, monkeypatch):
+    mapped, allocate = [], memory._map
+
+    def watched(size):
+        array = allocate(size)
+        mapped.append((weakref.ref(array.base), size))
+        return array
+
+    graph = build_graph(open_model(FIXTURES / "qwen35moe" / "peer.gguf"), 64)
+    limits = limits_for(graph, 8, 64)
+    step = [span(limits, [5, 6, 7])]
+    with closing(ThreadPool(3)) as pool:
+        survivor = CpuProgram(graph, limits, NATIVE, pool, Residency(slots=slots))
+        expected = survivor.run(step)["logits"].tobytes()
+        monkeypatch.setattr(memory, "_map", watched)
+        program = CpuProgram(graph, limits, NATIVE, pool, Residency(slots=slots))
+        assert program.run(step)["logits"].tobytes() == expected
+        weights_and_cache = [
+            weakref.ref(a.base) for a in (*program._panels.values(), *program._pages.values())
+        ]
+        program.close()
+        assert weights_and_cache
+        assert all(region() is None for region in weights_and_cache)
+        del program  # and with it the tables that describe a step
+        gc.collect()
+        assert [size for region, size in mapped if region() is not None] == []
+        assert survivor.run(step)["logits"].tobytes() == expected

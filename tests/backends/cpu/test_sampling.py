@@ -9,6 +9,7 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.graph.ops import Input, Sample
 from stretto.graph.program import Graph
 from stretto.graph.sampling import SamplingParams, Slot, noise_key
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 from tests.support.programs import limits_for, run, run_both, span
 
@@ -25,7 +26,7 @@ def sampling(logits, draws):
 
 def tokens_drawn(logits, draws):
     graph, limits, steps = sampling(np.tile(logits, (len(draws), 1)), draws)
-    (result,) = run(CpuProgram(graph, limits, choose_target("native"), 2), steps)
+    (result,) = run(CpuProgram(graph, limits, choose_target("native"), ThreadPool(2)), steps)
     return result["sample"][:, Slot.TOKEN].astype(int)
 
 

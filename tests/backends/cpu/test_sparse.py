@@ -14,6 +14,7 @@ from stretto.graph.program import Graph
 from stretto.graph.recurrent import Pooling
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.streams import Blend, Sinkhorn
+from stretto.jit.pool import ThreadPool
 from tests.support import tiny
 from tests.support.programs import limits_for, span
 from tests.support.tiny import FIXTURES
@@ -83,7 +84,7 @@ def row_ops(rng):
 
 def test_kernels_equal_their_definitions(target, rng):
     for op in (*choices(), *attentions(rng), *row_ops(rng)):
-        check_against_the_definition(op, lambda *a: CpuProgram(*a, target, 2), rng)
+        check_against_the_definition(op, lambda *a: CpuProgram(*a, target, ThreadPool(2)), rng)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from stretto.formats.blocks import FloatFormat
 from stretto.formats.weights import FORMATS
 from stretto.graph.ops import Embed, Input, Linear
 from stretto.graph.program import Graph
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import TARGETS
 from tests.support.programs import limits_for, run, span
 from tests.support.tiny import random_tensor
@@ -55,7 +56,7 @@ def check_products(name, columns, target, tmp_path, rng):
     x[0], x[1], x[2] = 1, -1, 0  # the extremes of every integer sum
     counts = [205, *range(1, 14), 29, 43]
     steps = [([span(limits, np.arange(n) % rows)], {"x": x[:n]}) for n in counts]
-    whole, *parts = run(CpuProgram(graph, limits, target, 2), steps)
+    whole, *parts = run(CpuProgram(graph, limits, target, ThreadPool(2)), steps)
 
     np.testing.assert_array_equal(whole["rows"][:rows], weights)
     seen = x.astype("f8") if is_float else as_bytes(x)

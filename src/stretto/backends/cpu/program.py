@@ -29,7 +29,7 @@ from stretto.graph.ops import Exchange, Rows, Sample
 from stretto.graph.program import Graph, Timed
 from stretto.graph.step import STATE, Kept, Limits, Step, Window
 from stretto.jit import memory
-from stretto.jit.pool import Pool
+from stretto.jit.pool import TaskList, ThreadPool
 from stretto.jit.targets import Target
 from stretto.memory.experts import ExpertSlots
 
@@ -80,15 +80,22 @@ class CpuProgram:
         graph: Graph,
         limits: Limits,
         target: Target,
-        threads: int,
+        pool: ThreadPool,
         residency: Residency = RESIDENT,
-        beside: "CpuProgram | None" = None,  # whose workers, weights and caches it shares
+        shared_with: "CpuProgram | None" = None,  # whose weights and KV cache it uses
     ) -> None:
         self._graph, self._limits, self._residency = graph, limits, residency
         samples = any(isinstance(op, Sample) for op in graph.ops)
         self._tables = StepTables(limits, graph.vocabulary if samples else 0)
-        lender, shared = (beside._lowered, beside._panels) if beside else (None, {})
-        lowered = Lowering(graph, limits, self._tables, target, residency, lender)
+        shared = shared_with._panels if shared_with else {}
+        lowered = Lowering(
+            graph,
+            limits,
+            self._tables,
+            target,
+            residency,
+            shared_with._lowered if shared_with else None,
+        )
         # In the order in which a step streams them: a tied table goes to the output layer.
         matrices = list(dict.fromkeys(reversed(jobs.matrices(lowered.jobs))))[::-1]
         matrices = [matrix for matrix in matrices if matrix not in shared]
@@ -97,7 +104,7 @@ class CpuProgram:
         self._lowered: Lowering = lowered
         self._panels: dict[Tensor | Stack, Memory] = shared | panels
         tasks, arrays = jobs.bind(
-            lowered.jobs + lowered.keeping, self._panels, beside._arrays if beside else {}
+            lowered.jobs + lowered.keeping, self._panels, shared_with._arrays if shared_with else {}
         )
         self._arrays: dict[jobs.Buffer, Memory] = arrays
         self._numbers = {job: number for number, job in enumerate(lowered.jobs)}
@@ -123,13 +130,13 @@ class CpuProgram:
         experts = [p for layer in layers for e in layer.policy.slot_of for p in layer.places(e)]
         self._loader = Loader(OpenFiles(direct=residency.is_direct), target)
         try:
-            self._loader.load_all([*panels.items(), *experts], threads)
+            self._loader.load_all([*panels.items(), *experts], pool.threads)
             for op in self._lazy:
                 self._loader.files.descriptor(op.table.path)
             self.cache = ExpertCache(
                 [each for each in layers if each.mixture.is_cached], self._loader
             )
-            self._pool: Pool = Pool(tasks, threads, target, beside._pool if beside else None)
+            self._tasks = TaskList(pool, tasks, target)
         except BaseException:
             self._loader.files.close()
             raise
@@ -170,9 +177,9 @@ class CpuProgram:
             self._blame({at // embed.heads: fault for at, fault in faults}, only_logits_rows=False)
         done = self._run_cached_layers(rows)
         for end, op, sums in self._sums:
-            self._pool.run(done, done := end)
+            self._tasks.run(done, done := end)
             sums[: rows[op.only_logits_rows]] = self.exchange(sums[: rows[op.only_logits_rows]])
-        self._pool.run(done, len(self._numbers))
+        self._tasks.run(done, len(self._numbers))
         outputs = self._graph.outputs.items()
         return {name: self._ends[op][: rows[op.only_logits_rows]] for name, op in outputs}
 
@@ -183,9 +190,9 @@ class CpuProgram:
             mixture, only_logits_rows = layer.mixture, layer.mixture.op.only_logits_rows
             body = self._numbers[mixture.body[0]]
             guesses = bool(mixture.forecast) and cache.waits_for_reads
-            self._pool.run(done, body if guesses else body - len(mixture.forecast))
+            self._tasks.run(done, body if guesses else body - len(mixture.forecast))
             done = self._numbers[mixture.weighing]
-            wave = partial(self._pool.run, body, done)
+            wave = partial(self._tasks.run, body, done)
             self._blame(cache.run(number, rows[only_logits_rows], wave, guesses), only_logits_rows)
         return done
 
@@ -203,14 +210,14 @@ class CpuProgram:
         timed = []
         for job, number in self._numbers.items():
             started = time.perf_counter()
-            self._pool.run(number, number + 1)
+            self._tasks.run(number, number + 1)
             seconds = time.perf_counter() - started
             timed.append(Timed(_kind(job), int(job.units[0]) * job.tiles_per_unit, seconds))
         return timed
 
     def commit(self, kept: Kept) -> None:
         self._tables.commit(self._step, kept)
-        self._pool.run(len(self._numbers))
+        self._tasks.run(len(self._numbers))
 
     @property
     def traffic(self) -> Traffic:
@@ -223,8 +230,9 @@ class CpuProgram:
         self._pages[window][page] = data
 
     def close(self) -> None:
+        """Return its memory, except what another program shares. The thread pool lives on."""
         self.layers, self._sums = [], []
-        self._pool.close()
+        self._tasks.close()
         self.cache.close()
         self._loader.files.close()
         self._ends, self._pages, self._arrays, self._lazy, self._panels = {}, {}, {}, {}, {}

@@ -19,6 +19,7 @@ from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Sample
 from stretto.graph.program import Graph, wanted
 from stretto.graph.sampling import SamplingParams, Slot, sample
 from stretto.graph.step import Limits, Span
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import Target
 
 TOLERANCE = 0.03  # of the results' length: the CPU rounds activations to bytes
@@ -50,7 +51,7 @@ def bare_program(graph: Graph, limits: Limits, device: GpuContext, target: Targe
         has_lazy_tables=False,
         drafts=False,
     )
-    return GpuProgram(graph, limits, device, policy, target, 2)
+    return GpuProgram(graph, limits, device, policy, target, ThreadPool(2))
 
 
 def _layer(table: Tensor) -> Graph:
@@ -83,7 +84,7 @@ def deviation(adapter: Adapter, target: Target, format: WeightFormat) -> float:
         graph = _layer(random_matrix(Path(folder), format, 2 * _WIDTH, _WIDTH))
         with (
             closing(bare_program(graph, limits, device, target)) as gpu,
-            closing(CpuProgram(graph, limits, target, 1)) as cpu,
+            closing(CpuProgram(graph, limits, target, ThreadPool(1))) as cpu,
         ):
             for step in steps:
                 ours, expected = gpu.run(step), cpu.run(step)["logits"]

@@ -20,6 +20,7 @@ from stretto.graph.experts import SKIPPED, Experts, Traffic
 from stretto.graph.ops import Input, Rows
 from stretto.graph.program import Graph
 from stretto.graph.step import Limits, Span
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import Target
 from stretto.memory.experts import ExpertSlots
 
@@ -110,21 +111,13 @@ class HybridLayer:
 
 
 def host_programs(
-    mixtures: Sequence[Mixture], target: Target, threads: int, residency: Residency
+    mixtures: Sequence[Mixture], target: Target, pool: ThreadPool, residency: Residency
 ) -> list[CpuProgram]:
     programs: list[CpuProgram] = []
     try:
         for mixture in mixtures:
-            beside = programs[0] if programs else None
             programs.append(
-                CpuProgram(
-                    host_graph(mixture.op),
-                    HOST_LIMITS,
-                    target,
-                    threads,
-                    residency.holding_all,
-                    beside,
-                )
+                CpuProgram(host_graph(mixture.op), HOST_LIMITS, target, pool, residency.holding_all)
             )
     except BaseException:
         for program in programs:

@@ -23,6 +23,7 @@ from stretto.graph.ops import AllReduce, Elementwise, Exchange, Op, Rows, Sample
 from stretto.graph.program import Graph, Timed
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Kept, Limits, Step, Window
+from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import Target
 
 _SMALL_ROWS = 64  # of the workspace that decoding keeps
@@ -59,7 +60,7 @@ class GpuProgram:
         device: GpuContext,
         policy: SubmitPolicy,
         target: Target,  # whose panels the weights lie in
-        threads: int,
+        pool: ThreadPool,  # for the experts that run on the CPU
         residency: Residency = RESIDENT,
         beside: "GpuProgram | None" = None,  # whose weights and caches it shares
     ) -> None:
@@ -83,11 +84,13 @@ class GpuProgram:
         with device.guarded():
             own = [array for array in lowered.arrays if array not in shared]
             files = OpenFiles(direct=residency.is_direct)
-            self._buffers: dict[Array, Buffer] = shared | load(device, own, files, target, threads)
+            self._buffers: dict[Array, Buffer] = shared | load(
+                device, own, files, target, pool.threads
+            )
             self._buffers[STEP], self._tables = device.allocate(1 << 18), device.allocate(1 << 20)
             self._space = self._workspace(1)
         cached = [(n, each) for n, each in enumerate(lowered.mixtures) if each.from_host]
-        hosts = host_programs([each for _, each in cached], target, threads, residency)
+        hosts = host_programs([each for _, each in cached], target, pool, residency)
         self._hybrids = [
             HybridLayer(
                 each,
