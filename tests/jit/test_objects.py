@@ -23,7 +23,7 @@ from stretto.formats.model_file import open_model
 from stretto.formats.weights import FORMATS
 from stretto.graph.experts import ExpertPruning
 from stretto.jit.compiler import compile_object
-from stretto.jit.dispatch import Dismiss, Follow, Lead
+from stretto.jit.dispatch import RunMain, RunWorker, Shutdown
 from stretto.jit.kernel import trace
 from stretto.jit.targets import TARGETS, object_triple
 from stretto.models import build_graph
@@ -89,7 +89,7 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
     lossy = Lossy(keys=CACHE_FORMATS["tcq3"], values=CACHE_FORMATS["q8_0"], reach=9)
     kernels |= kernels_of(build_graph(open_model(tmp_path / "tiny.gguf"), 64, lossy), target)
     kernels |= {Formula(Apply(f, (Load("x"),)), FLOATS) for f in ("softplus", "relu2")}
-    kernels |= {Lead(), Follow(), Dismiss(), Formula(Apply("gelu", (Load("x"),)), FLOATS)}
+    kernels |= {RunMain(), RunWorker(), Shutdown(), Formula(Apply("gelu", (Load("x"),)), FLOATS)}
     # Only Windows imports a helper for a large frame; elsewhere the formats run in other tests.
     for format in FORMATS if triple in (WINDOWS, MAC) else ("F16", "BF16"):
         layout = panels_for(FORMATS[format], target)
