@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from stretto import LLM, StrettoError
+from stretto.graph.cache_kinds import FULL
 from tests.support import tiny
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -124,7 +125,7 @@ def test_a_mistake_is_named_and_the_model_lives_on(llm, call, message):
 
 def test_an_abandoned_stream_frees_its_pages(model_path):
     with LLM(model_path, ctx_size=1_000_000) as llm:
-        stream, pool = llm.stream("a", ignore_eos=True), llm._model.engine.pools[None]
+        stream, pool = llm.stream("a", ignore_eos=True), llm._model.engine.pools[FULL]
         next(stream)
         stream.close()
         for _ in range(500):

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stretto.engine.scheduler import ROWS_BESIDE_DECODING, Scheduler
-from stretto.graph.step import PAGE, STATE, Limits, first_visible
+from stretto.graph.cache_kinds import FULL, STATE, WindowedCache, Workload
+from stretto.graph.step import PAGE, Limits
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
-from stretto.planning.planner import pool_pages
 
 
 @dataclass(eq=False)
@@ -26,9 +26,9 @@ class Work:
 
 
 class Bench:
-    def __init__(self, context=1024, rows=128, parallel=4, windows=(None,)):
-        pages = {window: pool_pages(window, context, rows, parallel) for window in windows}
-        self.pools = {window: PagePool(size) for window, size in pages.items()}
+    def __init__(self, context=1024, rows=128, parallel=4, kinds=(FULL,)):
+        pages = {kind: kind.pool_size(Workload(context, rows, parallel)) for kind in kinds}
+        self.pools = {kind: PagePool(size) for kind, size in pages.items()}
         self.scheduler = Scheduler(Limits(rows, rows, context, pages), self.pools, parallel)
         self.slots = {}
 
@@ -41,13 +41,13 @@ class Bench:
         plan = self.scheduler.schedule()
         for work, rows in plan:
             sequence, end = work.sequence, work.sequence.num_computed_tokens + rows
-            for window, table in sequence.tables.items():
-                if window == STATE:
+            for kind, table in sequence.tables.items():
+                if kind == STATE:
                     self.move_states(sequence, table, end)
                     continue
-                for i in range(first_visible(sequence.num_computed_tokens, window), end):
+                for i in range(kind.first_entry(sequence.num_computed_tokens) * PAGE, end):
                     slot, content = (
-                        (window, table[i // PAGE], i % PAGE),
+                        (kind, table[i // PAGE], i % PAGE),
                         hash(tuple(sequence.tokens[: i + 1])),
                     )
                     if i >= sequence.num_computed_tokens:
@@ -82,11 +82,13 @@ requests = st.tuples(
 @settings(max_examples=150)
 @given(
     st.lists(requests, max_size=9),
-    st.sampled_from([(None,), (None, 40), (33,), (None, STATE), (STATE,)]),
+    st.sampled_from(
+        [(FULL,), (FULL, WindowedCache(40)), (WindowedCache(33),), (FULL, STATE), (STATE,)]
+    ),
     st.sampled_from([3, 64]),
 )
-def test_every_row_sees_its_own_past_and_no_page_leaks(works, windows, rows):
-    bench = Bench(256, rows, 3, windows)
+def test_every_row_sees_its_own_past_and_no_page_leaks(works, kinds, rows):
+    bench = Bench(256, rows, 3, kinds)
     for number, (shared, own, generated, steps, cancelled) in enumerate(works):
         work = bench.add([1] * shared + [number] * own, generated)
         for _ in range(steps):
@@ -95,9 +97,9 @@ def test_every_row_sees_its_own_past_and_no_page_leaks(works, windows, rows):
     bench.finish()
 
 
-@pytest.mark.parametrize("windows", [(None,), (None, STATE)])
-def test_simultaneous_requests_compute_their_prefix_once(windows):
-    bench = Bench(rows=512, windows=windows)
+@pytest.mark.parametrize("kinds", [(FULL,), (FULL, STATE)])
+def test_simultaneous_requests_compute_their_prefix_once(kinds):
+    bench = Bench(rows=512, kinds=kinds)
     works = [bench.add([1] * 320 + [n] * 100) for n in range(2, 6)]
     bench.finish()
     assert sum(work.computed for work in works) == 320 + 4 * 100
@@ -112,10 +114,10 @@ def test_a_long_prompt_does_not_freeze_a_stream():
 
 
 def test_a_windowed_layer_holds_only_its_window_and_the_next_turn_is_still_cached():
-    bench = Bench(4096, 64, 1, (None, 64))
+    bench = Bench(4096, 64, 1, (FULL, WindowedCache(64)))
     first = bench.add(range(2000), 10)
     while bench.step():
-        assert bench.pools[64].held <= 3
+        assert bench.pools[WindowedCache(64)].held <= 3
     second = bench.add([*first.sequence.tokens, 1, 2, 3])
     bench.finish()
     assert second.computed < PAGE + 3
@@ -136,4 +138,4 @@ def test_a_cancel_between_two_looks_leaks_no_page():
         bench.scheduler.waiting.append(Fickle(Sequence([1, 2], bench.pools, shares=True), moment))
         for _ in range(10):
             bench.scheduler.schedule()
-        assert (bench.scheduler.running, bench.pools[None].held) == ([], 0)
+        assert (bench.scheduler.running, bench.pools[FULL].held) == ([], 0)

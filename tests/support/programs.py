@@ -11,7 +11,7 @@ from stretto.jit.pool import ThreadPool
 
 def limits_for(graph, rows, context=None, sequences=1, **more):
     context = context or rows
-    pages = dict.fromkeys(graph.windows, sequences * pages_for(context))
+    pages = dict.fromkeys(graph.cache_kinds, sequences * pages_for(context))
     return Limits(rows, rows, context, pages, **more)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from stretto.graph.step import Window
+from stretto.graph.cache_kinds import CacheKind
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Footprint:
     weights: int = 0
     cache: int = 0
     workspace: int = 0
-    page_bytes: Mapping[Window, int] = field(default_factory=dict)
+    page_bytes: Mapping[CacheKind, int] = field(default_factory=dict)
     slot_bytes: int = 0  # of one expert in every layer; the slots are among the weights
     states: int = 0  # of the cache, the part that does not grow with the context
     largest: int = 0  # of a GPU's arrays

@@ -16,11 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base.errors import StrettoError
+from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program, Sharing, shown
 from stretto.graph.sampling import Slot
-from stretto.graph.step import Kept, Span, Step, Window, tokens_before
+from stretto.graph.step import Kept, Span, Step, tokens_before
 
 T = TypeVar("T")
 Named = Mapping[str, Rows]
@@ -33,7 +34,7 @@ class _Ensemble:
         self.members = members
         self.failed: dict[int, StrettoError] = {}
         self.page_bytes = dict(
-            sum((Counter(each.page_bytes) for each in members), Counter[Window]())
+            sum((Counter(each.page_bytes) for each in members), Counter[CacheKind]())
         )
         self._threads = [ThreadPoolExecutor(1, "stretto-shard") for _ in members]
 
@@ -54,16 +55,16 @@ class _Ensemble:
     def commit(self, kept: Kept) -> None:
         self._on_all(lambda member: member.commit(kept))
 
-    def read_page(self, window: Window, page: int) -> NDArray[np.uint8]:
+    def read_page(self, kind: CacheKind, page: int) -> NDArray[np.uint8]:
         nothing = np.empty(0, np.uint8)
         return np.concatenate(
-            self._on_all(lambda m: m.read_page(window, page) if window in m.page_bytes else nothing)
+            self._on_all(lambda m: m.read_page(kind, page) if kind in m.page_bytes else nothing)
         )
 
-    def write_page(self, window: Window, page: int, data: NDArray[np.uint8]) -> None:
-        ends = np.cumsum([each.page_bytes.get(window, 0) for each in self.members])
+    def write_page(self, kind: CacheKind, page: int, data: NDArray[np.uint8]) -> None:
+        ends = np.cumsum([each.page_bytes.get(kind, 0) for each in self.members])
         parts = dict(zip(self.members, np.split(data, ends), strict=False))
-        self._on_all(lambda m: m.write_page(window, page, parts[m]) if len(parts[m]) else None)
+        self._on_all(lambda m: m.write_page(kind, page, parts[m]) if len(parts[m]) else None)
 
     def close(self) -> None:
         """Of the threads. The members have their own owner."""

@@ -17,10 +17,11 @@ from stretto.backends.devices import Device, Stage
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
 from stretto.cluster.session import connect, pinned_to
+from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import AllReduce, Exchange, Rows
 from stretto.graph.program import Graph, shown
-from stretto.graph.step import Kept, Step, Window
+from stretto.graph.step import Kept, Step
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 
@@ -56,7 +57,7 @@ class Shard:
     def locate(self, version: str, files: Any) -> None:
         self._paths = identity.locate(version, files)
 
-    def load(self, data: bytes, cpu_target: str, threads: int) -> list[dict[Window, int]]:
+    def load(self, data: bytes, cpu_target: str, threads: int) -> list[dict[CacheKind, int]]:
         paths = self._paths
 
         class Unpacker(pickle.Unpickler):
@@ -173,7 +174,7 @@ class RemoteDevice:
 
 class RemoteProgram:
     def __init__(
-        self, site: RemoteDevice, number: int, stage: Stage, page_bytes: dict[Window, int]
+        self, site: RemoteDevice, number: int, stage: Stage, page_bytes: dict[CacheKind, int]
     ) -> None:
         self._site, self._number, self.page_bytes = site, number, page_bytes
         self._exchanges = any(isinstance(op, AllReduce) for op in stage.graph.ops)
@@ -194,11 +195,11 @@ class RemoteProgram:
     def commit(self, kept: Kept) -> None:
         self._site.ask("call", self._number, "commit", kept)
 
-    def read_page(self, window: Window, page: int) -> NDArray[np.uint8]:
-        return np.array(self._site.ask("call", self._number, "read_page", window, page))
+    def read_page(self, kind: CacheKind, page: int) -> NDArray[np.uint8]:
+        return np.array(self._site.ask("call", self._number, "read_page", kind, page))
 
-    def write_page(self, window: Window, page: int, data: NDArray[np.uint8]) -> None:
-        self._site.ask("call", self._number, "write_page", window, page, data)
+    def write_page(self, kind: CacheKind, page: int, data: NDArray[np.uint8]) -> None:
+        self._site.ask("call", self._number, "write_page", kind, page, data)
 
     def close(self) -> None:
         """Its site ends it."""

@@ -15,10 +15,11 @@ from stretto.engine.generation import Generation, Shared, Totals
 from stretto.engine.prefix_cache import PrefixCache
 from stretto.engine.request import Completion, Event, Piece, Request, Sink
 from stretto.engine.scheduler import Scheduler
+from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.ops import Rows
 from stretto.graph.program import Bursting, Program
 from stretto.graph.sampling import Slot
-from stretto.graph.step import Limits, Span, Window
+from stretto.graph.step import Limits, Span
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 from stretto.speculation.speculator import Speculator, walk
@@ -35,7 +36,7 @@ class ModelRunner:
 
     program: Program
     limits: Limits
-    pools: Mapping[Window, PagePool]
+    pools: Mapping[CacheKind, PagePool]
     prefixes: PrefixCache
     speculator: Speculator | None
     features: str | None  # the output that its network reads, if it has one
@@ -67,7 +68,7 @@ class Engine:
         return self._parts.limits
 
     @property
-    def pools(self) -> Mapping[Window, PagePool]:
+    def pools(self) -> Mapping[CacheKind, PagePool]:
         return self._parts.pools
 
     @property

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from stretto.base.settings import Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rotations
+from stretto.graph.cache_kinds import TAIL, CacheKind
 from stretto.graph.program import Program
-from stretto.graph.step import PAGE, STATE, TAIL, Window, visible_pages
+from stretto.graph.step import PAGE
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import GONE, Sequence
@@ -51,14 +52,14 @@ class PrefixCache:
     def __init__(
         self,
         program: Program,
-        pools: Mapping[Window, PagePool],
+        pools: Mapping[CacheKind, PagePool],
         prompt_slots: int,
         disk: DiskTier | None,
     ) -> None:
         self._program, self._pools, self._disk = program, pools, disk
         # The last token of a prompt is run again, which a recurrent state cannot go back to.
-        self._slots = 0 if STATE in pools else prompt_slots
-        self._tails: dict[bytes, dict[Window, NDArray[np.uint8]]] = {}  # oldest first
+        self._slots = 0 if any(kind.updates_in_place for kind in pools) else prompt_slots
+        self._tails: dict[bytes, dict[CacheKind, NDArray[np.uint8]]] = {}  # oldest first
 
     @staticmethod
     def open_disk(file: ModelFile, plan: Plan, settings: Settings) -> DiskTier | None:
@@ -80,27 +81,27 @@ class PrefixCache:
             self._tails.get(sequence.key_of_all()) if 0 < rows < PAGE and sequence.shares else None
         )
         if tail and sequence.num_computed_tokens % PAGE == 0 and sequence.reserve(rows):
-            for window, data in tail.items():
-                self._program.write_page(window, sequence.tables[window][-1], data)
+            for kind, data in tail.items():
+                self._program.write_page(kind, sequence.tables[kind][-1], data)
             sequence.advance(rows)
             skipped += rows
         return skipped
 
     def _load(self, disk: DiskTier, sequence: Sequence) -> list[tuple[PagePool, int]]:
-        def exists(window: Window, key: bytes) -> bool:
-            return self._pools[window].find(key) is not None or _name(window, key) in disk
+        def exists(kind: CacheKind, key: bytes) -> bool:
+            return self._pools[kind].find(key) is not None or _name(kind, key) in disk
 
         end, held = sequence.reusable_pages(exists), []
-        for window, pool in self._pools.items():
-            for number in visible_pages(end * PAGE, end, window):
+        for kind, pool in self._pools.items():
+            for number in kind.visible_entries(end * PAGE, end):
                 if number < sequence.num_computed_tokens // PAGE:
                     continue
-                key, size = sequence.key(number), self._program.page_bytes[window]
+                key, size = sequence.key(number), self._program.page_bytes[kind]
                 if (page := pool.find(key)) is not None:
                     pool.hold(page)
-                elif pool.available and len(data := disk.read(_name(window, key)) or b"") == size:
+                elif pool.available and len(data := disk.read(_name(kind, key)) or b"") == size:
                     self._program.write_page(
-                        window, page := pool.take(), np.frombuffer(data, np.uint8)
+                        kind, page := pool.take(), np.frombuffer(data, np.uint8)
                     )
                     pool.publish(page, key)
                 else:
@@ -123,7 +124,7 @@ class PrefixCache:
                 del self._tails[next(iter(self._tails))]
         if not self._disk:
             return
-        filled = [(n, window) for window in sequence.tables for n in sequence.filled(window, rows)]
+        filled = [(n, kind) for kind in sequence.tables for n in sequence.filled(kind, rows)]
         if ends_prompt and TAIL in sequence.tables:  # They may have been filled for another.
             filled += (
                 (n, TAIL)
@@ -132,14 +133,14 @@ class PrefixCache:
                 )
                 if page != GONE
             )
-        for number, window in sorted(filled, key=lambda entry: entry[0]):
-            name, page = _name(window, sequence.key(number)), sequence.tables[window][number]
-            is_passing = window in (STATE, TAIL) and not (
-                sequence.is_wanted_later(window, number) or (window, number) == (TAIL, 0)
+        for number, kind in sorted(filled, key=lambda entry: entry[0]):
+            name, page = _name(kind, sequence.key(number)), sequence.tables[kind][number]
+            is_passing = not kind.saves_every_page and not (
+                sequence.is_wanted_later(kind, number) or (kind.keeps_first_page and number == 0)
             )
             if not is_passing and name not in self._disk:
                 self._disk.write(
-                    name, self._program.read_page(window, page).tobytes(), _chain(sequence, number)
+                    name, self._program.read_page(kind, page).tobytes(), _chain(sequence, number)
                 )
         if ends_prompt:
             self._disk.touch(_chain(sequence, end // PAGE))
@@ -150,14 +151,14 @@ class PrefixCache:
         self._disk, self._tails = None, {}
 
 
-def _name(window: Window, key: bytes) -> str:
-    return f"{key.hex()}-{window or 0}"
+def _name(kind: CacheKind, key: bytes) -> str:
+    return f"{key.hex()}-{kind.file_tag}"
 
 
 def _chain(sequence: Sequence, end: int) -> list[str]:
     """The names of the pages that a position at the start of page `end` sees."""
     return [
-        _name(window, sequence.key(number))
-        for window in sequence.tables
-        for number in visible_pages(end * PAGE, end, window)
+        _name(kind, sequence.key(number))
+        for kind in sequence.tables
+        for number in kind.visible_entries(end * PAGE, end)
     ]

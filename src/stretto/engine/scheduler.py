@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Generic, Protocol, TypeVar
 
-from stretto.graph.step import RECORDS_EACH, STATE, Limits, Window
+from stretto.graph.cache_kinds import CacheKind, PoolDemand
+from stretto.graph.step import Limits
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 
@@ -24,7 +25,7 @@ W = TypeVar("W", bound=Work)
 
 
 class Scheduler(Generic[W]):
-    def __init__(self, limits: Limits, pools: Mapping[Window, PagePool], parallel: int) -> None:
+    def __init__(self, limits: Limits, pools: Mapping[CacheKind, PagePool], parallel: int) -> None:
         self._limits, self._pools, self._parallel = limits, pools, parallel
         self.waiting: deque[W] = deque()
         self.running: list[W] = []  # oldest first
@@ -44,7 +45,7 @@ class Scheduler(Generic[W]):
             victim.sequence.release()
             self.waiting.appendleft(victim)
 
-    def restart(self, limits: Limits, pools: Mapping[Window, PagePool]) -> None:
+    def restart(self, limits: Limits, pools: Mapping[CacheKind, PagePool]) -> None:
         """All pages have been lost."""
         self._limits, self._pools = limits, pools
         self.running, self.waiting = [], deque([*self.running, *self.waiting])
@@ -68,13 +69,12 @@ class Scheduler(Generic[W]):
             self.running.append(self.waiting.popleft())
 
     def _fits(self, works: list[W]) -> bool:
-        """Whether all their tokens so far have room, and a page each to grow into."""
-        if STATE in self._pools and RECORDS_EACH * len(works) > self._pools[STATE].size:
-            return False
-        if None not in self._pools:
-            return True  # A window's pool is sized for every sequence at once.
-        needed = sum(work.sequence.lacks(None, work.sequence.pending) + 1 for work in works)
-        return needed <= self._pools[None].available
+        """Whether every pool admits these works together."""
+        for kind, pool in self._pools.items():
+            missing = sum(work.sequence.missing_entries(kind) for work in works)
+            if not kind.admits(PoolDemand(pool.size, pool.available, len(works), missing)):
+                return False
+        return True
 
     def _plan(self) -> list[tuple[W, int]]:
         """Those with least to read go first: one row for each that decodes, then prompts."""

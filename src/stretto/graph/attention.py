@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.formats.caches import F16, Basis, CacheFormat, as_half, basis_for, packed
+from stretto.graph.cache_kinds import TAIL, CacheKind, attention_kind
 from stretto.graph.ops import Context, Op, Rows
 from stretto.graph.step import (
     PAGE,
-    TAIL,
     AttentionMask,
     Kept,
     Limits,
@@ -92,9 +92,15 @@ class KeyValues(Op):
     def is_packed(self) -> bool:
         return not (self.key_format.is_float and self.value_format.is_float)
 
-    @property
-    def exact_window(self) -> Window:
-        return TAIL if self.is_packed else self.window
+    @cached_property
+    def kind(self) -> CacheKind:
+        """The kind of the pages that hold this cache in its own format."""
+        return attention_kind(self.window)
+
+    @cached_property
+    def f16_kind(self) -> CacheKind:
+        """The kind of the f16 pages that new rows are written to."""
+        return TAIL if self.is_packed else self.kind
 
     @cached_property
     def bases(self) -> tuple[Basis | None, Basis | None]:
@@ -122,7 +128,7 @@ class KeyValues(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         if self not in context.state:
-            pages = sum(context.limits.pages[window] for window in {self.window, self.exact_window})
+            pages = sum(context.limits.pages[kind] for kind in {self.kind, self.f16_kind})
             context.state[self] = np.zeros((pages, PAGE, self.heads, sum(self.stored_sizes)), "f4")
         cache: Rows = context.state[self]
         heads = [x.reshape(len(x), self.heads, -1) for x in inputs]
@@ -132,13 +138,13 @@ class KeyValues(Op):
         rows = iter(as_half(both))
         for span in context.step:
             for index in range(span.start, span.start + len(span.tokens)):
-                cache[span.pages[self.exact_window][index // PAGE], index % PAGE] = next(rows)
+                cache[span.pages[self.f16_kind][index // PAGE], index % PAGE] = next(rows)
             self._pack(context, span, 0 if span.parents else len(span.tokens))
         return cache
 
     def _pack(self, context: Context, span: Span, rows: int) -> None:
         cache = context.state[self]
-        for page, entry in span.filled(rows) if self.is_packed else ():
+        for page, entry in TAIL.filled_pages(span, rows) if self.is_packed else ():
             for head in range(self.heads):
                 keys, values = np.split(cache[page, :, head], [self.stored_sizes[0]], axis=1)
                 keys = packed(self.key_format, keys, is_keys=True)
@@ -146,23 +152,23 @@ class KeyValues(Op):
                     values = keys[:, -self.values :]
                 else:
                     values = packed(self.value_format, values, is_keys=False)
-                place = context.limits.pages[TAIL] + span.pages[self.window][entry]
+                place = context.limits.pages[TAIL] + span.pages[self.kind][entry]
                 cache[place, :, head] = np.hstack([keys, values])
 
     def pages_of(self, limits: Limits, span: Span, position: int, indices: Rows) -> Rows:
         """Where a row at this position finds those indices."""
         entries = indices // PAGE
-        pages: Rows = np.array(span.pages[self.window])[entries]
+        pages: Rows = np.array(span.pages[self.kind])[entries]
         if not self.is_packed:
             return pages
-        is_exact = (entries == 0) | (entries >= first_visible(position, TAIL) // PAGE)
+        is_exact = (entries == 0) | (entries >= TAIL.first_entry(position))
         exact: Rows = np.array(span.pages[TAIL])[entries]
         return np.where(is_exact, exact, limits.pages[TAIL] + pages)
 
     def commit(self, context: Context, kept: Kept) -> None:
         cache = context.state[self]
         for _, span, path in kept_paths(context.step, kept):
-            table = np.array(span.pages[self.exact_window])
+            table = np.array(span.pages[self.f16_kind])
             old, new = span.start + np.array(path), span.start + np.arange(len(path))
             cache[table[new // PAGE], new % PAGE] = cache[table[old // PAGE], old % PAGE]
             self._pack(context, span, len(path))

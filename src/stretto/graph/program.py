@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import StrettoError
 from stretto.graph.attention import Attention, KeyValues
+from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Experts, Route, Traffic
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Embed, Exchange, GatherRows, Op, Rows, Sample
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention
-from stretto.graph.step import STATE, Kept, Step, Window
+from stretto.graph.step import Kept, Step
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,12 @@ class Graph:
         return [op for op in self.ops if isinstance(op, Experts)]
 
     @property
-    def windows(self) -> list[Window]:
+    def cache_kinds(self) -> list[CacheKind]:
         """One for each page table that a sequence needs."""
-        states: list[Window] = [STATE] if self.recurrent else []
+        states: list[CacheKind] = [STATE] if self.recurrent else []
         caches = (*self.caches, *self.borrowed)
-        windows = [w for c in caches for w in (c.window, c.exact_window)]
-        return [*dict.fromkeys(windows + [op.window for op in self.entries]), *states]
+        kinds = [kind for cache in caches for kind in (cache.kind, cache.f16_kind)]
+        return [*dict.fromkeys(kinds + [op.kind for op in self.entries]), *states]
 
     @cached_property
     def vocabulary(self) -> int:
@@ -76,7 +77,7 @@ class Program(Protocol):
     # Spans of the last step, by their place in it, whose weights could not be read. Their rows
     # and pages mean nothing; the others' are whole.
     failed: dict[int, StrettoError]
-    page_bytes: dict[Window, int]
+    page_bytes: dict[CacheKind, int]
 
     @property
     def traffic(self) -> Traffic: ...
@@ -89,11 +90,11 @@ class Program(Protocol):
         """Add the paths that end at these rows of the last step's trees to their sequences."""
         ...
 
-    def read_page(self, window: Window, page: int) -> NDArray[np.uint8]:
+    def read_page(self, kind: CacheKind, page: int) -> NDArray[np.uint8]:
         """A copy of its bytes, between steps."""
         ...
 
-    def write_page(self, window: Window, page: int, data: NDArray[np.uint8]) -> None: ...
+    def write_page(self, kind: CacheKind, page: int, data: NDArray[np.uint8]) -> None: ...
 
     def close(self) -> None: ...
 

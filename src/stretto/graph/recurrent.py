@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.graph.cache_kinds import STATE
 from stretto.graph.functions import sigmoid
 from stretto.graph.ops import Context, Op, Rows
 from stretto.graph.step import Kept, kept_paths
@@ -36,10 +37,10 @@ class Recurrent(Op):
                 before: object
                 after: object
                 if span.parents is None:
-                    before, after = span.records(span.start + row)
+                    before, after = STATE.records(span, span.start + row)
                 else:
                     parent, after = span.parents[row], (number, row)
-                    before = span.records(span.start)[0] if parent < 0 else (number, parent)
+                    before = STATE.records(span, span.start)[0] if parent < 0 else (number, parent)
                 states[after], result = self.advance(states[before], *next(rows))
                 results.append(result)
         return np.stack(results)
@@ -48,7 +49,7 @@ class Recurrent(Op):
         states = context.state[self]
         for number, span, path in kept_paths(context.step, kept):
             for position, row in enumerate(path, span.start):
-                states[span.records(position)[1]] = states[number, row]
+                states[STATE.records(span, position)[1]] = states[number, row]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.formats.caches import as_half
+from stretto.graph.cache_kinds import CacheKind, attention_kind
 from stretto.graph.ops import Context, Op, Rows
 from stretto.graph.step import PAGE, Kept, Span, Step, Window, first_visible, kept_paths
 
@@ -29,6 +30,10 @@ class Entries(Op):
     period: int = 1
     window: Window = None
 
+    @cached_property
+    def kind(self) -> CacheKind:
+        return attention_kind(self.window)
+
     @property
     def slots(self) -> int:
         """In a page."""
@@ -39,7 +44,7 @@ class Entries(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         shape, rows = (
-            (context.limits.pages[self.window], self.slots, self.width),
+            (context.limits.pages[self.kind], self.slots, self.width),
             as_half(inputs[0]),
         )
         pages = context.state[self][0] if self in context.state else np.zeros(shape, np.float32)
@@ -57,7 +62,7 @@ class Entries(Op):
                 self._store(context, span, row, position)
 
     def _place(self, span: Span, position: int) -> tuple[int, int]:
-        return span.pages[self.window][position // PAGE], position % PAGE // self.period
+        return span.pages[self.kind][position // PAGE], position % PAGE // self.period
 
     def _store(self, context: Context, span: Span, row: int, position: int) -> None:
         pages, aside = context.state[self]

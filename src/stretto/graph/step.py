@@ -6,28 +6,20 @@ Prefill is a long chain of rows, decoding is one row for each sequence, and a dr
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias
 
 from stretto.graph.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from stretto.graph.cache_kinds import CacheKind
 
 PAGE = 32  # positions in a page of keys and values
 MAX_TREE_ROWS = 128
 LOOK_BACK = 7  # tokens before a span that an op may read
 
-# How many positions a layer sees, its own included; None for all. Layers with one window share
-# page numbers, and a sequence has one page table for each window.
+# How many positions a row attends to, its own included, or None for all of them.
 Window: TypeAlias = int | None
-
-# The window of the recurrent layers. Their page is a record of their states after the page's
-# newest row. Consecutive entries of a table may be one record, which rows then update in place.
-STATE = -1
-RECORDS_EACH = 3  # of recurrent states: its own, its newest checkpoint, and the one to come
-
-# The window of the f16 pages of layers with a packed cache. A row reads its own page, the two
-# before it and the first of all from these, and every other page in its packed form.
-TAIL = -2
-TAIL_POSITIONS = 2 * PAGE
-TAIL_PAGES = 3  # full ones that a row reads as f16
 
 
 def pages_for(positions: int) -> int:
@@ -41,13 +33,7 @@ def tokens_before(tokens: Sequence[int], start: int) -> Sequence[int]:
 def first_visible(position: int, window: Window) -> int:
     if window is None:
         return 0
-    return max(0, position - {STATE: PAGE, TAIL: TAIL_POSITIONS}.get(window, window - 1))
-
-
-def visible_pages(position: int, end: int, window: Window) -> Sequence[int]:
-    """The entries of a table, below `end`, that rows from this position on may read."""
-    pages = range(first_visible(position, window) // PAGE, end)
-    return [0, *pages] if window == TAIL and pages.start else pages
+    return max(0, position - window + 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +46,7 @@ class Span:
 
     tokens: Sequence[int]
     start: int
-    pages: Mapping[Window, Sequence[int]]  # entries that no row can see are never read
+    pages: Mapping["CacheKind", Sequence[int]]  # entries that no row can see are never read
     logits_indices: Mapping[
         int, SamplingParams
     ]  # the rows that yield logits, and how each picks its token
@@ -81,16 +67,6 @@ class Span:
         while self.parents[path[-1]] >= 0:
             path.append(self.parents[path[-1]])
         return path[::-1]
-
-    def filled(self, rows: int) -> list[tuple[int, int]]:
-        """The f16 pages that so many rows complete, each with its entry in the tables."""
-        entries = range(self.start // PAGE, (self.start + rows) // PAGE)
-        return [(self.pages[TAIL][entry], entry) for entry in entries]
-
-    def records(self, position: int) -> tuple[int | None, int]:
-        """Where the states lie before this position, if anywhere, and after it."""
-        table = self.pages[STATE]
-        return table[(position - 1) // PAGE] if position else None, table[position // PAGE]
 
     def positions(self) -> Sequence[int]:
         if self.parents is None:
@@ -147,12 +123,19 @@ class Limits:
     rows: int
     logits_rows: int
     context: int
-    pages: Mapping[Window, int]
+    pages: Mapping["CacheKind", int]
     tree_rows: int = 0  # in all the trees of a step
 
     def __post_init__(self) -> None:
         if self.tree_rows > MAX_TREE_ROWS:
             raise ValueError(f"a tree has at most {MAX_TREE_ROWS} rows")
+
+    @cached_property
+    def max_tree_depth(self) -> int:
+        """How far a draft tree may extend past its root."""
+        return min(
+            (kind.max_tree_depth or self.context for kind in self.pages), default=self.context
+        )
 
     def check(self, step: Step, vocabulary: int) -> None:
         """Kernels check nothing, so every size and id is checked here."""
@@ -171,22 +154,23 @@ class Limits:
             raise ValueError("a span is empty or lies outside the context")
         _check_range("token", span.tokens, vocabulary)
         _check_range("wanted row", list(span.logits_indices), rows)
-        for window, count in self.pages.items():
-            table, end = span.pages[window], pages_for(span.start + rows)
+        for kind, count in self.pages.items():
+            table, end = span.pages[kind], pages_for(span.start + rows)
             if len(table) < end:
                 raise ValueError("a page table is too short for its span")
-            _check_range("page", table[first_visible(span.start, window) // PAGE : end], count)
-            _check_range("page", table[: window == TAIL], count)
+            _check_range("page", table[kind.first_entry(span.start) : end], count)
+            if kind.keeps_first_page:
+                _check_range("page", table[:1], count)
         if span.parents is not None and not (
             len(span.parents) == rows and all(-1 <= p < row for row, p in enumerate(span.parents))
         ):
             raise ValueError("each row's parent must come before it")
         if (
-            span.parents
-            and TAIL in self.pages
-            and max(span.positions()) > span.start + TAIL_POSITIONS
+            rows > self.max_tree_depth
+            and span.parents
+            and max(span.positions()) > span.start + self.max_tree_depth
         ):
-            raise ValueError(f"on a packed cache, a tree is at most {TAIL_POSITIONS} deep")
+            raise ValueError(f"on this cache, a tree is at most {self.max_tree_depth} deep")
         if not 0 <= span.pinned <= self.context:
             raise ValueError("more positions are pinned than the context has")
         for draw in span.logits_indices.values():

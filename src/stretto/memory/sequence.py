@@ -8,20 +8,28 @@ import hashlib
 from array import array
 from collections.abc import Callable, Mapping
 
-from stretto.graph.step import PAGE, STATE, TAIL, Window, first_visible, pages_for, visible_pages
+from stretto.graph.cache_kinds import (
+    FULL,
+    CacheKind,
+)
+from stretto.graph.step import PAGE, pages_for
 from stretto.memory.pool import PagePool
 
-GONE = -1  # in place of a page that has left its window
-MOST_RECORDS = 8  # that one sequence holds during a step: two, and one for each new checkpoint
+GONE = -1  # in place of a page that has left its kind
 
 
 class Sequence:
     def __init__(
-        self, tokens: list[int], pools: Mapping[Window, PagePool], *, shares: bool, pinned: int = 0
+        self,
+        tokens: list[int],
+        pools: Mapping[CacheKind, PagePool],
+        *,
+        shares: bool,
+        pinned: int = 0,
     ) -> None:
         self.tokens = tokens
         self.num_computed_tokens = 0  # leading tokens whose keys and values are in the pages
-        self.tables: dict[Window, list[int]] = {window: [] for window in pools}
+        self.tables: dict[CacheKind, list[int]] = {kind: [] for kind in pools}
         self._pools, self.shares, self.pinned = pools, shares, pinned
         # Positions from which a later request is likely to go on: their windows are kept longest.
         self._checkpoints = {(len(tokens) - 1) // PAGE * PAGE, len(tokens) // PAGE * PAGE - PAGE}
@@ -36,10 +44,10 @@ class Sequence:
     def is_checkpoint(self, position: int) -> bool:
         return position in (*self._checkpoints, self.fork, self._resumed)
 
-    def is_wanted_later(self, window: Window, place: int) -> bool:
+    def is_wanted_later(self, kind: CacheKind, place: int) -> bool:
         """Whether a request that goes on from a checkpoint reads that entry of a table."""
         ends = (*self._checkpoints, self.fork, self._resumed)
-        return any(place in visible_pages(end, end // PAGE, window) for end in ends)
+        return any(place in kind.visible_entries(end, end // PAGE) for end in ends)
 
     def common_length(self, other: "Sequence") -> int:
         """Of the whole pages to come that the two have alike."""
@@ -78,55 +86,50 @@ class Sequence:
     def _salt(self) -> bytes:
         return f"pinned {self.pinned}".encode() if self.pinned else b""
 
-    def reusable_pages(self, exists: Callable[[Window, bytes], bool]) -> int:
+    def reusable_pages(self, exists: Callable[[CacheKind, bytes], bool]) -> int:
         """The furthest page from which it could go on with the pages that exist; 0 for none."""
         end, missing = 0, dict.fromkeys(self._pools, -1)
         if (
-            TAIL in self._pools
-            and self.num_computed_tokens < PAGE
+            self.num_computed_tokens < PAGE
             and self._shareable()
-            and not exists(TAIL, self.key(0))
+            and any(kind.keeps_first_page and not exists(kind, self.key(0)) for kind in self._pools)
         ):
             return 0
         for page in self._shareable():
-            missing |= {
-                window: page for window in self._pools if not exists(window, self.key(page))
-            }
-            if missing.get(None) == page:
+            missing |= {kind: page for kind in self._pools if not exists(kind, self.key(page))}
+            if missing.get(FULL) == page:
                 if page * PAGE > self.num_computed_tokens:
                     self.fork = max(self.fork, page * PAGE)
                 break
-            if all(last < _first_page((page + 1) * PAGE, w) for w, last in missing.items()):
+            if all(last < w.first_entry((page + 1) * PAGE) for w, last in missing.items()):
                 end = page + 1
         return end
 
     def reuse(self) -> int:
         """Skip ahead over pages that are already computed, and return the tokens skipped."""
-        end = self.reusable_pages(lambda window, key: self._pools[window].find(key) is not None)
+        end = self.reusable_pages(lambda kind, key: self._pools[kind].find(key) is not None)
         if not end:
             return 0
-        for window, pool in self._pools.items():
-            table, own = self.tables[window], self.num_computed_tokens // PAGE
+        for kind, pool in self._pools.items():
+            table, own = self.tables[kind], self.num_computed_tokens // PAGE
             found = {
-                n: pool.find(self.key(n))
-                for n in visible_pages(end * PAGE, end, window)
-                if n >= own
+                n: pool.find(self.key(n)) for n in kind.visible_entries(end * PAGE, end) if n >= own
             }
             pages = {number: page for number, page in found.items() if page is not None}
             for page in pages.values():
                 pool.hold(page)
-            self._give_back(window, range(own, len(table)))
+            self._give_back(kind, range(own, len(table)))
             table[own:] = [pages.get(number, GONE) for number in range(own, end)]
-            self._give_back(window, _passed(0, end * PAGE, window))
+            self._give_back(kind, kind.expired_entries(0, end * PAGE))
         self._resumed = end * PAGE
         skipped, self.num_computed_tokens = end * PAGE - self.num_computed_tokens, end * PAGE
         return skipped
 
-    def _entries(self, window: Window, rows: int) -> list[bool]:
+    def _entries(self, kind: CacheKind, rows: int) -> list[bool]:
         """For each entry that a table lacks, whether it needs a page of its own."""
         end = self.num_computed_tokens + rows
-        starts = range(len(self.tables[window]) * PAGE, end, PAGE)
-        if window != STATE:
+        starts = range(len(self.tables[kind]) * PAGE, end, PAGE)
+        if not kind.updates_in_place:
             return [True] * len(starts)
         # The newest boundary is a checkpoint too: the answer may end, or be preempted, after it.
         newest = (self.num_computed_tokens, end // PAGE * PAGE)
@@ -134,26 +137,29 @@ class Sequence:
             not at or (self.shares and (at in newest or self.is_checkpoint(at))) for at in starts
         ]
 
-    def lacks(self, window: Window, rows: int) -> int:
-        return sum(self._entries(window, rows))
+    def missing_entries(self, kind: CacheKind) -> int:
+        return pages_for(len(self.tokens)) - len(self.tables[kind])
+
+    def lacks(self, kind: CacheKind, rows: int) -> int:
+        return sum(self._entries(kind, rows))
 
     def reserve(self, rows: int) -> bool:
         """Take the pages for the next `rows` rows, unless a pool has too few."""
-        entries = {window: self._entries(window, rows) for window in self._pools}
-        if any(sum(entries[window]) > pool.available for window, pool in self._pools.items()):
+        entries = {kind: self._entries(kind, rows) for kind in self._pools}
+        if any(sum(entries[kind]) > pool.available for kind, pool in self._pools.items()):
             return False
-        for window, pool in self._pools.items():
-            table = self.tables[window]
-            for is_own in entries[window]:
+        for kind, pool in self._pools.items():
+            table = self.tables[kind]
+            for is_own in entries[kind]:
                 table.append(pool.take() if is_own else table[-1])
                 if not is_own:
                     pool.hold(table[-1])
         return True
 
-    def filled(self, window: Window, rows: int) -> list[int]:
+    def filled(self, kind: CacheKind, rows: int) -> list[int]:
         """The entries whose pages the next `rows` rows leave final."""
         table, pages = (
-            self.tables[window],
+            self.tables[kind],
             range(self.num_computed_tokens // PAGE, (self.num_computed_tokens + rows) // PAGE),
         )
         return [
@@ -161,45 +167,36 @@ class Sequence:
         ]
 
     def advance(self, rows: int) -> None:
-        """Those rows have been run: publish the pages they filled, and drop what left a window."""
+        """Those rows have been run: publish the pages they filled, and drop what left a kind."""
         before = self.num_computed_tokens
-        for window, pool in self._pools.items():
-            for page in self.filled(window, rows):
-                pool.publish(self.tables[window][page], self.key(page))
-            self._give_back(window, _passed(before, before + rows, window))
+        for kind, pool in self._pools.items():
+            for page in self.filled(kind, rows):
+                pool.publish(self.tables[kind][page], self.key(page))
+            self._give_back(kind, kind.expired_entries(before, before + rows))
         self.num_computed_tokens += rows
 
     def release(self) -> None:
         """Give back every page, last first, so that a prefix outlives what follows it."""
-        for window, table in self.tables.items():
-            self._give_back(window, range(len(table))[::-1], is_last=True)
-            self._pools[window].end_prefix()
+        for kind, table in self.tables.items():
+            self._give_back(kind, range(len(table))[::-1], is_last=True)
+            self._pools[kind].end_prefix()
             table.clear()
         self.num_computed_tokens = 0
 
-    def move_to(self, pools: Mapping[Window, PagePool]) -> None:
+    def move_to(self, pools: Mapping[CacheKind, PagePool]) -> None:
         """Start again in other pools."""
         self._pools, self.tables, self.num_computed_tokens = (
             pools,
-            {window: [] for window in pools},
+            {kind: [] for kind in pools},
             0,
         )
 
-    def _give_back(self, window: Window, places: range, *, is_last: bool = False) -> None:
-        table, pool = self.tables[window], self._pools[window]
+    def _give_back(self, kind: CacheKind, places: range, *, is_last: bool = False) -> None:
+        table, pool = self.tables[kind], self._pools[kind]
         for place in places:
             if table[place] != GONE:
-                is_wanted = is_last or self.is_wanted_later(window, place)
+                is_wanted = is_last or self.is_wanted_later(kind, place)
                 pool.release(table[place], likely_wanted=is_wanted)
-                if window == STATE and not is_wanted:
+                if kind.updates_in_place and not is_wanted:
                     pool.forget(table[place])  # A record is large, and a newer one has come.
                 table[place] = GONE
-
-
-def _first_page(position: int, window: Window) -> int:
-    return first_visible(position, window) // PAGE
-
-
-def _passed(before: int, after: int, window: Window) -> range:
-    """The entries that leave the window between two positions."""
-    return range(max(_first_page(before, window), int(window == TAIL)), _first_page(after, window))

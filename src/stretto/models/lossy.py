@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from stretto.base.errors import InputError
 from stretto.formats.caches import F16, RUN, CacheFormat
 from stretto.graph.attention import Attention, KeyValues
+from stretto.graph.cache_kinds import TAIL
 from stretto.graph.experts import ExpertPruning
 from stretto.graph.ops import Op
 from stretto.graph.program import rewritten
-from stretto.graph.step import TAIL_POSITIONS
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Lossy:
     def _changed(self, op: Op) -> Op:
         if isinstance(op, Attention) and op.cache.window is None:
             return replace(op, reach=self.reach)
-        if not isinstance(op, KeyValues) or (op.window and op.window <= TAIL_POSITIONS + 1):
+        if not isinstance(op, KeyValues) or (op.window and op.window <= TAIL.POSITIONS + 1):
             return op
         if isinstance(op.values, Op):
             return replace(op, key_format=self.keys, value_format=self.values)

@@ -10,7 +10,7 @@ from stretto.base.errors import DeviceError, InputError
 from stretto.base.rules import Rules
 from stretto.base.settings import Settings
 from stretto.formats.model_file import ModelFile
-from stretto.graph.step import STATE
+from stretto.graph.cache_kinds import STATE
 from stretto.models import DIVISIBLE, architecture, build_graph
 from stretto.planning.devices import choose_devices
 from stretto.planning.drafting import choose_network

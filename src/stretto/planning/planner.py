@@ -12,21 +12,12 @@ from stretto.base.errors import InputError
 from stretto.base.settings import Settings
 from stretto.formats.caches import CACHE_FORMATS
 from stretto.formats.model_file import ModelFile, Tensor
+from stretto.graph.cache_kinds import FULL, STATE, CacheKind, Workload
 from stretto.graph.experts import MAX_USED, ExpertPruning
 from stretto.graph.ops import Embed, Linear
 from stretto.graph.program import Graph
-from stretto.graph.step import (
-    MAX_TREE_ROWS,
-    RECORDS_EACH,
-    STATE,
-    TAIL,
-    TAIL_PAGES,
-    Limits,
-    Window,
-    pages_for,
-)
+from stretto.graph.step import MAX_TREE_ROWS, Limits
 from stretto.jit.targets import choose_target
-from stretto.memory.sequence import MOST_RECORDS
 from stretto.models import build_graph, short_rope_context, trained_context
 from stretto.models.drafters.network import Network
 from stretto.models.lossy import Lossy
@@ -41,19 +32,6 @@ _DRAFT_ROWS = 256  # at least, in a drafter's step
 _LARGE_TABLE = 4 << 30
 USABLE = 0.9  # of the available memory, where weights fill it
 SIDE_SHARE = 1 / 8  # of it, for recurrent states, and for the context where experts need the rest
-
-
-def pool_pages(window: Window, context: int, rows: int, parallel: int, checkpoints: int = 0) -> int:
-    """Sequences share one context's worth of pages. Of a window, each needs only that much."""
-    if window is None:
-        return pages_for(context)
-    if window == STATE:
-        return max(RECORDS_EACH * (parallel + checkpoints), MOST_RECORDS)
-    each = TAIL_PAGES + 2 if window == TAIL else pages_for(window) + 2
-    needed, spare = parallel * each + pages_for(rows), checkpoints * each
-    if window == TAIL:  # They must not outweigh what packing saves.
-        spare = min(spare, pages_for(context) // 16)
-    return min(pages_for(context), needed + spare)
 
 
 def _records_at(plan: Plan, site: Device) -> int:
@@ -85,9 +63,9 @@ class Planner:
             settings.fa_window or None,
         )
 
-    def _pages(self, graph: Graph, context: int, rows: int) -> dict[Window, int]:
-        parallel, checkpoints = self.settings.parallel, self.settings.ctx_checkpoints
-        return {w: pool_pages(w, context, rows, parallel, checkpoints) for w in graph.windows}
+    def _pages(self, graph: Graph, context: int, rows: int) -> dict[CacheKind, int]:
+        workload = Workload(context, rows, self.settings.parallel, self.settings.ctx_checkpoints)
+        return {kind: kind.pool_size(workload) for kind in graph.cache_kinds}
 
     def _draft(self, target: Graph, limits: Limits, stages: list[Stage]) -> DraftPlan | None:
         if not self._network:
@@ -95,12 +73,10 @@ class Planner:
         graph = self._network.build(target, limits.context)
         rows = max(stages[0].limits.rows, _DRAFT_ROWS)
         pages = self._pages(graph, limits.context, rows)
-        pages |= {w: limits.pages[w] for c in graph.borrowed for w in (c.window, c.exact_window)}
+        pages |= {kind: limits.pages[kind] for c in graph.borrowed for kind in (c.kind, c.f16_kind)}
         wanted = MAX_TREE_ROWS if self._network.block else min(limits.logits_rows, MAX_TREE_ROWS)
         if STATE in pages:
-            pages[STATE] = min(
-                pages[STATE], max(RECORDS_EACH * self.settings.parallel, MOST_RECORDS)
-            )
+            pages[STATE] = STATE.pool_size(Workload(limits.context, rows, self.settings.parallel))
         trees = limits.tree_rows * (STATE in pages)
         limits = Limits(rows, wanted, limits.context, pages, trees)
         return DraftPlan(self._network, graph, limits, self._draft_stages(graph, limits, stages))
@@ -146,11 +122,11 @@ class Planner:
             return Plan(graph, limits, residency, stages, target, devices, sizes, draft)
 
         plan, changed = plan_of(limits), dict(pages)
-        if settings.cache_ram > 0 and None in pages and not plan.adapter:
-            changed[None] += (settings.cache_ram << 20) // plan.footprint.page_bytes[None]
+        if settings.cache_ram > 0 and FULL in pages and not plan.adapter:
+            changed[FULL] += (settings.cache_ram << 20) // plan.footprint.page_bytes[FULL]
         if STATE in pages and settings.fit == "on":
             affordable = min(_records_at(plan, site) for site in plan.sizes)
-            changed[STATE] = min(pages[STATE], max(affordable, MOST_RECORDS))
+            changed[STATE] = min(pages[STATE], max(affordable, STATE.MIN_RECORDS))
         return plan if changed == pages else plan_of(replace(limits, pages=changed))
 
     def shortened(self, plan: Plan, least: int, is_enough: Callable[[Plan], bool]) -> Plan:

@@ -8,7 +8,8 @@ from stretto.base.errors import DeviceError, InputError, ModelError, StrettoErro
 from stretto.base.files import human_size
 from stretto.base.settings import FOR_GPU, Settings
 from stretto.formats.model_file import ModelFile
-from stretto.graph.step import PAGE, RECORDS_EACH, STATE
+from stretto.graph.cache_kinds import STATE
+from stretto.graph.step import PAGE
 from stretto.models import trained_context
 from stretto.planning.drafting import idle_settings
 from stretto.planning.fitting import make_plan
@@ -31,7 +32,7 @@ def validate_plan(plan: Plan, file: ModelFile, settings: Settings) -> None:
         log.warning("the context of %d tokens is longer than the model's own %d", context, trained)
     if settings.cache_type_k == "qjl":
         log.warning("qjl keys change answers far more than tcq3 keys, and save under a bit")
-    if (most := plan.limits.pages.get(STATE, 2**31) // RECORDS_EACH) < settings.parallel:
+    if (most := STATE.max_sequences(plan.limits.pages.get(STATE, 2**31))) < settings.parallel:
         log.warning("there is memory for the recurrent states of only %d requests at once", most)
     usual = Settings()
     idle = _idle(plan, settings) | _idle_for_gpu(plan, settings) | _idle_for_sites(plan)

@@ -22,9 +22,10 @@ from stretto.engine.prefix_cache import PrefixCache
 from stretto.engine.request import Piece, Request
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
+from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program
-from stretto.graph.step import RECORDS_EACH, STATE, TAIL, TAIL_PAGES, Limits, Window
+from stretto.graph.step import Limits
 from stretto.memory.pool import PagePool
 from stretto.planning.fitting import make_plan
 from stretto.planning.placement import shard_weights
@@ -60,16 +61,12 @@ def recommended_options(metadata: Metadata) -> Options:
     return options
 
 
-def _pools(program: Program, limits: Limits, settings: Settings) -> dict[Window, PagePool]:
+def _pools(program: Program, limits: Limits, settings: Settings) -> dict[CacheKind, PagePool]:
     budget = DEFAULT_CACHE_BYTES if settings.cache_ram < 0 else settings.cache_ram << 20
     slots, pools = settings.prefix_cache_slots, {}
-    for window, size in program.page_bytes.items():
-        most_idle = budget // size if window is None or settings.ctx_checkpoints else 0
-        if window == STATE:
-            most_idle = min(most_idle, RECORDS_EACH * settings.ctx_checkpoints)
-        elif window == TAIL:
-            most_idle = min(most_idle, (TAIL_PAGES + 2) * settings.ctx_checkpoints)
-        pools[window] = PagePool(limits.pages[window], most_idle, None if slots < 0 else slots)
+    for kind, size in program.page_bytes.items():
+        most_idle = kind.max_cached_pages(budget // size, settings.ctx_checkpoints)
+        pools[kind] = PagePool(limits.pages[kind], most_idle, None if slots < 0 else slots)
     return pools
 
 

@@ -98,8 +98,8 @@ def snapshot(service: Service) -> Json:
         "memory": {
             "resident": psutil.Process().memory_info().rss,
             "weights": plan.footprint.weights,
-            "cache_held": sum(pool.held * sizes[window] for window, pool in engine.pools.items()),
-            "cache_idle": sum(pool.idle * sizes[window] for window, pool in engine.pools.items()),
+            "cache_held": sum(pool.held * sizes[kind] for kind, pool in engine.pools.items()),
+            "cache_idle": sum(pool.idle * sizes[kind] for kind, pool in engine.pools.items()),
             "cache_total": plan.footprint.cache,
         },
         "experts": _experts(service.model),

@@ -13,10 +13,11 @@ from operator import eq
 
 import numpy as np
 
+from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.ops import Rows
 from stretto.graph.program import Graph, Program
 from stretto.graph.sampling import SamplingParams, Slot, gumbel_noise
-from stretto.graph.step import PAGE, STATE, Limits, Span, Window, tokens_before
+from stretto.graph.step import PAGE, Limits, Span, tokens_before
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import Sequence
 from stretto.models.drafters.network import Kind, Network
@@ -72,7 +73,7 @@ class _NetworkDrafter(Drafter):
         graph: Graph,
         program: Program,
         limits: Limits,
-        pools: Mapping[Window, PagePool],
+        pools: Mapping[CacheKind, PagePool],
         least_confidence: float,
     ) -> None:
         self._network, self._program, self._limits, self._pools = network, program, limits, pools

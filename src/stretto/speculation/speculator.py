@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stretto.base.settings import Settings
 from stretto.graph.ops import Rows
-from stretto.graph.step import TAIL, TAIL_POSITIONS, Limits, Span, tokens_before
+from stretto.graph.step import Limits, Span, tokens_before
 from stretto.memory.sequence import Sequence
 from stretto.speculation.controller import Costs, Round
 from stretto.speculation.drafter import Drafter
@@ -90,7 +90,7 @@ class Speculator:
         depth = min(
             size, each.room, size if settings.spec_draft_n_max < 0 else settings.spec_draft_n_max
         )
-        depth = min(depth, TAIL_POSITIONS) if TAIL in self._limits.pages else depth
+        depth = min(depth, self._limits.max_tree_depth)
         return Draft(
             each.sequence,
             len(each.sequence.tokens),

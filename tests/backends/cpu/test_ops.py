@@ -11,6 +11,7 @@ from stretto.backends.cpu.tables import StepTables
 from stretto.formats.model_file import open_model
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.cache_kinds import FULL
 from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.graph.sampling import SamplingParams
@@ -150,9 +151,9 @@ def test_a_llama_layer_is_fused_into_eleven_jobs(model_path):
         {"tokens": []},
         {"start": 64},
         {"start": -1},
-        {"pages": {None: []}},
-        {"pages": {None: [2]}},
-        {"pages": {None: [-1]}},
+        {"pages": {FULL: []}},
+        {"pages": {FULL: [2]}},
+        {"pages": {FULL: [-1]}},
         {"logits_indices": {1: SamplingParams()}},
         {"logits_indices": {0: SamplingParams({269: (1, 0)})}},
         {"parents": [0]},

@@ -19,6 +19,7 @@ from stretto.base.options import Options
 from stretto.base.settings import Settings
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
+from stretto.graph.cache_kinds import FULL
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Span
 from stretto.planning import devices
@@ -227,7 +228,7 @@ def test_each_rule_steers_the_engine(path, tmp_path):
         with on_gpu(
             path, rules=rules_file(tmp_path, profileDecodeRecorderEnabled=together)
         ) as model:
-            timed = model.program.profile([Span([5], 0, {None: [0]}, {0: SamplingParams()})])
+            timed = model.program.profile([Span([5], 0, {FULL: [0]}, {0: SamplingParams()})])
             assert {"Linear", "Attention", "Sample"} < {each.kind for each in timed}
             assert (model.programs.device.counts.submissions == 2) == (
                 together and "timestamp-query" in model.plan.adapter.features

@@ -24,10 +24,11 @@ from stretto.backends.residency import RESIDENT, Residency
 from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles
+from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import Exchange, Rows, Sample
 from stretto.graph.program import Graph, Timed
-from stretto.graph.step import STATE, Kept, Limits, Step, Window
+from stretto.graph.step import Kept, Limits, Step
 from stretto.jit import memory
 from stretto.jit.pool import TaskList, ThreadPool
 from stretto.jit.targets import Target
@@ -121,8 +122,8 @@ class CpuProgram:
         self.uses = [mixture.uses for mixture in lowered.mixtures]  # of each expert, ever
         self.page_bytes = lowered.page_bytes
         self._pages = {
-            window: self._arrays[whole].reshape(self._tables.windows[window].pages, -1)
-            for window, whole in lowered.pages.items()
+            kind: self._arrays[whole].reshape(self._tables.by_kind[kind].pages, -1)
+            for kind, whole in lowered.pages.items()
         }
         self.layers = layers = [
             self._layer(lowered.mixtures, n) for n in range(len(lowered.mixtures))
@@ -223,11 +224,11 @@ class CpuProgram:
     def traffic(self) -> Traffic:
         return self.cache.traffic
 
-    def read_page(self, window: Window, page: int) -> Memory:
-        return np.array(self._pages[window][page])
+    def read_page(self, kind: CacheKind, page: int) -> Memory:
+        return np.array(self._pages[kind][page])
 
-    def write_page(self, window: Window, page: int, data: Memory) -> None:
-        self._pages[window][page] = data
+    def write_page(self, kind: CacheKind, page: int, data: Memory) -> None:
+        self._pages[kind][page] = data
 
     def close(self) -> None:
         """Return its memory, except what another program shares. The thread pool lives on."""

@@ -14,19 +14,17 @@ from stretto.backends.cpu.kernels.recurrent import Move
 from stretto.backends.cpu.kernels.sample import Field, mask_words
 from stretto.backends.cpu.kernels.segments import SEGMENT
 from stretto.backends.cpu.kernels.sparse import Place
+from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Embed
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import (
     PAGE,
-    STATE,
-    TAIL,
     AttentionMask,
     Kept,
     Limits,
     Span,
     Step,
-    Window,
     first_visible,
     kept_paths,
     pages_for,
@@ -53,6 +51,7 @@ class View:
 
     only_logits_rows: bool
     sight: AttentionMask
+    window: int | None
     reach: int | None
     is_packed: bool
 
@@ -60,9 +59,9 @@ class View:
 class Items:
     """The work of attention, for all of a step's rows or for its wanted ones."""
 
-    def __init__(self, limits: Limits, window: Window, view: View) -> None:
+    def __init__(self, limits: Limits, view: View) -> None:
         rows = limits.logits_rows if view.only_logits_rows else limits.rows
-        self._window, self._view = view.reach or window, view
+        self._window, self._view = view.reach or view.window, view
         self.partials = rows + SPARE_PARTIALS
         self.bounds = memory.allocate(rows + 1, np.int32)  # of each row's partials
         self.items, self.count = memory.allocate(self.partials * Item.SIZE, np.int32), counter()
@@ -82,7 +81,7 @@ class Items:
         if not self._view.is_packed:
             return [(row, min(ROWS_PER_ITEM, run.stop - row), 0) for row in run[::ROWS_PER_ITEM]]
         positions = span.positions() if self._view.sight.is_causal else [span.start] * run.stop
-        alike = groupby(run, lambda row: first_visible(positions[row], TAIL) // PAGE)
+        alike = groupby(run, lambda row: TAIL.first_entry(positions[row]))
         groups = [(tail, list(rows)) for tail, rows in alike]
         return [
             (r, min(PAGE, rows[-1] + 1 - r), tail) for tail, rows in groups for r in rows[::PAGE]
@@ -117,10 +116,10 @@ class Items:
 
 
 class CacheTables:
-    """Where rows are stored and what they attend to, for the layers with one window."""
+    """Where rows are stored and what they attend to, for the layers with one kind of cache."""
 
-    def __init__(self, limits: Limits, window: Window) -> None:
-        self._limits, self._window, self.pages = limits, window, limits.pages[window]
+    def __init__(self, limits: Limits, kind: CacheKind) -> None:
+        self._limits, self._kind, self.pages = limits, kind, limits.pages[kind]
         self.slots = memory.allocate(limits.rows, np.int32)
         self.tables = memory.allocate(limits.rows * pages_for(limits.context) + 1, np.int32)
         self.trees = memory.allocate(2 * limits.tree_rows, np.int32)
@@ -132,17 +131,21 @@ class CacheTables:
 
     def items(self, view: View) -> Items:
         if view not in self._items:
-            self._items[view] = Items(self._limits, self._window, view)
+            self._items[view] = Items(self._limits, view)
         return self._items[view]
 
     def _note_full(self, spans: Iterable[tuple[Span, int]]) -> None:
         if TAIL in self._limits.pages:
-            pairs = [(p, s.pages[self._window][n]) for s, rows in spans for p, n in s.filled(rows)]
+            pairs = [
+                (p, s.pages[self._kind][n])
+                for s, rows in spans
+                for p, n in TAIL.filled_pages(s, rows)
+            ]
             _fill((self.full, [page for pair in pairs for page in pair]))
             self.full_count[0] = len(pairs)
 
     def _slots(self, span: Span, indices: Iterable[int]) -> list[int]:
-        table = span.pages[self._window]
+        table = span.pages[self._kind]
         return [table[i // PAGE] * PAGE + i % PAGE for i in indices]
 
     def fill(self, step: Step) -> None:
@@ -151,7 +154,7 @@ class CacheTables:
             end, has_branches = span.start + len(span.tokens), span.parents and span.has_branches
             spans.append((span, len(trees) if has_branches else -1, len(tables)))
             slots += self._slots(span, range(span.start, end))
-            tables += span.pages[self._window][: pages_for(end)]
+            tables += span.pages[self._kind][: pages_for(end)]
             if has_branches:
                 for position, parent in zip(span.positions(), span.parents or (), strict=True):
                     trees += (position - span.start, parent)
@@ -186,7 +189,7 @@ class StateTables:
     def _chain(self, span: Span, rows: Iterable[int]) -> list[int]:
         moves: list[int] = []
         for position, row in enumerate(rows, span.start):
-            before, after = span.records(position)
+            before, after = STATE.records(span, position)
             moves += (row, self._zeros if before is None else before, after)
         return moves
 
@@ -260,12 +263,14 @@ class StepTables:
         self.draws = memory.allocate(limits.logits_rows * Field.SIZE, np.float64)
         self.adjustments = memory.allocate(3 * limits.logits_rows * vocabulary, np.float32)
         self.masks = memory.allocate((limits.logits_rows, 4 * mask_words(vocabulary)))
-        self.caches = {w: CacheTables(limits, w) for w in limits.pages if w != STATE}
+        self.caches = {
+            kind: CacheTables(limits, kind) for kind in limits.pages if kind is not STATE
+        }
         self.states = StateTables(limits)
-        self.windows = {window: self.caches.get(window, self.states) for window in limits.pages}
+        self.by_kind = {kind: self.caches.get(kind, self.states) for kind in limits.pages}
         self._counts: dict[tuple[bool, int], NDArray[np.int64]] = {}
         self._hashed: dict[Embed, NDArray[np.int32]] = {}
-        self._by_sequence: list[CacheTables | StateTables | Places] = [*self.windows.values()]
+        self._by_sequence: list[CacheTables | StateTables | Places] = [*self.by_kind.values()]
 
     @cached_property
     def places(self) -> Places:

@@ -15,6 +15,7 @@ from stretto.base.settings import Settings
 from stretto.formats.blocks import FloatFormat, WeightFormat
 from stretto.formats.model_file import Tensor
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.cache_kinds import FULL
 from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Sample
 from stretto.graph.program import Graph, wanted
 from stretto.graph.sampling import SamplingParams, Slot, sample
@@ -71,13 +72,13 @@ def _layer(table: Tensor) -> Graph:
 def deviation(adapter: Adapter, target: Target, format: WeightFormat) -> float:
     """The worst of a prompt and a decoding step, as a share of the results' length."""
     limits, draw, pages = (
-        Limits(40, 1, 64, {None: 2}),
+        Limits(40, 1, 64, {FULL: 2}),
         SamplingParams(top_k=9, temperature=1, key=1),
         [1, 0],
     )
     steps = [
-        [Span(range(40), 0, {None: pages}, {39: draw})],
-        [Span([7], 40, {None: pages}, {0: draw})],
+        [Span(range(40), 0, {FULL: pages}, {39: draw})],
+        [Span([7], 40, {FULL: pages}, {0: draw})],
     ]
     worst = 0.0
     with tempfile.TemporaryDirectory() as folder, closing(GpuContext(adapter)) as device:

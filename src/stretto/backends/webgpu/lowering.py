@@ -14,12 +14,13 @@ from stretto.backends.webgpu.kernels.sample import sample
 from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues
+from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
-from stretto.graph.step import STATE, Limits, Window
+from stretto.graph.step import Limits
 from stretto.jit.targets import Target
 
 HOST_ROWS = 32  # In larger steps every expert is used often enough to be worth its upload.
@@ -37,18 +38,18 @@ class Lowering:
         beside: "Lowering | None" = None,  # which has the caches that the graph borrows
     ) -> None:
         self.builder, self._slots = Builder(graph, limits, adapter, target), slots
-        self._caches: dict[tuple[Op, Window], Pages] = dict(beside._caches) if beside else {}
-        # For each window, its arrays, with the bytes of a page in each.
-        self.pages: dict[Window, list[tuple[Stored, int]]] = defaultdict(list)
+        self._caches: dict[tuple[Op, CacheKind], Pages] = dict(beside._caches) if beside else {}
+        # For each kind, its arrays, with the bytes of a page in each.
+        self.pages: dict[CacheKind, list[tuple[Stored, int]]] = defaultdict(list)
         for op in graph.caches:
-            for window in dict.fromkeys((op.window, op.exact_window)):
-                layout = page_layout(op, is_packed=window == op.window)
-                array = self._paged(window, 4 * op.heads * Pages.head_words(layout))
-                self._caches[op, window] = Pages(layout, window, array)
+            for kind in dict.fromkeys((op.kind, op.f16_kind)):
+                layout = page_layout(op, is_packed=kind == op.kind)
+                array = self._paged(kind, 4 * op.heads * Pages.head_words(layout))
+                self._caches[op, kind] = Pages(layout, kind, array)
         self._stores: dict[Entries, sparse.Store] = {}
         for entries in graph.entries:
             size = sparse.Store.entry_bytes(entries)
-            array = self._paged(entries.window, size * entries.slots, size * limits.tree_rows)
+            array = self._paged(entries.kind, size * entries.slots, size * limits.tree_rows)
             self._stores[entries] = sparse.Store(entries, array)
         self.mixtures: list[experts.Mixture] = []
         self._sections: dict[Job, list[rows.Section]] = {}
@@ -57,15 +58,15 @@ class Lowering:
         self.jobs = self._merged(list(self.sources))
         self.keeping = self.builder.keeping
 
-    def _paged(self, window: Window, page_bytes: int, more: int = 0) -> Stored:
-        self.pages[window].append(
-            (array := Stored(page_bytes * self.builder.limits.pages[window] + more), page_bytes)
+    def _paged(self, kind: CacheKind, page_bytes: int, more: int = 0) -> Stored:
+        self.pages[kind].append(
+            (array := Stored(page_bytes * self.builder.limits.pages[kind] + more), page_bytes)
         )
         return array
 
     @property
-    def page_bytes(self) -> dict[Window, int]:
-        return {window: sum(size for _, size in arrays) for window, arrays in self.pages.items()}
+    def page_bytes(self) -> dict[CacheKind, int]:
+        return {kind: sum(size for _, size in arrays) for kind, arrays in self.pages.items()}
 
     @property
     def arrays(self) -> list[Array]:
@@ -78,8 +79,8 @@ class Lowering:
     def _lower(self, op: Op) -> list[Job]:
         builder = self.builder
         if isinstance(op, KeyValues):
-            exact = self._caches[op, op.exact_window]
-            packing = [pack(builder, exact, self._caches[op, op.window])] if op.is_packed else []
+            exact = self._caches[op, op.f16_kind]
+            packing = [pack(builder, exact, self._caches[op, op.kind])] if op.is_packed else []
             builder.keeping += [heads.copy_kept(builder, exact), *packing]
             return [heads.store(builder, op, exact), *packing]
         if isinstance(op, Entries):
@@ -89,8 +90,8 @@ class Lowering:
         match op:
             case Attention():
                 kept = op.cache
-                packed = self._caches[kept, kept.window] if kept.is_packed else None
-                return attention.attend(builder, op, self._caches[kept, kept.exact_window], packed)
+                packed = self._caches[kept, kept.kind] if kept.is_packed else None
+                return attention.attend(builder, op, self._caches[kept, kept.f16_kind], packed)
             case TopKIndexer():
                 return sparse.choose(builder, op, self._stores[op.keys])
             case SparseAttention():

@@ -18,11 +18,12 @@ from stretto.backends.webgpu.tables import FEW_ROWS, Shape, Table
 from stretto.backends.webgpu.workspace import Workspace, load
 from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.open_files import OpenFiles
+from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import AllReduce, Elementwise, Exchange, Op, Rows, Sample
 from stretto.graph.program import Graph, Timed
 from stretto.graph.sampling import Slot
-from stretto.graph.step import Kept, Limits, Step, Window
+from stretto.graph.step import Kept, Limits, Step
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import Target
 
@@ -147,7 +148,7 @@ class GpuProgram:
 
     def _describe(self, step: Step, *, is_fed: bool = False) -> tuple[Table, Shape]:
         self._limits.check(step, self._graph.vocabulary)
-        table = Table(step, self._lowered.builder.windows)
+        table = Table(step, self._lowered.builder.kinds)
         table.look_up(self._lowered.builder.hashed)
         return table, table.for_running(self._vocabulary, is_fed=is_fed)
 
@@ -336,7 +337,7 @@ class GpuProgram:
         return result
 
     def commit(self, kept: Kept) -> None:
-        table = Table(self._step, self._lowered.builder.windows)
+        table = Table(self._step, self._lowered.builder.kinds)
         shape = table.for_keeping(kept)
         with self.device.guarded():
             if dispatches := self._space.dispatches(self._lowered.keeping, shape):
@@ -362,15 +363,15 @@ class GpuProgram:
         ]
         return list(map(Timed, kinds, (math.prod(grid) for *_, grid in dispatches), seconds))
 
-    def read_page(self, window: Window, page: int) -> Bytes:
+    def read_page(self, kind: CacheKind, page: int) -> Bytes:
         regions = [
-            (self._buffers[array], page * size, size) for array, size in self._lowered.pages[window]
+            (self._buffers[array], page * size, size) for array, size in self._lowered.pages[kind]
         ]
         with self.device.guarded():
             return np.concatenate(self.device.read(regions))
 
-    def write_page(self, window: Window, page: int, data: Bytes) -> None:
-        arrays = self._lowered.pages[window]
+    def write_page(self, kind: CacheKind, page: int, data: Bytes) -> None:
+        arrays = self._lowered.pages[kind]
         with self.device.guarded():
             for (array, size), end in zip(
                 arrays, accumulate(size for _, size in arrays), strict=True

@@ -25,9 +25,10 @@ from stretto.base.errors import DeviceError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.graph import ops
 from stretto.graph.attention import Rope, Rotations
+from stretto.graph.cache_kinds import STATE
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
-from stretto.graph.step import STATE, Limits
+from stretto.graph.step import Limits
 from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.targets import Target
 
@@ -61,7 +62,7 @@ class Builder:
 
     def __init__(self, graph: Graph, limits: Limits, adapter: Adapter, target: Target) -> None:
         self.limits, self.adapter, self.target = limits, adapter, target
-        self.windows = [window for window in graph.windows if window != STATE]
+        self.kinds = [kind for kind in graph.cache_kinds if kind is not STATE]
         self.hashed = graph.hashed
         self.given = set(graph.inputs.values())
         self._readers = Counter(each for op in graph.ops for each in op.inputs)

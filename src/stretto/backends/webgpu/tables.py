@@ -8,20 +8,10 @@ from itertools import accumulate
 
 import numpy as np
 
+from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
 from stretto.graph.ops import Embed
 from stretto.graph.sampling import SamplingParams
-from stretto.graph.step import (
-    MAX_TREE_ROWS,
-    PAGE,
-    STATE,
-    TAIL,
-    Kept,
-    Span,
-    Step,
-    Window,
-    kept_paths,
-    pages_for,
-)
+from stretto.graph.step import MAX_TREE_ROWS, PAGE, Kept, Span, Step, kept_paths, pages_for
 
 FEW_ROWS = 16  # Up to so many, a matrix is streamed for each few rows; more share tiles of it.
 POSITIONS, MOST_SPLITS = 64, 16  # Attention takes so many at a time, in so many workgroups.
@@ -55,7 +45,7 @@ class Row(IntEnum):
 
 
 class Of(IntEnum):
-    """A span's record. Behind it is the place of each window's page table."""
+    """A span's record. Behind it is the place of each kind's page table."""
 
     START = 0
     LENGTH = auto()
@@ -118,8 +108,8 @@ def _words(number: int, count: int) -> tuple[int, ...]:
 
 
 class Table:
-    def __init__(self, step: Step, windows: Sequence[Window]) -> None:
-        self._step, self._windows, self.words = step, windows, [0] * len(Header)
+    def __init__(self, step: Step, kinds: Sequence[CacheKind]) -> None:
+        self._step, self._kinds, self.words = step, kinds, [0] * len(Header)
         self._firsts = [0, *accumulate(len(span.parents or ()) for span in step)]  # tree rows
         self._spans = list(map(self._span, step, self._firsts))
 
@@ -132,7 +122,7 @@ class Table:
 
     def _span(self, span: Span, first: int) -> int:
         end = pages_for(span.start + len(span.tokens))
-        tables = [self._add(span.pages[window][:end]) for window in self._windows]
+        tables = [self._add(span.pages[kind][:end]) for kind in self._kinds]
         return self._add(
             (
                 span.start,
@@ -166,9 +156,11 @@ class Table:
         full: list[int] = []
         for number, rows in chains:
             span = self._step[number]
-            if TAIL in self._windows:
+            if TAIL in self._kinds:
                 full += (
-                    w for _, entry in span.filled(len(rows)) for w in (self._spans[number], entry)
+                    w
+                    for _, entry in TAIL.filled_pages(span, len(rows))
+                    for w in (self._spans[number], entry)
                 )
             if STATE in span.pages:
                 walks.append(_chain(span, rows))
@@ -228,7 +220,7 @@ class Table:
 
 
 def _start(span: Span) -> int:
-    before = span.records(span.start)[0]
+    before = STATE.records(span, span.start)[0]
     return ZEROS if before is None else before
 
 

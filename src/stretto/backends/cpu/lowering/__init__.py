@@ -18,12 +18,13 @@ from stretto.backends.layout.activations import FLOATS, Form
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
+from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
-from stretto.graph.step import STATE, Limits, Window
+from stretto.graph.step import Limits
 from stretto.jit.targets import Target
 
 _ONLY_FLOATS = (
@@ -48,11 +49,13 @@ class Lowering:
         self._stores = Stores(builder, graph.entries)
         if self._caches.pages.keys() & self._stores.pages.keys():
             raise NotImplementedError("a page holds either entries, or keys and values")
-        self.pages: dict[Window, Buffer] = self._caches.pages | self._stores.pages
+        self.pages: dict[CacheKind, Buffer] = self._caches.pages | self._stores.pages
         if graph.recurrent:
             self._states = States(builder, graph.recurrent)
             self.pages[STATE] = self._states.records
-        self.page_bytes = {w: b.size // tables.windows[w].pages for w, b in self.pages.items()}
+        self.page_bytes = {
+            kind: b.size // tables.by_kind[kind].pages for kind, b in self.pages.items()
+        }
         self.mixtures: list[Mixture] = []
         self.exchanges: list[tuple[Op, Job]] = []  # after each, the host sums its result
         self.lazy: dict[ops.Embed, Buffer] = {}  # the panels that get a step's rows of a table

@@ -13,8 +13,9 @@ from stretto.backends.layout.pages import PageLayout, page_layout
 from stretto.formats.caches import Basis
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope
+from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.ops import Op
-from stretto.graph.step import PAGE, Window
+from stretto.graph.step import PAGE
 
 
 def read_heads(
@@ -41,25 +42,25 @@ def lower_rope(builder: Builder, op: Rope, form: Form) -> Job:
 class Caches:
     def __init__(self, builder: Builder, caches: list[KeyValues], lender: "Caches | None") -> None:
         self._builder = builder
-        self.pages: dict[Window, Buffer] = {}
-        self._places: dict[tuple[Op, Window], tuple[PageLayout, Buffer]] = (
+        self.pages: dict[CacheKind, Buffer] = {}
+        self._places: dict[tuple[Op, CacheKind], tuple[PageLayout, Buffer]] = (
             dict(lender._places) if lender else {}
         )
-        for window in dict.fromkeys(w for op in caches for w in (op.window, op.exact_window)):
+        for kind in dict.fromkeys(w for op in caches for w in (op.kind, op.f16_kind)):
             layouts = {
-                op: page_layout(op, is_packed=window == op.window)
+                op: page_layout(op, is_packed=kind == op.kind)
                 for op in caches
-                if window in (op.window, op.exact_window)
+                if kind in (op.kind, op.f16_kind)
             }
-            count = builder.tables.caches[window].pages
+            count = builder.tables.caches[kind].pages
             whole, places = lay_out_pages([each.layer_bytes for each in layouts.values()], count)
-            self.pages[window] = whole
+            self.pages[kind] = whole
             for (op, layout), place in zip(layouts.items(), places, strict=True):
-                self._places[op, window] = replace(layout, page_stride=whole.size // count), place
+                self._places[op, kind] = replace(layout, page_stride=whole.size // count), place
 
     def store(self, op: KeyValues) -> list[Job]:
-        builder, (layout, cache) = self._builder, self._places[op, op.exact_window]
-        tables, groups = builder.tables.caches[op.exact_window], builder.tables.count(False, PAGE)
+        builder, (layout, cache) = self._builder, self._places[op, op.f16_kind]
+        tables, groups = builder.tables.caches[op.f16_kind], builder.tables.count(False, PAGE)
         arguments: Arguments = {"cache": cache, "slots": tables.slots, "groups": groups}
         arguments["rows"] = builder.tables.count(False)
         keys, values = (
@@ -84,24 +85,24 @@ class Caches:
     def _pack(self, op: KeyValues) -> list[Job]:
         if not op.is_packed:
             return []
-        (exact, cache), (layout, packed) = (
-            self._places[op, w] for w in (op.exact_window, op.window)
-        )
-        tables = self._builder.tables.caches[op.window]
+        (exact, cache), (layout, packed) = (self._places[op, w] for w in (op.f16_kind, op.kind))
+        tables = self._builder.tables.caches[op.kind]
         arguments: Arguments = {"cache": cache, "packed": packed, "pairs": tables.full}
         return [Job(PackPages(exact, layout), arguments, packed, tables.full_count, op.heads)]
 
     def attend(self, op: Attention, form: Form) -> list[Job]:
         builder, kept, packed = self._builder, op.cache, None
         (layout, cache), tables = (
-            self._places[kept, kept.exact_window],
-            builder.tables.caches[kept.window],
+            self._places[kept, kept.f16_kind],
+            builder.tables.caches[kept.kind],
         )
-        items = tables.items(View(op.only_logits_rows, op.sight, op.reach, kept.is_packed))
+        items = tables.items(
+            View(op.only_logits_rows, op.sight, kept.window, op.reach, kept.is_packed)
+        )
         partials = Buffer(4 * items.partials * op.heads * Partial.size(layout.values.runs))
         arguments: Arguments = {
             "cache": cache,
-            "cache_tables": builder.tables.caches[kept.exact_window].tables,
+            "cache_tables": builder.tables.caches[kept.f16_kind].tables,
             "items": items.items,
             "item_count": items.count,
             "trees": tables.trees,
@@ -109,7 +110,7 @@ class Caches:
             "partials": partials,
         }
         if kept.is_packed:
-            packed, arguments["packed"] = self._places[kept, kept.window]
+            packed, arguments["packed"] = self._places[kept, kept.kind]
             arguments["packed_tables"] = tables.tables
         queries = read_heads(
             builder, "queries", op.queries, kept.key_size, kept.bases[0], arguments

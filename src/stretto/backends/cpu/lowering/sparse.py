@@ -8,28 +8,28 @@ from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels import sparse
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
 from stretto.backends.layout.activations import FLOATS
+from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
-from stretto.graph.step import Window
 from stretto.jit.primitives import CACHE_LINE
 
 
 class Stores:
     def __init__(self, builder: Builder, entries: list[Entries]) -> None:
         self._builder = builder
-        self.pages: dict[Window, Buffer] = {}
+        self.pages: dict[CacheKind, Buffer] = {}
         self._places: dict[Entries, Buffer] = {}
         self._aside = {op: Buffer(2 * op.width * builder.limits.tree_rows, True) for op in entries}
-        for window in dict.fromkeys(op.window for op in entries):
-            own = [op for op in entries if op.window == window]
+        for kind in dict.fromkeys(op.kind for op in entries):
+            own = [op for op in entries if op.kind == kind]
             sizes = [-(-2 * op.slots * op.width // CACHE_LINE) * CACHE_LINE for op in own]
-            self.pages[window], places = lay_out_pages(sizes, builder.limits.pages[window])
+            self.pages[kind], places = lay_out_pages(sizes, builder.limits.pages[kind])
             self._places |= zip(own, places, strict=True)
 
     def _bound(self, name: str, op: Entries, arguments: Arguments) -> sparse.Store:
-        tables, places = self._builder.tables.caches[op.window], self._builder.tables.places
+        tables, places = self._builder.tables.caches[op.kind], self._builder.tables.places
         arguments |= {name: self._places[op], f"{name}_aside": self._aside[op]}
         arguments |= {f"{name}_tables": tables.tables, "places": places.rows, "paths": places.paths}
-        return sparse.Store(name, op.width, op.period, self.pages[op.window].size // tables.pages)
+        return sparse.Store(name, op.width, op.period, self.pages[op.kind].size // tables.pages)
 
     def store(self, op: Entries) -> list[Job]:
         builder, arguments = self._builder, Arguments()

@@ -17,7 +17,8 @@ from stretto.backends.webgpu.kernels.rows import row_count
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
 from stretto.backends.webgpu.tables import FEW_ROWS, MOST_SPLITS, Shape
 from stretto.graph.attention import Attention
-from stretto.graph.step import TAIL_POSITIONS, AttentionMask
+from stretto.graph.cache_kinds import TAIL
+from stretto.graph.step import AttentionMask
 
 _QUERY_VALUES = 3072  # of a workgroup's queries, or of their results
 
@@ -180,7 +181,7 @@ def attend(builder: Builder, op: Attention, exact: Pages, packed: Pages | None) 
         last=lasts.get(sight, "of_row(row, ROW_INDEX)"),
         pinned="word(span + OF_PINNED)" if op.reach else 0,
         path="of_row(row, ROW_PATH)" if sight.is_causal else -1,
-        tail=f"max(origin - {TAIL_POSITIONS}, 0) / 32" if packed else 0,
+        tail=f"max(origin - {TAIL.POSITIONS}, 0) / 32" if packed else 0,
         packed="packed" if packed else "exact",
         partials=shader.bind(partials, writes=True),
         heads=op.heads,

@@ -11,7 +11,8 @@ from stretto.backends.webgpu.arrays import Stored
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.shader import Shader, each, groups, wgsl
 from stretto.formats.blocks import EACH_BYTE
-from stretto.graph.step import PAGE, Window
+from stretto.graph.cache_kinds import CacheKind
+from stretto.graph.step import PAGE
 
 
 def pairs_in(panel: Panel) -> int:
@@ -29,7 +30,7 @@ def code_words(panel: Panel) -> int:
 @dataclass(frozen=True)
 class Pages:
     layout: PageLayout
-    window: Window
+    kind: CacheKind
     array: Stored
 
     @staticmethod
@@ -48,7 +49,7 @@ class Pages:
 }
 """,
             name=name,
-            window=shader.builder.windows.index(self.window),
+            window=shader.builder.kinds.index(self.kind),
             heads=self.layout.heads,
             words=self.head_words(self.layout),
         )

@@ -51,11 +51,11 @@ class Store:
             _PLACES,
             name=name,
             array=array,
-            window=builder.windows.index(op.window),
+            window=builder.kinds.index(op.kind),
             slots=op.slots,
             period=op.period,
             pairs=pairs,
-            aside=builder.limits.pages[op.window] * op.slots * pairs,
+            aside=builder.limits.pages[op.kind] * op.slots * pairs,
         )
         return array
 
