@@ -91,7 +91,13 @@ class Engine:
         pinned = (
             min(max(request.pinned, _SINKS), self.limits.context) if self._settings.fa_window else 0
         )
-        sequence = Sequence(self.check(request), self.pools, shares=shares, pinned=pinned)
+        sequence = Sequence(
+            self.check(request),
+            self.pools,
+            shares=shares,
+            pinned=pinned,
+            cache_salt=request.cache_salt,
+        )
         generation = Generation(request, sequence, self._shared, sink)
         with self._door:
             if not self._is_open:

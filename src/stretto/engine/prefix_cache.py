@@ -1,8 +1,13 @@
-"""Copies of pages outside the pools: on disk, and the unfinished last pages of whole prompts."""
+"""Prefix caching beyond the pools: pages saved on disk, and the last pages of whole prompts.
+
+The pools (memory/pool.py) find full pages that are still in the KV cache. This module adds the two
+tiers that need a page's bytes. Every key comes from the sequence, and so includes its cache salt.
+"""
 
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,45 +15,67 @@ from numpy.typing import NDArray
 from stretto.base.settings import Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rotations
-from stretto.graph.cache_kinds import TAIL, CacheKind
+from stretto.graph.cache_kinds import CacheKind
+from stretto.graph.experts import Routing
 from stretto.graph.program import Program
 from stretto.graph.step import PAGE
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
-from stretto.memory.sequence import GONE, Sequence
+from stretto.memory.sequence import NO_PAGE, Sequence
 from stretto.planning.plan import Plan
 
-# Of the bytes in a saved page: their layout, and the arithmetic that made them.
+# The version of a saved page's bytes. Raise it when their layout or their arithmetic changes.
 PAGE_VERSION = 1
+
+_PageCopies: TypeAlias = dict[CacheKind, NDArray[np.uint8]]
 
 
 def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
-    """Everything that a page's bytes depend on."""
-    digest = hashlib.sha256(repr(sorted(file.metadata.values.items())).encode())
+    """The name of the folder of saved pages: a digest of everything that their bytes depend on.
+
+    The digested text is part of the format on disk. If it changes, saved pages are not found.
+    """
+    digest = hashlib.sha256()
+
+    def add(facts: object) -> None:
+        digest.update(repr(facts).encode())
+
+    add(sorted(file.metadata.values.items()))
     for tensor in file.tensors.values():
+        add((tensor.name, tensor.shape, tensor.format.name, tensor.path.stat().st_mtime_ns))
         first_row = np.empty(tensor.row_bytes, np.uint8)
         tensor.slice(0, 1).read_into(first_row)
-        facts = (tensor.name, tensor.shape, tensor.format.name, tensor.path.stat().st_mtime_ns)
-        digest.update(repr(facts).encode() + first_row.tobytes())
-    angles = [op.frequencies.tolist() for op in plan.graph.ops if isinstance(op, Rotations)]
-    windows = [cache.window for cache in plan.graph.caches] + [
-        op.window for op in plan.graph.entries
-    ]
-    types = (settings.cache_type_k, settings.cache_type_v)
-    digest.update(repr((angles, windows, plan.target.name, types)).encode())
-    if reaches := [op.reach for op in plan.graph.ops if isinstance(op, Attention) and op.reach]:
-        digest.update(repr(reaches).encode())
+        digest.update(first_row.tobytes())
+
+    graph = plan.graph
+    frequencies = [op.frequencies.tolist() for op in graph.ops if isinstance(op, Rotations)]
+    windows = [op.window for op in graph.caches] + [op.window for op in graph.entries]
+    add((frequencies, windows, plan.target.name, (settings.cache_type_k, settings.cache_type_v)))
+    lossy_windows = [op.reach for op in graph.ops if isinstance(op, Attention) and op.reach]
+    if lossy_windows:
+        add(lossy_windows)
     if len(plan.devices.shards) > 1:
-        parts = [[op.width for op in stage.graph.ops] for stage in plan.stages]
-        digest.update(repr((plan.device, parts)).encode())
+        add((plan.device, [[op.width for op in stage.graph.ops] for stage in plan.stages]))
     if plan.adapter:
-        digest.update(repr((plan.adapter.name, plan.gpu_layers)).encode())
-    if plan.graph.mixtures:
-        digest.update(repr(plan.graph.mixtures[0].route.routing).encode())
+        add((plan.adapter.name, plan.gpu_layers))
+    if graph.mixtures:
+        digest.update(_routing_text(graph.mixtures[0].route.routing).encode())
     return f"v{PAGE_VERSION}-{digest.hexdigest()[:32]}"
 
 
+def _routing_text(routing: Routing) -> str:
+    """The routing as the fingerprint spells it, whatever its class and fields are called."""
+    return (
+        f"Routing(experts={routing.experts!r}, used={routing.used!r}, scoring={routing.scoring!r}, "
+        f"normalises={routing.normalises!r}, scale={routing.scale!r}, "
+        f"groups={routing.groups!r}, groups_used={routing.groups_used!r}, "
+        f"thinning=Thinning(most={routing.pruning.most!r}, share={routing.pruning.share!r}))"
+    )
+
+
 class PrefixCache:
+    """Lets a sequence skip the prefill that the pools, the disk or an equal prompt have done."""
+
     def __init__(
         self,
         program: Program,
@@ -56,109 +83,158 @@ class PrefixCache:
         prompt_slots: int,
         disk: DiskTier | None,
     ) -> None:
-        self._program, self._pools, self._disk = program, pools, disk
-        # The last token of a prompt is run again, which a recurrent state cannot go back to.
-        self._slots = 0 if any(kind.updates_in_place for kind in pools) else prompt_slots
-        self._tails: dict[bytes, dict[CacheKind, NDArray[np.uint8]]] = {}  # oldest first
+        """The unfinished last pages of the newest `prompt_slots` prompts are kept as copies."""
+        self._program = program
+        self._pools = pools
+        self._disk = disk
+        # A prompt's last token is run again, and a cache that is updated in place cannot go back.
+        can_go_back = not any(kind.updates_in_place for kind in pools)
+        self._prompt_slots = prompt_slots if can_go_back else 0
+        self._last_pages: dict[bytes, _PageCopies] = {}  # by whole-prompt key, oldest first
 
     @staticmethod
     def open_disk(file: ModelFile, plan: Plan, settings: Settings) -> DiskTier | None:
+        """The disk tier for this model and plan, if `--kv-cache-dir` asks for one."""
         if not settings.kv_cache_dir:
             return None
         folder = Path(settings.kv_cache_dir).expanduser()
         return DiskTier(folder, fingerprint(file, plan, settings), settings.kv_cache_budget << 20)
 
     def restore(self, sequence: Sequence) -> int:
-        """Reuse what pools, disk and prompt slots hold, and return the tokens skipped."""
+        """Advance the sequence over everything that is cached, and return the tokens skipped."""
         skipped = sequence.reuse()
         if self._disk:
-            loaded = self._load(self._disk, sequence)
+            loaded = self._load_from_disk(self._disk, sequence)
             skipped += sequence.reuse()
             for pool, page in loaded:
                 pool.release(page)
-        rows = sequence.pending - 1
-        tail = (
-            self._tails.get(sequence.key_of_all()) if 0 < rows < PAGE and sequence.shares else None
-        )
-        if tail and sequence.num_computed_tokens % PAGE == 0 and sequence.reserve(rows):
-            for kind, data in tail.items():
-                self._program.write_page(kind, sequence.tables[kind][-1], data)
-            sequence.advance(rows)
-            skipped += rows
-        return skipped
+        return skipped + self._restore_last_page(sequence)
 
-    def _load(self, disk: DiskTier, sequence: Sequence) -> list[tuple[PagePool, int]]:
-        def exists(kind: CacheKind, key: bytes) -> bool:
-            return self._pools[kind].find(key) is not None or _name(kind, key) in disk
+    def _load_from_disk(self, disk: DiskTier, sequence: Sequence) -> list[tuple[PagePool, int]]:
+        """Put the saved pages that the sequence can resume from into the pools.
 
-        end, held = sequence.reusable_pages(exists), []
+        They are returned held, so that loading one does not evict another.
+        """
+
+        def is_cached(kind: CacheKind, key: bytes) -> bool:
+            return self._pools[kind].find(key) is not None or _file_name(kind, key) in disk
+
+        resume_entry = sequence.find_cached_prefix(is_cached)
+        held = []
         for kind, pool in self._pools.items():
-            for number in kind.visible_entries(end * PAGE, end):
-                if number < sequence.num_computed_tokens // PAGE:
+            for entry in kind.visible_entries(resume_entry * PAGE, resume_entry):
+                if entry < sequence.num_computed_tokens // PAGE:
                     continue
-                key, size = sequence.key(number), self._program.page_bytes[kind]
-                if (page := pool.find(key)) is not None:
-                    pool.hold(page)
-                elif pool.available and len(data := disk.read(_name(kind, key)) or b"") == size:
-                    self._program.write_page(
-                        kind, page := pool.take(), np.frombuffer(data, np.uint8)
-                    )
-                    pool.publish(page, key)
-                else:
-                    continue  # Reading on finds any other damaged file, to be written again.
-                held.append((pool, page))
+                # After a failure the rest are still read, which deletes any other damaged files.
+                page = self._hold_or_load(disk, kind, sequence.page_key(entry))
+                if page is not None:
+                    held.append((pool, page))
         return held
 
+    def _hold_or_load(self, disk: DiskTier, kind: CacheKind, key: bytes) -> int | None:
+        """A held page with that key, or None if its file is damaged or the pool is full."""
+        pool = self._pools[kind]
+        page = pool.find(key)
+        if page is not None:
+            pool.hold(page)
+            return page
+        if not pool.available:
+            return None
+        data = disk.read(_file_name(kind, key))
+        if data is None or len(data) != self._program.page_bytes[kind]:
+            return None
+        page = pool.allocate()
+        self._program.write_page(kind, page, np.frombuffer(data, np.uint8))
+        pool.publish(page, key)
+        return page
+
+    def _restore_last_page(self, sequence: Sequence) -> int:
+        """If the same prompt came before, skip to its last token. Return the tokens skipped."""
+        rows = sequence.pending - 1
+        is_at_last_page = 0 < rows < PAGE and sequence.num_computed_tokens % PAGE == 0
+        if not (sequence.shares and is_at_last_page):
+            return 0
+        copies = self._last_pages.get(sequence.whole_prompt_key())
+        if not (copies and sequence.reserve(rows)):
+            return 0
+        for kind, data in copies.items():
+            self._program.write_page(kind, sequence.tables[kind][-1], data)
+        sequence.advance(rows)
+        return rows
+
     def remember(self, sequence: Sequence, rows: int, *, ends_prompt: bool) -> None:
-        """Call it when `rows` rows have been run, before the sequence advances over them."""
+        """Keep what `rows` rows have just computed. Call it before the sequence advances."""
         if not sequence.shares:
             return
         end = sequence.num_computed_tokens + rows
-        if ends_prompt and self._slots and (end - 1) % PAGE:
-            key, tables = sequence.key_of_all(), sequence.tables.items()
-            tail = self._tails.pop(key, None)
-            self._tails[key] = tail or {
-                w: self._program.read_page(w, table[(end - 1) // PAGE]) for w, table in tables
-            }
-            if len(self._tails) > self._slots:
-                del self._tails[next(iter(self._tails))]
-        if not self._disk:
-            return
-        filled = [(n, kind) for kind in sequence.tables for n in sequence.filled(kind, rows)]
-        if ends_prompt and TAIL in sequence.tables:  # They may have been filled for another.
-            filled += (
-                (n, TAIL)
-                for n, page in enumerate(
-                    sequence.tables[TAIL][: sequence.num_computed_tokens // PAGE]
-                )
-                if page != GONE
-            )
-        for number, kind in sorted(filled, key=lambda entry: entry[0]):
-            name, page = _name(kind, sequence.key(number)), sequence.tables[kind][number]
-            is_passing = not kind.saves_every_page and not (
-                sequence.is_wanted_later(kind, number) or (kind.keeps_first_page and number == 0)
-            )
-            if not is_passing and name not in self._disk:
-                self._disk.write(
-                    name, self._program.read_page(kind, page).tobytes(), _chain(sequence, number)
-                )
+        if ends_prompt and self._prompt_slots and (end - 1) % PAGE:
+            self._keep_last_page(sequence, (end - 1) // PAGE)
+        if self._disk:
+            self._save_to_disk(self._disk, sequence, rows, ends_prompt=ends_prompt)
+            if ends_prompt:
+                self._disk.touch(_files_to_resume_at(sequence, end // PAGE))
+
+    def _keep_last_page(self, sequence: Sequence, entry: int) -> None:
+        key = sequence.whole_prompt_key()
+        copies = self._last_pages.pop(key, None)
+        if copies is None:
+            tables = sequence.tables.items()
+            copies = {kind: self._program.read_page(kind, table[entry]) for kind, table in tables}
+        self._last_pages[key] = copies
+        if len(self._last_pages) > self._prompt_slots:
+            del self._last_pages[next(iter(self._last_pages))]
+
+    def _save_to_disk(
+        self, disk: DiskTier, sequence: Sequence, rows: int, *, ends_prompt: bool
+    ) -> None:
+        finished = [
+            (entry, kind)
+            for kind in sequence.tables
+            for entry in sequence.finished_entries(kind, rows)
+        ]
         if ends_prompt:
-            self._disk.touch(_chain(sequence, end // PAGE))
+            finished += _adopted_entries(sequence)
+        for entry, kind in sorted(finished, key=lambda pair: pair[0]):
+            name = _file_name(kind, sequence.page_key(entry))
+            if _is_worth_saving(sequence, kind, entry) and name not in disk:
+                data = self._program.read_page(kind, sequence.tables[kind][entry])
+                disk.write(name, data.tobytes(), _files_to_resume_at(sequence, entry))
 
     def close(self) -> None:
+        """Finish writing to disk, and drop the copies."""
         if self._disk:
             self._disk.close()
-        self._disk, self._tails = None, {}
+        self._disk = None
+        self._last_pages = {}
 
 
-def _name(kind: CacheKind, key: bytes) -> str:
+def _adopted_entries(sequence: Sequence) -> list[tuple[int, CacheKind]]:
+    """The earlier pages that the sequence still holds, of kinds that save only some of theirs.
+
+    Another sequence may have filled them, and not saved them for lack of a checkpoint there.
+    """
+    return [
+        (entry, kind)
+        for kind, table in sequence.tables.items()
+        if not (kind.saves_every_page or kind.updates_in_place)
+        for entry in range(sequence.num_computed_tokens // PAGE)
+        if table[entry] != NO_PAGE
+    ]
+
+
+def _is_worth_saving(sequence: Sequence, kind: CacheKind, entry: int) -> bool:
+    is_always_read = kind.keeps_first_page and entry == 0
+    return kind.saves_every_page or is_always_read or sequence.checkpoint_needs(kind, entry)
+
+
+def _file_name(kind: CacheKind, key: bytes) -> str:
     return f"{key.hex()}-{kind.file_tag}"
 
 
-def _chain(sequence: Sequence, end: int) -> list[str]:
-    """The names of the pages that a position at the start of page `end` sees."""
+def _files_to_resume_at(sequence: Sequence, resume_entry: int) -> list[str]:
+    """The names of the earlier pages that the first row of that entry reads."""
     return [
-        _name(kind, sequence.key(number))
+        _file_name(kind, sequence.page_key(entry))
         for kind in sequence.tables
-        for number in kind.visible_entries(end * PAGE, end)
+        for entry in kind.visible_entries(resume_entry * PAGE, resume_entry)
     ]

@@ -1,1 +1,1 @@
-"""Who owns which page: indices and policy, never tensors."""
+"""Who owns which page of the KV cache and which expert slot: indices and policy, never tensors."""

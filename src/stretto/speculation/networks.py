@@ -89,7 +89,12 @@ class _NetworkDrafter(Drafter):
     def _track(self, sequence: Sequence) -> _Track:
         if sequence not in self._tracks:
             self._tracks[sequence] = _Track(
-                Sequence(sequence.tokens, self._pools, shares=sequence.shares)
+                Sequence(
+                    sequence.tokens,
+                    self._pools,
+                    shares=sequence.shares,
+                    cache_salt=sequence.cache_salt,
+                )
             )
         return self._tracks[sequence]
 
