@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.checks import refuse_unknown
+from stretto.base.declarations import by_name
 from stretto.base.errors import InputError
 from stretto.base.options import Options
-from stretto.base.settings import Settings
+from stretto.base.settings import SETTINGS, Settings
 from stretto.engine.request import Completion, Piece, Request
 from stretto.runtime.model import Model
 from stretto.store.resolve import resolve, tokenizer_keys
@@ -26,10 +26,6 @@ _FLAG_NAMES = {
     "temp": "temperature",
     "n_predict": "max_tokens",
     "predict": "max_tokens",
-    "spec_draft_model": "model_draft",
-    "gpu_layers": "n_gpu_layers",
-    "n_gpu_layers_draft": "spec_draft_ngl",
-    "draft_p_min": "spec_draft_p_min",
 }
 
 
@@ -40,10 +36,9 @@ def _renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
     """The settings among them, and the rest, which are defaults for requests. All are checked."""
     keywords = _renamed(keywords)
-    refuse_unknown(keywords, [*Settings.names(), *Options.names()])
     defaults = {name: keywords.pop(name) for name in Options.names() if name in keywords}
     Options().changed(defaults)
-    return Settings().changed(keywords), defaults
+    return Settings(**by_name(keywords, SETTINGS.values())), defaults
 
 
 def load_model(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Model:

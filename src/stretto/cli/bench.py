@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from stretto.base.files import read_text
-from stretto.base.settings import DRAFTING, Settings
+from stretto.base.settings import SpeculationSettings
 from stretto.bench.report import FORMATS, markdown
 from stretto.cli.flags import (
     EXISTING_FILE,
@@ -63,9 +63,9 @@ def bench(output: str, prompts_file: Path | None, profile: bool, **flags: Any) -
         results = _prompt_results(prompts_file, sampling, **flags)
     else:
         given = flags | sampling
-        if any(given[name] not in (None, "none") for name in (*DRAFTING, *sampling)):
+        if any(given[name] not in (None, "none") for name in (*SpeculationSettings.names(), *sampling)):
             log.warning("flags for drafts and sampling have no effect without --prompts")
-        Settings().changed({name: flags[name] for name in DRAFTING})
+        SpeculationSettings().changed({name: flags[name] for name in SpeculationSettings.names()})
         results = _results(profile, **_undrafted(flags))
     types = {name.lower() for name in (*flags["cache_type_k"], *flags["cache_type_v"])}
     show = partial(markdown, with_types=types != {"f16"}) if output == "md" else FORMATS[output]
@@ -74,7 +74,7 @@ def bench(output: str, prompts_file: Path | None, profile: bool, **flags: Any) -
 
 
 def _undrafted(keywords: dict[str, Any]) -> dict[str, Any]:
-    return keywords | dict.fromkeys(DRAFTING) | {"spec_type": "none"}
+    return keywords | dict.fromkeys(SpeculationSettings.names()) | {"spec_type": "none"}
 
 
 def _cells(keywords: dict[str, Any]) -> list[dict[str, Any]]:

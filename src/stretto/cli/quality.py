@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from stretto.base.files import read_text
-from stretto.base.settings import LOSSY
+from stretto.base.settings import LossySettings
 from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model
 
 CHUNK = 512
@@ -42,7 +42,7 @@ def quality(
     keywords["spec_type"] = "none"  # Nothing is generated.
     with ExitStack() as stack:
         scored = other = stack.enter_context(closing(load_model(source, keywords)))
-        lossless = keywords | dict.fromkeys(LOSSY)
+        lossless = keywords | dict.fromkeys(LossySettings.names())
         if against:
             lossless["moe_expert_profile"] = None
         if against or lossless != keywords:

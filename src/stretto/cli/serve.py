@@ -288,7 +288,7 @@ def _print_settings(server: dict[str, Any], keywords: dict[str, Any], line: Tran
     from stretto.api import split_keywords
 
     settings, defaults = split_keywords(keywords)
-    resolved = server | asdict(settings) | asdict(Options().changed(defaults))
+    resolved = server | settings.by_name() | asdict(Options().changed(defaults))
     resolved |= {"threads": settings.workers, "without_effect": line.idle}
     if (
         settings.n_gpu_layers not in ("auto", 0)

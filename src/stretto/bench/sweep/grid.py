@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, Field
 
 from stretto.base.errors import InputError, StrettoError
-from stretto.base.settings import Settings
+from stretto.base.settings import PlacementSettings, SchedulerSettings, Settings
 from stretto.bench import documents
 from stretto.bench.documents import Amount, Count, Shape
 from stretto.bench.peer import Peer
@@ -39,8 +39,8 @@ class Grid(Shape):
     models: Several[str] = Field(default_factory=list)
     quants: Several[str] = Field(default_factory=list)
     threads: Several[int] = Field(default=[-1])
-    batch_size: Several[int] = Field(default=[Settings.batch_size])
-    ubatch_size: Several[int] = Field(default=[Settings.ubatch_size])
+    batch_size: Several[int] = Field(default=[SchedulerSettings.batch_size])
+    ubatch_size: Several[int] = Field(default=[SchedulerSettings.ubatch_size])
     cache_type_k: Several[str] = Field(default=["f16"])
     cache_type_v: Several[str] = Field(default=["f16"])
     n_depth: Several[Count] = Field(default=[0])
@@ -49,8 +49,8 @@ class Grid(Shape):
     repetitions: Annotated[int, Field(ge=1)] = 5
     peer: str = ""
     peer_args: str = ""
-    device: str = Settings.device
-    cpu_target: str = Settings.cpu_target
+    device: str = PlacementSettings.device
+    cpu_target: str = PlacementSettings.cpu_target
     offline: bool = False
     timeout: Annotated[Amount, Field(le=1e6)] = 0
 
@@ -129,7 +129,7 @@ def combinations(grid: Grid) -> list[dict[str, Any]]:
     found = []
     for values in itertools.product(*(getattr(grid, name) for name in _SETTINGS)):
         settings = Settings().changed(dict(zip(_SETTINGS, values, strict=True)))
-        flags = {name: getattr(settings, name) for name in _SETTINGS}
+        flags = {name: settings.by_name()[name] for name in _SETTINGS}
         flags |= {"threads": settings.workers, "repetitions": grid.repetitions}
         for depth, prompt, generated in itertools.product(grid.n_depth, grid.n_prompt, grid.n_gen):
             if prompt or generated:
