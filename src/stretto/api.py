@@ -43,7 +43,7 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any
 
 def load_model(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Model:
     settings, defaults = split_keywords(keywords)
-    return Model(resolve(model, offline=settings.offline), settings, defaults)
+    return Model(resolve(model, offline=settings.source.offline), settings, defaults)
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> Tokenizer:

@@ -125,7 +125,7 @@ def test_each_cell_is_run_once(model_path):
     folder = model_path.parent / "source"
     grid = Grid(models=[str(model_path), str(folder), f"{folder}:F16"], quants=["Q4_0", "f16"])
     assert [each.quant for each in subjects(grid)] == ["Q8_0", "Q4_0", "F16"]
-    grid = Grid(threads=[-1, Settings().workers], n_prompt=[0, 8, 8], n_gen=[0])
+    grid = Grid(threads=[-1, Settings().placement.workers], n_prompt=[0, 8, 8], n_gen=[0])
     assert [cell["n_prompt"] for cell in combinations(grid)] == [8]
 
 

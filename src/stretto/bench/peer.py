@@ -17,7 +17,7 @@ def cache_types(settings: Settings) -> tuple[str, str]:
     """The peer's formats for keys and values. Its smallest stands in for those that it lacks."""
     keys, values = (
         name if name in _KNOWN_TYPES else "q4_0"
-        for name in (settings.cache_type_k, settings.cache_type_v)
+        for name in (settings.lossy.cache_type_k, settings.lossy.cache_type_v)
     )
     return keys, values
 
@@ -48,8 +48,8 @@ class Peer:
             "-p": prompt,
             "-n": generated,
             "-t": model.plan.threads,
-            "-b": settings.batch_size,
-            "-ub": settings.ubatch_size,
+            "-b": settings.scheduler.batch_size,
+            "-ub": settings.scheduler.ubatch_size,
             "-ctk": keys,
             "-ctv": values,
             "-r": 1,

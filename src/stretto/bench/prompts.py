@@ -62,8 +62,8 @@ def compare(
         yield {
             "report_version": REPORT_VERSION,
             "model_filename": str(plain.file.path),
-            "spec_type": drafting.settings.spec_type,
-            "model_draft": str(drafting.settings.model_draft or ""),
+            "spec_type": drafting.settings.speculation.spec_type,
+            "model_draft": str(drafting.settings.speculation.model_draft or ""),
             "n_threads": plain.plan.threads,
             "kind": kind,
             "prompts": len(pairs),

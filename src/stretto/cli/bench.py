@@ -63,7 +63,9 @@ def bench(output: str, prompts_file: Path | None, profile: bool, **flags: Any) -
         results = _prompt_results(prompts_file, sampling, **flags)
     else:
         given = flags | sampling
-        if any(given[name] not in (None, "none") for name in (*SpeculationSettings.names(), *sampling)):
+        if any(
+            given[name] not in (None, "none") for name in (*SpeculationSettings.names(), *sampling)
+        ):
             log.warning("flags for drafts and sampling have no effect without --prompts")
         SpeculationSettings().changed({name: flags[name] for name in SpeculationSettings.names()})
         results = _results(profile, **_undrafted(flags))
@@ -110,7 +112,10 @@ def _prompt_results(
             closing(load_model(name, cell)) as drafting,
             closing(load_model(name, _undrafted(cell))) as plain,
         ):
-            types = {"type_k": plain.settings.cache_type_k, "type_v": plain.settings.cache_type_v}
+            types = {
+                "type_k": plain.settings.lossy.cache_type_k,
+                "type_v": plain.settings.lossy.cache_type_v,
+            }
             yield from (each | types for each in compare(plain, drafting, prompts, options))
 
 

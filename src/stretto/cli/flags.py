@@ -8,9 +8,18 @@ from typing import Any, TypeVar
 
 import click
 
-from stretto.base.options import Options
 from stretto.base.declarations import Group, Setting
-from stretto.base.settings import FOR_GPU, SETTINGS, LossySettings, MemorySettings, PlacementSettings, PrefixCacheSettings, SchedulerSettings, SpeculationSettings
+from stretto.base.options import Options
+from stretto.base.settings import (
+    FOR_GPU,
+    SETTINGS,
+    LossySettings,
+    MemorySettings,
+    PlacementSettings,
+    PrefixCacheSettings,
+    SchedulerSettings,
+    SpeculationSettings,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 

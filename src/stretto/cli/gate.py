@@ -132,7 +132,7 @@ def _run(source: str, given: dict[str, Any], scratch: Path) -> tuple[dict[str, A
     chosen = variants.select(given["variants"], quick=quick)
     ceilings = divergence.ceilings(given["max_kl"])
     table = floors.read_floors(read_text(thresholds), str(thresholds)) if thresholds else {}
-    file = open_model(resolve(source, offline=settings.offline))
+    file = open_model(resolve(source, offline=settings.source.offline))
     speculates = any(variant.speculates for variant in chosen)
     drafter = variants.choose_drafter(file, settings) if speculates else None
     flags, scorer = {"model": file.path} | shared, None
@@ -149,7 +149,7 @@ def _run(source: str, given: dict[str, Any], scratch: Path) -> tuple[dict[str, A
     keys = floors.lookup_keys(system.platform_name(), system.architecture(), backend)
     if backend != used:
         log.warning("--backend %s only picks the floors: the servers run on %s", backend, used)
-    if settings.model_draft and not speculates:
+    if settings.speculation.model_draft and not speculates:
         log.warning("-md has no effect: none of these variants speculates")
     _announce_missing_floors(thresholds, table, keys, chosen)
     runs, tokens, warm_up = (1, 96, 16) if quick else (3, 256, 32)
@@ -168,7 +168,8 @@ def _run(source: str, given: dict[str, Any], scratch: Path) -> tuple[dict[str, A
         "drafter": drafter and str(drafter.path),
         "maxTokens": load.tokens,
         "runs": load.runs,
-        "hardware": system.describe_hardware() | {"backend": backend, "threads": settings.workers},
+        "hardware": system.describe_hardware()
+        | {"backend": backend, "threads": settings.placement.workers},
         "gate": thresholds and str(thresholds),
         "kl": scorer and scorer.description,
         "variants": rows,

@@ -59,7 +59,7 @@ def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **key
     )
     rows: dict[str, dict[str, Any]] = {}
     for name in names:
-        rows[name] = row = _format(adapter, choose_target(settings.cpu_target), name)
+        rows[name] = row = _format(adapter, choose_target(settings.placement.cpu_target), name)
         say(
             f"{name:8} {'right' if row['is_right'] else 'WRONG'}; "
             f"one row {row['gbs']:.1f} GB/s ({row['gbs'] / best['read_gbs']:.0%}), "

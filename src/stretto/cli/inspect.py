@@ -58,7 +58,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto.store.resolve import resolve
 
     settings, _ = split_keywords(keywords)
-    file = open_model(resolve(model, offline=settings.offline))
+    file = open_model(resolve(model, offline=settings.source.offline))
     plan, meta = make_plan(file, settings), file.metadata
     policy = submit_policy_of(file, plan, settings, plan.adapter)
     config = models.read_config(file, plan.limits.context)
@@ -111,7 +111,7 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "threads": plan.threads,
         "rules": {
             name: asdict(policy.decide(name))
-            | {"source": str(settings.rules) if name in policy.rules.replaced else "default"}
+            | {"source": str(settings.gpu.rules) if name in policy.rules.replaced else "default"}
             for name in DEFAULTS
         },
     }

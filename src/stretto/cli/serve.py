@@ -149,18 +149,21 @@ def _replicated(
     from stretto.store.resolve import resolve
 
     settings, _ = split_keywords(keywords)
-    if any(name.startswith("ray") for name in (*settings.shards, settings.draft_device or "")):
+    if any(
+        name.startswith("ray")
+        for name in (*settings.placement.shards, settings.placement.draft_device or "")
+    ):
         raise click.UsageError("a replica's devices are its own node's; drop ray:N or --replicas")
     if own["cpu_strict"]:
         line.idle[line.origin("cpu_strict")] = "replicas are not pinned"
-    file = open_model(resolve(source, offline=settings.offline))
+    file = open_model(resolve(source, offline=settings.source.offline))
     paths = list(dict.fromkeys([file.path, *(tensor.path for tensor in file.tensors.values())]))
     sites = remote_sites([f"ray:{number}" for number in range(own["replicas"])], settings)
 
     def start(path: Path, threads: int) -> AbstractContextManager["ASGIApp"]:
         return _local(str(path), own, keywords | {"threads": threads, "ray_address": None}, line)
 
-    with closing(Replicas(start, paths, sites, settings.ray_address)) as replicas:
+    with closing(Replicas(start, paths, sites, settings.placement.ray_address)) as replicas:
         yield Front(replicas)
 
 
@@ -289,10 +292,10 @@ def _print_settings(server: dict[str, Any], keywords: dict[str, Any], line: Tran
 
     settings, defaults = split_keywords(keywords)
     resolved = server | settings.by_name() | asdict(Options().changed(defaults))
-    resolved |= {"threads": settings.workers, "without_effect": line.idle}
+    resolved |= {"threads": settings.placement.workers, "without_effect": line.idle}
     if (
-        settings.n_gpu_layers not in ("auto", 0)
-        and settings.device == "auto"
+        settings.placement.n_gpu_layers not in ("auto", 0)
+        and settings.placement.device == "auto"
         and not hardware_gpus()
     ):
         line.notices.append("there is no hardware GPU for -ngl, so the CPU runs the model")

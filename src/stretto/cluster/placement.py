@@ -20,13 +20,15 @@ def remote_sites(names: Sequence[str], settings: Settings, local_sharers: int = 
     """
     if not names:
         return []
-    if settings.ray_address is None:
-        threads = settings.workers_among(len(names) + local_sharers, machine.default_threads())
+    if settings.placement.ray_address is None:
+        threads = settings.placement.workers_among(
+            len(names) + local_sharers, machine.default_threads()
+        )
         return [Device(name, threads, machine.available_memory(), is_remote=True) for name in names]
     deadline = time.monotonic() + _RELEASE_SECONDS
     while True:
         try:
-            return _on_nodes(names, nodes(settings.ray_address), settings)
+            return _on_nodes(names, nodes(settings.placement.ray_address), settings)
         except _TooFewError:
             if time.monotonic() > deadline:
                 raise
@@ -39,11 +41,11 @@ class _TooFewError(ClusterError):
 
 def _on_nodes(names: Sequence[str], alive: list[Node], settings: Settings) -> list[Device]:
     if not alive:
-        raise ClusterError(f"no node of the Ray at {settings.ray_address} has a CPU")
+        raise ClusterError(f"no node of the Ray at {settings.placement.ray_address} has a CPU")
     homes = [alive[int(name.partition(":")[2]) % len(alive)] for name in names]
     sites, sharers = [], Counter(homes)
     for name, node in zip(names, homes, strict=True):
-        threads = settings.workers_among(sharers[node], node.cores)
+        threads = settings.placement.workers_among(sharers[node], node.cores)
         if threads * sharers[node] > node.cores:
             raise _TooFewError(
                 f"the node {node.name} has too few resources: {node.cores} free CPUs, for "

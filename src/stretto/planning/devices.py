@@ -47,10 +47,10 @@ def _passes(adapter: Adapter) -> bool:
 
 
 def _budgeted(adapter: Adapter, settings: Settings) -> Adapter:
-    if settings.kv_offload is False:
+    if settings.placement.kv_offload is False:
         message = "a cache stays with its layer: in place of --no-kv-offload, lower -ngl"
         raise InputError(message, "kv_offload")
-    return replace(adapter, memory=settings.gpu_memory << 20 or adapter.memory)
+    return replace(adapter, memory=settings.placement.gpu_memory << 20 or adapter.memory)
 
 
 def _named_adapter(name: str, settings: Settings) -> Adapter:
@@ -59,12 +59,12 @@ def _named_adapter(name: str, settings: Settings) -> Adapter:
 
 def adapter_for(settings: Settings) -> Adapter | None:
     """`auto` takes the first that is hardware and passes a quick check."""
-    if settings.device.startswith("gpu"):
-        return _named_adapter(settings.device, settings)
+    if settings.placement.device.startswith("gpu"):
+        return _named_adapter(settings.placement.device, settings)
     if (
-        settings.device == "cpu"
-        or settings.shards
-        or settings.n_gpu_layers == 0
+        settings.placement.device == "cpu"
+        or settings.placement.shards
+        or settings.placement.n_gpu_layers == 0
         or not find_spec("wgpu")
     ):
         return None
@@ -80,15 +80,15 @@ def adapter_for(settings: Settings) -> Adapter | None:
 def choose_devices(settings: Settings, *, drafts: bool) -> Devices:
     def on_gpu(adapter: Adapter) -> Device:
         name = f"gpu:{adapter.number}"
-        return Device(name, settings.workers, adapter.memory, name, adapter)
+        return Device(name, settings.placement.workers, adapter.memory, name, adapter)
 
-    host = Device("cpu", settings.workers, machine.available_memory())
-    gpu, names = (adapter := adapter_for(settings)) and on_gpu(adapter), settings.shards
-    draft = settings.draft_device if drafts else None
+    host = Device("cpu", settings.placement.workers, machine.available_memory())
+    gpu, names = (adapter := adapter_for(settings)) and on_gpu(adapter), settings.placement.shards
+    draft = settings.placement.draft_device if drafts else None
     numbered = list(dict.fromkeys(name for name in (*names, draft or "") if name.startswith("ray")))
     remote = {each.name: each for each in remote_sites(numbered, settings, names.count("cpu"))}
     sharers = names.count("cpu") + sum(name in remote and not remote[name].node for name in names)
-    threads = settings.workers_among(sharers, host.threads)
+    threads = settings.placement.workers_among(sharers, host.threads)
 
     def site(name: str) -> Device:
         if name.startswith("gpu"):

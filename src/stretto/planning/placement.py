@@ -39,8 +39,8 @@ def first_on_gpu(graph: Graph, gpu_layers: int) -> int:
 
 def shard_weights(shards: Sequence[Device], settings: Settings) -> list[float]:
     """Free memory counts in coarse steps: its noise must not move a cut, and with it some bits."""
-    if settings.target_layer_split:
-        return list(map(float, settings.target_layer_split.split(",")))
+    if settings.placement.target_layer_split:
+        return list(map(float, settings.placement.target_layer_split.split(",")))
     free = [
         max(each.memory, 1) / sum(s.memory_domain == each.memory_domain for s in shards)
         for each in shards
@@ -82,7 +82,7 @@ def in_stages(
     lazy = [
         op for op in graph.ops if has_gpu and isinstance(op, Embed) and op.table in residency.lazy
     ]
-    draws = settings.backend_sampling is not False or not sites[-1].adapter
+    draws = settings.gpu.backend_sampling is not False or not sites[-1].adapter
     ends: list[list[Op]] = [
         list(lazy),
         *([cut] for cut in cuts),
@@ -122,7 +122,7 @@ def stages_of(
     if not (shards := devices.shards):
         return offloaded(graph, limits, residency, settings, devices)
     weights = shard_weights(shards, settings)
-    if not settings.divides_tensors:
+    if not settings.placement.divides_tensors:
         return in_stages(
             graph, limits, residency, settings, devices.host, shards, layer_cuts(graph, weights)
         )

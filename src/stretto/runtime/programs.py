@@ -50,8 +50,8 @@ class Programs:
             for site in sorted(at, key=lambda site: site.is_remote):
                 programs = remote[site].programs() if site in remote else self._load(site, at[site])
                 self._loaded |= zip(at[site], programs, strict=True)
-            bursts = settings.decode_burst if plan.can_burst else 0
-            self.model = self._joined(plan.stages, settings.divides_tensors, bursts)
+            bursts = settings.gpu.decode_burst if plan.can_burst else 0
+            self.model = self._joined(plan.stages, settings.placement.divides_tensors, bursts)
             self.drafter = self._joined(plan.draft.stages, False, 0) if plan.draft else None
             self.remote, opened = list(remote.values()), self._opened.pop_all()
         self._opened = opened
@@ -61,7 +61,9 @@ class Programs:
         return next((program.device for program in self.on_gpu), None)
 
     def _start(self, site: Device, stages: Sequence[Stage]) -> RemoteDevice:
-        remote = RemoteDevice(site, stages, self._settings.cpu_target, self._settings.ray_address)
+        remote = RemoteDevice(
+            site, stages, self._settings.placement.cpu_target, self._settings.placement.ray_address
+        )
         self._opened.callback(remote.close)
         return remote
 

@@ -41,7 +41,7 @@ def error(name, x, is_keys):
 def test_the_settings_name_the_declared_formats():
     assert tuple(CACHE_FORMATS) == CACHE_TYPES
     aliases = {"TBQ4_0": "turbo4", "q4_polar": "turbo4", "tbq3_0": "turbo3", "qjl1_256": "qjl"}
-    assert {name: Settings(cache_type_k=name).cache_type_k for name in aliases} == aliases
+    assert {name: Settings(cache_type_k=name).lossy.cache_type_k for name in aliases} == aliases
     with pytest.raises(StrettoError, match="keys only"):
         Settings(cache_type_v="qjl1_256")
 

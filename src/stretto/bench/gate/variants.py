@@ -58,7 +58,7 @@ class Drafter:
 def choose_drafter(file: ModelFile, settings: Settings) -> Drafter | None:
     """The model's own head, or else `-md`."""
     if has_head(file):
-        if settings.model_draft:
+        if settings.speculation.model_draft:
             log.warning("-md has no effect: %s has an MTP head of its own", file.path.name)
         return Drafter("head", "draft-mtp", file.path)
     network = choose_network(file, settings)

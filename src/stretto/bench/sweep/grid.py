@@ -117,8 +117,8 @@ def common_flags(grid: Grid) -> dict[str, Any]:
     settings = Settings(device=grid.device, cpu_target=grid.cpu_target)
     return {
         "repetitions": grid.repetitions,
-        "device": settings.device,
-        "cpu_target": settings.cpu_target,
+        "device": settings.placement.device,
+        "cpu_target": settings.placement.cpu_target,
         "peer": peer,
         "peer_args": grid.peer_args,
     }
@@ -130,7 +130,7 @@ def combinations(grid: Grid) -> list[dict[str, Any]]:
     for values in itertools.product(*(getattr(grid, name) for name in _SETTINGS)):
         settings = Settings().changed(dict(zip(_SETTINGS, values, strict=True)))
         flags = {name: settings.by_name()[name] for name in _SETTINGS}
-        flags |= {"threads": settings.workers, "repetitions": grid.repetitions}
+        flags |= {"threads": settings.placement.workers, "repetitions": grid.repetitions}
         for depth, prompt, generated in itertools.product(grid.n_depth, grid.n_prompt, grid.n_gen):
             if prompt or generated:
                 found.append(flags | {"n_depth": depth, "n_prompt": prompt, "n_gen": generated})

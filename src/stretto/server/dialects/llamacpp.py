@@ -251,7 +251,7 @@ async def props(http: Request) -> Response:
     return json_response(
         {
             "default_generation_settings": {"n_ctx": model.plan.limits.context, "params": defaults},
-            "total_slots": model.settings.parallel,
+            "total_slots": model.settings.scheduler.parallel,
             "model_alias": service.name,
             "model_path": str(model.file.path),
             "chat_template": model.template.source,
