@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stretto.base.errors import InputError, StrettoError
-from stretto.base.settings import Settings
+from stretto.base.settings import LossySettings
 from stretto.runtime.model import Model
 
 _KNOWN_TYPES = ("f16", "q8_0", "q4_0")
 
 
-def cache_types(settings: Settings) -> tuple[str, str]:
+def cache_types(settings: LossySettings) -> tuple[str, str]:
     """The peer's formats for keys and values. Its smallest stands in for those that it lacks."""
     keys, values = (
         name if name in _KNOWN_TYPES else "q4_0"
-        for name in (settings.lossy.cache_type_k, settings.lossy.cache_type_v)
+        for name in (settings.cache_type_k, settings.cache_type_v)
     )
     return keys, values
 
@@ -42,7 +42,7 @@ class Peer:
 
     def tokens_per_second(self, model: Model, prompt: int, generated: int, depth: int) -> float:
         settings = model.settings
-        keys, values = cache_types(settings)
+        keys, values = cache_types(settings.lossy)
         flags = {
             "-m": model.file.path,
             "-p": prompt,

@@ -84,7 +84,7 @@ def measure(
         result["expert_hit_rate"] = model.program.traffic.hit_rate
     if peer:
         result |= {"peer": str(peer.path), "peer_samples_ts": theirs}
-        result["peer_type_k"], result["peer_type_v"] = cache_types(model.settings)
+        result["peer_type_k"], result["peer_type_v"] = cache_types(model.settings.lossy)
         result |= {
             "peer_ts": statistics.median(theirs),
             "ratio": median / statistics.median(theirs),

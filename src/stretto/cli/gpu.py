@@ -46,7 +46,7 @@ def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **key
     settings, source = split_keywords(keywords)[0], model or named
     names = list(FORMATS) if formats.lower() == "all" else formats.upper().split(",")
     refuse_unknown(names, FORMATS)
-    if not (adapter := adapter_for(settings)) or (model and named):
+    if not (adapter := adapter_for(settings.placement)) or (model and named):
         raise click.UsageError("name a GPU with --device, and at most one model")
     if not source and any(keywords[name] is not None for name in FOR_GPU):
         log.warning("flags for placing and running a model have no effect without MODEL")

@@ -158,7 +158,7 @@ def _replicated(
         line.idle[line.origin("cpu_strict")] = "replicas are not pinned"
     file = open_model(resolve(source, offline=settings.source.offline))
     paths = list(dict.fromkeys([file.path, *(tensor.path for tensor in file.tensors.values())]))
-    sites = remote_sites([f"ray:{number}" for number in range(own["replicas"])], settings)
+    sites = remote_sites([f"ray:{number}" for number in range(own["replicas"])], settings.placement)
 
     def start(path: Path, threads: int) -> AbstractContextManager["ASGIApp"]:
         return _local(str(path), own, keywords | {"threads": threads, "ray_address": None}, line)

@@ -11,7 +11,7 @@ from stretto.backends.webgpu.adapters import Adapter, adapters, choose_adapter
 from stretto.base import machine
 from stretto.base.errors import DeviceError, InputError
 from stretto.base.files import human_size
-from stretto.base.settings import Settings
+from stretto.base.settings import PlacementSettings
 from stretto.cluster.placement import remote_sites
 from stretto.formats.weights import FORMATS
 from stretto.jit.targets import choose_target
@@ -46,25 +46,25 @@ def _passes(adapter: Adapter) -> bool:
     return False
 
 
-def _budgeted(adapter: Adapter, settings: Settings) -> Adapter:
-    if settings.placement.kv_offload is False:
+def _budgeted(adapter: Adapter, settings: PlacementSettings) -> Adapter:
+    if settings.kv_offload is False:
         message = "a cache stays with its layer: in place of --no-kv-offload, lower -ngl"
         raise InputError(message, "kv_offload")
-    return replace(adapter, memory=settings.placement.gpu_memory << 20 or adapter.memory)
+    return replace(adapter, memory=settings.gpu_memory << 20 or adapter.memory)
 
 
-def _named_adapter(name: str, settings: Settings) -> Adapter:
+def _named_adapter(name: str, settings: PlacementSettings) -> Adapter:
     return _budgeted(choose_adapter(int(name.partition(":")[2] or 0)), settings)
 
 
-def adapter_for(settings: Settings) -> Adapter | None:
+def adapter_for(settings: PlacementSettings) -> Adapter | None:
     """`auto` takes the first that is hardware and passes a quick check."""
-    if settings.placement.device.startswith("gpu"):
-        return _named_adapter(settings.placement.device, settings)
+    if settings.device.startswith("gpu"):
+        return _named_adapter(settings.device, settings)
     if (
-        settings.placement.device == "cpu"
-        or settings.placement.shards
-        or settings.placement.n_gpu_layers == 0
+        settings.device == "cpu"
+        or settings.shards
+        or settings.n_gpu_layers == 0
         or not find_spec("wgpu")
     ):
         return None
@@ -77,18 +77,18 @@ def adapter_for(settings: Settings) -> Adapter | None:
     return None
 
 
-def choose_devices(settings: Settings, *, drafts: bool) -> Devices:
+def choose_devices(settings: PlacementSettings, *, drafts: bool) -> Devices:
     def on_gpu(adapter: Adapter) -> Device:
         name = f"gpu:{adapter.number}"
-        return Device(name, settings.placement.workers, adapter.memory, name, adapter)
+        return Device(name, settings.workers, adapter.memory, name, adapter)
 
-    host = Device("cpu", settings.placement.workers, machine.available_memory())
-    gpu, names = (adapter := adapter_for(settings)) and on_gpu(adapter), settings.placement.shards
-    draft = settings.placement.draft_device if drafts else None
+    host = Device("cpu", settings.workers, machine.available_memory())
+    gpu, names = (adapter := adapter_for(settings)) and on_gpu(adapter), settings.shards
+    draft = settings.draft_device if drafts else None
     numbered = list(dict.fromkeys(name for name in (*names, draft or "") if name.startswith("ray")))
     remote = {each.name: each for each in remote_sites(numbered, settings, names.count("cpu"))}
     sharers = names.count("cpu") + sum(name in remote and not remote[name].node for name in names)
-    threads = settings.placement.workers_among(sharers, host.threads)
+    threads = settings.workers_among(sharers, host.threads)
 
     def site(name: str) -> Device:
         if name.startswith("gpu"):

@@ -25,7 +25,7 @@ def submit_policy_of(
 ) -> SubmitPolicy:
     config = read_config(file, plan.limits.context)
     return submit_policy_for(
-        settings,
+        settings.gpu,
         plan.graph,
         file.path.stem.lower(),
         config.layers,

@@ -5,7 +5,7 @@ from typing import Any
 
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.base.rules import Decision, Rules
-from stretto.base.settings import Settings
+from stretto.base.settings import GpuSettings
 from stretto.graph.ops import Embed
 from stretto.graph.program import Graph
 
@@ -25,7 +25,7 @@ class SubmitPolicy:
 
 
 def submit_policy_for(
-    settings: Settings,
+    settings: GpuSettings,
     graph: Graph,
     name: str,
     layers: int,
@@ -41,12 +41,12 @@ def submit_policy_for(
         "hasDevice": adapter is not None,
         "useGPU": adapter is not None,
         "debug": False,
-        "disableCommandBatching": settings.gpu.command_batching is False,
+        "disableCommandBatching": settings.command_batching is False,
         "kvLayout": "paged",
         "isBdpaPagedLayout": False,
-        "batchSize": settings.gpu.decode_burst,
-        "gpuSamplingAvailable": settings.gpu.backend_sampling is not False,
-        "disableMultiTokenDecode": settings.gpu.decode_burst == 1,
+        "batchSize": settings.decode_burst,
+        "gpuSamplingAvailable": settings.backend_sampling is not False,
+        "disableMultiTokenDecode": settings.decode_burst == 1,
         "finitenessFallbackWindowOpen": False,
         "hasLinearAttentionLayers": bool(graph.recurrent),
         "hasRangeBackedPerLayerInputs": has_lazy_tables,
@@ -63,8 +63,8 @@ def submit_policy_for(
         "numTokens": 1,
     }
     return SubmitPolicy(
-        Rules.load(settings.gpu.rules),
+        Rules.load(settings.rules),
         facts,
-        settings.gpu.decode_boundary_overlap is not False,
-        settings.gpu.phase_aware_workspace,
+        settings.decode_boundary_overlap is not False,
+        settings.phase_aware_workspace,
     )

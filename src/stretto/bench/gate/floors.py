@@ -27,7 +27,7 @@ def read_floors(text: str, source: str) -> Floors:
 
 def backend_of(settings: Settings) -> str:
     """What thresholds files call the back end that `--device` leads to. They know no Direct3D."""
-    adapter = adapter_for(settings)
+    adapter = adapter_for(settings.placement)
     return "cpu" if not adapter else "metal" if adapter.api == "metal" else "vulkan"
 
 
