@@ -13,7 +13,9 @@ from stretto.cluster.session import Node, nodes
 _RELEASE_SECONDS = 3  # for the cores of actors that have just ended
 
 
-def remote_sites(names: Sequence[str], settings: PlacementSettings, local_sharers: int = 0) -> list[Device]:
+def remote_sites(
+    names: Sequence[str], settings: PlacementSettings, local_sharers: int = 0
+) -> list[Device]:
     """`ray:N` goes to node N, counting round. Those on one node share its cores.
 
     Without an address they run here, beside `local_sharers` others, and nothing starts yet.
@@ -21,9 +23,7 @@ def remote_sites(names: Sequence[str], settings: PlacementSettings, local_sharer
     if not names:
         return []
     if settings.ray_address is None:
-        threads = settings.workers_among(
-            len(names) + local_sharers, machine.default_threads()
-        )
+        threads = settings.workers_among(len(names) + local_sharers, machine.default_threads())
         return [Device(name, threads, machine.available_memory(), is_remote=True) for name in names]
     deadline = time.monotonic() + _RELEASE_SECONDS
     while True:

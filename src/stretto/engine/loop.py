@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from stretto.base.errors import BusyError, ContextError, DeviceError, InputError, StrettoError
-from stretto.base.settings import Settings
+from stretto.base.settings import SchedulerSettings
 from stretto.engine.bursts import Burst, launch
 from stretto.engine.generation import Generation, Shared, Totals
 from stretto.engine.prefix_cache import PrefixCache
@@ -48,9 +48,12 @@ class Engine:
         self,
         equipment: ModelRunner,
         tokenizer: Tokenizer,
-        settings: Settings,
+        settings: SchedulerSettings,
         recover: Callable[[DeviceError], ModelRunner],  # which raises if there is no other
+        *,
+        pins_tokens: bool = False,  # whether a prompt's start stays in view under --fa-window
     ) -> None:
+        self._pins_tokens = pins_tokens
         self._tokenizer, self._settings, self._recover = tokenizer, settings, recover
         self._parts, self.totals = equipment, Totals()
         self._shared = Shared(tokenizer, self.limits.context, equipment.prefixes, self.totals)
@@ -88,9 +91,7 @@ class Engine:
     def submit(self, request: Request, sink: Sink) -> Generation:
         """Safe from any thread. `sink` gets pieces up to a final one, or else an error."""
         shares = request.options.cache_prompt and not request.wants_all_rows
-        pinned = (
-            min(max(request.pinned, _SINKS), self.limits.context) if self._settings.fa_window else 0
-        )
+        pinned = min(max(request.pinned, _SINKS), self.limits.context) if self._pins_tokens else 0
         sequence = Sequence(
             self.check(request),
             self.pools,

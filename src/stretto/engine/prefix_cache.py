@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.settings import Settings
+from stretto.base.settings import SETTINGS, Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rotations
 from stretto.graph.cache_kinds import CacheKind
@@ -28,6 +28,24 @@ from stretto.planning.plan import Plan
 PAGE_VERSION = 1
 
 _PageCopies: TypeAlias = dict[CacheKind, NDArray[np.uint8]]
+
+
+# The fingerprint covers these settings by their effect on the plan. Two spellings of one plan,
+# such as `--device auto` and `--device cpu` on a machine without a GPU, share their pages.
+_COVERED_BY_PLAN = {
+    *("ctx_size", "cache_type_k", "cache_type_v", "fa_window", "expert_top_k", "adaptive_experts"),
+    *("device", "cpu_target", "n_gpu_layers"),
+    *("target_devices", "target_layer_split", "target_split_mode"),
+}
+
+
+def _other_kv_settings(settings: Settings) -> list[tuple[str, object]]:
+    """Defaults are left out, so that a new setting does not orphan the pages already saved."""
+    return sorted(
+        (name, value)
+        for name, value in settings.non_default().items()
+        if SETTINGS[name].changes_kv and name not in _COVERED_BY_PLAN
+    )
 
 
 def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
@@ -50,7 +68,14 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     graph = plan.graph
     frequencies = [op.frequencies.tolist() for op in graph.ops if isinstance(op, Rotations)]
     windows = [op.window for op in graph.caches] + [op.window for op in graph.entries]
-    add((frequencies, windows, plan.target.name, (settings.cache_type_k, settings.cache_type_v)))
+    add(
+        (
+            frequencies,
+            windows,
+            plan.target.name,
+            (settings.lossy.cache_type_k, settings.lossy.cache_type_v),
+        )
+    )
     lossy_windows = [op.reach for op in graph.ops if isinstance(op, Attention) and op.reach]
     if lossy_windows:
         add(lossy_windows)
@@ -60,6 +85,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
         add((plan.adapter.name, plan.gpu_layers))
     if graph.mixtures:
         digest.update(_routing_text(graph.mixtures[0].route.routing).encode())
+    if others := _other_kv_settings(settings):
+        digest.update(repr(others).encode())
     return f"v{PAGE_VERSION}-{digest.hexdigest()[:32]}"
 
 
@@ -95,10 +122,12 @@ class PrefixCache:
     @staticmethod
     def open_disk(file: ModelFile, plan: Plan, settings: Settings) -> DiskTier | None:
         """The disk tier for this model and plan, if `--kv-cache-dir` asks for one."""
-        if not settings.kv_cache_dir:
+        if not settings.prefix_cache.kv_cache_dir:
             return None
-        folder = Path(settings.kv_cache_dir).expanduser()
-        return DiskTier(folder, fingerprint(file, plan, settings), settings.kv_cache_budget << 20)
+        folder = Path(settings.prefix_cache.kv_cache_dir).expanduser()
+        return DiskTier(
+            folder, fingerprint(file, plan, settings), settings.prefix_cache.kv_cache_budget << 20
+        )
 
     def restore(self, sequence: Sequence) -> int:
         """Advance the sequence over everything that is cached, and return the tokens skipped."""

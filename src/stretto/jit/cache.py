@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 _KEPT_SECONDS = 90 * 24 * 3600
 _PACKAGE = Path(__file__).parents[1]
 _GENERATORS = (
-    "base/settings.py",
     "formats/*.py",
     "jit/*.py",
     "graph/*.py",

@@ -1,7 +1,7 @@
 """Which drafter a model gets."""
 
 from stretto.base.errors import InputError
-from stretto.base.settings import Settings
+from stretto.base.settings import Settings, SpeculationSettings
 from stretto.formats.model_file import ModelFile, open_model
 from stretto.models.drafters import heads, network_for
 from stretto.models.drafters.network import Kind, Network
@@ -33,7 +33,7 @@ def choose_network(file: ModelFile, settings: Settings) -> Network | None:
     return network
 
 
-def idle_settings(network: Network | None, settings: Settings) -> dict[str, str]:
+def idle_settings(network: Network | None, settings: SpeculationSettings) -> dict[str, str]:
     """Those that have no effect, with the reason."""
     idle = {}
     if not (network and network.kind is Kind.BLOCK):
@@ -41,7 +41,7 @@ def idle_settings(network: Network | None, settings: Settings) -> dict[str, str]
     if not network:
         names = ("model_draft", "spec_draft_p_min", "spec_lookup_chain")
         idle |= dict.fromkeys(names, "no network drafts")
-    if "none" in settings.speculation.spec_types:
+    if "none" in settings.spec_types:
         sizes = ("ddtree_budget", "verify_width", "spec_draft_n_max", "spec_lookup_chain_min")
         idle |= dict.fromkeys(sizes, "--spec-type is none")
     return idle

@@ -42,7 +42,7 @@ def _fitted_to_host(planner: Planner, asked: Plan) -> Plan:
         return _with_margin(plan.in_ram) <= asked.available and not plan.overfull
 
     plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
-    if plan.footprint.total > usable and planner.settings.lazy_mode == "auto":
+    if plan.footprint.total > usable and planner.settings.memory.lazy_mode == "auto":
         asked = planner.holding(asked, lazy=look_up_tables(plan.graph))
         plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
     if plan.footprint.total > usable and plan.experts and not plan.residency.slots:
@@ -61,7 +61,7 @@ def _fitted_to_shards(planner: Planner, asked: Plan) -> Plan:
         return plan.fits and all(_with_margin(plan.beside(s)) <= s.memory for s in plan.sizes)
 
     plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
-    if not plan.fits and planner.settings.lazy_mode == "auto":
+    if not plan.fits and planner.settings.memory.lazy_mode == "auto":
         plan = planner.holding(plan, lazy=look_up_tables(plan.graph))
     if not plan.fits and plan.experts and not plan.residency.slots:
         sizes = ((site, plan.beside(site)) for site in plan.sizes)
@@ -84,7 +84,7 @@ def _fitted_to_device(planner: Planner, asked: Plan, memory: float) -> Plan:
         hybrid = _without_slots(planner, plan, max(excess, 0))
         # Slots need a copy of every expert in RAM.
         plan = hybrid if hybrid.in_ram.total <= asked.available else plan
-    if not fits(plan) and planner.settings.n_gpu_layers == "auto":
+    if not fits(plan) and planner.settings.placement.n_gpu_layers == "auto":
         whole, counts = plan, range(1, plan.layers)
         most = bisect_left(
             counts, True, key=lambda n: not fits(planner.holding(whole, gpu_layers=n))
@@ -95,7 +95,7 @@ def _fitted_to_device(planner: Planner, asked: Plan, memory: float) -> Plan:
 
 def _fitted(planner: Planner) -> Plan:
     asked, devices = planner.as_asked(), planner.devices
-    if planner.settings.fit == "off":
+    if planner.settings.memory.fit == "off":
         return asked
     if devices.gpu:
         return _fitted_to_device(planner, asked, devices.gpu.memory * USABLE)
@@ -104,11 +104,11 @@ def _fitted(planner: Planner) -> Plan:
 
 def _check_shards(file: ModelFile, settings: Settings) -> None:
     """Before any cluster is asked."""
-    if len(settings.shards) < 2:
+    if len(settings.placement.shards) < 2:
         return
     graph = build_graph(file, 1)
-    if not settings.divides_tensors:
-        layer_cuts(graph, [1] * len(settings.shards))
+    if not settings.placement.divides_tensors:
+        layer_cuts(graph, [1] * len(settings.placement.shards))
     elif architecture(file) not in DIVISIBLE or graph.mixtures:
         raise InputError(
             f"a tensor split takes dense {', '.join(DIVISIBLE)} models, and this one is "
@@ -119,11 +119,11 @@ def _check_shards(file: ModelFile, settings: Settings) -> None:
 
 def make_plan(file: ModelFile, settings: Settings) -> Plan:
     """Under `--device auto`, a model that does not fit with the GPU is planned without it."""
-    Rules.load(settings.rules)
+    Rules.load(settings.gpu.rules)
     _check_shards(file, settings)
     network = choose_network(file, settings)
-    devices = choose_devices(settings, drafts=network is not None)
-    if devices.gpu and settings.device == "auto":
+    devices = choose_devices(settings.placement, drafts=network is not None)
+    if devices.gpu and settings.placement.device == "auto":
         try:
             if (plan := _fitted(Planner(file, settings, network, devices))).fits:
                 return plan

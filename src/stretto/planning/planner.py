@@ -55,16 +55,23 @@ class Planner:
         self, file: ModelFile, settings: Settings, network: Network | None, devices: Devices
     ) -> None:
         self._file, self.settings, self._network, self.devices = file, settings, network, devices
-        self._target = choose_target(settings.cpu_target)
+        self._target = choose_target(settings.placement.cpu_target)
         self._lossy = Lossy(
-            ExpertPruning(settings.expert_top_k or MAX_USED, settings.adaptive_experts or 1),
-            CACHE_FORMATS[settings.cache_type_k],
-            CACHE_FORMATS[settings.cache_type_v],
-            settings.fa_window or None,
+            ExpertPruning(
+                settings.lossy.expert_top_k or MAX_USED, settings.lossy.adaptive_experts or 1
+            ),
+            CACHE_FORMATS[settings.lossy.cache_type_k],
+            CACHE_FORMATS[settings.lossy.cache_type_v],
+            settings.lossy.fa_window or None,
         )
 
     def _pages(self, graph: Graph, context: int, rows: int) -> dict[CacheKind, int]:
-        workload = Workload(context, rows, self.settings.parallel, self.settings.ctx_checkpoints)
+        workload = Workload(
+            context,
+            rows,
+            self.settings.scheduler.parallel,
+            self.settings.prefix_cache.ctx_checkpoints,
+        )
         return {kind: kind.pool_size(workload) for kind in graph.cache_kinds}
 
     def _draft(self, target: Graph, limits: Limits, stages: list[Stage]) -> DraftPlan | None:
@@ -76,7 +83,9 @@ class Planner:
         pages |= {kind: limits.pages[kind] for c in graph.borrowed for kind in (c.kind, c.f16_kind)}
         wanted = MAX_TREE_ROWS if self._network.block else min(limits.logits_rows, MAX_TREE_ROWS)
         if STATE in pages:
-            pages[STATE] = STATE.pool_size(Workload(limits.context, rows, self.settings.parallel))
+            pages[STATE] = STATE.pool_size(
+                Workload(limits.context, rows, self.settings.scheduler.parallel)
+            )
         trees = limits.tree_rows * (STATE in pages)
         limits = Limits(rows, wanted, limits.context, pages, trees)
         return DraftPlan(self._network, graph, limits, self._draft_stages(graph, limits, stages))
@@ -84,7 +93,8 @@ class Planner:
     def _draft_stages(self, graph: Graph, limits: Limits, stages: list[Stage]) -> list[Stage]:
         settings, devices, site = self.settings, self.devices, self.devices.draft
         residency = replace(
-            stages[0].residency.holding_all, gpu_layers=asked_layers(settings.spec_draft_ngl)
+            stages[0].residency.holding_all,
+            gpu_layers=asked_layers(settings.placement.spec_draft_ngl),
         )
         if graph.borrowed:
             owners = {s.site for s in stages for cache in graph.borrowed if cache in s.graph.caches}
@@ -104,13 +114,13 @@ class Planner:
     def sized(self, context: int, residency: Residency) -> Plan:
         settings, taps = self.settings, self._network.taps if self._network else ()
         graph = build_graph(self._file, context, self._lossy, taps)
-        rows, trees = min(settings.rows_per_step, context), 0
-        if "none" not in settings.spec_types:
-            trees = min(rows, max(settings.draft_nodes + 1, _LOGIT_ROWS))
-        wanted = min(rows, max(settings.parallel, _LOGIT_ROWS, trees))
+        rows, trees = min(settings.scheduler.rows_per_step, context), 0
+        if "none" not in settings.speculation.spec_types:
+            trees = min(rows, max(settings.speculation.draft_nodes + 1, _LOGIT_ROWS))
+        wanted = min(rows, max(settings.scheduler.parallel, _LOGIT_ROWS, trees))
         # Shards of layers take a large step in parts, one behind the other.
-        flows = len(self.devices.shards) > 1 and not settings.divides_tensors
-        whole = min(settings.batch_size, context) if flows else rows
+        flows = len(self.devices.shards) > 1 and not settings.placement.divides_tensors
+        whole = min(settings.scheduler.batch_size, context) if flows else rows
         pages = self._pages(graph, context, whole)
         limits = Limits(whole, wanted, context, pages, trees)
 
@@ -122,16 +132,20 @@ class Planner:
             return Plan(graph, limits, residency, stages, target, devices, sizes, draft)
 
         plan, changed = plan_of(limits), dict(pages)
-        if settings.cache_ram > 0 and FULL in pages and not plan.adapter:
-            changed[FULL] += (settings.cache_ram << 20) // plan.footprint.page_bytes[FULL]
-        if STATE in pages and settings.fit == "on":
+        if settings.prefix_cache.cache_ram > 0 and FULL in pages and not plan.adapter:
+            changed[FULL] += (settings.prefix_cache.cache_ram << 20) // plan.footprint.page_bytes[
+                FULL
+            ]
+        if STATE in pages and settings.memory.fit == "on":
             affordable = min(_records_at(plan, site) for site in plan.sizes)
             changed[STATE] = min(pages[STATE], max(affordable, STATE.MIN_RECORDS))
         return plan if changed == pages else plan_of(replace(limits, pages=changed))
 
     def shortened(self, plan: Plan, least: int, is_enough: Callable[[Plan], bool]) -> Plan:
         """A context that the user did not choose is halved until that is enough."""
-        while not (self.settings.ctx_size or plan.limits.context <= least or is_enough(plan)):
+        while not (
+            self.settings.scheduler.ctx_size or plan.limits.context <= least or is_enough(plan)
+        ):
             plan = self.sized(max(plan.limits.context // 2, least), plan.residency)
         return plan
 
@@ -144,15 +158,16 @@ class Planner:
         # Free memory must never pick LongRoPE's factors.
         own = short_rope_context(file) or min(trained_context(file), _MOST_DEFAULT_CONTEXT)
         residency = Residency(
-            adapts=not settings.moe_expert_profile or settings.moe_profile_adapt != "off",
-            announces_rows=settings.ple_prefetch,
-            is_direct=settings.load_mode == "dio",
-            is_locked="mlock" in settings.load_mode,
-            gpu_layers=asked_layers(settings.n_gpu_layers) if self.devices.gpu else 0,
-            upload_share=settings.moe_gpu_miss_fraction,
+            adapts=not settings.memory.moe_expert_profile
+            or settings.memory.moe_profile_adapt != "off",
+            announces_rows=settings.memory.ple_prefetch,
+            is_direct=settings.memory.load_mode == "dio",
+            is_locked="mlock" in settings.memory.load_mode,
+            gpu_layers=asked_layers(settings.placement.n_gpu_layers) if self.devices.gpu else 0,
+            upload_share=settings.placement.moe_gpu_miss_fraction,
         )
-        plan = self.sized(settings.ctx_size or own, residency)
-        least = {"on": 0, "auto": _LARGE_TABLE, "off": math.inf}[settings.lazy_mode]
+        plan = self.sized(settings.scheduler.ctx_size or own, residency)
+        least = {"on": 0, "auto": _LARGE_TABLE, "off": math.inf}[settings.memory.lazy_mode]
         lazy = frozenset(table for table in look_up_tables(plan.graph) if table.size > least)
         return self.holding(plan, lazy=lazy, **self._experts(plan))
 
@@ -160,13 +175,17 @@ class Planner:
         settings, used, each = self.settings, plan.experts_used, plan.footprint.slot_bytes
         if not plan.experts:
             return {}
-        if settings.expert_top_k > used:
-            message = (
-                f"--expert-top-k is {settings.expert_top_k}, but the model uses {used} experts"
-            )
+        asked = settings.lossy.expert_top_k
+        if asked > used:
+            message = f"--expert-top-k is {asked}, but the model uses {used} experts"
             raise InputError(f"{message}; it can only lower that", "expert_top_k")
-        slots = settings.moe_expert_cache_size or (settings.moe_expert_cache_mib << 20) // each
-        if slots < used and (settings.moe_expert_cache_size or settings.moe_expert_cache_mib):
+        slots = (
+            settings.memory.moe_expert_cache_size
+            or (settings.memory.moe_expert_cache_mib << 20) // each
+        )
+        if slots < used and (
+            settings.memory.moe_expert_cache_size or settings.memory.moe_expert_cache_mib
+        ):
             raise InputError(
                 f"the expert cache would hold {slots} experts a layer, and one token needs {used}; "
                 f"use at least --moe-expert-cache-size {used} or --moe-expert-cache-mib "
@@ -174,10 +193,10 @@ class Planner:
                 "moe_expert_cache_size",
             )
         has_gpu = self.devices.gpu or any(site.adapter for site in self.devices.shards)
-        if settings.n_cpu_moe and has_gpu and not slots:
+        if settings.placement.n_cpu_moe and has_gpu and not slots:
             layers = len(plan.graph.mixtures)
-            slots = max(plan.experts * (layers - settings.n_cpu_moe) // layers, used)
-        if not settings.moe_expert_profile:
+            slots = max(plan.experts * (layers - settings.placement.n_cpu_moe) // layers, used)
+        if not settings.memory.moe_expert_profile:
             return {"slots": slots}
-        path = Path(settings.moe_expert_profile).expanduser()
+        path = Path(settings.memory.moe_expert_profile).expanduser()
         return {"slots": slots, "profile": read_profile(path, self._file, plan.graph)}

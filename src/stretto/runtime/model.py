@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import ClusterError, ContextError, DeviceError, InputError, ModelError
 from stretto.base.options import Options
-from stretto.base.settings import Settings
+from stretto.base.settings import PrefixCacheSettings, Settings
 from stretto.engine.constraints import Constraints
 from stretto.engine.loop import Engine, ModelRunner
 from stretto.engine.prefix_cache import PrefixCache
@@ -61,7 +61,9 @@ def recommended_options(metadata: Metadata) -> Options:
     return options
 
 
-def _pools(program: Program, limits: Limits, settings: Settings) -> dict[CacheKind, PagePool]:
+def _pools(
+    program: Program, limits: Limits, settings: PrefixCacheSettings
+) -> dict[CacheKind, PagePool]:
     budget = DEFAULT_CACHE_BYTES if settings.cache_ram < 0 else settings.cache_ram << 20
     slots, pools = settings.prefix_cache_slots, {}
     for kind, size in program.page_bytes.items():
@@ -81,7 +83,7 @@ class Model:
             raise ModelError(
                 f"{path} has {self.tokenizer.size} tokens but {plan.graph.vocabulary} embeddings"
             )
-        self.template = ChatTemplate(self.tokenizer.vocabulary, settings.chat_template)
+        self.template = ChatTemplate(self.tokenizer.vocabulary, settings.source.chat_template)
         self.chat, self.grammars = ChatFormat(self.template), Grammars(self.tokenizer)
         try:
             self.programs = Programs(self.file, plan, settings)
@@ -89,7 +91,13 @@ class Model:
             if not self._can_fall_back(error):
                 raise
             self._load_again(error)
-        self.engine = Engine(self._equipment(), self.tokenizer, settings, self._recover)
+        self.engine = Engine(
+            self._equipment(),
+            self.tokenizer,
+            settings.scheduler,
+            self._recover,
+            pins_tokens=bool(settings.lossy.fa_window),
+        )
         atexit.register(self.close)  # before the interpreter unloads the kernels
 
     @property
@@ -97,20 +105,23 @@ class Model:
         return self.programs.model
 
     def _can_fall_back(self, error: DeviceError) -> bool:
-        is_chosen = self.plan.devices.gpu is not None and self.settings.device == "auto"
+        is_chosen = self.plan.devices.gpu is not None and self.settings.placement.device == "auto"
         return is_chosen and not isinstance(error, ClusterError)
 
     def _load_again(self, error: DeviceError) -> None:
         """On the devices that there are now, with the same context and shares of tensors."""
         changes: dict[str, Any] = {"ctx_size": self.plan.limits.context}
-        if self.settings.divides_tensors and not self.settings.target_layer_split:
+        if (
+            self.settings.placement.divides_tensors
+            and not self.settings.placement.target_layer_split
+        ):
             weights = shard_weights(self.plan.devices.shards, self.settings)
             changes["target_layer_split"] = ",".join(map(str, weights))
         if self._can_fall_back(error):
             changes |= {"device": "cpu", "moe_expert_cache_size": 0, "moe_expert_cache_mib": 0}
         outcome = "the CPU takes over" if self._can_fall_back(error) else "loading it again"
         log.warning("%s; %s", str(error).partition(";")[0], outcome)
-        settings = replace(self.settings, **changes)
+        settings = self.settings.changed(changes)
         if not (plan := make_plan(self.file, settings)).fits:
             raise error
         self.programs = Programs(self.file, plan, settings)
@@ -125,16 +136,16 @@ class Model:
         plan, settings, programs, drafter = self.plan, self.settings, self.programs, None
         if (draft := plan.draft) and programs.drafter:
             pools, least = (
-                _pools(programs.drafter, draft.limits, settings),
-                settings.spec_draft_p_min,
+                _pools(programs.drafter, draft.limits, settings.prefix_cache),
+                settings.speculation.spec_draft_p_min,
             )
             drafter = DRAFTERS[draft.network.kind](
                 draft.network, draft.graph, programs.drafter, draft.limits, pools, least
             )
         # A drafter needs the features of a prompt's last rows, so those are run again.
         keeps_prompts = (
-            settings.cache_ram
-            and settings.prefix_cache_slots
+            settings.prefix_cache.cache_ram
+            and settings.prefix_cache.prefix_cache_slots
             and "features" not in plan.graph.outputs
         )
         try:
@@ -142,16 +153,21 @@ class Model:
         except InputError:
             programs.close()
             raise
-        pools = _pools(programs.model, plan.limits, settings)
+        pools = _pools(programs.model, plan.limits, settings.prefix_cache)
         features = "hidden" if draft and draft.graph.borrowed else "features"
         return ModelRunner(
             programs.model,
             plan.limits,
             pools,
             PrefixCache(
-                programs.model, pools, settings.prefill_cache_slots if keeps_prompts else 0, disk
+                programs.model,
+                pools,
+                settings.prefix_cache.prefill_cache_slots if keeps_prompts else 0,
+                disk,
             ),
-            Speculator(drafter, plan.limits, settings) if plan.limits.tree_rows else None,
+            Speculator(drafter, plan.limits, settings.speculation)
+            if plan.limits.tree_rows
+            else None,
             features if drafter else None,
             programs.close,
         )
@@ -180,7 +196,7 @@ class Model:
         self, prompt: Sequence[int], messages: Any, render: Callable[[Any], str] | None = None
     ) -> int:
         """Under --fa-window, the tokens up to the end of the instructions and tools."""
-        if not self.settings.fa_window:
+        if not self.settings.lossy.fa_window:
             return 0
         leading = list(takewhile(lambda turn: turn["role"] == "system", plain_messages(messages)))
         other = [*leading, {"role": "user", "content": "\ufffc"}]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from stretto.base.settings import Settings
+from stretto.base.settings import SpeculationSettings
 from stretto.graph.ops import Rows
 from stretto.graph.step import Limits, Span, tokens_before
 from stretto.memory.sequence import Sequence
@@ -33,7 +33,9 @@ def walk(span: Span, drawn: list[int]) -> list[int]:
 
 
 class Speculator:
-    def __init__(self, network: Drafter | None, limits: Limits, settings: Settings) -> None:
+    def __init__(
+        self, network: Drafter | None, limits: Limits, settings: SpeculationSettings
+    ) -> None:
         self._limits, self._settings, self._costs = limits, settings, Costs()
         self._drafters = [network] if network else []
         chain = (

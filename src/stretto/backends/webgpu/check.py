@@ -11,7 +11,7 @@ from stretto.backends.gpu.submit_policy import submit_policy_for
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.program import GpuProgram
-from stretto.base.settings import Settings
+from stretto.base.settings import GpuSettings
 from stretto.formats.blocks import FloatFormat, WeightFormat
 from stretto.formats.model_file import Tensor
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
@@ -43,7 +43,7 @@ def random_matrix(folder: Path, format: WeightFormat, rows: int, columns: int) -
 
 def bare_program(graph: Graph, limits: Limits, device: GpuContext, target: Target) -> GpuProgram:
     policy = submit_policy_for(
-        Settings(),
+        GpuSettings(),
         graph,
         "",
         1,
