@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -237,40 +237,13 @@ def _load(source: str, keywords: dict[str, Any], line: Translation) -> "Model":
 
 
 def _service(model: "Model", own: dict[str, Any], keywords: dict[str, Any]) -> "Service":
-    from stretto import models
-    from stretto.chat.thinking import Budgets, Thinking, card_options, read_card
+    from stretto.chat.chat_model import ChatModel
+    from stretto.chat.settings import ChatSettings
     from stretto.server.wire import Service
-    from stretto.text.reply import Markers
 
-    card, usual = read_card(model.file.metadata, own["model_card"]), model.chat.markers
-    model.defaults = model.defaults.changed(
-        {k: v for k, v in card_options(card).items() if keywords[k] is None}
-    )
-    budgets = Budgets.choose(
-        models.architecture(model.file), card, own | {"max_tokens": keywords["max_tokens"]}
-    )
-    closing_marker = card.text("thinking_marker", "") or usual.closing
-    markers = (
-        usual
-        if closing_marker == usual.closing
-        else Markers(closing_marker.replace("/", "", 1), closing_marker)
-    )
-    terminator = own["reasoning_budget_message"] or card.text("thinking_terminator_hint", "")
-    terminator += "" if markers.closing in terminator else markers.closing
-    effort = own["reasoning_effort"]
-    variables = {} if effort in (None, "default") else {"reasoning_effort": effort}
-    return Service(
-        model,
-        own["alias"],
-        budgets,
-        markers,
-        terminator,
-        own["pooling"],
-        Thinking({"on": True, "off": False}.get(own["reasoning"])),
-        variables | own["chat_template_kwargs"],
-        own["reasoning_format"] != "none",
-        own["ui"],
-    )
+    settings = ChatSettings(**{each.name: own[each.name] for each in fields(ChatSettings)})
+    sampling = {name: keywords.get(name) for name in Options.names()}
+    return Service(ChatModel(model, settings, sampling), own["alias"], own["pooling"], own["ui"])
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -11,9 +11,9 @@ from functools import partial
 from fastapi import Request as HttpRequest
 
 from stretto.base.errors import StrettoError
+from stretto.chat.prepared import Prepared
 from stretto.engine.generation import Generation
 from stretto.engine.request import Completion, Event, Piece
-from stretto.server.conversation import Prepared
 from stretto.server.wire import service_of
 from stretto.text.reply import Delta, Reply
 
@@ -46,6 +46,7 @@ class Answers:
         self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
         self._events: deque[tuple[int, Event]] = deque()
         self._next_wake = 0.0 if streams else float("inf")
+        self._prepared = prepared
         self._replies = [each.new_reply() for each in prepared]
         self._generations: list[Generation] = []
         self._watcher = asyncio.create_task(self._watch(http))
@@ -90,7 +91,11 @@ class Answers:
                 for index, piece in self._drain().items():
                     reply, is_last = self._replies[index], piece.completion is not None
                     unfinished -= is_last
-                    yield Update(index, piece, reply.feed(piece.text, last=is_last), reply)
+                    deltas = reply.feed(piece.text, last=is_last)
+                    check = self._prepared[index].check
+                    if check and piece.completion and piece.completion.finish_reason == "stop":
+                        await asyncio.to_thread(check, reply)
+                    yield Update(index, piece, deltas, reply)
         finally:
             self._close()
 

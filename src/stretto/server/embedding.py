@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import InputError
 from stretto.base.options import Options
+from stretto.chat.prepared import Prepared
 from stretto.engine.request import Request
 from stretto.graph.ops import Rows
 from stretto.server.answers import Answers
-from stretto.server.conversation import Prepared
 from stretto.server.wire import service_of
 
 MAX_INPUTS = 2048

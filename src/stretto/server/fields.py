@@ -1,6 +1,5 @@
 """Fields that several dialects spell alike."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -8,13 +7,11 @@ from pydantic import AliasChoices, Field
 
 from stretto.base.errors import InputError
 from stretto.base.options import Options
+from stretto.chat.grammars import Constraint
 from stretto.chat.thinking import Thinking
 from stretto.server.body import Body
-from stretto.server.conversation import Constraint, Prepared
 from stretto.text.grammar import gbnf_grammar, json_grammar, regex_grammar
 from stretto.text.tools.form import Tool
-
-MAX_CHOICES = 128
 
 # Other servers' samplers and constraints, with the values that switch them off.
 OTHER_SAMPLERS: dict[str, tuple[Any, ...]] = {
@@ -154,19 +151,6 @@ class Reasoned(Body):
         if self.reasoning_budget_tokens >= 0 and asked.enabled is not False:
             return replace(asked, enabled=True, budget=self.reasoning_budget_tokens)
         return asked
-
-
-def copies(prepared: Sequence[Prepared], n: int) -> list[Prepared]:
-    """`n` choices for each, with consecutive seeds."""
-    if len(prepared) * n > MAX_CHOICES:
-        raise InputError(f"a request may have {MAX_CHOICES} choices in all; lower n", "n")
-
-    def choice(each: Prepared, number: int) -> Prepared:
-        options = each.request.options
-        seed = None if options.seed == -1 else (options.seed + number) % 2**64
-        return replace(each, request=replace(each.request, options=options.changed({"seed": seed})))
-
-    return [choice(each, number) for each in prepared for number in range(n)]
 
 
 def text_of(content: Any, field: str) -> str:

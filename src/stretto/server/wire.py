@@ -12,11 +12,10 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from stretto.base.errors import BusyError, DeviceError, InputError, StrettoError
-from stretto.chat.thinking import Budgets, Thinking
+from stretto.chat.chat_model import ChatModel
 from stretto.engine.request import Completion
 from stretto.runtime.model import Model
 from stretto.server.body import TooLargeError
-from stretto.text.reply import Markers
 
 Json = dict[str, Any]
 KEEP_ALIVE = ": keep-alive\n\n"
@@ -24,17 +23,15 @@ KEEP_ALIVE = ": keep-alive\n\n"
 
 @dataclass(frozen=True)
 class Service:
-    model: Model
+    chat: ChatModel
     name: str
-    budgets: Budgets
-    markers: Markers
-    terminator: str  # which closes reasoning by force
     pooling: str
-    thinking: Thinking = field(default_factory=Thinking)  # for the template, if a request is silent
-    variables: Json = field(default_factory=dict)  # likewise
-    splits_reasoning: bool = True  # from the answer's text
     has_pages: bool = True  # for chat and status
     started: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def model(self) -> Model:
+        return self.chat.model
 
     def ran_out_of_context(self, done: Completion) -> bool:
         is_full = done.usage.total_tokens >= self.model.plan.limits.context

@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from stretto.base.errors import ContextError, InputError
+from stretto.chat.conversation import Conversation
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, announce, read_body
-from stretto.server.conversation import Conversation, count_prompt, prepare
 from stretto.server.fields import Format, Function, Reasoned, Sampling, required_text, text_of
 from stretto.server.wire import (
     Json,
@@ -208,7 +208,7 @@ def _final_usage(update: Update) -> Json:
 @router.post("/v1/messages")
 async def messages(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Messages)
-    prepared = await asyncio.to_thread(lambda: prepare(service, body.conversation()))
+    prepared = await asyncio.to_thread(lambda: service.chat.prepare(body.conversation()))
     answers = Answers(http, [prepared], streams=body.stream)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
 
@@ -258,5 +258,5 @@ async def messages(http: Request) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Messages)
-    tokens = await asyncio.to_thread(lambda: count_prompt(service, body.conversation()))
+    tokens = await asyncio.to_thread(lambda: service.chat.count_tokens(body.conversation()))
     return json_response({"input_tokens": tokens})

@@ -15,7 +15,6 @@ from stretto.base.options import Options
 from stretto.engine.request import Completion
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, announce, read_body
-from stretto.server.conversation import Prepared, prepare_raw, render
 from stretto.server.dialects.openai import Chat, described
 from stretto.server.fields import OTHER_SAMPLERS, Constrained
 from stretto.server.wire import (
@@ -185,7 +184,7 @@ def _selected(result: Json, paths: list[str]) -> Json:
 async def _respond(http: Request, body: Complete, prompt: Sequence[int]) -> Response:
     service = service_of(http)
     prepared = await asyncio.to_thread(
-        lambda: prepare_raw(service, prompt, body.sampling(), body.constraint())
+        lambda: service.chat.prepare_raw(prompt, body.sampling(), body.constraint())
     )
     request = replace(
         prepared.request, least_indent=body.n_indent, line_deadline=body.t_max_predict_ms / 1000
@@ -194,7 +193,7 @@ async def _respond(http: Request, body: Complete, prompt: Sequence[int]) -> Resp
     service.model.engine.check(request)
     if "prompt" in (body.response_fields or ["prompt"]):
         asked["prompt"] = await asyncio.to_thread(service.model.tokenizer.decode, prompt)
-    answers = Answers(http, [Prepared(request)], streams=body.stream)
+    answers = Answers(http, [replace(prepared, request=request)], streams=body.stream)
 
     def result(update: Update) -> Json:
         piece = update.piece
@@ -240,14 +239,14 @@ async def detokenize(http: Request) -> Response:
 @router.post("/apply-template")
 async def apply_template(http: Request) -> Response:
     body = await read_body(http, Chat)
-    prompt, _ = await asyncio.to_thread(lambda: render(service_of(http), body.conversation()))
-    return json_response({"prompt": prompt})
+    rendered = await asyncio.to_thread(lambda: service_of(http).chat.render(body.conversation()))
+    return json_response({"prompt": rendered.text})
 
 
 @router.get("/props")
 async def props(http: Request) -> Response:
     service = service_of(http)
-    model, defaults = service.model, _settings(service.model.defaults)
+    model, defaults = service.model, _settings(service.chat.defaults)
     return json_response(
         {
             "default_generation_settings": {"n_ctx": model.plan.limits.context, "params": defaults},

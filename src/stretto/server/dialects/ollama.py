@@ -10,10 +10,12 @@ from pydantic import Field
 
 from stretto import models
 from stretto.base.errors import InputError
+from stretto.chat.conversation import Conversation
+from stretto.chat.grammars import Constraint
+from stretto.chat.prepared import Prepared
 from stretto.chat.thinking import Thinking
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, read_body
-from stretto.server.conversation import Constraint, Conversation, Prepared, prepare, prepare_raw
 from stretto.server.dialects.openai import described
 from stretto.server.embedding import embed
 from stretto.server.fields import FunctionTool, Sampling
@@ -151,7 +153,7 @@ async def chat(http: Request) -> Response:
         return {"message": message}
 
     def prepared() -> Prepared | None:
-        return prepare(service, body.conversation(messages, body.tools)) if messages else None
+        return service.chat.prepare(body.conversation(messages, body.tools)) if messages else None
 
     return await _respond(http, body, await asyncio.to_thread(prepared), content)
 
@@ -163,14 +165,14 @@ async def generate(http: Request) -> Response:
     def prepared() -> Prepared | None:
         if body.suffix:
             ids = infill_prompt(service.model.tokenizer, body.prompt, body.suffix, [])
-            return prepare_raw(service, ids, body.sampling(), body.constraint())
+            return service.chat.prepare_raw(ids, body.sampling(), body.constraint())
         if not body.prompt:
             return None
         if body.raw:
-            return prepare_raw(service, body.prompt, body.sampling(), body.constraint())
+            return service.chat.prepare_raw(body.prompt, body.sampling(), body.constraint())
         system = [{"role": "system", "content": body.system}] * bool(body.system)
-        return prepare(
-            service, body.conversation([*system, {"role": "user", "content": body.prompt}], [])
+        return service.chat.prepare(
+            body.conversation([*system, {"role": "user", "content": body.prompt}], [])
         )
 
     return await _respond(

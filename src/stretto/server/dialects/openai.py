@@ -11,19 +11,18 @@ from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
 from stretto.base.errors import ContextError, InputError, StrettoError
+from stretto.chat.conversation import Conversation
+from stretto.chat.prepared import MAX_CHOICES, Prepared, with_choices
 from stretto.engine.request import Logprob
 from stretto.server.answers import Answers, Update
 from stretto.server.body import Body, read_body
-from stretto.server.conversation import Conversation, Prepared, prepare, prepare_raw
 from stretto.server.embedding import embed
 from stretto.server.fields import (
-    MAX_CHOICES,
     OTHER_SAMPLERS,
     AllowedTools,
     Constrained,
     FunctionTool,
     Reasoned,
-    copies,
     required_text,
 )
 from stretto.server.wire import (
@@ -125,6 +124,7 @@ class Chat(Generate, Reasoned):
             self.constraint(),
             self.asked_thinking(),
             self.chat_template_kwargs,
+            splits_reasoning=self.reasoning_format != "none",
         )
 
 
@@ -199,9 +199,7 @@ async def models(http: Request) -> Response:
 @router.post("/v1/chat/completions")
 async def chat(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Chat)
-    if body.reasoning_format == "none":
-        service = replace(service, splits_reasoning=False)
-    prepared = await asyncio.to_thread(lambda: prepare(service, body.conversation()))
+    prepared = await asyncio.to_thread(lambda: service.chat.prepare(body.conversation()))
     started: set[int] = set()
 
     def choice(update: Update) -> Json:
@@ -272,8 +270,9 @@ async def text(http: Request) -> Response:
         raise InputError(f"prompt may be a batch of {MAX_CHOICES}", "prompt")
 
     def prepared(prompt: Any) -> Prepared:
-        request = prepare_raw(service, prompt, options, body.constraint()).request
-        return Prepared(replace(request, scores_prompt=body.echo and body.logprobs is not None))
+        raw = service.chat.prepare_raw(prompt, options, body.constraint())
+        scores_prompt = body.echo and body.logprobs is not None
+        return replace(raw, request=replace(raw.request, scores_prompt=scores_prompt))
 
     batch = await asyncio.to_thread(lambda: list(map(prepared, prompts)))
     offsets: dict[int, int] = {}
@@ -322,7 +321,7 @@ async def _respond(
     prefix: str,
     kind: str,
 ) -> Response:
-    answers = Answers(http, copies(prepared, body.n), streams=body.stream)
+    answers = Answers(http, with_choices(prepared, body.n), streams=body.stream)
     head = {
         "id": new_id(prefix),
         "object": kind,

@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from stretto.base.errors import InputError, StrettoError
+from stretto.chat.conversation import Conversation
 from stretto.server.answers import KEEP_ALIVE_SECONDS, Answers, Update
 from stretto.server.body import Body, announce, read_body
-from stretto.server.conversation import Conversation, count_prompt, prepare
 from stretto.server.dialects.openai import BOOKKEEPING
 from stretto.server.fields import (
     OTHER_SAMPLERS,
@@ -283,7 +283,7 @@ def _ending(update: Update) -> Json:
 @router.post("/v1/responses")
 async def create(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Create)
-    prepared = await asyncio.to_thread(lambda: prepare(service, body.conversation()))
+    prepared = await asyncio.to_thread(lambda: service.chat.prepare(body.conversation()))
     answers = Answers(http, [prepared], streams=body.stream)
     output = _Output({tool.name: (origin, space) for tool, origin, space in _tools(body.all_tools)})
     response = {
@@ -341,5 +341,5 @@ async def create(http: Request) -> Response:
 @router.post("/v1/responses/input_tokens")
 async def input_tokens(http: Request) -> Response:
     service, body = service_of(http), await read_body(http, Create)
-    tokens = await asyncio.to_thread(lambda: count_prompt(service, body.conversation()))
+    tokens = await asyncio.to_thread(lambda: service.chat.count_tokens(body.conversation()))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})

@@ -1,0 +1,231 @@
+"""From a conversation or a raw prompt to the engine's request and a parser for its answer."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+from stretto import models
+from stretto.base.errors import InputError
+from stretto.base.options import Options
+from stretto.chat.conversation import Conversation
+from stretto.chat.grammars import Constraint, answer_grammar, check_reply
+from stretto.chat.prepared import Prepared
+from stretto.chat.settings import ChatSettings
+from stretto.chat.thinking import Budgets, Thinking, card_options, read_card
+from stretto.engine.constraints import Constraints
+from stretto.engine.request import Request
+from stretto.runtime.model import Model
+from stretto.text.reply import Markers, Reply
+from stretto.text.template import plain_messages
+from stretto.text.tools.form import Tool
+
+# A model that writes in channels always reasons, at one of three levels. Other efforts are "high".
+_CHANNEL_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
+
+
+@dataclass(frozen=True)
+class RenderedPrompt:
+    """A conversation as the chat template writes it."""
+
+    text: str
+    is_reasoning: bool  # whether it ends in the middle of the model's reasoning
+
+
+class ChatModel:
+    """A loaded model with its defaults for sampling, reasoning and the chat template."""
+
+    def __init__(
+        self, model: Model, settings: ChatSettings, sampling: Mapping[str, Any] | None = None
+    ) -> None:
+        """`sampling` holds the options that the user gave, which win over the model card's."""
+        sampling = sampling or {}
+        card = read_card(model.file.metadata, settings.model_card)
+        self.model = model
+        self.defaults = model.defaults.changed(card_options(card)).changed(sampling)
+        self._budgets = Budgets.choose(
+            models.architecture(model.file),
+            card,
+            vars(settings) | {"max_tokens": sampling.get("max_tokens")},
+        )
+        self._markers = model.chat.markers
+        closing = card.text("thinking_marker", "")
+        if closing and closing != self._markers.closing:
+            self._markers = Markers(closing.replace("/", "", 1), closing)
+        # The text that ends the reasoning by force when its budget is spent.
+        self._terminator = settings.reasoning_budget_message or card.text(
+            "thinking_terminator_hint", ""
+        )
+        if self._markers.closing not in self._terminator:
+            self._terminator += self._markers.closing
+        self._thinking = Thinking({"on": True, "off": False}.get(settings.reasoning))
+        self._variables = dict(settings.chat_template_kwargs)
+        if settings.reasoning_effort not in (None, "default"):
+            self._variables.setdefault("reasoning_effort", settings.reasoning_effort)
+        self._splits_reasoning = settings.reasoning_format != "none"
+
+    def prepare(self, conversation: Conversation) -> Prepared:
+        """The request for the assistant's next turn. Long prompts and large schemas take time."""
+        rendered = self.render(conversation)
+        prompt = self.model.prompt(rendered.text)
+        tools = conversation.callable_tools()
+        options = self.defaults.changed(conversation.options)
+        terminator = self._terminator
+        if not (tools or conversation.constraint):
+            terminator += self._markers.answer
+        is_limited = conversation.options.get("max_tokens") is not None
+        budget, max_tokens = self._budgets.allot(
+            conversation.thinking,
+            default=self.defaults.max_tokens,
+            requested=options.max_tokens if is_limited else None,
+            room=self.model.plan.limits.context - len(prompt),
+            closing=len(self.model.tokenizer.encode_continuation(terminator)),
+        )
+        options = options.changed({"max_tokens": max_tokens})
+        if conversation.tools and not tools:
+            options = self._without_calls(options)
+        constraints = self._constraints(conversation, rendered, tools)
+        constraints = replace(constraints, budget=budget, terminator=terminator)
+        pinned = self._preamble_length(conversation, prompt)
+        has_markers = self._parses_markers(conversation, rendered, tools)
+        new_reply = partial(
+            Reply,
+            constraints.markers if has_markers else None,
+            rendered.is_reasoning,
+            self.model.chat.form if tools else None,
+            tools,
+        )
+        return Prepared(
+            Request(prompt, options, constraints, pinned=pinned),
+            new_reply,
+            partial(check_reply, constraint=conversation.constraint, tools=tools),
+        )
+
+    def prepare_raw(
+        self,
+        prompt: str | Sequence[int],
+        options: Mapping[str, Any],
+        constraint: Constraint | None = None,
+    ) -> Prepared:
+        """The request that continues text or token ids, without the chat template."""
+        matcher = None
+        if constraint:
+            matcher = self.model.grammars.compile(constraint.grammar, constraint.field)
+        request = Request(
+            self.model.prompt(prompt), self.defaults.changed(options), Constraints(matcher=matcher)
+        )
+        return Prepared(request, check=partial(check_reply, constraint=constraint, tools=()))
+
+    def count_tokens(self, conversation: Conversation) -> int:
+        """The length of the conversation's prompt, even if the context cannot hold it."""
+        return len(self.model.tokenizer.encode_prompt(self.render(conversation).text))
+
+    def render(self, conversation: Conversation) -> RenderedPrompt:
+        """Apply the chat template, and add the start of the answer if the caller wrote one."""
+        is_asked = conversation.thinking.enabled is not None
+        thinking = conversation.thinking if is_asked else self._thinking
+        variables = self._thinking_variables(thinking)
+        variables = self._variables | variables if is_asked else variables | self._variables
+        variables |= conversation.variables
+        tools = () if conversation.tool_choice == "none" else conversation.tools
+        prompt, answer_start = self.model.chat.render(conversation.messages, tools, variables)
+
+        is_constrained = conversation.constraint or conversation.tool_choice == "required"
+        if answer_start and is_constrained:
+            message = "messages: a prefilled answer cannot also follow a grammar"
+            raise InputError(message, "messages")
+        opening = self._markers.opening
+        closing = self._markers.closing
+        answer_opens = answer_start.lstrip().startswith(opening)
+        if answer_start and prompt.rstrip().endswith(opening):
+            # The template has opened the reasoning, but the caller decides how the answer starts.
+            if answer_opens:
+                prompt = prompt.rstrip().removesuffix(opening)
+            else:
+                prompt = f"{prompt}\n{closing}\n\n"
+        is_open = answer_opens or prompt.rstrip().endswith(opening)
+        if is_constrained and thinking.enabled and self.model.chat.reasons and not is_open:
+            prompt = f"{prompt}{opening}\n"  # The grammar would forbid the model to write it.
+            is_open = True
+        return RenderedPrompt(prompt + answer_start, is_open and closing not in answer_start)
+
+    def _thinking_variables(self, thinking: Thinking) -> dict[str, Any]:
+        """The template's variables that switch reasoning on or off and set its effort."""
+        if self._markers.answer:
+            asked = "none" if thinking.enabled is False else thinking.effort
+            effort = asked and _CHANNEL_EFFORTS.get(asked, "high")
+        else:
+            effort = self.model.chat.effort(thinking.effort)
+        if effort is None and thinking.enabled and "reasoning_effort" in self._variables:
+            effort = thinking.effort  # or the default effort would win over the request's
+        variables = {
+            "enable_thinking": thinking.enabled,
+            "thinking": thinking.enabled,
+            "reasoning_effort": effort,
+        }
+        return {name: value for name, value in variables.items() if value is not None}
+
+    def _constraints(
+        self, conversation: Conversation, rendered: RenderedPrompt, tools: Sequence[Tool]
+    ) -> Constraints:
+        """The answer's grammar and markers, without its thinking budget."""
+        markers = self._markers
+        spelled = markers.spelled
+        if tools:
+            spelled += [*self.model.chat.form.openings, *self.model.chat.form.markers]
+        constraints = Constraints(
+            self.model.tokenizer.controls_in(spelled),
+            markers=markers,
+            is_reasoning=rendered.is_reasoning,
+            is_answering=markers.has_begun_answer(rendered.text),
+        )
+        if not (tools or conversation.constraint):
+            return constraints
+        matcher, trigger = answer_grammar(
+            self.model,
+            markers,
+            conversation.constraint,
+            tools,
+            must_call=conversation.tool_choice == "required",
+            parallel_calls=conversation.parallel_calls,
+        )
+        return replace(
+            constraints,
+            matcher=matcher,
+            trigger=trigger,
+            markers=replace(markers, interruption=f"\n{trigger}" if trigger else ""),
+            is_call=bool(tools),
+        )
+
+    def _parses_markers(
+        self, conversation: Conversation, rendered: RenderedPrompt, tools: Sequence[Tool]
+    ) -> bool:
+        """Whether the reply parser should look for reasoning and channel markers."""
+        has_channels = bool(self._markers.answer)
+        if conversation.constraint and not (rendered.is_reasoning or has_channels):
+            return False  # The whole answer follows the grammar, so nothing in it is a marker.
+        if has_channels and tools:
+            return True  # The calls stand in channels of their own.
+        return self._splits_reasoning and conversation.splits_reasoning
+
+    def _without_calls(self, options: Options) -> Options:
+        """Ban the token that opens a tool call, if one token does."""
+        form = self.model.chat.form
+        opening = self.model.tokenizer.encode_continuation(form.openings[0])
+        if len(opening) != 1 or form.leads_answer:
+            return options
+        return options.changed({"logit_bias": {**options.logit_bias, opening[0]: -math.inf}})
+
+    def _preamble_length(self, conversation: Conversation, prompt: Sequence[int]) -> int:
+        """The tokens of the system prompt and tools, which stay in view under --fa-window."""
+        if not self.model.settings.fa_window:
+            return 0
+        turns = plain_messages(conversation.messages)
+        system = list(takewhile(lambda turn: turn["role"] == "system", turns))
+        # The preamble is what the prompt shares with one that asks another question.
+        other = replace(conversation, messages=[*system, {"role": "user", "content": "\ufffc"}])
+        tokens = self.model.tokenizer.encode_prompt(self.render(other).text)
+        return sum(takewhile(bool, map(eq, prompt, tokens)))

@@ -1,0 +1,35 @@
+"""A request that is ready for the engine, with the means to read its answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from stretto.base.errors import InputError
+from stretto.engine.request import Request
+from stretto.text.reply import Reply
+
+MAX_CHOICES = 128
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The engine's request, a factory for the parser of its answer, and the answer's last check."""
+
+    request: Request
+    new_reply: Callable[[], Reply] = Reply
+    # Raises if an answer that ended by itself breaks a rule that its grammar could not enforce.
+    check: Callable[[Reply], None] | None = None
+
+
+def with_choices(batch: Sequence[Prepared], n: int) -> list[Prepared]:
+    """`n` copies of each request, with consecutive seeds."""
+    if len(batch) * n > MAX_CHOICES:
+        raise InputError(f"a request may have {MAX_CHOICES} choices in all; lower n", "n")
+    return [_choice(prepared, number) for prepared in batch for number in range(n)]
+
+
+def _choice(prepared: Prepared, number: int) -> Prepared:
+    options = prepared.request.options
+    if options.seed == -1 or number == 0:
+        return prepared
+    options = options.changed({"seed": (options.seed + number) % 2**64})
+    return replace(prepared, request=replace(prepared.request, options=options))
