@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.cpu.weights import packed_size
+from stretto.backends.layout.panels import packed_size
 from stretto.formats.blocks import FloatFormat
 from stretto.formats.weights import FORMATS
 from stretto.graph.ops import Embed, Input, Linear

@@ -1,13 +1,14 @@
 """From jobs over abstract buffers to the pool's tasks: memory is assigned and barriers placed."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.backends.layout.buffers import reuse_buffers
 from stretto.formats.model_file import Stack, Tensor
 from stretto.jit import memory
 from stretto.jit.kernel import Argument, Kernel
@@ -54,23 +55,14 @@ def phases(jobs: Sequence[Job]) -> list[list[Job]]:
 
 
 def assign_memory(jobs: Sequence[Job]) -> dict[Buffer, Buffer]:
-    """For each buffer, the one whose memory it uses."""
-    runs = phases(jobs)
-    last_use = {buffer: n for n, run in enumerate(runs) for job in run for buffer in job.buffers}
-    homes: dict[Buffer, Buffer] = {}
-    free: dict[int, list[Buffer]] = defaultdict(list)
-    for number, run in enumerate(runs):
-        used = dict.fromkeys(buffer for job in run for buffer in job.buffers)
-        for buffer in used:
-            if buffer.within:
-                homes[buffer] = buffer.within[0]
-            elif buffer not in homes:
-                reusable = free[buffer.size] and not buffer.lasting
-                homes[buffer] = free[buffer.size].pop() if reusable else buffer
-        for buffer in used:
-            if last_use[buffer] == number and not buffer.lasting:
-                free[buffer.size].append(homes[buffer])
-    return homes
+    """Map each buffer of the jobs to the one whose memory it uses."""
+    used = [[buffer for job in phase for buffer in job.buffers] for phase in phases(jobs)]
+    temporary = ([buffer for buffer in buffers if not buffer.lasting] for buffers in used)
+    owners = reuse_buffers(temporary, lambda buffer: buffer.size)
+    for buffer in chain.from_iterable(used):
+        if buffer.lasting:
+            owners[buffer] = buffer.within[0] if buffer.within else buffer
+    return owners
 
 
 def bind(

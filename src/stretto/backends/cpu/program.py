@@ -17,9 +17,10 @@ from stretto.backends.cpu.kernels.formula import Formula
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.tables import StepTables
-from stretto.backends.cpu.weights import Loader, Memory, packed_size, side_by_side
+from stretto.backends.cpu.weights import Loader, Memory
 from stretto.backends.footprint import Footprint
 from stretto.backends.layout.activations import FLOATS
+from stretto.backends.layout.panels import packed_size, side_by_side
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.base.errors import ModelError, StrettoError
 from stretto.formats.model_file import Stack, Tensor

@@ -1,7 +1,7 @@
 """Reading matrices from their file into panels. They are held once, at about their file size."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeAlias
@@ -10,34 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.kernels.repack import OVERREAD, Repack
-from stretto.backends.layout.panels import PANEL, panels_for
+from stretto.backends.layout.panels import PANEL, packed_size, panels_for, side_by_side
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.open_files import OpenFiles, staging_for
 from stretto.jit.kernel import compile_kernel
-from stretto.jit.primitives import CACHE_LINE
 from stretto.jit.targets import Target
 
 Memory: TypeAlias = NDArray[np.uint8]
 
 _STAGING_BYTES = 512 << 10  # read at a time: it is still in the cache when it is repacked
-
-
-def packed_size(weights: Tensor | Stack, target: Target) -> int:
-    if isinstance(weights, Stack):
-        return len(weights) * packed_size(weights[0], target)
-    size = -(-weights.rows // PANEL) * panels_for(weights.format, target).panel_bytes(
-        weights.columns
-    )
-    return size + -size % CACHE_LINE
-
-
-def side_by_side(
-    listed: Iterable[Tensor | Stack], whole: Memory, target: Target
-) -> Iterator[tuple[Tensor | Stack, Memory]]:
-    for weights in listed:
-        own, whole = np.split(whole, [packed_size(weights, target)])
-        yield weights, own
 
 
 class Loader:

@@ -1,1 +1,1 @@
-"""How weights, activations and the KV cache lie in memory. Every back end shares these."""
+"""How data lies in memory, for every back end: weights, activations, KV pages and buffers."""

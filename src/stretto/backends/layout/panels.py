@@ -1,41 +1,44 @@
 """How weights lie in memory: in panels of 32 rows, with one lane of a vector for each row.
 
-A product then needs no horizontal sum, and reads its panel once from front to back.
+A row of a weight matrix is one output feature. With the rows side by side in a vector's lanes, a
+matmul needs no horizontal sum, and reads its panel once from front to back. Repacking a file's
+blocks into panels loses nothing, and takes about as many bytes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from typing import NamedTuple, TypeAlias
 
-from stretto.backends.layout.activations import BLOCK, FLOATS, Bytes, Floats
-from stretto.formats.blocks import EACH_BYTE, Block, BlockFormat, FloatFormat, WeightFormat
-from stretto.jit.primitives import ByteDot, load_widened, look_up_bytes, wants_signed_bytes, widen
-from stretto.jit.targets import Target
-from stretto.jit.values import (
-    Index,
-    Pointer,
-    Type,
-    Value,
-    bf16,
-    f16,
-    f32,
-    i8,
-    u8,
-    u16,
-    u32,
-)
+import numpy as np
+from numpy.typing import NDArray
 
-PANEL = BLOCK  # so that one panel yields one block of the result
-QUADS = BLOCK // 4
+from stretto.backends.layout.activations import BLOCK, FLOATS, FloatRows, Int8Rows
+from stretto.formats.blocks import EACH_BYTE, Block, BlockFormat, FloatFormat, WeightFormat
+from stretto.formats.model_file import Stack, Tensor
+from stretto.jit.primitives import (
+    CACHE_LINE,
+    ByteDot,
+    load_widened,
+    look_up_bytes,
+    wants_signed_bytes,
+    widen,
+)
+from stretto.jit.targets import Target
+from stretto.jit.values import Index, Pointer, Type, Value, bf16, f16, f32, i8, u8, u16, u32
+
+PANEL = BLOCK  # rows in a panel, so that one panel yields one block of the result
+QUADS = BLOCK // 4  # in a row of a sub-block; a quad is the four codes of one dot instruction
 FLOAT_TYPES = {"f32": f32, "f16": f16, "bf16": bf16}
-Factors: TypeAlias = Callable[[Index], list[Value]]  # a group's scale, and its minimum if any
+
+# From the number of a group within its block to [scale], or [scale, minimum], of each row.
+Factors: TypeAlias = Callable[[Index], list[Value]]
 
 
 @dataclass(frozen=True)
 class FloatPanels:
-    """[column][row], in the file's own float type."""
+    """Panels of [column][row], in the file's own float type."""
 
     format: FloatFormat
 
@@ -44,7 +47,8 @@ class FloatPanels:
         return FLOAT_TYPES[self.format.kind]
 
     @property
-    def form(self) -> Floats:
+    def activations(self) -> FloatRows:
+        """The layout of the rows that multiply these weights."""
         return FLOATS
 
     def panel_bytes(self, columns: int) -> int:
@@ -62,11 +66,13 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class IntegerPanels:
-    """For each of the format's blocks, a header of scales and then one part for 32 columns.
+    """Panels of a quantised format. Each of its blocks is a header and then some sub-blocks.
 
-    header: scale[row], minimum[row], subscale[group][row], subminimum[group][row]
-    part:   word[bits][row]. A quad is four consecutive codes of one row, one in each byte of a
-            word. Quads of narrow codes share their words.
+    A sub-block has the codes of 32 columns, so Q4_0 has one in a block and Q4_K has eight.
+
+    header:    scale[row], minimum[row], subscale[group][row], subminimum[group][row]
+    sub-block: word[bits][row]. A quad is four consecutive codes of one row, one in each byte of a
+               word. Quads of narrow codes share their words.
     """
 
     format: BlockFormat
@@ -74,148 +80,200 @@ class IntegerPanels:
 
     @property
     def dot_bits(self) -> int:
-        """The width of the codes that are multiplied, after any table."""
+        """The width of the codes that are multiplied, after any look-up table."""
         table = self.format.table
         return (max(table) - min(table)).bit_length() if table else self.format.bits
 
     @property
     def is_signed(self) -> bool:
+        """Whether the codes are multiplied as signed bytes, and so need no zero point."""
         return self.signed and self.dot_bits == 8
 
     @property
-    def form(self) -> Bytes:
-        zero = -min(self.format.table) if self.format.table else self.format.zero
-        return Bytes(self.format.group, 0 if self.is_signed else zero, self.format.has_minimum)
+    def activations(self) -> Int8Rows:
+        """The layout of the rows that multiply these weights."""
+        if self.is_signed:
+            zero = 0
+        elif self.format.table:
+            zero = -min(self.format.table)
+        else:
+            zero = self.format.zero
+        return Int8Rows(self.format.group, zero, self.format.has_minimum)
 
     @property
-    def parts(self) -> int:
+    def subblocks(self) -> int:
         return self.format.length // BLOCK
 
     @property
-    def part_bytes(self) -> int:
-        return self.format.bits * 4 * PANEL
+    def subblock_bytes(self) -> int:
+        return self.format.bits * u32.size * PANEL
 
     @property
-    def halves(self) -> int:
-        return 1 + self.format.has_minimum
+    def factor_count(self) -> int:
+        """A block or a group has a scale, and in some formats a minimum too."""
+        return 2 if self.format.has_minimum else 1
 
     @property
     def bytes_per_group(self) -> int:
-        return self.halves * self.format.subscale_bits // 8
+        """The size of one row's subscale and subminimum together."""
+        return self.factor_count * self.format.subscale_bits // 8
 
     @property
     def header_bytes(self) -> int:
-        return (2 * self.halves + self.bytes_per_group * self.parts * self.form.groups) * PANEL
+        groups = self.subblocks * self.activations.groups
+        return (f16.size * self.factor_count + self.bytes_per_group * groups) * PANEL
 
     @property
     def block_bytes(self) -> int:
-        return self.header_bytes + self.parts * self.part_bytes
+        return self.header_bytes + self.subblocks * self.subblock_bytes
 
     def panel_bytes(self, columns: int) -> int:
         return columns // self.format.length * self.block_bytes
 
     def pieces(self, quad: int) -> list[Piece]:
-        """Each byte holds as many whole codes as fit. The last quads share the bits left over."""
+        """Where a quad lies in its sub-block.
+
+        Each byte holds as many whole codes as fit. The last quads share the bits left over.
+        """
         bits = self.format.bits
-        whole = 8 // bits
-        if quad < whole * bits:
-            return [Piece(quad // whole, quad % whole * bits, 0, bits)]
-        spare, first, pieces, low = 8 % bits, (quad - whole * bits) * bits, [], 0
+        codes_per_byte = 8 // bits
+        whole_quads = codes_per_byte * bits
+        if quad < whole_quads:
+            return [Piece(quad // codes_per_byte, quad % codes_per_byte * bits, 0, bits)]
+        spare_bits = 8 % bits
+        first_bit = (quad - whole_quads) * bits
+        pieces = []
+        low = 0
         while low < bits:
-            word, taken = divmod(first + low, spare)
-            pieces.append(Piece(word, 8 - spare + taken, low, min(spare - taken, bits - low)))
-            low += pieces[-1].width
+            word, taken = divmod(first_bit + low, spare_bits)
+            width = min(spare_bits - taken, bits - low)
+            pieces.append(Piece(word, 8 - spare_bits + taken, low, width))
+            low += width
         return pieces
 
 
 @dataclass(frozen=True)
 class Strip:
-    """`lanes` neighbouring rows of one block of an integer panel."""
+    """Emits the reads and writes of `lanes` neighbouring rows of one block of an integer panel."""
 
     layout: IntegerPanels
     block: Pointer
-    row: Index
+    row: Index  # the first, within the panel
     lanes: int
 
-    def _halves(self, type: Type) -> Pointer:
+    def _block_factors(self, type: Type) -> Pointer:
         return self.block.cast(type) + self.row
 
-    def _group(self, group: Index) -> Pointer:
+    def _group_factors(self, group: Index) -> Pointer:
         layout = self.layout
-        return self.block + self.row + (2 * layout.halves + group * layout.bytes_per_group) * PANEL
+        first = self.block + self.row
+        return first + (f16.size * layout.factor_count + group * layout.bytes_per_group) * PANEL
 
-    def _words(self, part: Index) -> Pointer:
-        start = self.layout.header_bytes + part * self.layout.part_bytes
+    def _words(self, subblock: Index) -> Pointer:
+        start = self.layout.header_bytes + subblock * self.layout.subblock_bytes
         return (self.block + start).cast(u32) + self.row
 
     def store(self, block: Block) -> None:
-        layout, format = self.layout, self.layout.format
-        self._halves(u16)[0] = block.scale.to(u16)
+        """Write the strip from a block of the file, whose fields have a lane for each row."""
+        layout = self.layout
+        format = layout.format
+        self._block_factors(u16)[0] = block.scale.to(u16)
         if format.has_minimum:
-            self._halves(u16)[PANEL] = block.minimum.to(u16)
+            self._block_factors(u16)[PANEL] = block.minimum.to(u16)
         for group, subscale in enumerate(block.subscales):
             if format.subscale_bits == 4:
                 subscale = subscale | block.subminima[group] << 4
             elif format.has_minimum:
-                self._group(group)[PANEL] = block.subminima[group].to(u8)
-            self._group(group)[0] = subscale.to(u8)
-        flip = 0x80 * EACH_BYTE if layout.is_signed and not format.table else 0
-        for part in range(layout.parts):
+                self._group_factors(group)[PANEL] = block.subminima[group].to(u8)
+            self._group_factors(group)[0] = subscale.to(u8)
+        # Flipping the top bit turns a code that is offset by 128 into a signed byte.
+        sign_bits = 0x80 * EACH_BYTE if layout.is_signed and not format.table else 0
+        for subblock in range(layout.subblocks):
             words: dict[int, Value] = {}
             for quad in range(QUADS):
-                codes = block.quads[part * QUADS + quad] ^ flip
+                codes = block.quads[subblock * QUADS + quad] ^ sign_bits
                 for word, shift, low, width in layout.pieces(quad):
                     bits = (codes >> low & (2**width - 1) * EACH_BYTE) << shift
                     words[word] = bits | words.get(word, 0)
             for word, bits in words.items():
-                self._words(part)[word * PANEL] = bits
+                self._words(subblock)[word * PANEL] = bits
 
-    def codes(self, part: Index, quad: int) -> Value:
+    def codes(self, subblock: Index, quad: int) -> Value:
         """Four codes in each lane, as `ByteDot` takes them."""
-        layout, pieces = self.layout, []
+        layout = self.layout
+        pieces = []
         for word, shift, low, width in layout.pieces(quad):
-            bits = self._words(part).load(word * PANEL, self.lanes)
-            moved = bits >> shift - low if shift >= low else bits << low - shift
+            bits = self._words(subblock).load(word * PANEL, self.lanes)
+            moved = bits >> (shift - low) if shift >= low else bits << (low - shift)
             pieces.append(moved & ((2**width - 1) << low) * EACH_BYTE)
         codes: Value = reduce(or_, pieces)
         if not layout.format.table:
             return codes
-        return look_up_bytes([level + layout.form.zero for level in layout.format.table], codes)
+        zero = layout.activations.zero
+        return look_up_bytes([level + zero for level in layout.format.table], codes)
 
-    def dot(self, part: Index, group: int, record: Pointer) -> ByteDot:
-        return ByteDot(self.layout.dot_bits, lambda: self.layout.form.start(record, group))
+    def dot(self, subblock: Index, group: int, record: Pointer) -> ByteDot:
+        """A new dot product of one group with the block of activations at `record`."""
+        layout = self.layout
+        return ByteDot(layout.dot_bits, lambda: layout.activations.zero_term(record, group))
 
-    def flips(self, part: Index, quad: int) -> int:
+    def flips(self, subblock: Index, quad: int) -> int:
+        """The bits to flip in the activations. Only an unpacked strip has any."""
         return 0
 
     def factors(self) -> Factors:
-        """Call it before a loop over the parts, which then share the block's own factors."""
-        layout, format = self.layout, self.layout.format
+        """Call it before a loop over the sub-blocks, which then share the block's own factors."""
+        layout = self.layout
+        format = layout.format
 
-        def whole() -> list[Value]:
-            halves = self._halves(FLOAT_TYPES[format.scale_kind])
-            both = [widen(halves.load(n * PANEL, self.lanes)) for n in range(layout.halves)]
-            return both if format.factor == 1 else [both[0] * format.factor, *both[1:]]
+        def of_block() -> list[Value]:
+            stored = self._block_factors(FLOAT_TYPES[format.scale_kind])
+            both = [widen(stored.load(n * PANEL, self.lanes)) for n in range(layout.factor_count)]
+            if format.factor != 1:
+                both[0] *= format.factor
+            return both
 
         if not format.subscale_bits:
-            return lambda group: whole()
-        shared = whole()
+            return lambda group: of_block()
+        shared = of_block()
         return lambda group: [
-            a * b.to(f32) for a, b in zip(shared, self._small(group), strict=True)
+            factor * small.to(f32)
+            for factor, small in zip(shared, self._subscales(group), strict=True)
         ]
 
-    def _small(self, group: Index) -> list[Value]:
-        at, halves = self._group(group), range(self.layout.halves)
+    def _subscales(self, group: Index) -> list[Value]:
+        """A group's integer subscale, and its subminimum if it has one."""
+        stored = self._group_factors(group)
+        count = self.layout.factor_count
         if self.layout.format.subscale_bits == 8:
-            return [load_widened(at.cast(i8) + n * PANEL, self.lanes) for n in halves]
-        both = load_widened(at, self.lanes)
-        return [both & 15, both >> 4][: len(halves)]
+            return [load_widened(stored.cast(i8) + n * PANEL, self.lanes) for n in range(count)]
+        nibbles = load_widened(stored, self.lanes)
+        return [nibbles & 15, nibbles >> 4][:count]
 
 
 Panels: TypeAlias = FloatPanels | IntegerPanels
 
 
 def panels_for(format: WeightFormat, target: Target) -> Panels:
+    """The layout of weights of this format for a target's kernels."""
     if isinstance(format, FloatFormat):
         return FloatPanels(format)
     return IntegerPanels(format, wants_signed_bytes(target))
+
+
+def packed_size(weights: Tensor | Stack, target: Target) -> int:
+    """The bytes that weights take as panels. Each matrix fills whole panels and cache lines."""
+    if isinstance(weights, Stack):
+        return len(weights) * packed_size(weights[0], target)
+    panels = -(-weights.rows // PANEL)
+    size = panels * panels_for(weights.format, target).panel_bytes(weights.columns)
+    return size + -size % CACHE_LINE
+
+
+def side_by_side(
+    listed: Iterable[Tensor | Stack], memory: NDArray[np.uint8], target: Target
+) -> Iterator[tuple[Tensor | Stack, NDArray[np.uint8]]]:
+    """Deal out `memory` in order: each of the weights with the slice that holds its panels."""
+    for weights in listed:
+        own, memory = np.split(memory, [packed_size(weights, target)])
+        yield weights, own

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from stretto.backends.footprint import Footprint
+from stretto.backends.layout.buffers import reuse_buffers
 from stretto.backends.layout.pages import page_layout
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.arrays import Array, Scratch, Stored
@@ -164,19 +165,11 @@ def assign_memory(lowered: Lowering) -> dict[Scratch, Scratch]:
     homes = {
         array: array for array in lowered.arrays if isinstance(array, Scratch) and array.lasting
     }
-    used = [
-        [a for a in dict.fromkeys(job.arrays) if isinstance(a, Scratch) and not a.lasting]
+    temporary = (
+        [array for array in job.arrays if isinstance(array, Scratch) and not array.lasting]
         for job in lowered.jobs
-    ]
-    last_use = {array: number for number, arrays in enumerate(used) for array in arrays}
-    free: dict[tuple[int, int, int], list[Scratch]] = defaultdict(list)
-    for number, arrays in enumerate(used):
-        alike = [free[array.row_bytes, array.most_rows, array.least_rows] for array in arrays]
-        for array, spare in zip(arrays, alike, strict=True):
-            if array not in homes:
-                homes[array] = spare.pop() if spare else array
-        for array, spare in zip(arrays, alike, strict=True):
-            spare += [homes[array]] * (last_use[array] == number)
+    )
+    homes |= reuse_buffers(temporary, lambda a: (a.row_bytes, a.most_rows, a.least_rows))
     return homes
 
 

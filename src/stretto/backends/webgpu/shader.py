@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.weights import packed_size
+from stretto.backends.layout.panels import packed_size
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.arrays import STEP, Array, Scratch, Stored, Weights, padded
 from stretto.backends.webgpu.device import Grid

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stretto.backends.cpu.weights import Loader, packed_size
+from stretto.backends.cpu.weights import Loader
+from stretto.backends.layout.panels import packed_size
 from stretto.backends.webgpu.arrays import STEP, Array, Scratch, Stored, Weights
 from stretto.backends.webgpu.device import Buffer, Bytes, Dispatch, GpuContext
 from stretto.backends.webgpu.shader import Job

@@ -13,7 +13,7 @@ from enum import IntEnum, auto
 from stretto.backends.cpu.kernels.heads import Heads, turn_back
 from stretto.backends.cpu.kernels.rows import row_of
 from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, Segment, Source
-from stretto.backends.layout.activations import BLOCK, Form, blocks_in
+from stretto.backends.layout.activations import BLOCK, RowLayout, blocks_in
 from stretto.backends.layout.pages import PageLayout
 from stretto.formats.caches import Basis
 from stretto.graph.step import MAX_TREE_ROWS, PAGE, AttentionMask
@@ -236,7 +236,7 @@ class Finish:
 
     heads: int
     value_size: int
-    form: Form
+    form: RowLayout
     has_sinks: bool = False
     basis: Basis | None = None
 

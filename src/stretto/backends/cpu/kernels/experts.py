@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, Batch
 from stretto.backends.cpu.kernels.functions import FUNCTIONS
 from stretto.backends.cpu.kernels.rows import first_highest, row_of, write_row
-from stretto.backends.layout.activations import BLOCK, Form, blocks_in
+from stretto.backends.layout.activations import BLOCK, RowLayout, blocks_in
 from stretto.graph.experts import SKIPPED, Routing
 from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame
@@ -166,7 +166,7 @@ class SpreadRow:
 
     width: int
     ranks: int
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         x, stride = row_of(frame, "x", tile, self.width).cast(f32), self.form.stride(self.width)
@@ -187,7 +187,7 @@ class WeighRow:
 
     width: int
     ranks: int
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         weights = row_of(frame, "routes", tile, 2 * self.ranks).cast(f32) + self.ranks

@@ -16,7 +16,7 @@ from stretto.backends.cpu.kernels.matmul import (
     open_panel,
     strip_width,
 )
-from stretto.backends.layout.activations import BLOCK, Form
+from stretto.backends.layout.activations import BLOCK, RowLayout
 from stretto.backends.layout.panels import PANEL
 from stretto.jit.flow import cases, loop, when
 from stretto.jit.kernel import Frame
@@ -123,7 +123,7 @@ class Formula:
     """A tile is one block of columns for up to `ROWS_PER_TILE` rows."""
 
     term: Term
-    form: Form
+    form: RowLayout
     is_batched: bool = False  # whether the rows come as a list of `Batch`
 
     def trace(self, tile: Value, frame: Frame) -> None:

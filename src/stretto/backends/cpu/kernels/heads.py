@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stretto.backends.cpu.kernels.rows import inverse_rms, pieces, row_of, write_row
-from stretto.backends.layout.activations import BLOCK, Form
+from stretto.backends.layout.activations import BLOCK, RowLayout
 from stretto.backends.layout.pages import PageLayout
 from stretto.formats.caches import RUN, Basis
 from stretto.graph.step import PAGE
@@ -59,7 +59,7 @@ class HeadsRow:
     """A tile is one row of heads, for a consumer that does not read them itself."""
 
     heads: Heads
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         width = self.heads.count * self.heads.size
@@ -133,7 +133,7 @@ class StoreHeads:
 def _slot(layout: PageLayout, frame: Frame, slot: Value, head: Value) -> tuple[Pointer, Pointer]:
     """A position's first key and first value."""
     at, position = layout.head(frame.pointer("cache"), slot // PAGE, head), slot % PAGE
-    return at.cast(f16) + position, (at + layout.values_from).cast(f16) + position * RUN
+    return at.cast(f16) + position, (at + layout.values_offset).cast(f16) + position * RUN
 
 
 @dataclass(frozen=True)

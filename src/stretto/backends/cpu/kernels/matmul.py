@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from stretto.backends.cpu.unpacked import UnpackedStrip, lane_bytes
+from stretto.backends.cpu.kernels.unpacked import UnpackedStrip, lane_bytes
 from stretto.backends.layout.activations import BLOCK
 from stretto.backends.layout.panels import (
     PANEL,
@@ -46,12 +46,12 @@ class Product:
     @property
     def x_bytes(self) -> int:
         """Of the activations that meet one such block."""
-        return self.layout.format.length * self.layout.form.block_bytes // BLOCK
+        return self.layout.format.length * self.layout.activations.block_bytes // BLOCK
 
     @property
     def stride(self) -> int:
         """Bytes from one row of activations to the next."""
-        return self.layout.form.stride(self.heads * self.depth)
+        return self.layout.activations.stride(self.heads * self.depth)
 
     @property
     def open_bytes(self) -> int:
@@ -151,7 +151,7 @@ def multiply(
     lanes = strip_width(tile, rows)
     least = PASSES_WORTH_OPENING if product.is_open else 1
     least = PANEL // lanes if product.goes_by_blocks(rows) else least
-    lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.parts, rows, least)
+    lookahead = Lookahead(ahead, passes, layout.block_bytes // layout.subblocks, rows, least)
     for block, first, sums in _blocks_of_strips(product, rows, blocks, out):
         strip = (
             _opened(layout, panel, blocks, block, first)
@@ -159,8 +159,8 @@ def multiply(
             else Strip(layout, panel + block * layout.block_bytes, first, lanes)
         )
         factors = strip.factors()
-        for part in loop(layout.parts):
-            record = x + (block * layout.parts + part) * layout.form.block_bytes
+        for part in loop(layout.subblocks):
+            record = x + (block * layout.subblocks + part) * layout.activations.block_bytes
             records = [record + row * product.stride for row in range(rows)]
             _add_part(layout, sums, records, strip, factors, part, lookahead)
 
@@ -205,7 +205,7 @@ def _add_part(
     lookahead: Lookahead,
 ) -> None:
     """sum += scales * (codes . x - zero * sum(x)) + minimum * sum(x), for each group."""
-    form = layout.form
+    form = layout.activations
     for group in range(form.groups):
         dots = [strip.dot(part, group, x) for x in records]
         for quad in range(QUADS)[group * form.group // 4 :][: form.group // 4]:

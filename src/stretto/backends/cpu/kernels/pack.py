@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from stretto.backends.layout.pages import QUADS, PageLayout, Panel
+from stretto.backends.layout.pages import QUADS, KVPanel, PageLayout
 from stretto.formats.caches import RUN, UNIT, subset
 from stretto.graph.step import PAGE
 from stretto.jit.flow import loop
@@ -35,7 +35,7 @@ def _nearest(levels: Sequence[int], y: Value) -> tuple[Value, Value]:
 class _Packer:
     """One panel's floats in scratch memory, on their way to codes."""
 
-    def __init__(self, panel: Panel, frame: Frame) -> None:
+    def __init__(self, panel: KVPanel, frame: Frame) -> None:
         self._panel, self._format = panel, panel.format
         self._x, self._codes = (frame.scratch(t, panel.rows * PAGE) for t in (f32, u32))
         self._spare = frame.scratch(f32, max(2 * RUN * PAGE, panel.size + PAGE))
@@ -141,7 +141,7 @@ class _Packer:
         for run in loop(self._panel.runs):
             for field, width in enumerate(fields):
                 for quad in loop(QUADS):
-                    words, shift = self._panel.place(out, run, field, quad)
+                    words, shift = self._panel.locate(out, run, field, quad)
                     word = select(shift.equals(0), 0, words.load(0, PAGE))
                     for n in range(4):
                         code = self._codes.load((run * RUN + 4 * quad + n) * PAGE, PAGE)
@@ -166,7 +166,11 @@ class PackPages:
         panels = [(self.packed.keys, source, out)]
         if not self.exact.is_latent:
             panels.append(
-                (self.packed.values, source + self.exact.values_from, out + self.packed.values_from)
+                (
+                    self.packed.values,
+                    source + self.exact.values_offset,
+                    out + self.packed.values_offset,
+                )
             )
         for panel, floats, codes in panels:
             if panel.format.is_float:

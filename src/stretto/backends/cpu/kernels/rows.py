@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stretto.backends.layout.activations import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.backends.layout.panels import PANEL, QUADS, FloatPanels, Panels, Strip
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
@@ -28,7 +28,7 @@ from stretto.jit.values import (
 )
 
 
-def row_of(frame: Frame, name: str, row: Index, width: int, form: Form = FLOATS) -> Pointer:
+def row_of(frame: Frame, name: str, row: Index, width: int, form: RowLayout = FLOATS) -> Pointer:
     return frame.pointer(name) + row * form.stride(width)
 
 
@@ -41,7 +41,7 @@ def pieces(count: int, lanes: int = BLOCK) -> Iterator[tuple[Index, int]]:
         yield whole, count % lanes
 
 
-def write_row(frame: Frame, row: Index, width: int, form: Form, values: Pointer) -> None:
+def write_row(frame: Frame, row: Index, width: int, form: RowLayout, values: Pointer) -> None:
     """A row of `out`, from f32 values that may be read up to the end of their last block."""
     out = row_of(frame, "out", row, width, form)
     for block in loop(blocks_in(width)):
@@ -73,7 +73,7 @@ def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
 class NormRow:
     width: int
     epsilon: float
-    form: Form
+    form: RowLayout
     is_centred: bool = False
 
     def trace(self, tile: Value, frame: Frame) -> None:
@@ -97,7 +97,7 @@ class NormHeads:
     heads: int
     size: int
     epsilon: float
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         width, weight = self.heads * self.size, frame.pointer("weight", f32)
@@ -122,7 +122,7 @@ class Stretch:
 class SpliceRow:
     heads: int
     stretches: tuple[Stretch, ...]
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         size = sum(stretch.size for stretch in self.stretches)
@@ -159,10 +159,10 @@ class EmbedRow:
             for column in loop(self.width):
                 out[column] = widen(panel.cast(layout.type)[column * PANEL + lane])
             return
-        form = layout.form
+        form = layout.activations
         for number in loop(self.width // BLOCK):
-            strip = Strip(layout, panel + number // layout.parts * layout.block_bytes, lane, 1)
-            part = number % layout.parts
+            strip = Strip(layout, panel + number // layout.subblocks * layout.block_bytes, lane, 1)
+            part = number % layout.subblocks
             codes = join([strip.codes(part, quad) for quad in range(QUADS)])
             levels = codes.view(i8 if layout.is_signed else u8).to(i32) - form.zero
             for offset, group_levels in enumerate(levels.split(form.group)):
@@ -193,7 +193,7 @@ class RotationsRow:
 @dataclass(frozen=True)
 class PickRow:
     width: int
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         x = row_of(frame, "x", frame.pointer("rows", i32)[tile].to(i64), self.width).cast(f32)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from stretto.backends.cpu.kernels.matmul import add_outer_product, strips
-from stretto.backends.layout.pages import PageLayout, Panel
+from stretto.backends.layout.pages import KVPanel, PageLayout
 from stretto.formats.caches import F32, RUN
 from stretto.graph.step import MAX_TREE_ROWS, PAGE
 from stretto.jit.flow import cases, loop, subroutine, when
@@ -24,14 +24,14 @@ SCORES = SEGMENT + MAX_TREE_ROWS  # of one query
 _FEW = 4
 
 
-def _tile(panel: Panel) -> Tile:
+def _tile(panel: KVPanel) -> Tile:
     """Unpacking needs half of the registers."""
     tile = target().float_tile
     return tile if panel.format.is_float else replace(tile, rows=tile.rows // 2)
 
 
 def _rows(
-    panel: Panel, at: Pointer, run: Index, count: Index, first: Index, lanes: int, spare: Pointer
+    panel: KVPanel, at: Pointer, run: Index, count: Index, first: Index, lanes: int, spare: Pointer
 ) -> Iterator[tuple[Value, list[Value]]]:
     """`count` rows from the start of a run, a few at a time. Packed runs are read whole."""
     if panel.format.is_float:
@@ -39,10 +39,10 @@ def _rows(
             yield row, [widen(panel.floats(at, run * RUN + row).load(first, lanes))]
     elif panel.is_keys:
         for each in loop(panel.runs):
-            for row, some in panel.read(at, each, first, lanes, spare):
+            for row, some in panel.dequantise(at, each, first, lanes, spare):
                 yield each * RUN + row, some
     else:
-        yield from panel.read(at, run, first, lanes, spare)
+        yield from panel.dequantise(at, run, first, lanes, spare)
 
 
 def _keys(
@@ -56,7 +56,7 @@ def _keys(
             prefetch(following + i * step, len(rows) * step)
             if not layout.is_latent:
                 prefetch(
-                    at + layout.values_from + i * values_step, len(rows) * values_step, level=2
+                    at + layout.values_offset + i * values_step, len(rows) * values_step, level=2
                 )
         yield from ((i + n, row) for n, row in enumerate(rows))
 
@@ -99,7 +99,7 @@ def _weigh(
     for run in loop(values.runs):
         for lane, sums in strips(_tile(values), count, out + run * RUN, stride, resume=True):
             for page in loop(first, ceil_divide(stop, PAGE)):
-                at = layout.head(cache, pages[page]) + layout.values_from
+                at = layout.head(cache, pages[page]) + layout.values_offset
                 stored = minimum(stop - page * PAGE, PAGE)
                 for i, rows in _rows(values, at, run, stored, lane, sums[0].lanes, spare):
                     for n, row in enumerate(rows):
@@ -118,7 +118,7 @@ class Source:
         return self.layout.head(self.cache, self.pages[number])
 
     @staticmethod
-    def scratch(frame: Frame, keys: Panel, values: Panel, count: int) -> "Source":
+    def scratch(frame: Frame, keys: KVPanel, values: KVPanel, count: int) -> "Source":
         layout = PageLayout(1, keys, values)
         layout = replace(layout, page_stride=layout.head_bytes)
         return Source(
@@ -166,7 +166,9 @@ class Segment:
             return
         first = select(base.equals(0), 1, zero)
         tail = maximum(tail - base, first)
-        opened = Source.scratch(frame, layout.keys.opened, layout.values.opened, SEGMENT // PAGE)
+        opened = Source.scratch(
+            frame, layout.keys.unpacked, layout.values.unpacked, SEGMENT // PAGE
+        )
         direct_end = first if layout.is_latent else select(queries <= _FEW, tail, first)
         self._opened = _Stretch(opened, opened, direct_end, tail, most)
         self._stretches = [
@@ -184,7 +186,7 @@ class Segment:
         for stretch in self._stretches if self._stretches[0].keys.layout.is_latent else ():
             keys, values = stretch.keys.layout.keys, stretch.values.layout.values
             for page in loop(*stretch.within(start, stop)):
-                out = stretch.values[page] + stretch.values.layout.values_from
+                out = stretch.values[page] + stretch.values.layout.values_offset
                 for row in loop(0, values.rows, RUN):
                     square = keys.floats(stretch.keys[page], keys.size - values.size + row)
                     transpose(square, PAGE, self._spare.cast(square.type), values.floats(out, row))
@@ -195,7 +197,7 @@ class Segment:
             out[i * PAGE] = channel
         for run in () if layout.is_latent else loop(layout.values.runs):
             for i, rows in _rows(
-                layout.values, at + layout.values_from, run, RUN, 0, PAGE, self._spare
+                layout.values, at + layout.values_offset, run, RUN, 0, PAGE, self._spare
             ):
                 for n, row in enumerate(rows):
                     out[(layout.keys.size + run * RUN + i + n) * PAGE] = row

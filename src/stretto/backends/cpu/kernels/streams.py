@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from stretto.backends.cpu.kernels.rows import pieces, row_of, write_row
-from stretto.backends.layout.activations import BLOCK, Form
+from stretto.backends.layout.activations import BLOCK, RowLayout
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import exp, maximum
@@ -20,7 +20,7 @@ class BlendRow:
     results: int
     parts: int
     columns: int
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         head_size, width = self.parts * self.columns, self.heads * self.results * self.columns
@@ -43,7 +43,7 @@ class SinkhornRow:
     size: int
     rounds: int
     epsilon: float
-    form: Form
+    form: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
         n, x = self.size, frame.scratch(f32, self.size**2 + BLOCK)

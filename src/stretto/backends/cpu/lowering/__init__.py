@@ -14,7 +14,7 @@ from stretto.backends.cpu.lowering.experts import Mixture, lower_experts, lower_
 from stretto.backends.cpu.lowering.recurrent import States
 from stretto.backends.cpu.lowering.sparse import Stores
 from stretto.backends.cpu.tables import StepTables
-from stretto.backends.layout.activations import FLOATS, Form
+from stretto.backends.layout.activations import FLOATS, RowLayout
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
@@ -85,7 +85,7 @@ class Lowering:
         others = [form for form in self._builder.wishes[op] if form != FLOATS]
         return [self._builder.evaluate(op, floats, form, arguments) for form in others]
 
-    def _produce(self, op: Op, form: Form) -> list[Job]:
+    def _produce(self, op: Op, form: RowLayout) -> list[Job]:
         match op:
             case Attention():
                 return self._caches.attend(op, form)
@@ -110,7 +110,7 @@ class Lowering:
                 return [job]
         return rows.lower(self._builder, op, form)
 
-    def _experts(self, op: Experts, form: Form) -> list[Job]:
+    def _experts(self, op: Experts, form: RowLayout) -> list[Job]:
         count, forecast = op.route.routing.experts, []
         slots = min(self._residency.slots or count, count)
         if slots < count and op in self._following:

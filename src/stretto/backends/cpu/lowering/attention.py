@@ -8,7 +8,7 @@ from stretto.backends.cpu.kernels.heads import CopySlots, Heads, HeadsRow, Store
 from stretto.backends.cpu.kernels.pack import PackPages
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
 from stretto.backends.cpu.tables import View
-from stretto.backends.layout.activations import Form
+from stretto.backends.layout.activations import RowLayout
 from stretto.backends.layout.pages import PageLayout, page_layout
 from stretto.formats.caches import Basis
 from stretto.graph import ops
@@ -33,7 +33,7 @@ def read_heads(
     return Heads(name, op.width // size, size, epsilon, rotated, interleaved, basis)
 
 
-def lower_rope(builder: Builder, op: Rope, form: Form) -> Job:
+def lower_rope(builder: Builder, op: Rope, form: RowLayout) -> Job:
     arguments: Arguments = {}
     heads = read_heads(builder, "x", op, op.head_size, None, arguments)
     return builder.by_row(op, form, HeadsRow(heads, form), **arguments)
@@ -90,7 +90,7 @@ class Caches:
         arguments: Arguments = {"cache": cache, "packed": packed, "pairs": tables.full}
         return [Job(PackPages(exact, layout), arguments, packed, tables.full_count, op.heads)]
 
-    def attend(self, op: Attention, form: Form) -> list[Job]:
+    def attend(self, op: Attention, form: RowLayout) -> list[Job]:
         builder, kept, packed = self._builder, op.cache, None
         (layout, cache), tables = (
             self._places[kept, kept.f16_kind],

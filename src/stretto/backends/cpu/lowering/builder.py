@@ -11,7 +11,7 @@ from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import formula
 from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.tables import StepTables
-from stretto.backends.layout.activations import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.backends.layout.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.ops import Op
@@ -54,7 +54,7 @@ def times(
 class Builder:
     def __init__(self, graph: Graph, limits: Limits, tables: StepTables, target: Target) -> None:
         self.limits, self.tables, self.target = limits, tables, target
-        self.wishes: dict[Op, dict[Form, Buffer]] = defaultdict(dict)
+        self.wishes: dict[Op, dict[RowLayout, Buffer]] = defaultdict(dict)
         self.readers = Counter(each for op in graph.ops for each in op.inputs)
         self.keeping: list[Job] = []  # what makes the kept paths of trees last
         # What the caller reads and writes.
@@ -66,20 +66,26 @@ class Builder:
     def most_rows(self, op: Op) -> int:
         return self.limits.logits_rows if op.only_logits_rows else self.limits.rows
 
-    def buffer(self, op: Op, form: Form = FLOATS, *, lasting: bool = False) -> Buffer:
+    def buffer(self, op: Op, form: RowLayout = FLOATS, *, lasting: bool = False) -> Buffer:
         """Ask for `op` in this form."""
         size = self.most_rows(op) * form.stride(op.width)
         return self.wishes[op].setdefault(form, Buffer(size, lasting))
 
-    def by_row(self, op: Op, form: Form, kernel: Kernel, **arguments: Operand) -> Job:
+    def by_row(self, op: Op, form: RowLayout, kernel: Kernel, **arguments: Operand) -> Job:
         out = self.buffer(op, form)
         return Job(kernel, {**arguments, "out": out}, out, self.tables.count(op.only_logits_rows))
 
-    def evaluate(self, op: Op, term: formula.Term, form: Form, arguments: Arguments) -> Job:
+    def evaluate(self, op: Op, term: formula.Term, form: RowLayout, arguments: Arguments) -> Job:
         return self.evaluate_into(self.buffer(op, form), op, op.width, term, form, arguments)
 
     def evaluate_into(
-        self, out: Buffer, op: Op, width: int, term: formula.Term, form: Form, arguments: Arguments
+        self,
+        out: Buffer,
+        op: Op,
+        width: int,
+        term: formula.Term,
+        form: RowLayout,
+        arguments: Arguments,
     ) -> Job:
         blocks = blocks_in(width)
         arguments = arguments | {"out": out, "stride": form.stride(width), "blocks": blocks}
@@ -91,7 +97,9 @@ class Builder:
         """`op` as a formula, with every input that nobody else reads fused into it."""
         if isinstance(op, ops.Linear):
             product = Product(panels_for(op.weight.format, self.target), op.weight.columns)
-            return times(self.buffer(op.x, product.layout.form), op.weight, product, arguments)
+            return times(
+                self.buffer(op.x, product.layout.activations), op.weight, product, arguments
+            )
         assert isinstance(op, ops.Elementwise)
         operands = (self._operand(op, each, arguments) for each in (op.x, op.y) if each is not None)
         return formula.Apply(op.function, tuple(operands))

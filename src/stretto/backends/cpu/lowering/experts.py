@@ -14,9 +14,8 @@ from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.kernels.repack import Fetch, Fetching
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, load, padded, times
 from stretto.backends.cpu.tables import counter
-from stretto.backends.cpu.weights import packed_size
-from stretto.backends.layout.activations import FLOATS, Form, blocks_in
-from stretto.backends.layout.panels import panels_for
+from stretto.backends.layout.activations import FLOATS, RowLayout, blocks_in
+from stretto.backends.layout.panels import packed_size, panels_for
 from stretto.formats.open_files import pread_address
 from stretto.graph.experts import Experts, Projection, Route
 from stretto.graph.functions import LIMITS
@@ -71,13 +70,13 @@ def lower_route(builder: Builder, op: Route) -> Job:
 
 
 def lower_experts(
-    builder: Builder, op: Experts, form: Form, count: int, forecast: list[Job]
+    builder: Builder, op: Experts, form: RowLayout, count: int, forecast: list[Job]
 ) -> Mixture:
     routing, rows = op.route.routing, builder.tables.count(op.only_logits_rows)
     most, routes = builder.most_rows(op) * routing.ranks, builder.buffer(op.route)
     slots, places = Slots(op, count, most, builder.target), Buffer(4 * most)
     products = [Product(panels_for(s[0].format, builder.target), s[0].columns) for s in op.stacks]
-    forms = [product.layout.form for product in products]
+    forms = [product.layout.activations for product in products]
     spread = {each: Buffer(most * each.stride(op.x.width)) for each in forms[:-1]}
     hidden = Buffer(most * forms[-1].stride(op.hidden))
     results, uses = Buffer(most * FLOATS.stride(op.width)), np.zeros(routing.experts, np.int64)
@@ -91,7 +90,9 @@ def lower_experts(
             "add", (product, load(bias, bias[0].nbytes, arguments, by_expert=True))
         )
 
-    def batched(term: formula.Term, out: Buffer, width: int, form: Form, given: Arguments) -> Job:
+    def batched(
+        term: formula.Term, out: Buffer, width: int, form: RowLayout, given: Arguments
+    ) -> Job:
         given |= {"out": out, "stride": form.stride(width), "blocks": blocks_in(width)}
         given |= {"batches": slots.batches, "slot_bytes": slots.size}
         kernel = formula.Formula(term, form, is_batched=True)

@@ -10,7 +10,7 @@ from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.kernels.sample import SampleRow
 from stretto.backends.cpu.kernels.streams import BlendRow, SinkhornRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
-from stretto.backends.layout.activations import BLOCK, FLOATS, Form, blocks_in
+from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.backends.layout.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.attention import Rotations
@@ -19,7 +19,7 @@ from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.kernel import Kernel
 
 
-def lower(builder: Builder, op: Op, form: Form) -> list[Job]:
+def lower(builder: Builder, op: Op, form: RowLayout) -> list[Job]:
     tables, buffer = builder.tables, builder.buffer
 
     def by_row(kernel: Kernel, **arguments: Operand) -> list[Job]:
@@ -101,10 +101,10 @@ def lower_lazy(builder: Builder, op: ops.Embed) -> tuple[Job, Buffer]:
     return builder.by_row(op, FLOATS, kernel, tokens=tokens, table=table), table
 
 
-def _head_linear(builder: Builder, op: ops.HeadLinear, form: Form) -> list[Job]:
+def _head_linear(builder: Builder, op: ops.HeadLinear, form: RowLayout) -> list[Job]:
     heads, matrix, arguments = len(op.weights), op.weights[0], Arguments()
     product = Product(panels_for(matrix.format, builder.target), matrix.columns, heads)
-    x, blocks = builder.buffer(op.x, product.layout.form), blocks_in(matrix.rows)
+    x, blocks = builder.buffer(op.x, product.layout.activations), blocks_in(matrix.rows)
     term = times(x, op.weights, product, arguments, blocks)
     if matrix.rows % BLOCK == 0:
         return [builder.evaluate(op, term, form, arguments)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from stretto.backends.layout.pages import Panel
+from stretto.backends.layout.pages import KVPanel
 from stretto.backends.webgpu.kernels.functions import entry
 from stretto.backends.webgpu.kernels.pages import Pages, code_words, words_in
 from stretto.backends.webgpu.shader import Builder, Job, Shader, each, wgsl
@@ -161,7 +161,7 @@ _STORE = """
 """
 
 
-def _panel(panel: Panel, name: str, exact: str, exact_from: int, out: str) -> str:
+def _panel(panel: KVPanel, name: str, exact: str, exact_from: int, out: str) -> str:
     format, size = panel.format, panel.size
     if format.is_float:
         return wgsl(

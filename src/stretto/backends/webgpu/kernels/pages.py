@@ -6,7 +6,7 @@ values [position][pair of channels], so no two rows write to one word. Packed pa
 
 from dataclasses import dataclass
 
-from stretto.backends.layout.pages import PageLayout, Panel
+from stretto.backends.layout.pages import KVPanel, PageLayout
 from stretto.backends.webgpu.arrays import Stored
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.shader import Shader, each, groups, wgsl
@@ -15,15 +15,15 @@ from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.step import PAGE
 
 
-def pairs_in(panel: Panel) -> int:
+def pairs_in(panel: KVPanel) -> int:
     return 2 * groups(panel.size, 4)
 
 
-def words_in(panel: Panel) -> int:
+def words_in(panel: KVPanel) -> int:
     return pairs_in(panel) * PAGE if panel.format.is_float else groups(panel.bytes, 64) * 16
 
 
-def code_words(panel: Panel) -> int:
+def code_words(panel: KVPanel) -> int:
     return panel.runs * panel.format.bits * PAGE
 
 
@@ -73,7 +73,7 @@ fn ${name}_value(at: i32, quad: i32, channel: i32) -> vec4f { $value }
 """
 
 
-def _levels(array: str, panel: Panel, run: str, quad: str, lane: str) -> str:
+def _levels(array: str, panel: KVPanel, run: str, quad: str, lane: str) -> str:
     """Statements that end in `levels`, as a share of the scale."""
     format, text, fields = panel.format, "var joined = 0u;", []
     for number, width in enumerate(format.fields):
@@ -91,7 +91,7 @@ def _levels(array: str, panel: Panel, run: str, quad: str, lane: str) -> str:
     return f"{text} let codes = bytes_of(joined); let levels = {levels} / 128.0;"
 
 
-def _keys(array: str, panel: Panel) -> str:
+def _keys(array: str, panel: KVPanel) -> str:
     if panel.format.is_float:
         pairs = each(f"unpack2x16float({array}[first + (2 * quad + @) * 32 + position]),", 2)
         return f"return vec4f({pairs});"
@@ -114,7 +114,7 @@ _MEANS = """
 """
 
 
-def _values(array: str, panel: Panel) -> str:
+def _values(array: str, panel: KVPanel) -> str:
     if panel.format.is_float:
         word = f"{array}[first + (4 * quad + @) * {pairs_in(panel)} + channel / 2]"
         return f"return vec4f({each(f'unpack2x16float({word})[channel % 2],', 4)});"

@@ -23,13 +23,13 @@ def _parts_signs(layout: IntegerPanels) -> bool:
 
 def _words(layout: IntegerPanels) -> tuple[int, int]:
     """Of a quad, and of a group."""
-    return 1 + _parts_signs(layout), layout.halves + _parts_signs(layout)
+    return 1 + _parts_signs(layout), layout.factor_count + _parts_signs(layout)
 
 
 def lane_bytes(layout: IntegerPanels) -> int:
     """Of one block; 0 if there is nothing to gain."""
     (quad, group), gains = _words(layout), layout.format.bits < 8 or _parts_signs(layout)
-    return 4 * layout.parts * (QUADS * quad + layout.form.groups * group) * gains
+    return 4 * layout.subblocks * (QUADS * quad + layout.activations.groups * group) * gains
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class UnpackedStrip:
 
     def _group(self, type: Type, group: Index, which: int) -> Pointer:
         words = group * _words(self.layout)[1] + which
-        return self._quad(self.layout.parts, 0, 0).cast(type) + words * self.lanes
+        return self._quad(self.layout.subblocks, 0, 0).cast(type) + words * self.lanes
 
     def fill(self, strip: Strip) -> None:
-        layout, factors, quads = self.layout, strip.factors(), self.layout.form.group // 4
-        for part in loop(layout.parts):
-            for group in range(layout.form.groups):
-                number = part * layout.form.groups + group
+        layout, factors, quads = self.layout, strip.factors(), self.layout.activations.group // 4
+        for part in loop(layout.subblocks):
+            for group in range(layout.activations.groups):
+                number = part * layout.activations.groups + group
                 for which, factor in enumerate(factors(number)):
                     self._group(f32, number, which)[0] = factor
                 flipped = ByteDot(7, lambda: constant(0, i32))
@@ -64,7 +64,7 @@ class UnpackedStrip:
                         flipped.add(codes.view(i32), flips.view(i32))
                     self._quad(part, quad, 0)[0] = codes.view(i32)
                 if _parts_signs(layout):
-                    self._group(i32, number, layout.halves)[0] = -flipped.total()
+                    self._group(i32, number, layout.factor_count)[0] = -flipped.total()
 
     def codes(self, part: Index, quad: int) -> Value:
         return self._quad(part, quad, 0).load(0, self.lanes)
@@ -72,13 +72,13 @@ class UnpackedStrip:
     def dot(self, part: Index, group: int, record: Pointer) -> ByteDot:
         layout = self.layout
         if not _parts_signs(layout):
-            return ByteDot(layout.dot_bits, lambda: layout.form.start(record, group))
-        flipped = self._group(i32, part * layout.form.groups + group, layout.halves)
+            return ByteDot(layout.dot_bits, lambda: layout.activations.zero_term(record, group))
+        flipped = self._group(i32, part * layout.activations.groups + group, layout.factor_count)
         return ByteDot(7, lambda: flipped.load(0, self.lanes))
 
     def flips(self, part: Index, quad: int) -> Value | int:
         return self._quad(part, quad, 1).load(0, self.lanes) if _parts_signs(self.layout) else 0
 
     def factors(self) -> Factors:
-        halves = range(self.layout.halves)
+        halves = range(self.layout.factor_count)
         return lambda group: [self._group(f32, group, n).load(0, self.lanes) for n in halves]
