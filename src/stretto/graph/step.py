@@ -1,6 +1,11 @@
-"""The one kind of step: rows of tokens, grouped by sequence.
+"""The input of one forward pass: a batch of token rows, grouped by sequence.
 
-Prefill is a long chain of rows, decoding is one row for each sequence, and a draft is a tree.
+There is only one kind of step, so prefill, decode and speculation can share a batch (continuous
+batching). Each sequence contributes a span of rows. In prefill the span is a chunk of the prompt,
+in decode it is one row, and in speculative decoding it is a tree of drafted tokens.
+
+The KV cache is paged, as in vLLM's PagedAttention. A page is what vLLM calls a block, and a span's
+page tables (block tables) say which page holds each run of `PAGE` positions.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,23 +19,26 @@ from stretto.graph.sampling import SamplingParams
 if TYPE_CHECKING:
     from stretto.graph.cache_kinds import CacheKind
 
-PAGE = 32  # positions in a page of keys and values
-MAX_TREE_ROWS = 128
-LOOK_BACK = 7  # tokens before a span that an op may read
+PAGE = 32  # The positions in a page of the KV cache. Kernels and saved pages depend on this size.
+MAX_TREE_ROWS = 128  # The most rows that the draft trees of one step may have together.
+LOOK_BACK = 7  # How many tokens before a span an op may read, as n-gram embeddings do.
 
 # How many positions a row attends to, its own included, or None for all of them.
 Window: TypeAlias = int | None
 
 
 def pages_for(positions: int) -> int:
+    """The number of pages that hold that many positions."""
     return -(-positions // PAGE)
 
 
 def tokens_before(tokens: Sequence[int], start: int) -> Sequence[int]:
+    """The tokens that ops may read in front of a span that begins at `start`."""
     return tokens[max(start - LOOK_BACK, 0) : start]
 
 
 def first_visible(position: int, window: Window) -> int:
+    """The oldest position that a row at `position` attends to."""
     if window is None:
         return 0
     return max(0, position - window + 1)
@@ -38,29 +46,35 @@ def first_visible(position: int, window: Window) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """One sequence's rows. Row i stores its keys and values at index `start + i`.
+    """The rows that one sequence has in a step. Row i writes to the KV cache at index `start + i`.
 
-    A row sees the `start` positions that are already stored, its ancestors, and itself. A span
-    with parents is a tree: it is tentative until the program is told which path to keep.
+    A row attends to the `start` positions that are already cached, to its ancestors and to itself.
+    Without `parents` the rows are a chain, in which each row follows the one before. With `parents`
+    they are a draft tree, which stays tentative until `Program.commit` names the path to keep.
     """
 
     tokens: Sequence[int]
     start: int
-    pages: Mapping["CacheKind", Sequence[int]]  # entries that no row can see are never read
-    logits_indices: Mapping[
-        int, SamplingParams
-    ]  # the rows that yield logits, and how each picks its token
-    parents: Sequence[int] | None = None  # an earlier row, or -1; None for a chain
-    pinned: int = 0  # leading positions that stay in view of attention with a limited reach
-    before: Sequence[int] = ()  # as `tokens_before` gives them
-    shows_logits: bool = False  # whether they will be read: from far away, they come only then
+    # The sequence's page table for each kind of cache. Entries that no row can see are never read.
+    pages: Mapping["CacheKind", Sequence[int]]
+    # The rows that yield logits, each with the parameters that sample its token.
+    logits_indices: Mapping[int, SamplingParams]
+    # Each row's parent: an earlier row, or -1 for a row that follows the cached positions.
+    parents: Sequence[int] | None = None
+    # How many leading positions stay visible when `--fa-window` limits attention.
+    pinned: int = 0
+    # The tokens in front of the span, as `tokens_before` gives them.
+    before: Sequence[int] = ()
+    # Whether the caller will read the logits. A remote device sends them only then.
+    shows_logits: bool = False
 
     @property
     def has_branches(self) -> bool:
+        """Whether the span is a tree that is more than a chain."""
         return any(parent != row - 1 for row, parent in enumerate(self.parents or ()))
 
     def path(self, row: int) -> Sequence[int]:
-        """The row's ancestors, oldest first, and then the row."""
+        """The row's ancestors, oldest first, and then the row itself."""
         if self.parents is None:
             return range(row + 1)
         path = [row]
@@ -69,6 +83,7 @@ class Span:
         return path[::-1]
 
     def positions(self) -> Sequence[int]:
+        """Each row's position in its sequence. Siblings in a tree have the same position."""
         if self.parents is None:
             return range(self.start, self.start + len(self.tokens))
         positions: list[int] = []
@@ -78,53 +93,59 @@ class Span:
 
 
 class AttentionMask(Enum):
-    """What a row attends to. All but the first are for drafters."""
+    """What a row attends to. Models use the causal mask, and only drafters use the others."""
 
-    CAUSAL = "its ancestors and itself, within a window that ends with it"
-    STAIR = "the same, but the span's wanted rows share the window of the first of them"
-    BLOCK = "the whole span, within that shared window"
-    PAST = "only what was stored before the span"
+    CAUSAL = "its ancestors and itself, within a window that ends at the row"
+    STAIR = "its ancestors and itself, within a window that ends at the span's first logits row"
+    BLOCK = "the whole span, within a window that ends at the span's first logits row"
+    PAST = "only what was cached before the span"
 
     @property
     def is_causal(self) -> bool:
+        """Whether a row sees its ancestors and itself, and no other row of its span."""
         return self in (AttentionMask.CAUSAL, AttentionMask.STAIR)
 
     @property
     def has_stairs(self) -> bool:
+        """Whether the span's rows share the window of its first logits row."""
         return self in (AttentionMask.STAIR, AttentionMask.BLOCK)
 
     def reach(self, span: Span) -> tuple[int, int]:
-        """For a row of depth 0: the position where its window ends, and the last it sees."""
-        if self is AttentionMask.CAUSAL:
-            return span.start, span.start
+        """For the span's first row: the position where its window ends, and the last it sees."""
+        window_end = span.start
+        if self.has_stairs:
+            window_end += min(span.logits_indices, default=0)
         if self is AttentionMask.PAST:
-            return span.start, span.start - 1
-        last = span.start + (len(span.tokens) - 1) * (self is AttentionMask.BLOCK)
-        return span.start + min(span.logits_indices, default=0), last
+            return window_end, span.start - 1
+        if self is AttentionMask.BLOCK:
+            return window_end, span.start + len(span.tokens) - 1
+        return window_end, span.start
 
 
 Step: TypeAlias = Sequence[Span]
-# For some trees of a step, by their place in it, the last row to keep.
+# The accepted part of some of a step's trees: the last row to keep, by the span's index.
 Kept: TypeAlias = Mapping[int, int]
 
 
 def kept_paths(step: Step, kept: Kept) -> list[tuple[int, Span, Sequence[int]]]:
-    """Each of those trees with its place and the rows that it keeps."""
-    for number, row in kept.items():
-        if not (0 <= number < len(step) and 0 <= row < len(step[number].parents or ())):
+    """For each tree in `kept`: its index in the step, its span, and the rows that it keeps."""
+    paths = []
+    for index, row in kept.items():
+        if not (0 <= index < len(step) and 0 <= row < len(step[index].parents or ())):
             raise ValueError("only a row of a tree of the last step can be kept")
-    return [(number, step[number], step[number].path(row)) for number, row in kept.items()]
+        paths.append((index, step[index], step[index].path(row)))
+    return paths
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The largest step that a program takes."""
+    """The largest step that a program takes. Its buffers are allocated for these sizes."""
 
     rows: int
     logits_rows: int
-    context: int
-    pages: Mapping["CacheKind", int]
-    tree_rows: int = 0  # in all the trees of a step
+    context: int  # the most positions that one sequence may have
+    pages: Mapping["CacheKind", int]  # the size of each kind's pool
+    tree_rows: int = 0  # in all the trees of a step together
 
     def __post_init__(self) -> None:
         if self.tree_rows > MAX_TREE_ROWS:
@@ -132,13 +153,12 @@ class Limits:
 
     @cached_property
     def max_tree_depth(self) -> int:
-        """How far a draft tree may extend past its root."""
-        return min(
-            (kind.max_tree_depth or self.context for kind in self.pages), default=self.context
-        )
+        """How many positions a draft tree may extend past its root."""
+        depths = [kind.max_tree_depth for kind in self.pages if kind.max_tree_depth is not None]
+        return min(depths, default=self.context)
 
     def check(self, step: Step, vocabulary: int) -> None:
-        """Kernels check nothing, so every size and id is checked here."""
+        """Raise ValueError unless every size and id is in range. Kernels check none of them."""
         if not 0 < sum(len(span.tokens) for span in step) <= self.rows:
             raise ValueError(f"a step needs 1 to {self.rows} rows")
         if sum(len(span.logits_indices) for span in step) > self.logits_rows:
@@ -152,29 +172,33 @@ class Limits:
         rows = len(span.tokens)
         if not (rows and 0 <= span.start <= self.context - rows):
             raise ValueError("a span is empty or lies outside the context")
-        _check_range("token", span.tokens, vocabulary)
-        _check_range("wanted row", list(span.logits_indices), rows)
-        for kind, count in self.pages.items():
-            table, end = span.pages[kind], pages_for(span.start + rows)
-            if len(table) < end:
-                raise ValueError("a page table is too short for its span")
-            _check_range("page", table[kind.first_entry(span.start) : end], count)
-            if kind.keeps_first_page:
-                _check_range("page", table[:1], count)
-        if span.parents is not None and not (
-            len(span.parents) == rows and all(-1 <= p < row for row, p in enumerate(span.parents))
-        ):
-            raise ValueError("each row's parent must come before it")
-        if (
-            rows > self.max_tree_depth
-            and span.parents
-            and max(span.positions()) > span.start + self.max_tree_depth
-        ):
-            raise ValueError(f"on this cache, a tree is at most {self.max_tree_depth} deep")
         if not 0 <= span.pinned <= self.context:
             raise ValueError("more positions are pinned than the context has")
-        for draw in span.logits_indices.values():
-            _check_range("adjusted token", list(draw.adjustments), vocabulary)
+        _check_range("token", span.tokens, vocabulary)
+        _check_range("logits index", list(span.logits_indices), rows)
+        for params in span.logits_indices.values():
+            _check_range("token with an adjusted logit", list(params.adjustments), vocabulary)
+        self._check_page_tables(span)
+        if span.parents is not None:
+            self._check_tree(span, span.parents)
+
+    def _check_page_tables(self, span: Span) -> None:
+        end = pages_for(span.start + len(span.tokens))
+        for kind, pool_size in self.pages.items():
+            table = span.pages[kind]
+            if len(table) < end:
+                raise ValueError("a page table is too short for its span")
+            _check_range("page", table[kind.first_entry(span.start) : end], pool_size)
+            if kind.keeps_first_page:
+                _check_range("page", table[:1], pool_size)
+
+    def _check_tree(self, span: Span, parents: Sequence[int]) -> None:
+        rows = len(span.tokens)
+        are_in_order = all(-1 <= parent < row for row, parent in enumerate(parents))
+        if len(parents) != rows or not are_in_order:
+            raise ValueError("each row's parent must come before it")
+        if rows > self.max_tree_depth and max(span.positions()) > span.start + self.max_tree_depth:
+            raise ValueError(f"this KV cache allows trees at most {self.max_tree_depth} deep")
 
 
 def _check_range(what: str, values: Sequence[int], stop: int) -> None:
