@@ -1,103 +1,15 @@
-"""Caches, access, overload and shutting down."""
+"""Access, overload and shutting down."""
 
 import json
-import os
-import shutil
 import signal
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
 
-from stretto import LLM
 from stretto.chat.thinking import Budgets, Thinking
 from stretto.formats.metadata import Metadata
-from tests.support import tiny
 from tests.support.serving import LETTERS, server
-
-PROMPT = list(range(50, 250))
-ASKED = {"max_tokens": 8, "seed": 1, "logprobs": 2, "ignore_eos": True}
-
-
-def cached(llm, prompt=PROMPT):
-    return llm.generate(prompt, **ASKED).timings.cache_n
-
-
-def restarted(path, folder, prompt=PROMPT, **settings):
-    with LLM(path, kv_cache_dir=folder, **settings) as llm:
-        done = llm.generate(prompt, **ASKED)
-    return done.timings.cache_n, done.logprobs
-
-
-@pytest.mark.parametrize("kind", ["model_path", "windowed_path"])
-def test_prefixes_outlive_the_process_and_damage_costs_only_time(kind, request, tmp_path):
-    path = request.getfixturevalue(kind)
-    cold, expected = restarted(path, tmp_path)
-    assert (cold, restarted(path, tmp_path)) == (0, (192, expected))
-    assert restarted(path, tmp_path, [*PROMPT[:100], 7])[0] == 96
-    for file in tmp_path.glob("*/*.kv"):
-        file.write_bytes(file.read_bytes()[:-1] + b"?")
-    assert restarted(path, tmp_path) == (0, expected)
-    assert restarted(path, tmp_path) == (192, expected)
-
-
-def test_a_page_of_the_first_release_is_read_and_gives_the_same_bits(tmp_path):
-    fixtures, prompt = Path(__file__).parents[1] / "fixtures", list(range(3, 43))
-    path = shutil.copy(fixtures / "llama/peer.gguf", tmp_path)
-    os.utime(path, (10**9, 10**9))  # as it was when the page was saved
-    shutil.copytree(fixtures / "pages-v1", tmp_path / "old")
-    old, new = (restarted(path, tmp_path / n, prompt, cpu_target="generic") for n in ("old", "new"))
-    assert (old[0], new[0], old[1]) == (32, 0, new[1])
-
-
-def test_saved_prefixes_belong_to_one_model_and_target(model_path, tmp_path):
-    restarted(model_path, tmp_path / "kv")
-    assert restarted(tiny.write_model(tmp_path, seed=1), tmp_path / "kv")[0] == 0
-    assert restarted(model_path, tmp_path / "kv", cpu_target="generic")[0] == 0
-    assert restarted(model_path, tmp_path / "kv", threads=1, ubatch_size=5)[0] == 192
-
-
-def test_the_disk_budget_keeps_the_start_of_a_prompt(model_path, tmp_path):
-    long = [*PROMPT * 15, 7]
-    restarted(model_path, tmp_path, long, kv_cache_budget=1, ctx_size=4096)
-    files = list(tmp_path.glob("*/*.kv"))
-    assert 0.9 < sum(file.stat().st_size for file in files) / 2**20 <= 1
-    assert restarted(model_path, tmp_path, long, kv_cache_budget=1, ctx_size=4096)[0] == 32 * len(
-        files
-    )
-
-
-@pytest.mark.parametrize(
-    ("settings", "repeated", "after_another"),
-    [
-        ({}, 199, 199),
-        ({"prefill_cache_slots": 0}, 192, 192),
-        ({"prefill_cache_slots": 1}, 199, 192),
-        ({"prefix_cache_slots": 1}, 199, 0),
-        ({"prefix_cache_slots": 0}, 0, 0),
-        ({"cache_ram": 0}, 0, 0),
-        ({"ctx_checkpoints": 0}, 0, 0),
-        ({"ctx_size": 224}, 199, 0),
-    ],
-)
-def test_what_each_cache_setting_keeps(windowed_path, settings, repeated, after_another):
-    with LLM(windowed_path, **settings) as llm:
-        first, second = (llm.generate(PROMPT, **ASKED) for _ in range(2))
-        assert (second.timings.cache_n, second.logprobs) == (repeated, first.logprobs)
-        cached(llm, PROMPT[::-1])
-        assert cached(llm) == after_another
-
-
-def test_cache_ram_adds_room_beyond_the_context(model_path):
-    with LLM(model_path, ctx_size=224, cache_ram=1) as llm:
-        assert [cached(llm, prompt) for prompt in (PROMPT, PROMPT[::-1], PROMPT)] == [0, 0, 199]
-
-
-def test_a_long_answer_does_not_push_out_the_prompts_checkpoint(windowed_path):
-    with LLM(windowed_path, parallel=1, ubatch_size=32, ctx_checkpoints=1) as llm:
-        llm.generate(PROMPT, max_tokens=700, ignore_eos=True)
-        assert cached(llm, [*PROMPT, 7, 8]) == 192
 
 
 def test_budgets_follow_flag_then_card_then_family():
