@@ -1,6 +1,5 @@
-"""The header of one GGUF file. No count in it is believed before it is checked."""
+"""Parsing the header of one GGUF file. Every count in it is checked before it is used."""
 
-import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,115 +8,160 @@ from typing import Any
 import numpy as np
 
 from stretto.base.errors import ModelError
+from stretto.formats.held_file import HeldFile
 
+MAGIC = b"GGUF"
 MAX_BYTES = 256 << 20
-MAX_ENTRIES = 1 << 16  # keys, and tensors
-MAX_ITEMS = 1 << 22  # in all arrays together
+MAX_ENTRIES = 1 << 16  # The limit on keys, and also the limit on tensors.
+MAX_ITEMS = 1 << 22  # The limit on the items of all arrays together.
 
-_STRING, _ARRAY = 8, 9
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_VERSIONS = (2, 3)
+_MAX_DIMENSIONS = 4
+_FIRST_READ_BYTES = 1 << 20
+
+# GGUF's ids of value types. Scalars map to the codes of the `struct` module.
+_STRING = 8
+_ARRAY = 9
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?"}
+_SCALARS |= {10: "Q", 11: "q", 12: "d"}
+
+
+class TruncatedHeaderError(ModelError):
+    """The file ends within its header, as the start of a download does."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """What the header says about one tensor."""
+
     name: str
-    shape: tuple[int, ...]  # outermost first, as in NumPy
+    shape: tuple[int, ...]  # outermost dimension first, as in NumPy
     type_id: int
-    offset: int  # from the start of the data
+    offset: int  # from the start of the tensor data
 
 
 @dataclass(frozen=True)
 class Header:
+    """A file's metadata, its list of tensors, and the header's length in bytes."""
+
     values: dict[str, Any]
     entries: list[Entry]
     size: int
-    file_size: int
 
 
 def read_header(path: Path) -> Header:
-    try:
-        with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ModelError(f"{path} is not a GGUF file")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    return parse_header(HeldFile(path))
+
+
+def parse_header(file: HeldFile) -> Header:
+    if file.read(0, len(MAGIC)) != MAGIC:
+        raise ModelError(f"{file.path} is not a GGUF file")
+    return _Parser(file).header()
 
 
 def damaged(path: Path, problem: str) -> ModelError:
+    """The error for a model file whose structure is broken."""
     return ModelError(f"{path} is truncated or corrupt ({problem}); download it again")
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data = path, data
-        self._position, self._end = 4, min(len(data), MAX_BYTES)
+    """A cursor over the header, which reads more of the file as it advances.
+
+    The file is not memory-mapped, because touching a mapping of a file that someone has truncated
+    kills the process.
+    """
+
+    def __init__(self, file: HeldFile) -> None:
+        self._file = file
+        self._data = b""
+        self._position = len(MAGIC)
         self._items_left = MAX_ITEMS
 
     def header(self) -> Header:
-        version = self._scalar("I")
-        if version not in (2, 3):
-            kind = "big-endian GGUF" if version >> 24 in (2, 3) else f"GGUF version {version}"
-            raise ModelError(
-                f"{self._path} is {kind}; Stretto reads little-endian versions 2 and 3"
-            )
-        tensors, keys = self._count("tensors", MAX_ENTRIES), self._count("keys", MAX_ENTRIES)
+        self._check_version(self._scalar("I"))
+        num_tensors = self._count("tensors", MAX_ENTRIES)
+        num_keys = self._count("keys", MAX_ENTRIES)
         values: dict[str, Any] = {}
-        for _ in range(keys):
-            key = self._strings(1)[0]
+        for _ in range(num_keys):
+            (key,) = self._strings(1)
             if key in values:
-                raise damaged(self._path, f"the key {key[:80]!r} stands twice")
+                raise damaged(self._file.path, f"the key {key[:80]!r} appears twice")
             values[key] = self._value(self._scalar("I"))
-        entries = [self._entry() for _ in range(tensors)]
-        return Header(values, entries, self._position, len(self._data))
+        entries = [self._entry() for _ in range(num_tensors)]
+        return Header(values, entries, self._position)
+
+    def _check_version(self, version: int) -> None:
+        if version in _VERSIONS:
+            return
+        is_big_endian = version >> 24 in _VERSIONS
+        found = "big-endian GGUF" if is_big_endian else f"GGUF version {version}"
+        raise ModelError(
+            f"{self._file.path} is {found}; Stretto reads little-endian versions 2 and 3"
+        )
+
+    def _read_up_to(self, end: int) -> bytes:
+        """Return the start of the file, with at least `end` bytes."""
+        limit = min(self._file.size, MAX_BYTES)
+        if end > limit:
+            error = damaged(self._file.path, f"its header runs past byte {limit}")
+            raise TruncatedHeaderError(str(error)) if end <= MAX_BYTES else error
+        loaded = len(self._data)
+        if end > loaded:
+            goal = min(max(end, 2 * loaded, _FIRST_READ_BYTES), limit)
+            self._data += self._file.read(loaded, goal - loaded)
+        return self._data
 
     def _take(self, size: int) -> bytes:
-        start, self._position = self._position, self._position + size
-        if self._position > self._end:
-            raise self._overrun()
-        return self._data[start : self._position]
-
-    def _overrun(self) -> ModelError:
-        return damaged(self._path, f"its header runs past byte {self._end}")
+        start = self._position
+        self._position += size
+        return self._read_up_to(self._position)[start : self._position]
 
     def _scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self._take(struct.calcsize(code)))[0]
 
-    def _count(self, what: str, limit: int, code: str = "Q") -> int:
+    def _count(self, noun: str, limit: int, code: str = "Q") -> int:
         count: int = self._scalar(code)
         if count > limit:
-            raise damaged(self._path, f"it claims {count} {what}")
+            raise damaged(self._file.path, f"it claims {count} {noun}")
         return count
 
     def _strings(self, count: int) -> list[str]:
-        # One tight loop: a vocabulary and its merges are most of a million strings.
-        data, position, end, strings = self._data, self._position, self._end, []
+        # One tight loop over locals: a vocabulary and its merges are most of a million strings.
+        data = self._data
+        position = self._position
         length_at = struct.Struct("<Q").unpack_from
+        strings = []
         for _ in range(count):
             start = position + 8
-            if start > end or (position := start + length_at(data, position)[0]) > end:
-                raise self._overrun()
+            if start > len(data):
+                data = self._read_up_to(start)
+            position = start + length_at(data, position)[0]
+            if position > len(data):
+                data = self._read_up_to(position)
             strings.append(data[start:position].decode(errors="replace"))
         self._position = position
         return strings
 
-    def _value(self, kind: int) -> Any:
-        if kind != _ARRAY:
-            return self._array(kind, 1)[0]
-        kind, count = self._scalar("I"), self._count("array items", self._items_left)
+    def _value(self, type_id: int) -> Any:
+        if type_id != _ARRAY:
+            return self._array(type_id, 1)[0]
+        item_type_id = self._scalar("I")
+        count = self._count("array items", self._items_left)
         self._items_left -= count
-        return self._array(kind, count)
+        return self._array(item_type_id, count)
 
-    def _array(self, kind: int, count: int) -> list[Any]:
-        if kind == _STRING:
+    def _array(self, type_id: int, count: int) -> list[Any]:
+        if type_id == _STRING:
             return self._strings(count)
-        if kind not in _SCALARS:
-            raise damaged(self._path, f"a value has the unknown type {kind}")
-        dtype = np.dtype(f"<{_SCALARS[kind]}")
+        if type_id not in _SCALARS:
+            raise damaged(self._file.path, f"a value has the unknown type {type_id}")
+        dtype = np.dtype(f"<{_SCALARS[type_id]}")
         return list(np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist())
 
     def _entry(self) -> Entry:
-        name = self._strings(1)[0]
-        shape = [self._scalar("Q") for _ in range(self._count("dimensions", 4, "I"))]
-        return Entry(name, tuple(reversed(shape)), self._scalar("I"), self._scalar("Q"))
+        (name,) = self._strings(1)
+        num_dimensions = self._count("dimensions", _MAX_DIMENSIONS, "I")
+        innermost_first = [self._scalar("Q") for _ in range(num_dimensions)]
+        type_id = self._scalar("I")
+        offset = self._scalar("Q")
+        return Entry(name, tuple(reversed(innermost_first)), type_id, offset)

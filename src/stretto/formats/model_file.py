@@ -1,4 +1,4 @@
-"""A GGUF model, whole or split: its metadata, and tensors that are known to lie within it."""
+"""A GGUF model in one file or in shards: its metadata, and tensors whose bounds are checked."""
 
 import math
 import re
@@ -13,22 +13,35 @@ from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
 from stretto.formats.blocks import FloatFormat, WeightFormat
-from stretto.formats.header import Entry, Header, damaged, read_header
+from stretto.formats.header import Entry, Header, damaged, parse_header
+from stretto.formats.held_file import HeldFile
 from stretto.formats.metadata import Metadata
 from stretto.formats.weights import FORMATS
 
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-INDICES = FloatFormat("I32", "f32", 4)  # which are never read as floats
+INDICES = FloatFormat("I32", "f32", 4)  # Only its size counts: indices are never read as floats.
+
+_DEFAULT_ALIGNMENT = 32
 _TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """Where a tensor lies in a file. Its bytes are read only on demand.
+
+    It is treated as a matrix: the last dimension is the columns, and all others are the rows.
+    """
+
     name: str
     shape: tuple[int, ...]
     format: WeightFormat
-    path: Path
+    file: HeldFile
     offset: int
+
+    @property
+    def path(self) -> Path:
+        """The file's name, for messages. Reads go through `file`."""
+        return self.file.path
 
     @property
     def columns(self) -> int:
@@ -44,25 +57,23 @@ class Tensor:
 
     @property
     def size(self) -> int:
+        """The tensor's size in bytes."""
         return self.rows * self.row_bytes
 
     def slice(self, first: int, count: int) -> "Tensor":
-        """`count` rows from `first` on, as a matrix."""
+        """Return `count` rows from row `first` on, as a matrix."""
         if not 0 <= first <= first + count <= self.rows:
             raise IndexError(f"{self.name} has no rows {first} to {first + count}")
         offset = self.offset + first * self.row_bytes
         return replace(self, shape=(count, self.columns), offset=offset)
 
     def read_into(self, buffer: NDArray[np.uint8]) -> None:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                if file.readinto(buffer[: self.size].data) != self.size:
-                    raise damaged(self.path, f"it ends within {self.name}")
-        except OSError as error:
-            raise ModelError(f"cannot read {self.path}: {error.strerror}") from error
+        """Copy the tensor's stored bytes to the start of `buffer`."""
+        if self.file.read_into(buffer[: self.size].data, self.offset) != self.size:
+            raise damaged(self.path, f"it ends within {self.name}")
 
     def values(self) -> NDArray[np.float32]:
+        """Read and dequantise the whole tensor."""
         data = np.empty(self.size, np.uint8)
         self.read_into(data)
         with np.errstate(all="ignore"):
@@ -71,43 +82,49 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Transposed(Tensor):
-    """A matrix with rows and columns exchanged, as floats. Its offset counts their bytes."""
+    """The transpose of a stored matrix, as floats. `offset` counts bytes of the transpose."""
 
     source: Tensor
 
     @staticmethod
     def of(source: Tensor) -> "Transposed":
-        format = FORMATS["F32" if source.format.name in ("F32", "BF16") else "F16"]
-        return Transposed(source.name, source.shape[::-1], format, source.path, 0, source)
+        needs_f32_range = source.format.name in ("F32", "BF16")
+        format = FORMATS["F32" if needs_f32_range else "F16"]
+        return Transposed(source.name, source.shape[::-1], format, source.file, 0, source)
 
     def read_into(self, buffer: NDArray[np.uint8]) -> None:
         values = np.ascontiguousarray(self.source.values().T, f"<f{self.format.size}")
-        buffer[: self.size] = values.reshape(-1).view(np.uint8)[self.offset :][: self.size]
+        data = values.reshape(-1).view(np.uint8)
+        buffer[: self.size] = data[self.offset : self.offset + self.size]
 
 
 @dataclass(frozen=True)
 class Columns(Tensor):
-    """Whole blocks of each row of a matrix. Its offset counts their bytes."""
+    """A range of a stored matrix's columns, in whole blocks. `offset` counts bytes of the range."""
 
     source: Tensor
     first: int
 
     @staticmethod
     def of(source: Tensor, first: int, end: int) -> "Columns":
-        return Columns(
-            source.name, (source.rows, end - first), source.format, source.path, 0, source, first
-        )
+        shape = (source.rows, end - first)
+        return Columns(source.name, shape, source.format, source.file, 0, source, first)
 
     def read_into(self, buffer: NDArray[np.uint8]) -> None:
-        rows = self.source.slice(self.offset // self.row_bytes, self.rows)
-        rows.read_into(whole := np.empty(rows.size, np.uint8))
-        skipped = self.first // self.format.length * self.format.size
-        buffer[: self.size] = whole.reshape(self.rows, -1)[:, skipped:][:, : self.row_bytes].ravel()
+        full_rows = self.source.slice(self.offset // self.row_bytes, self.rows)
+        data = np.empty(full_rows.size, np.uint8)
+        full_rows.read_into(data)
+        start = self.first // self.format.length * self.format.size
+        buffer[: self.size] = data.reshape(self.rows, -1)[:, start : start + self.row_bytes].ravel()
 
 
 @dataclass(frozen=True)
 class Stack:
-    """`count` matrices of one shape: of each equal part of a tensor, `height` rows from `first`."""
+    """Matrices of one shape that share a tensor, such as a layer's experts.
+
+    The tensor's rows are divided into `count` equal parts. Matrix n is the `height` rows of part n
+    that start at its row `first`.
+    """
 
     tensor: Tensor
     count: int
@@ -121,23 +138,26 @@ class Stack:
     def __getitem__(self, number: int) -> Tensor:
         if not 0 <= number < self.count:
             raise IndexError(f"{self.tensor.name} has no matrix {number}")
-        matrix = self.tensor.slice(
-            number * (self.tensor.rows // self.count) + self.first, self.height
-        )
+        rows_per_part = self.tensor.rows // self.count
+        matrix = self.tensor.slice(number * rows_per_part + self.first, self.height)
         return Transposed.of(matrix) if self.is_transposed else matrix
 
     def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(self.count))
+        return (self[number] for number in range(self.count))
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    """An opened GGUF model. For a split model, `path` is the first shard."""
+
     path: Path
     metadata: Metadata
     tensors: dict[str, Tensor]
+    shards: tuple[HeldFile, ...] = ()
 
     @property
     def size(self) -> int:
+        """The size of all tensors in bytes."""
         return sum(tensor.size for tensor in self.tensors.values())
 
     @property
@@ -146,7 +166,7 @@ class ModelFile:
 
     @property
     def bytes_by_format(self) -> dict[str, int]:
-        """Largest first."""
+        """The bytes that each weight format takes, largest first."""
         sizes: Counter[str] = Counter()
         for tensor in self.tensors.values():
             sizes[tensor.format.name] += tensor.size
@@ -154,75 +174,64 @@ class ModelFile:
 
     @property
     def quantisation(self) -> str:
-        """The name of its mix of formats, such as Q4_K_M."""
-        named = (
-            kind.name for kind in LlamaFileType if kind == self.metadata.get("general.file_type")
-        )
-        return next(named, "").partition("_")[2] or next(iter(self.bytes_by_format), "")
+        """The declared mix of formats, such as Q4_K_M, or else the format with the most bytes."""
+        declared = self.metadata.get("general.file_type")
+        for file_type in LlamaFileType:
+            _, _, name = file_type.name.partition("_")  # as in MOSTLY_Q4_K_M
+            if file_type == declared and name:
+                return name
+        return next(iter(self.bytes_by_format), "")
+
+    def close(self) -> None:
+        """Release the files without waiting for garbage collection. No tensor can be read after."""
+        for shard in self.shards:
+            shard.close()
 
 
 def shard_paths(path: Path) -> list[Path]:
-    """All the files of the model that `path` is one of."""
+    """Given any file of a model, return all of its files in order, judging by the name alone."""
     match = SHARD.fullmatch(path.name)
-    if not match or not 1 <= int(match[2]) <= int(match[3]):
+    if not match:
         return [path]
-    stem, _, count, suffix = match.groups()
+    stem, number, count, suffix = match.groups()
+    if not 1 <= int(number) <= int(count):
+        return [path]
     return [path.with_name(f"{stem}-{n:05}-of-{count}{suffix}") for n in range(1, int(count) + 1)]
 
 
 def read_metadata(path: Path) -> Metadata:
+    """Read a model's metadata without checking its tensors."""
     first = shard_paths(path)[0]
-    return Metadata(str(first), _read_shard(first).values)
+    return Metadata(str(first), parse_header(_hold_shard(first)).values)
 
 
 def open_model(path: Path) -> ModelFile:
-    first = shard_paths(path)[0]
-    header = _read_shard(first)
-    metadata = Metadata(str(first), header.values)
-    count = metadata.integer("split.count", 1, least=0) or 1
-    paths = shard_paths(path) if count > 1 else [first]
-    if len(paths) != count:
-        raise ModelError(
-            f"{path} is one of {count} shards: name them NAME-00001-of-{count:05}.gguf"
-        )
+    """Open the model that `path` is a file of, and check that its tensors lie within its files."""
+    paths = shard_paths(path)
+    shards = [_hold_shard(paths[0])]
+    headers = [parse_header(shards[0])]
+    metadata = Metadata(str(paths[0]), headers[0].values)
+    count = metadata.integer("split.count", 1, least=0)
+    if count > 1:
+        if len(paths) != count:
+            raise ModelError(
+                f"{path} is one of {count} shards; name them NAME-00001-of-{count:05}.gguf and so on"
+            )
+        shards += map(_hold_shard, paths[1:])
+        headers += map(parse_header, shards[1:])
     tensors: dict[str, Tensor] = {}
-    for number, shard in enumerate(paths):
-        if number:
-            header = _read_shard(shard)
+    for number, (shard, header) in enumerate(zip(shards, headers, strict=True)):
         if count > 1 and header.values.get("split.no") != number:
-            raise ModelError(f"{shard} is not shard {number + 1} of this model")
-        for tensor in _tensors(shard, header):
-            if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise damaged(shard, f"the tensor {tensor.name[:80]!r} stands twice")
-    return ModelFile(first, metadata, tensors)
+            raise ModelError(f"{shard.path} is not shard {number + 1} of this model")
+        for tensor in _checked_tensors(shard, header):
+            if tensor.name in tensors:
+                raise damaged(shard.path, f"the tensor {tensor.name[:80]!r} appears twice")
+            tensors[tensor.name] = tensor
+    return ModelFile(paths[0], metadata, tensors, tuple(shards))
 
 
-def _read_shard(path: Path) -> Header:
-    if SHARD.fullmatch(path.name) and not path.exists():
-        raise ModelError(f"the shard {path} is missing; put all of a model's shards in one folder")
-    return read_header(path)
-
-
-def _tensors(path: Path, header: Header) -> list[Tensor]:
-    alignment = Metadata(str(path), header.values).integer("general.alignment", 32)
-    start = header.size + -header.size % alignment
-    tensors, end = [], start
-    for entry in sorted(header.entries, key=lambda entry: entry.offset):
-        name, format = repr(entry.name[:80]), _format(path, entry)
-        shape = entry.shape or (1,)  # A scalar has no dimensions.
-        if 0 in shape or shape[-1] % format.length:
-            raise damaged(path, f"{name} has the impossible shape {entry.shape}")
-        tensor = Tensor(entry.name, shape, format, path, start + entry.offset)
-        if tensor.offset < end or entry.offset % alignment:
-            raise damaged(path, f"{name} is misplaced or overlaps another tensor")
-        end = tensor.offset + tensor.size
-        if end > header.file_size:
-            raise damaged(path, f"{name} ends at byte {end}, the file at {header.file_size}")
-        tensors.append(tensor)
-    return tensors
-
-
-def _format(path: Path, entry: Entry) -> WeightFormat:
+def weight_format(path: Path, entry: Entry) -> WeightFormat:
+    """Look up the format of a tensor, and refuse one that Stretto cannot run."""
     name = _TYPE_NAMES.get(entry.type_id, str(entry.type_id))
     if name == INDICES.name:
         return INDICES
@@ -232,3 +241,32 @@ def _format(path: Path, entry: Entry) -> WeightFormat:
             "use a file of another type, such as Q8_0 or Q4_K_M"
         )
     return FORMATS[name]
+
+
+def _hold_shard(path: Path) -> HeldFile:
+    if SHARD.fullmatch(path.name) and not path.exists():
+        raise ModelError(f"the shard {path} is missing; put all of a model's shards in one folder")
+    return HeldFile(path)
+
+
+def _checked_tensors(file: HeldFile, header: Header) -> list[Tensor]:
+    """List one shard's tensors, which must be aligned, must not overlap, and must fit in it."""
+    path = file.path
+    alignment = Metadata(str(path), header.values).integer("general.alignment", _DEFAULT_ALIGNMENT)
+    data_start = header.size + -header.size % alignment
+    end = data_start
+    tensors = []
+    for entry in sorted(header.entries, key=lambda entry: entry.offset):
+        name = repr(entry.name[:80])
+        format = weight_format(path, entry)
+        shape = entry.shape or (1,)  # A scalar has no dimensions.
+        if 0 in shape or shape[-1] % format.length:
+            raise damaged(path, f"{name} has the impossible shape {entry.shape}")
+        tensor = Tensor(entry.name, shape, format, file, data_start + entry.offset)
+        if tensor.offset < end or entry.offset % alignment:
+            raise damaged(path, f"{name} is misplaced or overlaps another tensor")
+        end = tensor.offset + tensor.size
+        if end > file.size:
+            raise damaged(path, f"{name} ends at byte {end}, but the file ends at {file.size}")
+        tensors.append(tensor)
+    return tensors

@@ -1,119 +1,140 @@
-"""A model's files held open, for tensors that are read while it runs."""
+"""Reading tensors into staging buffers, through the page cache or with direct I/O."""
 
 import ctypes
-import hashlib
 import logging
 import os
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
 from stretto.formats.header import damaged
+from stretto.formats.held_file import CAN_READ_AT, FileChangedError, HeldFile
 from stretto.formats.model_file import Columns, Tensor, Transposed
+
+__all__ = ["CAN_READ_AT", "OpenFiles", "pread_address", "staging_for"]
 
 log = logging.getLogger(__name__)
 
-ALIGNMENT = 4096  # of the address, offset and size of a read that bypasses the page cache
-CAN_READ_AT = hasattr(os, "preadv")
+ALIGNMENT = 4096  # Direct I/O needs the address, offset and size of a read to be multiples of it.
 
 
 def pread_address() -> int:
-    """Of the C function, for kernels; 0 where there is none."""
-    return (ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value or 0) if CAN_READ_AT else 0
+    """The address of C's `pread`, for kernels that read experts, or 0 where there is none."""
+    if not CAN_READ_AT:
+        return 0
+    return ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value or 0
 
 
 def staging_for(size: int) -> NDArray[np.uint8]:
-    """Aligned memory for a read of `size` bytes at any offset."""
+    """Allocate aligned memory with room for a direct read of `size` bytes at any offset."""
     whole = np.empty(size + 4 * ALIGNMENT, np.uint8)
     return whole[-whole.ctypes.data % ALIGNMENT :]
 
 
-def _identity(path: Path) -> tuple[int, bytes]:
-    with path.open("rb") as file:
-        return os.fstat(file.fileno()).st_size, hashlib.sha256(file.read(1 << 16)).digest()
-
-
 class OpenFiles:
-    """A file that is deleted or replaced meanwhile is still read as it was."""
+    """The descriptors through which one program reads its weights. Safe from any thread.
+
+    Each refers to the very file whose header was parsed, whatever has happened to its name since.
+    With `direct`, reads bypass the page cache where the file system allows it.
+    """
 
     def __init__(self, *, direct: bool = False) -> None:
-        self.is_direct, self._lock = direct, threading.Lock()
-        self._open: dict[Path, tuple[int, tuple[int, bytes]]] = {}
+        self.is_direct = direct
+        self._lock = threading.Lock()
+        self._descriptors: dict[HeldFile, int] = {}
 
-    def descriptor(self, path: Path) -> int:
+    def descriptor(self, file: HeldFile) -> int:
+        """Whoever reads through it must call `check_unchanged` before the bytes are used."""
         with self._lock:
-            if path not in self._open:
-                try:
-                    identity = _identity(path)
-                    self._open[path] = self._opened(path), identity
-                except OSError as error:
-                    raise ModelError(f"cannot read {path}: {error.strerror}") from error
-            return self._open[path][0]
+            if file not in self._descriptors:
+                self._descriptors[file] = self._open(file)
+            return self._descriptors[file]
 
-    def _opened(self, path: Path) -> int:
-        if self.is_direct:
-            with suppress(OSError):
-                if sys.platform == "linux":
-                    return os.open(path, os.O_RDONLY | os.O_DIRECT)
-                if sys.platform == "darwin":
-                    import fcntl
-
-                    fcntl.fcntl(descriptor := os.open(path, os.O_RDONLY), fcntl.F_NOCACHE, 1)
-                    return descriptor
-            log.warning("--load-mode dio has no effect: %s allows no direct reads", path)
-            self.is_direct = False
-        return os.open(path, os.O_RDONLY)
+    def check_unchanged(self) -> None:
+        """Raise `ModelError` if any of the files has been written to since it was opened."""
+        for file in list(self._descriptors):
+            file.check_unchanged()
 
     def read(self, tensor: Tensor, staging: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """The part of `staging`, which is from `staging_for`, that starts with the tensor."""
+        """Read into a buffer from `staging_for`, and return its part that starts at the tensor."""
         if isinstance(tensor, Transposed | Columns) or not CAN_READ_AT:
             tensor.read_into(staging)
             return staging
         try:
             return self._read(tensor, staging)
+        except FileChangedError:
+            raise
         except ModelError:
-            if not self._reopen(tensor.path):
+            if not self._reconnect(tensor.file):
                 raise
         return self._read(tensor, staging)
 
-    def _read(self, tensor: Tensor, staging: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        descriptor, unit = self.descriptor(tensor.path), ALIGNMENT if self.is_direct else 1
-        skip, done = tensor.offset % unit, 0
-        end = skip + tensor.size
-        while done < end:
-            rest = staging[done : end + -end % unit].data
-            try:
-                count = os.preadv(descriptor, [rest], tensor.offset - skip + done)
-            except OSError as error:
-                raise ModelError(f"cannot read {tensor.path}: {error.strerror}") from error
-            done += count
-            if done < end and (not count or count % unit):
-                raise damaged(tensor.path, f"it ends within {tensor.name}")
-        return staging[skip:]
-
-    def _reopen(self, path: Path) -> bool:
-        """After a fault, take the file that has this name now if it looks like the same."""
-        with self._lock, suppress(OSError, KeyError):
-            descriptor, identity = self._open[path]
-            if _identity(path) == identity:
-                os.dup2(fresh := self._opened(path), descriptor, inheritable=False)
-                os.close(fresh)
-                return True
-        return False
-
     def announce(self, tensor: Tensor) -> None:
-        """Let the system start on a read that will come."""
+        """Ask the system to start reading a tensor that will be needed soon."""
         if sys.platform == "linux" and not self.is_direct:
             with suppress(OSError):
-                descriptor = self.descriptor(tensor.path)
+                descriptor = self.descriptor(tensor.file)
                 os.posix_fadvise(descriptor, tensor.offset, tensor.size, os.POSIX_FADV_WILLNEED)
 
     def close(self) -> None:
         with self._lock:
-            while self._open:
-                os.close(self._open.popitem()[1][0])
+            while self._descriptors:
+                _, descriptor = self._descriptors.popitem()
+                os.close(descriptor)
+
+    def _open(self, file: HeldFile) -> int:
+        if self.is_direct:
+            descriptor = _open_direct(file)
+            if descriptor is not None:
+                return descriptor
+            log.warning("--load-mode dio has no effect: %s allows no direct reads", file.path)
+            self.is_direct = False
+        with file.reading():
+            return os.dup(file.descriptor)
+
+    def _read(self, tensor: Tensor, staging: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        descriptor = self.descriptor(tensor.file)
+        alignment = ALIGNMENT if self.is_direct else 1
+        skipped = tensor.offset % alignment
+        needed = skipped + tensor.size
+        aligned_size = needed + -needed % alignment
+        done = 0
+        with tensor.file.reading():
+            while done < needed:
+                rest = staging[done:aligned_size].data
+                count = os.preadv(descriptor, [rest], tensor.offset - skipped + done)
+                done += count
+                if not count or count % alignment:  # Either means the end of the file.
+                    break
+        tensor.file.check_unchanged()
+        if done < needed:
+            raise damaged(tensor.path, f"it ends within {tensor.name}")
+        return staging[skipped:]
+
+    def _reconnect(self, file: HeldFile) -> bool:
+        """Open a file again after a read error. Kernels know its descriptor, so that stays."""
+        with self._lock:
+            if file not in self._descriptors or not file.reconnect():
+                return False
+            fresh = self._open(file)
+            os.dup2(fresh, self._descriptors[file], inheritable=False)
+            os.close(fresh)
+            return True
+
+
+def _open_direct(file: HeldFile) -> int | None:
+    """Open a second descriptor of the file that bypasses the page cache, if there can be one."""
+    with suppress(OSError):
+        if sys.platform == "linux":
+            # This name leads to the held file even if its own name leads elsewhere.
+            return os.open(f"/proc/self/fd/{file.descriptor}", os.O_RDONLY | os.O_DIRECT)
+        if sys.platform == "darwin":
+            import fcntl
+
+            fcntl.fcntl(file.descriptor, fcntl.F_NOCACHE, 1)
+            return os.dup(file.descriptor)
+    return None
