@@ -155,8 +155,6 @@ def test_another_file_is_never_overwritten(model_path, tmp_path):
     foreign.write_text('{"bench_binary": "llama-bench", "runs": []}')
     assert "is not a report of" in refusal("sweep", model_path, "-o", foreign, "--fresh")
     assert "llama-bench" in foreign.read_text()
-    with pytest.raises(InputError, match="is not a report of"):
-        open_report(model_path, read_text, {}, fresh=True)
 
 
 def test_a_report_resumes_only_under_its_own_conditions(monkeypatch):
@@ -165,12 +163,12 @@ def test_a_report_resumes_only_under_its_own_conditions(monkeypatch):
     settings = frozen["settings"]
     monkeypatch.setattr("stretto.__version__", frozen["bench_binary"].partition("-")[2])
     with pytest.raises(InputError, match="cpu_name 'Example CPU'"):
-        open_report(path, read_text, settings, fresh=False)
+        open_report(path, settings, fresh=False)
     monkeypatch.setattr("stretto.bench.sweep.report.describe_system", lambda: frozen["system"])
-    assert open_report(path, read_text, settings, fresh=False)["runs"] == frozen["runs"][:2]
+    assert open_report(path, settings, fresh=False)["runs"] == frozen["runs"][:2]
     with pytest.raises(InputError, match="repetitions 1, not 3"):
-        open_report(path, read_text, settings | {"repetitions": 3}, fresh=False)
-    assert open_report(path, read_text, settings | {"repetitions": 3}, fresh=True)["runs"] == []
+        open_report(path, settings | {"repetitions": 3}, fresh=False)
+    assert open_report(path, settings | {"repetitions": 3}, fresh=True)["runs"] == []
 
 
 def test_the_estimate_follows_measured_cells_and_the_size_of_a_model():

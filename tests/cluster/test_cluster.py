@@ -22,6 +22,7 @@ import pytest
 
 from stretto import StrettoError
 from stretto.cluster import identity
+from stretto.formats.held_file import HeldFile
 from stretto.server.routing import Routes, beginnings
 from tests.support import tiny
 from tests.support.commands import refusal
@@ -133,8 +134,8 @@ def test_a_node_with_another_file_is_reported(address, model_path, tmp_path):
 
 def test_a_node_must_have_the_same_version_and_files(tmp_path):
     (path := tmp_path / "model").write_bytes(bytes(10_000))
-    files = identity.describe([path])
-    assert identity.locate(identity.version(), files) == {str(path): path}
+    files = identity.describe([HeldFile(path)])
+    assert identity.locate(identity.version(), files) == {str(path): HeldFile(path)}
     with pytest.raises(StrettoError, match=r"not 0\.0\+0; install the same"):
         identity.locate("0.0+0", files)
     path.unlink()

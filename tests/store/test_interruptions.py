@@ -12,9 +12,9 @@ from stretto import StrettoError
 from stretto.store import library
 from stretto.store.resolve import resolve
 from tests.server.test_serving import restarted
-from tests.store.test_store import hub, pull  # noqa: F401
 from tests.support.commands import command, stretto
 from tests.support.faults import FULL, KILLED, after, kill_while_writing, leftovers, posix
+from tests.support.hub import pull
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def cache(tmp_path, monkeypatch, model_path):
 
 
 @posix
-def test_a_killed_download_resumes(hub, cache, model_path):  # noqa: F811
+def test_a_killed_download_resumes(hub, cache, model_path):
     def kill_at_second_try(data):
         if len(hub.transfers) == 2:
             process.kill()
@@ -41,7 +41,7 @@ def test_a_killed_download_resumes(hub, cache, model_path):  # noqa: F811
 
 
 @posix
-def test_a_killed_conversion_keeps_its_download_and_is_cleared_away(hub, cache):  # noqa: F811
+def test_a_killed_conversion_keeps_its_download_and_is_cleared_away(hub, cache):
     kill_while_writing("model.gguf", "pull", "some/Model:F16")
     assert not library.entries()
     assert {path.suffix for path in leftovers(cache)} == {".tmp", ".safetensors"}
@@ -67,15 +67,15 @@ def test_a_killed_write_of_a_kernel_or_a_page_costs_only_time(cache, model_path,
 
 
 @posix
-def test_a_full_disk_is_named_and_loses_nothing(hub, cache, model_path, tmp_path):  # noqa: F811
+def test_a_full_disk_is_named_and_loses_nothing(hub, cache, model_path, tmp_path):
     said = after(FULL, "pull", "some/Model-GGUF").stderr
     assert f"cache folder {cache}: File too large; make room" in said
     assert pull("some/Model-GGUF").read_bytes() == model_path.read_bytes()
     assert hub.transfers[-1] == ("Tiny-Q4_K_M.gguf", 20_000)
-    (output := tmp_path / "out.gguf").write_text("older")
+    (output := tmp_path / "out.gguf").write_text("GGUF, older")
     said = after(FULL, "convert", model_path.parent / "source", "-o", output).stderr
     assert f"File too large: '{output}'" in said
-    assert (output.read_text(), leftovers(tmp_path)) == ("older", [])
+    assert (output.read_text(), leftovers(tmp_path)) == ("GGUF, older", [])
 
 
 @pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])

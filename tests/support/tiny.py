@@ -8,6 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from stretto.formats.blocks import FloatFormat
+from stretto.formats.held_file import HeldFile
 from stretto.formats.model_file import Tensor
 from stretto.formats.weights import FORMATS
 from stretto.store.checkpoint import Checkpoint
@@ -122,7 +123,7 @@ def random_tensor(folder, rng, name, rows, columns):
         data = blocks[(largest > 0.02) & (largest < 50)][:count].reshape(rows, -1)
     path = folder / f"{name}-{rng.integers(2**62)}.bin"
     data.tofile(path)
-    return Tensor(name, (rows, columns), format, path, 0), oracle_values(data, name)
+    return Tensor(name, (rows, columns), format, HeldFile(path), 0), oracle_values(data, name)
 
 
 def rewrite(source, path, metadata=None, tensors=None, **writer_options):

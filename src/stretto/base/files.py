@@ -1,14 +1,15 @@
-"""The cache folder, and writes that leave either the whole file or none of it."""
+"""The cache folder, atomic writes, and reading the text files that users name."""
 
 import glob
 import hashlib
+import logging
+import math
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 import platformdirs
@@ -16,7 +17,16 @@ import psutil
 
 from stretto.base.errors import InputError
 
-_TEMPORARY = re.compile(r"\..+\.([0-9]{1,9})\.[0-9a-f]{8}\.tmp")
+log = logging.getLogger(__name__)
+
+MAX_TEXT_BYTES = 1 << 30
+
+# In order of preference. UTF-16 and UTF-32 count only with a byte-order mark. Other code pages
+# are left out because a short text cannot tell them from Windows-1252.
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
+_READ_BYTES = 1 << 20
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_TEMPORARY_NAME = re.compile(r"\..+\.(?P<pid>[0-9]{1,9})\.[0-9a-f]{8}\.tmp")
 _CLOCK_SLACK = 2.0  # seconds by which a process's start, or a file's time, may be off
 
 
@@ -42,7 +52,8 @@ def _replacing(path: Path) -> Iterator[Path]:
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
-    except OSError as error:  # A full disk names no file, and the temporary one is no help.
+    except OSError as error:
+        # The error of a full disk names no file, and the temporary name means nothing to the user.
         if error.errno and error.filename in (None, str(temporary)):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
@@ -52,18 +63,19 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_orphans(folder: Path, names: str = "*") -> None:
-    """Delete what killed writers of the files that match `names` left behind."""
+    """Delete the temporary files that killed processes left while writing files like `names`."""
     with suppress(OSError):
         for path in folder.glob(f".{names}.*.tmp"):
+            match = _TEMPORARY_NAME.fullmatch(path.name)
             with suppress(OSError, psutil.Error):
-                if (found := _TEMPORARY.fullmatch(path.name)) and _is_left(path, int(found[1])):
+                if match and _has_writer_died(path, int(match["pid"])):
                     path.unlink()
 
 
-def _is_left(path: Path, writer: int) -> bool:
-    """A container's next process gets the number of its last, but is younger than the file."""
+def _has_writer_died(path: Path, pid: int) -> bool:
     try:
-        return psutil.Process(writer).create_time() > path.stat().st_mtime + _CLOCK_SLACK
+        # A restarted container reuses process ids, but its process is younger than the file.
+        return psutil.Process(pid).create_time() > path.stat().st_mtime + _CLOCK_SLACK
     except psutil.NoSuchProcess:
         return True
 
@@ -72,20 +84,21 @@ _remove_orphans_once = cache(remove_orphans)
 
 
 def write_checked(path: Path, data: bytes) -> None:
-    """Write a cache file that `read_checked` knows to be whole, and to belong under its name."""
-    _remove_orphans_once(path.parent)  # Its files are many, and a lost one may never come again.
+    """Write a cache file atomically, behind a checksum of its name and contents."""
+    # A cache has many files, and the one that a killed process was writing may never come again.
+    _remove_orphans_once(path.parent)
     with _replacing(path) as temporary:
         temporary.write_bytes(_checksum(path, data) + data)
 
 
 def read_checked(path: Path) -> bytes | None:
-    """None if the file is absent, damaged or another's."""
+    """Read a file of `write_checked`. Return None if it is absent, damaged or renamed."""
     try:
         stored = path.read_bytes()
     except OSError:
         return None
-    checksum, data = stored[:32], stored[32:]
-    return data if checksum == _checksum(path, data) else None
+    data = stored[_CHECKSUM_BYTES:]
+    return data if stored[:_CHECKSUM_BYTES] == _checksum(path, data) else None
 
 
 def _checksum(path: Path, data: bytes) -> bytes:
@@ -95,27 +108,39 @@ def _checksum(path: Path, data: bytes) -> bytes:
 
 
 def human_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+    """Format a number of bytes in decimal units, such as "1.5 GB"."""
+    if size < 1000:
+        return f"{size:.0f} B"
+    for unit in ("kB", "MB", "GB"):
         size /= 1000
-    return f"{size:.1f} TB"
+        if size < 1000:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1000:.1f} TB"
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """Text as people save it: with or without a byte-order mark, with any line ends."""
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{source} is not UTF-8 text (byte {error.start}); save it as UTF-8"
-        ) from None
+    """Decode a user's text, and turn Windows line ends into plain ones. `source` is its name."""
+    from charset_normalizer import from_bytes  # Most commands read no text, and start sooner.
+
+    # Without a threshold, every encoding that can decode the bytes is a match. So valid UTF-8 is
+    # always read as UTF-8, however short or odd it looks.
+    matches = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not matches:
+        raise InputError(f"{source} is not text in a known encoding; save it as UTF-8")
+    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding))
+    if match.encoding == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252", source)
+    return str(match).replace("\r\n", "\n")
 
 
-def read_text(path: Path, most_bytes: int = 1 << 30) -> str:
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Read a user's text file, which may be a pipe, and refuse one of more than `max_bytes`."""
+    data = bytearray()
     with path.open("rb") as file:
-        data = b"".join(islice(iter(lambda: file.read(1 << 20), b""), (most_bytes >> 20) + 1))
-    if len(data) > most_bytes:
-        raise InputError(f"{path} is larger than {human_size(most_bytes)}")
-    return decode_text(data, str(path))
+        while chunk := file.read(_READ_BYTES):
+            data += chunk
+            if len(data) > max_bytes:
+                raise InputError(f"{path} is larger than the limit of {human_size(max_bytes)}")
+    return decode_text(bytes(data), str(path))

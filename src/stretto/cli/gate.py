@@ -14,9 +14,11 @@ import click
 from stretto import __version__
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.files import read_text
+from stretto.base.outputs import GATE_REPORT, check_output
 from stretto.base.settings import Settings
 from stretto.cli.flags import EXISTING_FILE, F, device_flags, model_flag, one_model
 from stretto.cli.grid_flags import is_given, list_flag
+from stretto.cli.outputs import command_inputs, force_flag
 
 if TYPE_CHECKING:
     from stretto.bench.gate.floors import Floors
@@ -79,13 +81,14 @@ def _number(
 @_number("--timeout", click.IntRange(1, 86400), 180, "SECONDS", "For a start or an answer.")
 @_number("-t --threads", int, None, "N", "Default: one for each physical core.")
 @_number("-c --ctx-size", int, 6048, "N", "The servers' context.")
+@force_flag
 @device_flags
 def gate(model: str | None, named: str | None, **given: Any) -> None:
     """Serve MODEL under each cache format, with and without speculation; check speed and KL.
 
     The exit status is 1 if a variant fails or misses a limit, or if none ran.
     """
-    from stretto.bench import documents
+    from stretto.base import documents
     from stretto.bench.gate import verdict
     from stretto.bench.gate.earlier import Earlier
 
@@ -118,7 +121,7 @@ def _announce_idle_flags(given: dict[str, Any]) -> None:
 
 def _run(source: str, given: dict[str, Any], scratch: Path) -> tuple[dict[str, Any], Path]:
     """The report before its verdict, and its place. Every mistake shows before a server starts."""
-    from stretto.bench import documents, system
+    from stretto.bench import system
     from stretto.bench.gate import divergence, floors, variants
     from stretto.bench.gate.earlier import REPORT_VERSION
     from stretto.bench.gate.runner import Gate
@@ -132,6 +135,11 @@ def _run(source: str, given: dict[str, Any], scratch: Path) -> tuple[dict[str, A
     chosen = variants.select(given["variants"], quick=quick)
     ceilings = divergence.ceilings(given["max_kl"])
     table = floors.read_floors(read_text(thresholds), str(thresholds)) if thresholds else {}
+    used, start = floors.backend_of(settings), datetime.now(UTC)
+    backend = given["backend"] or used
+    path = given["report"] or REPORTS / f"{start:%Y-%m-%dT%H-%M-%S}-{backend}.json"
+    inputs = command_inputs(source, outputs=("report",))
+    check_output(path, GATE_REPORT, inputs, force=given["force"])
     file = open_model(resolve(source, offline=settings.source.offline))
     speculates = any(variant.speculates for variant in chosen)
     drafter = variants.choose_drafter(file, settings) if speculates else None
@@ -139,13 +147,6 @@ def _run(source: str, given: dict[str, Any], scratch: Path) -> tuple[dict[str, A
     if not given["no_kl"]:
         content = read_text(text) if text else divergence.default_text()
         scorer = divergence.Scorer(flags, content, str(text or "pydoc_data"), scratch)
-    used, start = floors.backend_of(settings), datetime.now(UTC)
-    backend = given["backend"] or used
-    path = given["report"] or REPORTS / f"{start:%Y-%m-%dT%H-%M-%S}-{backend}.json"
-    inputs = file.path, drafter and drafter.path, thresholds, text
-    if path.exists() and any(each and path.samefile(each) for each in inputs):
-        raise InputError(f"--report would overwrite {path}, which is an input; name another file")
-    documents.check_writable(path)
     keys = floors.lookup_keys(system.platform_name(), system.architecture(), backend)
     if backend != used:
         log.warning("--backend %s only picks the floors: the servers run on %s", backend, used)

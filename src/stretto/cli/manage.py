@@ -1,4 +1,4 @@
-"""`stretto pull`, `list`, `rm` and `convert`: the models on disk."""
+"""`stretto pull`, `list`, `rm` and `convert`: the commands for models on disk."""
 
 import logging
 from pathlib import Path
@@ -7,7 +7,9 @@ import click
 
 from stretto.base.errors import InputError
 from stretto.base.files import human_size
+from stretto.base.outputs import GGUF, check_output
 from stretto.cli.flags import offline_flag
+from stretto.cli.outputs import force_flag
 
 log = logging.getLogger(__name__)
 
@@ -32,34 +34,58 @@ def list_() -> None:
     for entry in entries:
         click.echo(f"{entry.name:{width}}  {human_size(entry.size):>9}  {entry.path}")
     if not entries:
-        log.info("no models yet; `stretto pull owner/repo` fetches one")
+        log.info("the cache has no models yet; `stretto pull owner/repo` downloads one")
 
 
 @click.command()
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 def rm(models: tuple[str, ...]) -> None:
-    """Delete models from the cache: one quantisation with :QUANT, or else all."""
+    """Delete models from the cache.
+
+    With :QUANT, only that quantisation of the model is deleted, and otherwise all of them are.
+    If any name is not in the cache, nothing is deleted.
+    """
     from stretto.store import library
     from stretto.store.resolve import parse
 
-    for model in models:
-        log.info("removed %s (%s)", model, human_size(library.remove(*parse(model))))
+    folders = {model: library.folder_to_remove(*parse(model)) for model in models}
+    for model, folder in folders.items():
+        if folder.exists():  # An earlier name may have included this one.
+            freed = library.remove(*parse(model))
+            log.info("removed %s (%s)", model, human_size(freed))
 
 
 @click.command()
 @click.argument("source")
-@click.option("-o", "--outfile", required=True, type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--type", "--outtype", metavar="TYPE", help="Q8_0 (default), Q4_0, F16, BF16 or F32.")
+@click.option(
+    "-o",
+    "--outfile",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The GGUF file to write.",
+)
+@click.option(
+    "--type",
+    "--outtype",
+    metavar="TYPE",
+    help="The type of the weights: Q8_0 (default), Q4_0, F16, BF16 or F32.",
+)
+@force_flag
 @offline_flag
-def convert(source: str, outfile: Path, type: str | None, offline: bool | None) -> None:
+def convert(
+    source: str, outfile: Path, type: str | None, force: bool, offline: bool | None
+) -> None:
     """Convert the safetensors of SOURCE, a folder or owner/repo, to a GGUF file."""
     from stretto.store import convert as converter
-    from stretto.store.resolve import open_checkpoint, parse
+    from stretto.store.resolve import local_files, open_checkpoint, parse
 
     source, quant = parse(source)
     chosen = converter.check_type(type or quant or converter.DEFAULT_TYPE)
     if quant and quant != chosen:
-        raise InputError(f":{quant} and --type {chosen} disagree; give one of them")
+        raise InputError(f":{quant} and --type {chosen} disagree; give only one of them")
+    # A GGUF file beside the checkpoint is no part of it: it may be an earlier conversion.
+    inputs = [path for path in local_files(source) if path.suffix.lower() != ".gguf"]
+    check_output(outfile, GGUF, inputs, force=force)
     with open_checkpoint(source, offline=bool(offline)) as checkpoint:
         converter.convert(checkpoint, outfile, chosen)
     log.info("wrote %s (%s)", outfile, human_size(outfile.stat().st_size))

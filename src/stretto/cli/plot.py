@@ -5,7 +5,9 @@ from pathlib import Path
 import click
 
 from stretto.base.files import read_text
+from stretto.base.outputs import PNG, check_output
 from stretto.cli.flags import EXISTING_FILE
+from stretto.cli.outputs import command_inputs, force_flag
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -18,10 +20,21 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option(
     "--against", type=EXISTING_FILE, help="Another report of the same grid, to stand as the peer."
 )
-def plot(report: Path, output: Path | None, against: Path | None) -> None:
+@force_flag
+def plot(report: Path, output: Path | None, against: Path | None, force: bool) -> None:
     """Draw throughput, latency and the ratio to the peer from a sweep's REPORT."""
-    for path in draw_report(report, output or report.parent, against):
+    folder = output or report.parent
+    check_charts(folder, command_inputs(outputs=("output",)), force=force)
+    for path in draw_report(report, folder, against):
         click.echo(path)
+
+
+def check_charts(folder: Path, inputs: list[Path], *, force: bool) -> None:
+    """Refuse to start if the charts cannot be drawn, or would overwrite what they must not."""
+    from stretto.bench.sweep.charts import chart_paths  # This fails without matplotlib.
+
+    for path in chart_paths(folder).values():
+        check_output(path, PNG, inputs, force=force)
 
 
 def draw_report(report: Path, folder: Path, against: Path | None = None) -> list[Path]:

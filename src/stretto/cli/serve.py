@@ -170,7 +170,8 @@ def _replicated(
 def _source(model: str, file: str | None) -> str:
     if not file:
         return model
-    from stretto.store.resolve import parse, quant_of
+    from stretto.store.gguf_names import quant_of
+    from stretto.store.resolve import parse
 
     if not (quant := quant_of(file)):
         raise click.UsageError(f"--hf-file must name a model's .gguf file, not {file!r:.80}")

@@ -1,6 +1,5 @@
 """`stretto sweep`: a resumable grid of benchmarks."""
 
-import importlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,11 @@ import click
 
 from stretto.base.errors import StrettoError
 from stretto.base.files import read_text
+from stretto.base.outputs import SWEEP_REPORT, check_output
 from stretto.cli.flags import device_flags
 from stretto.cli.grid_flags import grid_flags, is_given, list_flag
-from stretto.cli.plot import FOLDER, draw_report
+from stretto.cli.outputs import command_inputs, force_flag
+from stretto.cli.plot import FOLDER, check_charts, draw_report
 
 log = logging.getLogger(__name__)
 
@@ -36,25 +37,42 @@ _KEYS = {"prompts": "n_prompt", "generated": "n_gen", "depths": "n_depth"}
 @click.option(
     "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Fail a cell that takes longer."
 )
+@force_flag
 @device_flags
 def sweep(
-    arguments: tuple[str, ...], output: Path, fresh: bool, plot: Path | None, **flags: Any
+    arguments: tuple[str, ...],
+    output: Path,
+    fresh: bool,
+    force: bool,
+    plot: Path | None,
+    **flags: Any,
 ) -> None:
     """Benchmark every combination of models and settings, into one JSON report.
 
     The keys of GRID.toml are the long flags, as in `threads = [1, 2]`. A flag replaces its key.
     """
-    from stretto.bench import documents
-    from stretto.bench.sweep.grid import Cell, Grid, combinations, common_flags, subjects
+    from stretto.base import documents
+    from stretto.bench.sweep.grid import (
+        Cell,
+        Grid,
+        combinations,
+        common_flags,
+        model_names,
+        subjects,
+    )
     from stretto.bench.sweep.report import open_report
     from stretto.bench.sweep.runner import run_cells
 
-    grid = documents.checked(Grid, _keys(arguments, flags), "the flags")
+    grid = documents.validate(Grid, _keys(arguments, flags), "the flags")
     settings, each_model = common_flags(grid), combinations(grid)
+    # Among the arguments is the grid file.
+    inputs = command_inputs(
+        *arguments, *model_names(grid), settings["peer"], outputs=("output", "plot")
+    )
+    check_output(output, SWEEP_REPORT, inputs, force=force)
     if plot:
-        importlib.import_module("stretto.bench.sweep.charts")  # Without matplotlib, stop now.
-    documents.check_writable(output)
-    report = open_report(output, read_text, settings, fresh=fresh)
+        check_charts(plot, [*inputs, output], force=force)
+    report = open_report(output, settings, fresh=fresh)
     cells = [Cell(subject, each) for subject in subjects(grid) for each in each_model]
     try:
         failed = run_cells(cells, report, output, grid.timeout)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from stretto.base.errors import ModelError
 from stretto.base.files import cache_folder
+from stretto.formats.held_file import HeldFile
 
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_SAMPLES = 256
 
 
 @cache
@@ -19,28 +20,19 @@ def version() -> str:
     return f"{metadata.version('stretto')}+{digest.hexdigest()[:8]}"
 
 
-def _digest(path: Path) -> str:
-    """Of its size and of evenly spaced samples: hashing all of a model would take minutes."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-            file.seek(offset)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
-
-
-def describe(paths: Iterable[Path]) -> dict[str, tuple[str, list[str], str]]:
+def describe(files: Iterable[HeldFile]) -> dict[str, tuple[str, list[str], str]]:
     """For each file, in plain types: its full path, its place in the cache folder, its digest."""
     root, found = cache_folder().absolute(), {}
-    for path in paths:
-        whole = path.absolute()
+    for file in files:
+        whole = file.path.absolute()
         within = whole.relative_to(root).parts if whole.is_relative_to(root) else (whole.name,)
-        found[str(path)] = str(whole), list(within), _digest(path)
+        found[str(file.path)] = str(whole), list(within), file.sampled_digest(_SAMPLES)
     return found
 
 
-def locate(their_version: str, files: Mapping[str, tuple[str, list[str], str]]) -> dict[str, Path]:
+def locate(
+    their_version: str, files: Mapping[str, tuple[str, list[str], str]]
+) -> dict[str, HeldFile]:
     """On a node: its own copy of each file, in its cache folder or under the same path."""
     if their_version != version():
         raise ModelError(f"has Stretto {version()}, not {their_version}; install the same there")
@@ -51,7 +43,8 @@ def locate(their_version: str, files: Mapping[str, tuple[str, list[str], str]]) 
         ]
         if not places:
             raise ModelError(f"lacks {whole}; copy it there, or into {cache_folder()}")
-        if not (same := [path for path in places if _digest(path) == digest]):
+        same = [file for file in map(HeldFile, places) if file.sampled_digest(_SAMPLES) == digest]
+        if not same:
             raise ModelError(f"has another file at {places[0]}; copy this machine's there")
         found[name] = same[0]
     return found

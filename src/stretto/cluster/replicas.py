@@ -25,6 +25,7 @@ from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
 from stretto.cluster.session import confine_replica, connect
 from stretto.cluster.shard import NO_START, START_SECONDS
+from stretto.formats.held_file import HeldFile
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Replica:
         _end_with(owner)
         machine.limit_memory(memory)
         self._open: Callable[[], Any] = lambda: factory(
-            next(iter(identity.locate(version, files).values())), threads
+            next(iter(identity.locate(version, files).values())).path, threads
         )
         self._load()
 
@@ -122,7 +123,12 @@ class Replicas:
         self._names = [f"{prefix}-{number}" for number in range(len(sites))]
         self._owner = self._ray.remote(num_cpus=0)(Owner).remote()
         sharers = Counter(site.memory_domain for site in sites)
-        arguments = factory, identity.version(), identity.describe(paths), self._owner
+        arguments = (
+            factory,
+            identity.version(),
+            identity.describe(map(HeldFile, paths)),
+            self._owner,
+        )
         targets = [
             serve.RunTarget(
                 self._deployment(site).bind(

@@ -6,7 +6,6 @@ import queue
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from stretto.backends.devices import Device, Stage
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
 from stretto.cluster.session import connect, pinned_to
+from stretto.formats.held_file import HeldFile
 from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import AllReduce, Exchange, Rows
@@ -33,36 +33,36 @@ NO_START = (
 Result = tuple[dict[str, Rows], dict[int, StrettoError], Traffic]
 
 
-def _packed(stages: Sequence[Stage]) -> tuple[bytes, set[Path]]:
-    """With each path as a name that the node resolves for itself."""
-    paths: set[Path] = set()
+def _packed(stages: Sequence[Stage]) -> tuple[bytes, set[HeldFile]]:
+    """With each file as a name that the node resolves for itself."""
+    files: set[HeldFile] = set()
 
     class Packer(pickle.Pickler):
         def persistent_id(self, value: object) -> str | None:
-            if not isinstance(value, PurePath):
+            if not isinstance(value, HeldFile):
                 return None
-            paths.add(Path(value))
-            return str(value)
+            files.add(value)
+            return str(value.path)
 
     # With inputs before what reads them, pickle never goes deep.
     ends = (op for stage in stages for op in (*stage.graph.outputs.values(), *stage.graph.borrowed))
     ordered = Graph({str(n): op for n, op in enumerate(ends)}).ops
     Packer(data := io.BytesIO()).dump((ordered, [(s.graph, s.limits, s.residency) for s in stages]))
-    return data.getvalue(), paths
+    return data.getvalue(), files
 
 
 class Shard:
     """The actor. A step that exchanges sums runs in a thread, from one exchange to the next."""
 
     def locate(self, version: str, files: Any) -> None:
-        self._paths = identity.locate(version, files)
+        self._files = identity.locate(version, files)
 
     def load(self, data: bytes, cpu_target: str, threads: int) -> list[dict[CacheKind, int]]:
-        paths = self._paths
+        files = self._files
 
         class Unpacker(pickle.Unpickler):
-            def persistent_load(self, name: str) -> Path:
-                return paths[name]
+            def persistent_load(self, name: str) -> HeldFile:
+                return files[name]
 
         pool = ThreadPool(threads)
         self._programs: list[CpuProgram] = []
@@ -124,11 +124,11 @@ class RemoteDevice:
         self, site: Device, stages: Sequence[Stage], cpu_target: str, address: str | None
     ) -> None:
         self._ray = ray = connect(address)
-        self._site, self._stages, (data, paths) = site, stages, _packed(stages)
+        self._site, self._stages, (data, files) = site, stages, _packed(stages)
         pinned = site.node and pinned_to(ray, site.node)
         options = {"num_cpus": site.threads if site.node else 0, "scheduling_strategy": pinned}
         self.actor = ray.remote(Shard).options(**options).remote()
-        self._located = self.actor.locate.remote(identity.version(), identity.describe(paths))
+        self._located = self.actor.locate.remote(identity.version(), identity.describe(files))
         self._loaded = self.actor.load.remote(data, cpu_target, site.threads)
 
     def programs(self) -> list["RemoteProgram"]:

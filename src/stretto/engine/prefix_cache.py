@@ -60,7 +60,7 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
 
     add(sorted(file.metadata.values.items()))
     for tensor in file.tensors.values():
-        add((tensor.name, tensor.shape, tensor.format.name, tensor.path.stat().st_mtime_ns))
+        add((tensor.name, tensor.shape, tensor.format.name, tensor.file.modified_ns))
         first_row = np.empty(tensor.row_bytes, np.uint8)
         tensor.slice(0, 1).read_into(first_row)
         digest.update(first_row.tobytes())

@@ -105,7 +105,9 @@ class HeldFile:
             fresh = HeldFile(self.path)
         except ModelError:
             return False
-        is_same = fresh.modified_ns == self.modified_ns and fresh._guard_digest == self._guard_digest
+        is_same = (
+            fresh.modified_ns == self.modified_ns and fresh._guard_digest == self._guard_digest
+        )
         if is_same:
             os.dup2(fresh.descriptor, self.descriptor, inheritable=False)
         fresh.close()

@@ -215,7 +215,7 @@ def open_model(path: Path) -> ModelFile:
     if count > 1:
         if len(paths) != count:
             raise ModelError(
-                f"{path} is one of {count} shards; name them NAME-00001-of-{count:05}.gguf and so on"
+                f"{path} is one of {count} shards; name them NAME-00001-of-{count:05}.gguf etc."
             )
         shards += map(_hold_shard, paths[1:])
         headers += map(parse_header, shards[1:])

@@ -15,8 +15,6 @@ from stretto.formats.header import damaged
 from stretto.formats.held_file import CAN_READ_AT, FileChangedError, HeldFile
 from stretto.formats.model_file import Columns, Tensor, Transposed
 
-__all__ = ["CAN_READ_AT", "OpenFiles", "pread_address", "staging_for"]
-
 log = logging.getLogger(__name__)
 
 ALIGNMENT = 4096  # Direct I/O needs the address, offset and size of a read to be multiples of it.

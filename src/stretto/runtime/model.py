@@ -234,3 +234,4 @@ class Model:
     def close(self) -> None:
         atexit.unregister(self.close)
         self.engine.close()
+        self.file.close()

@@ -85,7 +85,7 @@ class Checkpoint:
         shards = sorted(set(map(str, indexed))) or weight_files(list(self.files))
         if not shards:
             raise ModelError(f"{self.name} has no .safetensors file")
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for shard in shards:
             if shard not in self.files:
                 raise ModelError(f"the shard {shard} is missing from {self.name}")

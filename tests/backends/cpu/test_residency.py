@@ -1,5 +1,6 @@
 """Weights that stay in the file: the expert cache, profiles, lazy tables and the memory plan."""
 
+import errno
 import gc
 import json
 import logging
@@ -89,29 +90,33 @@ def test_the_policy_outlasts_a_scan_and_follows_a_change(monkeypatch):
     assert misses(scans, 3) == 4 * 40  # as plain LRU
 
 
-def cut_at(path, tensor):
-    os.truncate(path, open_model(path).tensors[tensor].offset)
-
-
-@pytest.mark.parametrize("mending", ["in place", "by a new file"])
-def test_a_read_error_fails_the_request_and_the_model_lives_on(mending, readers, tmp_path):
-    path = shutil.copy(MOE, tmp_path / "model.gguf")
-    with LLM(path, moe_expert_cache_size=3) as llm:
-        cut_at(path, "blk.0.ffn_down_exps.weight")
-        with pytest.raises(StrettoError, match=r"ends within blk\.\d\.ffn_\w+_exps"):
-            llm.generate(TOKENS, max_tokens=5)
-        if mending == "by a new file":
-            path.unlink()
-        shutil.copy(MOE, path)
-        with LLM(MOE) as whole:
-            asked = {"max_tokens": 9, "seed": 1, "logprobs": 1}
-            assert (
-                llm.generate(TOKENS, **asked).logprobs == whole.generate(TOKENS, **asked).logprobs
-            )
+@pytest.mark.parametrize("change", ["truncated", "overwritten", "overwritten with its old time"])
+def test_a_changed_file_fails_requests_and_saves_no_page(change, readers, tmp_path):
+    path, pages = shutil.copy(MOE, tmp_path / "model.gguf"), tmp_path / "kv"
+    before, experts = path.stat(), open_model(path).tensors["blk.0.ffn_down_exps.weight"]
+    with LLM(path, moe_expert_cache_size=3, kv_cache_dir=pages) as llm:
+        if change == "truncated":
+            os.truncate(path, experts.offset)
+        else:
+            with path.open("r+b") as file:
+                file.seek(experts.offset)
+                file.write(bytes(experts.size))
+        if "old time" in change:
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        for _ in range(2):
+            with pytest.raises(StrettoError, match="was changed while the model was in use"):
+                llm.generate(list(range(100, 180)), max_tokens=5)
+    assert not list(pages.rglob("*.kv"))
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gemma4"])
-def test_a_read_error_leaves_the_batch_mates_whole(name, readers, tmp_path):
+def test_a_read_error_leaves_the_batch_mates_whole(name, readers, tmp_path, monkeypatch):
+    def read_before_row_6(descriptor, buffers, offset):
+        if offset >= lazy.slice(6, 1).offset:
+            raise OSError(errno.EIO, "Input/output error")
+        return preadv(descriptor, buffers, offset)
+
+    preadv = os.preadv
     path = shutil.copy(FIXTURES / name / "peer.gguf", tmp_path / "model.gguf")
     file = open_model(path)
     graph = build_graph(file, 64)
@@ -123,7 +128,10 @@ def test_a_read_error_leaves_the_batch_mates_whole(name, readers, tmp_path):
     with closing(CpuProgram(graph, limits, NATIVE, ThreadPool(2), residency)) as program:
         spared = span(limits, [5])
         expected = program.run([spared])["logits"].tobytes()
-        os.truncate(path, lazy.slice(6, 1).offset if lazy else 0)
+        if lazy:
+            monkeypatch.setattr(os, "preadv", read_before_row_6)
+        else:  # Kernels read the experts, so the file itself must fail.
+            os.truncate(path, 0)
         outputs = program.run([spared, span(limits, range(100, 107), sequence=1)])
         assert list(program.failed) == [1]
         assert outputs["logits"][:1].tobytes() == expected

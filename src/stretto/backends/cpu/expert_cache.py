@@ -21,8 +21,8 @@ from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.weights import Loader, Memory
 from stretto.base import machine
 from stretto.base.errors import ModelError
+from stretto.formats.held_file import CAN_READ_AT
 from stretto.formats.model_file import Stack, Tensor
-from stretto.formats.open_files import CAN_READ_AT
 from stretto.graph.experts import SKIPPED, Traffic
 from stretto.memory.experts import ExpertSlots
 
@@ -65,7 +65,7 @@ class ExpertCache:
         self._device_bytes, self._unobserved, self._is_slow = _device_bytes(), 0, False
         for layer in layers:
             for stack, file in zip(layer.mixture.op.stacks, layer.mixture.slots.files, strict=True):
-                file[0] = loader.files.descriptor(stack.tensor.path)
+                file[0] = loader.files.descriptor(stack.tensor.file)
 
     @property
     def waits_for_reads(self) -> bool:
@@ -154,6 +154,11 @@ class ExpertCache:
             )
         slots.batch_count[0], slots.fetch_count[0] = len(batches), len(fetched)
         run()
+        if fetched:
+            try:
+                self._loader.files.check_unchanged()
+            except ModelError:  # The workers may have read another model's bytes.
+                return fetched
         return [e for n, e in enumerate(fetched) if slots.fetching[n, _HAS_FAILED]]
 
     def _start(self, number: int, experts: list[int]) -> list[int]:

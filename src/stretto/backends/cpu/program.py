@@ -134,7 +134,7 @@ class CpuProgram:
         try:
             self._loader.load_all([*panels.items(), *experts], pool.threads)
             for op in self._lazy:
-                self._loader.files.descriptor(op.table.path)
+                self._loader.files.descriptor(op.table.file)
             self.cache = ExpertCache(
                 [each for each in layers if each.mixture.is_cached], self._loader
             )

@@ -13,6 +13,7 @@ from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.program import GpuProgram
 from stretto.base.settings import GpuSettings
 from stretto.formats.blocks import FloatFormat, WeightFormat
+from stretto.formats.held_file import HeldFile
 from stretto.formats.model_file import Tensor
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.cache_kinds import FULL
@@ -38,7 +39,7 @@ def random_matrix(folder: Path, format: WeightFormat, rows: int, columns: int) -
         for first in range(0, rows, 1024):
             count = min(rows - first, 1024) * columns // format.length
             file.write(blocks[rng.integers(0, len(blocks), count)].tobytes())
-    return Tensor(format.name, (rows, columns), format, path, 0)
+    return Tensor(format.name, (rows, columns), format, HeldFile(path), 0)
 
 
 def bare_program(graph: Graph, limits: Limits, device: GpuContext, target: Target) -> GpuProgram:

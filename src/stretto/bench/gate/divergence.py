@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stretto.api import load_tokenizer
+from stretto.base.documents import check_names
 from stretto.base.errors import InputError, StrettoError
 from stretto.bench import children
-from stretto.bench.documents import check_names
 from stretto.bench.gate.variants import VARIANTS, Variant
 
 TOKENS = 1024  # The second half is scored.

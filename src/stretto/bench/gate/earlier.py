@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from stretto.bench import documents
-from stretto.bench.documents import Amount, Shape
+from stretto.base import documents
+from stretto.base.documents import Amount, Document
 from stretto.bench.gate.variants import VARIANTS
 
 log = logging.getLogger(__name__)
@@ -18,24 +18,24 @@ REPORT_VERSION = 1
 _KL_NOISE = 1e-4  # as between two CPU targets
 
 
-class _Row(Shape):
+class _Row(Document):
     name: str
     ok: bool = False
     avgTokPerSec: Amount | None = None
     klMean: Amount | None = None
 
 
-class _Hardware(Shape):
+class _Hardware(Document):
     cpu: Any = None
     backend: str | None = None
     threads: int | None = None
 
 
-class _Text(Shape):
+class _Text(Document):
     digest: str
 
 
-class _Report(Shape):
+class _Report(Document):
     variants: list[_Row]
     model: str = ""
     maxTokens: int | None = None
@@ -58,8 +58,8 @@ class Earlier:
     @classmethod
     def read(cls, text: str, source: str, max_slowdown: float, max_kl_growth: float) -> "Earlier":
         document = documents.parse(text, source)
-        documents.check_version(document, "report_version", REPORT_VERSION, source)
-        report = documents.checked(_Report, document, source)
+        documents.Version("report_version", REPORT_VERSION).check(document, source)
+        report = documents.validate(_Report, document, source)
         for index, row in enumerate(report.variants):
             where = f"{source}, in variants[{index}].name"
             documents.check_names([row.name], VARIANTS, "variant", where)

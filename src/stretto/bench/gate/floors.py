@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from stretto.base import documents
+from stretto.base.documents import Amount
 from stretto.base.settings import Settings
-from stretto.bench import documents
-from stretto.bench.documents import Amount
 from stretto.bench.gate.variants import VARIANTS
 from stretto.bench.system import spellings
 from stretto.planning.devices import adapter_for
@@ -16,10 +16,10 @@ Floors = dict[str, dict[str, Amount]]
 
 def read_floors(text: str, source: str) -> Floors:
     document = documents.parse(text, source)
-    documents.check_version(document, "version", THRESHOLDS_VERSION, source)
+    documents.Version("version", THRESHOLDS_VERSION).check(document, source)
     if isinstance(document, dict):
         document.pop("version", None)
-    floors = documents.checked(Floors, document, source)
+    floors = documents.validate(Floors, document, source)
     for key, block in floors.items():
         documents.check_names(block, [*VARIANTS, "default"], "variant", f"{source}, in {key:.60}")
     return floors

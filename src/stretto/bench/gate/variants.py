@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from stretto.base.documents import check_names
 from stretto.base.settings import Settings
-from stretto.bench.documents import check_names
 from stretto.formats.model_file import ModelFile
 from stretto.models.drafters.heads import has_head
 from stretto.planning.drafting import choose_network

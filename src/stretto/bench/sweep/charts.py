@@ -41,12 +41,18 @@ _SPEED = _Axis("Tokens a second", lambda speed: speed)
 _LATENCY = _Axis("Milliseconds a token", lambda speed: 1000 / speed)
 
 
+def chart_paths(folder: Path) -> dict[str, Path]:
+    """The file of each chart that `draw` may write."""
+    names = ("throughput_vs_threads", "throughput_vs_batch", "latency_vs_threads", "ours_vs_peer")
+    return {name: folder / f"{name}.png" for name in names}
+
+
 def draw(points: Sequence[Point], folder: Path) -> list[Path]:
     paths = []
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, figure in figures(points):
-            paths.append(folder / f"{name}.png")
+            paths.append(chart_paths(folder)[name])
             with atomic_path(paths[-1]) as temporary:
                 figure.savefig(temporary, format="png", dpi=130)
     return paths

@@ -9,10 +9,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field
 
+from stretto.base import documents
+from stretto.base.documents import Amount, Count, Document
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.settings import PlacementSettings, SchedulerSettings, Settings
-from stretto.bench import documents
-from stretto.bench.documents import Amount, Count, Shape
 from stretto.bench.peer import Peer
 from stretto.formats.model_file import open_model
 from stretto.store import resolve
@@ -33,7 +33,7 @@ _OTHER_NAMES = {"model": "models", "quant": "quants"} | dict.fromkeys(
 _SETTINGS = ("threads", "batch_size", "ubatch_size", "cache_type_k", "cache_type_v")
 
 
-class Grid(Shape):
+class Grid(Document):
     """Its keys are the long flags."""
 
     models: Several[str] = Field(default_factory=list)
@@ -82,7 +82,7 @@ class Cell:
 def read_grid(text: str, path: Path) -> dict[str, Any]:
     """The keys that the file sets. Its paths are relative to it."""
     document = documents.parse(text, str(path), "TOML")
-    documents.check_version(document, "version", GRID_VERSION, str(path))
+    documents.Version("version", GRID_VERSION).check(document, str(path))
     document.pop("version", None)
     given: dict[str, Any] = {}
     for key, value in document.items():
@@ -91,7 +91,7 @@ def read_grid(text: str, path: Path) -> dict[str, Any]:
             raise InputError(f"{path}: {key} sets {name} a second time; keep one", key)
         given[name] = value
     documents.check_names(given, Grid.model_fields, "key of a sweep", str(path))
-    grid = documents.checked(Grid, given, str(path))
+    grid = documents.validate(Grid, given, str(path))
     grid.models = [_beside(path.parent, model) for model in grid.models]
     if grid.peer and (path.parent / grid.peer).is_file():
         grid.peer = str((path.parent / grid.peer).absolute())
@@ -139,9 +139,14 @@ def combinations(grid: Grid) -> list[dict[str, Any]]:
     return list({tuple(flags.values()): flags for flags in found}.values())
 
 
+def model_names(grid: Grid) -> list[str]:
+    """The name of each model in each quantisation."""
+    return [name for model in grid.models for name in _quantised(model, grid.quants)]
+
+
 def subjects(grid: Grid) -> list[Subject]:
     """Downloads and conversions happen here, so that no cell's time includes them."""
-    names = [name for model in grid.models for name in _quantised(model, grid.quants)]
+    names = model_names(grid)
     if grid.quants and names == grid.models:
         log.warning("--quant has no effect: write %s in the name of a file", PLACEHOLDER)
     found = (_subject(name, grid.offline) for name in dict.fromkeys(names))

@@ -1,7 +1,5 @@
 """A sweep's report: the system, and for each cell a command, its output and the parsed results."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -9,16 +7,16 @@ from typing import Any
 from pydantic import Field
 
 import stretto
+from stretto.base import documents
+from stretto.base.documents import Amount, Count, Document
 from stretto.base.errors import InputError
-from stretto.bench import documents
-from stretto.bench.documents import Amount, Count, Shape
+from stretto.base.outputs import SWEEP_REPORT
 from stretto.bench.system import describe_system
 
 REPORT_VERSION = 1
-_MOST_BYTES = 1 << 30  # A larger file is a model, named by mistake.
 
 
-class Result(Shape):
+class Result(Document):
     """One test, in llama-bench's fields."""
 
     model_filename: str
@@ -38,7 +36,7 @@ class Result(Shape):
     peer_type_v: str | None = None
 
 
-class Params(Shape):
+class Params(Document):
     model_path: str = ""
     model_repo: str | None = None
     quantization: str | None = None
@@ -56,7 +54,7 @@ class Params(Shape):
         return tuple(self.model_dump(exclude={"model_repo", "quantization"}).values())
 
 
-class Run(Shape):
+class Run(Document):
     returncode: int | None = 0
     parsed: list[Result] | None = None
     params: Params = Field(default_factory=Params)
@@ -67,7 +65,7 @@ class Run(Shape):
         return self.returncode == 0 and bool(self.parsed)
 
 
-class Report(Shape):
+class Report(Document):
     runs: list[Run]
     system: dict[str, Any] = Field(default_factory=dict)
     settings: dict[str, Any] = Field(default_factory=dict)
@@ -81,18 +79,16 @@ def read_runs(text: str, source: str) -> list[Run]:
     """Of a sweep, or of one run of llama-bench or `stretto bench` with `-o json`."""
     document = documents.parse(text, source)
     if isinstance(document, list):
-        return [Run(parsed=documents.checked(list[Result], document, source))]
+        return [Run(parsed=documents.validate(list[Result], document, source))]
     return _checked(document, source).runs
 
 
 def _checked(document: Any, source: str) -> Report:
-    documents.check_version(document, "report_version", REPORT_VERSION, source)
-    return documents.checked(Report, document, source)
+    documents.Version("report_version", REPORT_VERSION).check(document, source)
+    return documents.validate(Report, document, source)
 
 
-def open_report(
-    path: Path, read: Callable[[Path], str], settings: dict[str, Any], *, fresh: bool
-) -> dict[str, Any]:
+def open_report(path: Path, settings: dict[str, Any], *, fresh: bool) -> dict[str, Any]:
     """The report to add to. Of one that exists, the cells that succeeded stay."""
     new: dict[str, Any] = {
         "report_version": REPORT_VERSION,
@@ -103,16 +99,9 @@ def open_report(
         "runs": [],
         "plots": [],
     }
-    if not (size := path.stat().st_size if path.exists() else 0):
+    if fresh or not SWEEP_REPORT.matches(path):
         return new
-    old, source = None, str(path)
-    with suppress(InputError):
-        old = documents.parse(read(path), source) if size <= _MOST_BYTES else None
-    if not (isinstance(old, dict) and old.keys() >= {"report_version", "bench_binary", "runs"}):
-        message = f"{source} is not a report of `stretto sweep`; remove it, or name another with -o"
-        raise InputError(message, "output")
-    if fresh:
-        return new
+    old, source = documents.read(path), str(path)
     runs = _checked(old, source).runs
     before = _conditions(old)
     for name, value in _conditions(new).items():

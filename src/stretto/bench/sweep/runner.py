@@ -9,8 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from stretto.base.documents import write_json
 from stretto.bench import children
-from stretto.bench.documents import write_json
 from stretto.bench.report import cache_name
 from stretto.bench.sweep.grid import Cell
 from stretto.bench.sweep.report import Params, Run, now

@@ -1,0 +1,166 @@
+"""Bringing a repository's model into the cache: as a GGUF file, or converted from safetensors.
+
+Files arrive in `models/NAME/.downloads/REVISION/`, and stay there until the model is finished.
+"""
+
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from stretto.base.errors import ModelError
+from stretto.formats.header import TruncatedHeaderError, read_header
+from stretto.formats.metadata import Metadata
+from stretto.formats.model_file import ModelFile, open_model, shard_paths, weight_format
+from stretto.models import ASSISTANT, architecture
+from stretto.store import checkpoint, library
+from stretto.store.checkpoint import Checkpoint
+from stretto.store.convert import DEFAULT_TYPE, check_type, convert, inspect_checkpoint
+from stretto.store.gguf_names import (
+    DEFAULT_QUANT,
+    announce_choice,
+    choose_gguf,
+    default_quant,
+    gguf_files,
+    matching_quant,
+)
+from stretto.store.hub import Repository, UnreachableError, local_name
+from stretto.store.library import Entry
+
+
+def pull(source: str, quant: str | None, *, offline: bool, must_run: bool = True) -> Entry:
+    """Download a model. With `must_run`, a GGUF file that cannot run is refused by its header."""
+    repository = look_up(source, quant, offline=offline)
+    with library.locked(source):
+        if entry := library.find(source, quant):  # Another process was quicker.
+            return entry
+        ggufs = gguf_files(repository.files)
+        has_safetensors = bool(checkpoint.weight_files(repository.files))
+        if has_safetensors and not matching_quant(quant or DEFAULT_QUANT, ggufs):
+            entry = _convert_safetensors(repository, quant)
+            used = checkpoint.weight_files(repository.files)
+        else:
+            entry = _download_gguf(repository, quant, must_run)
+            used = [shard.name for shard in shard_paths(entry.path)]
+        entry.save()
+        discard_downloads(repository, used)
+        return entry
+
+
+def look_up(source: str, quant: str | None = None, *, offline: bool) -> Repository:
+    """List a repository. Without a network, the hub's own cache stands in if it has the model."""
+    try:
+        if offline:
+            raise UnreachableError(
+                f"{source} is not in the cache, and --offline forbids a download"
+            )
+        return Repository.look_up(source)
+    except UnreachableError:
+        cached = Repository.from_hub_cache(source)
+        if cached and _holds_model(cached.files, quant):
+            return cached
+        raise
+
+
+def download_checkpoint(repository: Repository) -> Checkpoint:
+    """Download a repository's safetensors, once its config is known to be convertible."""
+    weight_files = checkpoint.weight_files(repository.files)
+    if not weight_files:
+        raise ModelError(f"{repository.name} has no safetensors to convert")
+    small = download_small_files(repository)
+    inspect_checkpoint(small)
+    folder = _downloads_folder(repository)
+    weights = {name: repository.fetch(name, folder) for name in weight_files}
+    return Checkpoint(small.name, {**small.files, **weights})
+
+
+def download_small_files(repository: Repository) -> Checkpoint:
+    """Download a checkpoint's config and tokenizer, without its weights."""
+    folder = _downloads_folder(repository)
+    names = set(checkpoint.SMALL_FILES) & set(repository.files)
+    return Checkpoint(repository.name, {name: repository.fetch(name, folder) for name in names})
+
+
+def discard_downloads(repository: Repository, used: Iterable[str]) -> None:
+    """Delete the downloads, except this revision's unfinished work on another quantisation."""
+    current = _downloads_folder(repository)
+    for name in used:
+        (current / local_name(name)).unlink(missing_ok=True)
+    for folder in list(current.parent.glob("*")):
+        if folder != current or not any(folder.glob("*.part")):
+            shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        current.parent.rmdir()
+
+
+def _downloads_folder(repository: Repository) -> Path:
+    revision = re.sub(r"\W", "", repository.revision)
+    return library.folder_of(repository.name) / ".downloads" / revision
+
+
+def _holds_model(files: list[str], quant: str | None) -> bool:
+    """Whether these of a repository's files give the model without a download."""
+    if "config.json" in files and checkpoint.weight_files(files):
+        return True
+    try:
+        _, first = choose_gguf("", files, quant)
+    except ModelError:
+        return False
+    return all(shard.as_posix() in files for shard in shard_paths(Path(first)))
+
+
+def _convert_safetensors(repository: Repository, quant: str | None) -> Entry:
+    quant = check_type(quant or DEFAULT_TYPE)
+    has_default_gguf = matching_quant(DEFAULT_QUANT, gguf_files(repository.files))
+    is_default = quant == DEFAULT_TYPE and not has_default_gguf
+    entry = Entry(repository.name, quant, "model.gguf", repository.revision, is_default)
+    convert(download_checkpoint(repository), entry.path, quant)
+    return entry
+
+
+def _download_gguf(repository: Repository, wanted: str | None, must_run: bool) -> Entry:
+    quant, first = choose_gguf(repository.name, repository.files, wanted)
+    if not wanted:
+        announce_choice(repository.name, quant)
+    is_nearest = repository.is_complete and quant == default_quant(repository.files)
+    is_default = quant == DEFAULT_QUANT or is_nearest
+    entry = Entry(repository.name, quant, local_name(first), repository.revision, is_default)
+    if stored := library.find(repository.name, quant):
+        return replace(stored, is_default=is_default)
+    fetched: list[Path] = []
+    for shard in shard_paths(Path(first)):
+        name = shard.as_posix()
+        check = partial(_check_header, f"{repository.name}/{name}", is_first_shard=not fetched)
+        folder = _downloads_folder(repository)
+        fetched.append(repository.fetch(name, folder, check if must_run else None))
+    entry.path.parent.mkdir(parents=True, exist_ok=True)
+    for path, place in zip(fetched, shard_paths(entry.path), strict=True):
+        place.unlink(missing_ok=True)
+        try:
+            place.hardlink_to(path.resolve())
+        except OSError:  # The hub's cache is on another file system.
+            shutil.copyfile(path, place)
+    open_model(entry.path).close()
+    return entry
+
+
+def _check_header(name: str, path: Path, *, is_first_shard: bool) -> bool:
+    """Refuse an unknown architecture or weight type. Return False if the header is incomplete."""
+    try:
+        header = read_header(path)
+    except TruncatedHeaderError:
+        return False
+    except ModelError as error:
+        raise ModelError(str(error).replace(str(path), name)) from error
+    if is_first_shard:
+        file = ModelFile(Path(name), Metadata(name, header.values), {})
+        declared = file.metadata.text("general.architecture")
+        is_drafter = declared == ASSISTANT or "dflash" in declared
+        if not is_drafter:  # A drafter is checked beside the model that it serves.
+            architecture(file)
+    for entry in header.entries:
+        weight_format(Path(name), entry)
+    return True
