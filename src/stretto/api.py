@@ -9,10 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.declarations import by_name
 from stretto.base.errors import InputError
-from stretto.base.options import Options
-from stretto.base.settings import SETTINGS, Settings
+from stretto.compat.loading import prepare_for_loading
+from stretto.config import Config, request_options
 from stretto.engine.request import Completion, Piece, Request
 from stretto.runtime.model import Model
 from stretto.store.resolve import resolve, tokenizer_keys
@@ -22,28 +21,11 @@ log = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 
-_FLAG_NAMES = {
-    "temp": "temperature",
-    "n_predict": "max_tokens",
-    "predict": "max_tokens",
-}
-
-
-def _renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    return {_FLAG_NAMES.get(name, name): value for name, value in keywords.items()}
-
-
-def split_keywords(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """The settings among them, and the rest, which are defaults for requests. All are checked."""
-    keywords = _renamed(keywords)
-    defaults = {name: keywords.pop(name) for name in Options.names() if name in keywords}
-    Options().changed(defaults)
-    return Settings(**by_name(keywords, SETTINGS.values())), defaults
-
 
 def load_model(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Model:
-    settings, defaults = split_keywords(keywords)
-    return Model(resolve(model, offline=settings.source.offline), settings, defaults)
+    config = Config.from_keywords(keywords)
+    settings = prepare_for_loading(config.settings, config.foreign)
+    return Model(resolve(model, offline=settings.source.offline), settings, config.sampling)
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> Tokenizer:
@@ -108,7 +90,7 @@ class LLM:
         return last.completion
 
     def _request(self, prompt: Any, keywords: Mapping[str, Any], *, is_chat: bool) -> Request:
-        model, options = self._model, self._model.defaults.changed(_renamed(keywords))
+        model, options = self._model, self._model.defaults.changed(request_options(keywords))
         request = (
             model.chat_request(prompt, options)
             if is_chat

@@ -6,9 +6,9 @@ import click
 import pytest
 
 from stretto import StrettoError
-from stretto.api import split_keywords
 from stretto.base.settings import SETTINGS, Settings
 from stretto.cli.serve import serve
+from stretto.config import Config
 
 FLAGS = {each.name: each for each in serve.params if isinstance(each, click.Option)}
 
@@ -33,7 +33,7 @@ def test_each_setting_has_its_flags_and_a_sentence_of_help():
     ],
 )
 def test_a_keyword_is_any_long_flag(keywords, expected):
-    assert split_keywords(keywords)[0].non_default() == expected
+    assert Config.from_keywords(keywords).settings.non_default() == expected
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_keyword_is_any_long_flag(keywords, expected):
 )
 def test_a_wrong_keyword_is_named(keywords, said):
     with pytest.raises(StrettoError, match=said):
-        split_keywords(keywords)
+        Config.from_keywords(keywords)
 
 
 def test_a_copy_keeps_the_other_settings():

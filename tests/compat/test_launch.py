@@ -16,6 +16,8 @@ import pytest
 from stretto import LLM, StrettoError
 from stretto.base import machine
 from stretto.base.settings import Settings
+from stretto.compat.loading import prepare_for_loading
+from stretto.config import Config
 from stretto.formats.model_file import open_model
 from stretto.planning.fitting import make_plan
 from tests.support import gpus, tiny
@@ -139,7 +141,9 @@ def statistics(path, counts, scores=None, version=None):
 
 
 def best(path):
-    settings = Settings(device="cpu", moe_expert_cache_size=4, moe_expert_profile=path)
+    keywords = {"device": "cpu", "moe_expert_cache_size": 4, "moe_expert_profile": path}
+    config = Config.from_keywords(keywords)
+    settings = prepare_for_loading(config.settings, config.foreign)
     profile = make_plan(open_model(MOE), settings).residency.profile
     return np.argsort(-np.array(profile), kind="stable")[:, :2].tolist()
 

@@ -164,7 +164,7 @@ def test_a_profile_ranks_between_the_environment_and_the_command_line(resolved):
     found = resolved("--max-ctx 64 --launch p.json:chat --set HEAD=h --set ASSETS=a", **process)
     expected = {"model": "e.gguf", "model_draft": "h", "port": 9000, "ctx_size": 64}
     expected |= {"temperature": 0.5, "moe_gpu_miss_fraction": 0.25, "draft_swa": 64}
-    expected |= {"moe_expert_profile": "a/ranks.bin", "moe_profile_adapt": "occurrence"}
+    expected |= {"moe_expert_profile": "a/ranks.bin", "moe_profile_adapt": "on"}
     assert found.items() >= (expected | {"cpu_strict": True}).items()
     idle = {"--jinja", "LD_PRELOAD", "GGML_MOE_HYBRID_LOG", "DFLASH_SPLIT_FAST_ROLLBACK"}
     assert found["without_effect"].keys() >= idle

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Self
 
 from stretto.base.errors import InputError
@@ -113,16 +114,44 @@ class Text(ValueType):
 
 
 @dataclass(frozen=True)
+class ForeignFile:
+    """A reader for a file in another program's format, which compat/ puts in place of its path.
+
+    The layer that uses the file declares a subclass with the methods that it needs.
+    """
+
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+
+@dataclass(frozen=True)
 class FilePath(ValueType):
     """The path of a file or a folder, which need not exist yet. It is kept as a string."""
 
     metavar: str = "FILE"
     annotation = "str | os.PathLike[str]"
 
-    def check(self, name: str, value: Any) -> str:
+    def check(self, name: str, value: Any) -> str | ForeignFile:
+        if isinstance(value, ForeignFile):
+            return value
         if not isinstance(value, str | os.PathLike):
             raise wrong_value(name, "a path", value)
         return os.fsdecode(value)
+
+
+class ExistingFile(ValueType):
+    """The path of a file that exists. It is kept as a `Path`."""
+
+    annotation = FilePath.annotation
+    metavar = "FILE"
+
+    def check(self, name: str, value: Any) -> Path:
+        path = Path(str(FilePath().check(name, value))).expanduser()
+        if not path.exists() or path.is_dir():
+            raise InputError(f"{name} must name a file, and there is none at {path}", name)
+        return path
 
 
 @dataclass(frozen=True)

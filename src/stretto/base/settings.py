@@ -8,12 +8,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
+from pathlib import Path
 from typing import Any, cast
 
 from stretto.base import machine
 from stretto.base.declarations import (
     Choice,
+    ExistingFile,
     FilePath,
+    ForeignFile,
     Group,
     Integer,
     Number,
@@ -26,6 +29,7 @@ from stretto.base.declarations import (
     wrong_value,
 )
 from stretto.base.errors import InputError
+from stretto.base.files import read_text
 
 CPU_TARGETS = ("native", "avx512", "avxvnni", "avx2", "neon", "generic")
 SPEC_TYPES = ("lookup", "draft-simple", "draft-mtp", "draft-dflash")
@@ -35,6 +39,7 @@ MAX_CONTEXT = 2**24
 MAX_SHARDS = 64
 DEFAULT_ADAPTIVE_SHARE = 0.8  # of the routing weight, where --adaptive-experts has no value
 
+_JINJA = re.compile(r"\{[{%]")
 _CACHE_ALIASES = {"tbq4_0": "turbo4", "q4_polar": "turbo4", "tbq3_0": "turbo3", "qjl1_256": "qjl"}
 
 
@@ -64,6 +69,24 @@ class SourceSettings(Group):
         "--chat-template",
         "Use this chat template in place of the model's own.",
     )
+    chat_template_file: Path | None = setting(
+        None, ExistingFile(), "--chat-template-file", "Read that chat template from a file."
+    )
+
+    def check(self) -> None:
+        """The file's text takes its place, so that the rest of the code sees only one setting."""
+        file = self.chat_template_file
+        if not file:
+            return
+        if self.chat_template:
+            message = "give --chat-template or --chat-template-file, not both"
+            raise InputError(message, "chat_template_file")
+        text = read_text(file)
+        if not _JINJA.search(text):
+            message = f"--chat-template-file {file} holds no Jinja template"
+            raise InputError(message, "chat_template_file")
+        object.__setattr__(self, "chat_template", text)
+        object.__setattr__(self, "chat_template_file", None)
 
 
 @dataclass(frozen=True)
@@ -159,7 +182,7 @@ class MemorySettings(Group):
     )
     load_mode: str = setting(
         "auto",
-        Choice("auto", "none", "mmap", "mlock", "mmap+mlock", "dio", metavar="auto|mlock|dio"),
+        Choice("auto", "mlock", "dio"),
         "--load-mode -lm",
         "With mlock, weights are never swapped out. With dio, reads bypass the page cache.",
     )
@@ -184,7 +207,7 @@ class MemorySettings(Group):
     moe_expert_cache_mib: int = setting(
         0, Integer(0), "--moe-expert-cache-mib", "The size of that expert cache in MiB instead."
     )
-    moe_expert_profile: str | None = setting(
+    moe_expert_profile: str | ForeignFile | None = setting(
         None,
         FilePath(),
         "--moe-expert-profile",
@@ -192,7 +215,7 @@ class MemorySettings(Group):
     )
     moe_profile_adapt: str = setting(
         "off",
-        Choice("off", "on", "occurrence", "occurrence-sync", metavar="[on|off]"),
+        Choice("off", "on", metavar="[on|off]"),
         "--moe-profile-adapt",
         "Let the experts' actual use change the profile's ranking.",
         bare="on",
@@ -442,13 +465,6 @@ class PlacementSettings(Group):
         Integer(0),
         "--gpu-memory",
         "MiB of GPU memory to plan for. The default is what the GPU has free.",
-        needs_gpu=True,
-    )
-    kv_offload: bool | None = setting(
-        None,
-        Switch(),
-        "-kvo/-nkvo --kv-offload/--no-kv-offload",
-        "A layer's KV cache is always on the layer's device.",
         needs_gpu=True,
     )
     moe_gpu_miss_fraction: float = setting(

@@ -80,12 +80,12 @@ def _undrafted(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cells(keywords: dict[str, Any]) -> list[dict[str, Any]]:
-    from stretto.api import split_keywords
+    from stretto.config import Config
 
     lists = [value if isinstance(value, list) else [value] for value in keywords.values()]
     cells = [dict(zip(keywords, cell, strict=True)) for cell in itertools.product(*lists)]
     for cell in cells:
-        split_keywords(cell)  # A mistake shows before the first minutes are spent.
+        Config.from_keywords(cell)  # A mistake shows before the first minutes are spent.
     return cells
 
 

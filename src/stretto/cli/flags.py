@@ -20,6 +20,8 @@ from stretto.base.settings import (
     SchedulerSettings,
     SpeculationSettings,
 )
+from stretto.chat.settings import ChatSettings
+from stretto.compat.keywords import ForeignSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,7 +40,7 @@ def _option(declared: Setting) -> Callable[[Any], Any]:
     help = declared.help
     is_switch = declared.type.flag_type is bool
     # The help text explains a default that stands for "automatic" or "off".
-    if not is_switch and declared.default not in (None, -1, 0, ()):
+    if not is_switch and declared.default and declared.default != -1:
         help += f"  [default: {declared.default}]"
     details: dict[str, Any] = {"type": declared.type.flag_type, "metavar": declared.type.metavar}
     if is_switch:
@@ -123,7 +125,7 @@ list_devices_flag = click.option(
 _DEVICE = ("device", "cpu_target", "offline")
 _KV_FORMATS = ("cache_type_k", "cache_type_v")
 device_flags = flag_group(flags_named(*_DEVICE), list_devices_flag)
-gpu_flags = flags_named(*FOR_GPU)
+gpu_flags = flag_group(flags_named(*FOR_GPU), flags_of(ForeignSettings))
 cluster_flags = flags_of(PlacementSettings, without=("threads", *_DEVICE, *FOR_GPU))
 memory_flags = flags_of(MemorySettings)
 lossy_flags = flags_of(LossySettings, without=_KV_FORMATS)
@@ -139,6 +141,7 @@ engine_flags = flag_group(
     gpu_flags,
     cluster_flags,
 )
+chat_flags = flag_group(flags_named("chat_template", "chat_template_file"), flags_of(ChatSettings))
 cache_flags = flag_group(flags_named("max_queue"), flags_of(PrefixCacheSettings))
 sampling_flags = flag_group(
     _flag("-n --n-predict --predict --max-tokens", "max_tokens", int, "Tokens in an answer."),

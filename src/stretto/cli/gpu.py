@@ -33,17 +33,17 @@ _SOFTWARE_LENGTHS = (24, 2)  # A software driver takes seconds for each.
 @device_flags
 def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **keywords: Any) -> None:
     """Check and time a GPU's kernels, and with MODEL that model too."""
-    from stretto.api import split_keywords
     from stretto.base.checks import refuse_unknown
     from stretto.base.settings import FOR_GPU
     from stretto.bench.gpu import GpuLimits
+    from stretto.config import Config
     from stretto.formats.weights import FORMATS
     from stretto.jit.targets import choose_target
     from stretto.planning.devices import adapter_for
 
     if (keywords["device"] or "auto").lower() == "auto":
         keywords["device"] = "gpu"
-    settings, source = split_keywords(keywords)[0], model or named
+    settings, source = Config.from_keywords(keywords).settings, model or named
     names = list(FORMATS) if formats.lower() == "all" else formats.upper().split(",")
     refuse_unknown(names, FORMATS)
     if not (adapter := adapter_for(settings.placement)) or (model and named):

@@ -50,14 +50,16 @@ def _experts(plan: "Plan") -> dict[str, int]:
 
 def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto import models
-    from stretto.api import split_keywords
     from stretto.base.rules import DEFAULTS
+    from stretto.compat.loading import prepare_for_loading
+    from stretto.config import Config
     from stretto.formats.model_file import open_model
     from stretto.planning.fitting import make_plan
     from stretto.runtime.programs import submit_policy_of
     from stretto.store.resolve import resolve
 
-    settings, _ = split_keywords(keywords)
+    given = Config.from_keywords(keywords)
+    settings = prepare_for_loading(given.settings, given.foreign)
     file = open_model(resolve(model, offline=settings.source.offline))
     plan, meta = make_plan(file, settings), file.metadata
     policy = submit_policy_of(file, plan, settings, plan.adapter)

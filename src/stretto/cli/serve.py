@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +19,19 @@ from stretto.base.errors import InputError
 from stretto.base.files import read_text
 from stretto.base.options import Options
 from stretto.cli import serve_flags
-from stretto.cli.flags import cache_flags, engine_flags, model_flag, one_model, sampling_flags
+from stretto.cli.flags import (
+    cache_flags,
+    chat_flags,
+    engine_flags,
+    model_flag,
+    one_model,
+    sampling_flags,
+)
 from stretto.cli.migration.devices import hardware_gpus
 from stretto.cli.migration.translate import Translation, translate
 from stretto.cli.migration.words import Grammar
 from stretto.cli.sections import help_all_flag, write_sections
+from stretto.config import Config
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -52,7 +60,7 @@ class _DropIn(click.Command):
 @model_flag
 @serve_flags.launch_flags
 @serve_flags.server_flags
-@serve_flags.chat_flags
+@chat_flags
 @serve_flags.affinity_flags
 @serve_flags.default_flags
 @cache_flags
@@ -69,7 +77,6 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
     own = {name: keywords.pop(name) for name in serve_flags.OWN if name in keywords}
     source = _source(one_model(model, named), own["hf_file"])
     keys = _keys(own.pop("api_key"), own["api_key_file"])
-    keywords["chat_template"] = _template(own.pop("chat_template"), own["chat_template_file"])
     if own["no_cors"] and own["cors_origin"]:
         raise click.UsageError("--no-cors excludes --cors-origin; drop one of them")
     own["alias"] = own["alias"] or (
@@ -141,14 +148,13 @@ def _local(
 def _replicated(
     source: str, own: dict[str, Any], keywords: dict[str, Any], line: Translation
 ) -> Iterator["ASGIApp"]:
-    from stretto.api import split_keywords
     from stretto.cluster.placement import remote_sites
     from stretto.cluster.replicas import Replicas
     from stretto.formats.model_file import open_model
     from stretto.server.front import Front
     from stretto.store.resolve import resolve
 
-    settings, _ = split_keywords(keywords)
+    settings = Config.from_keywords(keywords).settings
     if any(
         name.startswith("ray")
         for name in (*settings.placement.shards, settings.placement.draft_device or "")
@@ -187,14 +193,6 @@ def _keys(listed: str | None, file: Path | None) -> list[str]:
     if file and not stored:
         raise click.UsageError(f"--api-key-file {file} holds no key; write one a line")
     return keys + stored
-
-
-def _template(text: str | None, file: Path | None) -> str | None:
-    if text and file:
-        raise click.UsageError("give --chat-template or --chat-template-file, not both")
-    if file and "{" not in (text := read_text(file)):
-        raise click.UsageError(f"--chat-template-file {file} holds no Jinja template")
-    return text
 
 
 def _check_certificate(certificate: Path | None, key: Path | None) -> None:
@@ -239,12 +237,12 @@ def _load(source: str, keywords: dict[str, Any], line: Translation) -> "Model":
 
 def _service(model: "Model", own: dict[str, Any], keywords: dict[str, Any]) -> "Service":
     from stretto.chat.chat_model import ChatModel
-    from stretto.chat.settings import ChatSettings
     from stretto.server.wire import Service
 
-    settings = ChatSettings(**{each.name: own[each.name] for each in fields(ChatSettings)})
-    sampling = {name: keywords.get(name) for name in Options.names()}
-    return Service(ChatModel(model, settings, sampling), own["alias"], own["pooling"], own["ui"])
+    config = Config.from_keywords(keywords)
+    return Service(
+        ChatModel(model, config.chat, config.sampling), own["alias"], own["pooling"], own["ui"]
+    )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -262,10 +260,16 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _print_settings(server: dict[str, Any], keywords: dict[str, Any], line: Translation) -> None:
     """Nothing is downloaded or loaded."""
-    from stretto.api import split_keywords
 
-    settings, defaults = split_keywords(keywords)
-    resolved = server | settings.by_name() | asdict(Options().changed(defaults))
+    config = Config.from_keywords(keywords)
+    settings = config.settings
+    line.idle |= config.foreign.ignored
+    resolved = (
+        server
+        | settings.by_name()
+        | asdict(config.chat)
+        | asdict(Options().changed(config.sampling))
+    )
     resolved |= {"threads": settings.placement.workers, "without_effect": line.idle}
     if (
         settings.placement.n_gpu_layers not in ("auto", 0)

@@ -1,34 +1,12 @@
 """The flags that only `serve` has, and how `--help` groups all of its flags."""
 
-import json
 import re
-from typing import Any
 
 import click
 
 from stretto.cli import flags
 from stretto.cli.flags import EXISTING_FILE, flag_group
 from stretto.cli.sections import names_in
-
-BUDGETS = {
-    "think_max_tokens": "Most tokens of reasoning, also where a request does not ask for it.",
-    "default_max_tokens": "Tokens in an answer, if the request is silent. Wins over -n.",
-    "hard_limit_reply_budget": "Tokens kept for the answer after reasoning; 0 never cuts it short.",
-    **{
-        f"reasoning_effort_{tier}": "Tokens of reasoning at this effort."
-        for tier in ("low", "medium", "high", "x_high", "max")
-    },
-}
-
-
-def _object(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
-    try:
-        value = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise click.BadParameter('write a JSON object, as in {"enable_thinking": false}')
-    return value
 
 
 def _cpus(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -91,37 +69,6 @@ server_flags = flag_group(
         help="For embeddings.",
     ),
 )
-chat_flags = flag_group(
-    click.option("--chat-template", metavar="JINJA", help="In place of the model's; or chatml."),
-    click.option("--chat-template-file", type=EXISTING_FILE, help="The same, from a file."),
-    click.option(
-        "--chat-template-kwargs", metavar="JSON", callback=_object, help="Variables for it."
-    ),
-    click.option(
-        "-rea",
-        "--reasoning",
-        type=click.Choice(["auto", "on", "off"], case_sensitive=False),
-        default="auto",
-        help="Where a request does not say.",
-    ),
-    click.option("--reasoning-effort", metavar="LEVEL", help="For the template, likewise."),
-    click.option(
-        "--reasoning-format",
-        type=click.Choice(["auto", "deepseek", "none"], case_sensitive=False),
-        default="auto",
-        help="none leaves reasoning in the answer's text.",
-    ),
-    click.option(
-        "--reasoning-budget-message", metavar="TEXT", help="Ends reasoning that is cut short."
-    ),
-    click.option(
-        "--model-card", type=EXISTING_FILE, help="JSON with the model's budgets and sampling."
-    ),
-    *(
-        click.option(f"--{name.replace('_', '-')}", type=click.IntRange(0), metavar="N", help=help)
-        for name, help in BUDGETS.items()
-    ),
-)
 affinity_flags = flag_group(
     click.option("-Cr", "--cpu-range", metavar="LO-HI", callback=_cpus, help="Use only these."),
     click.option(
@@ -133,14 +80,14 @@ default_flags = flag_group(
     click.option("--cache-prompt/--no-cache-prompt", default=None, help="Reuse cached prefixes."),
 )
 
-OWN = names_in(launch_flags, server_flags, chat_flags, affinity_flags)
+OWN = names_in(launch_flags, server_flags, affinity_flags)
 EVERYDAY = (
     *("named", "host", "port", "alias", "api_key", "ctx_size", "threads", "n_gpu_layers"),
     *("model_draft", "temperature", "launch", "set", "dry_run"),
 )
 SECTIONS = {
     "Server": names_in(server_flags),
-    "Chat and reasoning": names_in(chat_flags),
+    "Chat and reasoning": names_in(flags.chat_flags),
     "Sampling": [*names_in(flags.sampling_flags), "stop"],
     "Caches": [*names_in(flags.cache_flags), "cache_prompt", "cache_type_k", "cache_type_v"],
     "Speculation": names_in(flags.draft_flags),

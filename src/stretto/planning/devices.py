@@ -9,7 +9,7 @@ from stretto.backends.devices import Device
 from stretto.backends.webgpu import check
 from stretto.backends.webgpu.adapters import Adapter, adapters, choose_adapter
 from stretto.base import machine
-from stretto.base.errors import DeviceError, InputError
+from stretto.base.errors import DeviceError
 from stretto.base.files import human_size
 from stretto.base.settings import PlacementSettings
 from stretto.cluster.placement import remote_sites
@@ -47,9 +47,6 @@ def _passes(adapter: Adapter) -> bool:
 
 
 def _budgeted(adapter: Adapter, settings: PlacementSettings) -> Adapter:
-    if settings.kv_offload is False:
-        message = "a cache stays with its layer: in place of --no-kv-offload, lower -ngl"
-        raise InputError(message, "kv_offload")
     return replace(adapter, memory=settings.gpu_memory << 20 or adapter.memory)
 
 

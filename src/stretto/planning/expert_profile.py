@@ -4,14 +4,22 @@ import hashlib
 import json
 from pathlib import Path
 
+from stretto.base.declarations import ForeignFile
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Graph
-from stretto.planning.fork_profiles import read_ranked, read_statistics
 
 PROFILE_VERSION = 1
 MAX_BYTES = 64 << 20
+
+
+class ForeignProfile(ForeignFile):
+    """An expert profile in another program's format."""
+
+    def expert_use(self, file: ModelFile, graph: Graph) -> list[list[float]]:
+        """Each layer's uses of each expert for one token. A fault in the file is a ValueError."""
+        raise NotImplementedError
 
 
 def _routers(graph: Graph) -> str:
@@ -34,18 +42,18 @@ def write_profile(
         temporary.write_text(json.dumps(profile) + "\n")
 
 
-def read_profile(path: Path, file: ModelFile, graph: Graph) -> list[list[float]]:
+def read_profile(source: str | ForeignFile, file: ModelFile, graph: Graph) -> list[list[float]]:
+    path = Path(str(source)).expanduser()
+
     def refusal(problem: str) -> InputError:
         message = f"the expert profile {path} {problem}; make one with `stretto calibrate`"
         return InputError(message, "moe_expert_profile")
 
     try:
+        if isinstance(source, ForeignProfile):
+            return source.expert_use(file, graph)
         with path.open("rb") as stored:
             data = stored.read(MAX_BYTES)
-        if data.startswith(b"STRP"):
-            return read_ranked(data, graph)
-        if data.startswith(b"GGUF"):
-            return read_statistics(path, file, graph)
     except OSError as error:
         raise refusal(f"cannot be read ({error.strerror})") from error
     except ModelError as error:

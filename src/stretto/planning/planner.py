@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from stretto.backends.devices import Device, Stage
@@ -162,7 +161,7 @@ class Planner:
             or settings.memory.moe_profile_adapt != "off",
             announces_rows=settings.memory.ple_prefetch,
             is_direct=settings.memory.load_mode == "dio",
-            is_locked="mlock" in settings.memory.load_mode,
+            is_locked=settings.memory.load_mode == "mlock",
             gpu_layers=asked_layers(settings.placement.n_gpu_layers) if self.devices.gpu else 0,
             upload_share=settings.placement.moe_gpu_miss_fraction,
         )
@@ -198,5 +197,5 @@ class Planner:
             slots = max(plan.experts * (layers - settings.placement.n_cpu_moe) // layers, used)
         if not settings.memory.moe_expert_profile:
             return {"slots": slots}
-        path = Path(settings.memory.moe_expert_profile).expanduser()
-        return {"slots": slots, "profile": read_profile(path, self._file, plan.graph)}
+        profile = read_profile(settings.memory.moe_expert_profile, self._file, plan.graph)
+        return {"slots": slots, "profile": profile}

@@ -99,8 +99,6 @@ def _idle(plan: Plan, settings: Settings) -> dict[str, str]:
     if not plan.residency.lazy:
         idle["ple_prefetch"] = "no table is lazy"
     idle |= idle_settings(plan.draft.network if plan.draft else None, settings.speculation)
-    if settings.memory.load_mode == "mmap":
-        idle["load_mode"] = "weights are repacked, never mapped"
     return idle
 
 

@@ -1,0 +1,50 @@
+"""From the keywords of `LLM`, or the flags of a command, to the checked groups of settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stretto.base.declarations import by_name
+from stretto.base.options import Options
+from stretto.base.settings import SETTINGS, Settings
+from stretto.chat.settings import ChatSettings
+from stretto.compat.keywords import ForeignSettings, ForeignValues, split_foreign
+
+# The keywords that `LLM` takes.
+MODEL_SETTINGS = (
+    *SETTINGS.values(),
+    *ChatSettings.declarations().values(),
+    *ForeignSettings.declarations().values(),
+)
+_FLAG_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "predict": "max_tokens"}
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that a user has chosen for one model."""
+
+    settings: Settings
+    chat: ChatSettings
+    sampling: Mapping[str, Any]  # only the options that were given; a model has its own defaults
+    foreign: ForeignValues
+
+    @staticmethod
+    def from_keywords(keywords: Mapping[str, Any]) -> "Config":
+        """Check the keywords, each of which may be any long flag. No model is opened."""
+        keywords = request_options(keywords)
+        sampling = _take(keywords, Options.names())
+        sampling = {name: value for name, value in sampling.items() if value is not None}
+        values, foreign = split_foreign(by_name(keywords, MODEL_SETTINGS))
+        Options().changed(sampling)
+        chat = ChatSettings(**_take(values, ChatSettings.names()))
+        return Config(Settings(**values), chat, sampling, foreign)
+
+
+def request_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of one call under the names of the fields of `Options`."""
+    return {_FLAG_NAMES.get(name, name): value for name, value in keywords.items()}
+
+
+def _take(values: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """Remove the values with these names, and return them."""
+    return {name: values.pop(name) for name in names if name in values}
