@@ -37,6 +37,8 @@ class Config:
         values, foreign = split_foreign(by_name(keywords, MODEL_SETTINGS))
         Options().changed(sampling)
         chat = ChatSettings(**_take(values, ChatSettings.names()))
+        if chat.default_max_tokens is not None:
+            sampling["max_tokens"] = chat.default_max_tokens
         return Config(Settings(**values), chat, sampling, foreign)
 
 

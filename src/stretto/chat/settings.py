@@ -74,6 +74,12 @@ class ChatSettings(Group):
         "--model-card",
         "A JSON file with the model's reasoning budgets and sampling defaults.",
     )
+    default_max_tokens: int | None = setting(
+        None,
+        Integer(0),
+        "--default-max-tokens",
+        "Maximum tokens in an answer, unless a request sets its own limit. It overrides -n.",
+    )
     think_max_tokens: int | None = setting(
         None,
         Integer(0),

@@ -40,7 +40,7 @@ def _option(declared: Setting) -> Callable[[Any], Any]:
     help = declared.help
     is_switch = declared.type.flag_type is bool
     # The help text explains a default that stands for "automatic" or "off".
-    if not is_switch and declared.default and declared.default != -1:
+    if not is_switch and declared.default not in (None, -1, 0, ()):
         help += f"  [default: {declared.default}]"
     details: dict[str, Any] = {"type": declared.type.flag_type, "metavar": declared.type.metavar}
     if is_switch:

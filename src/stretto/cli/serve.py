@@ -82,8 +82,6 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
     own["alias"] = own["alias"] or (
         Path(source).resolve().name if Path(source).exists() else source
     )
-    if own["default_max_tokens"] is not None:
-        keywords["max_tokens"] = own["default_max_tokens"]
     _check_certificate(own["ssl_cert_file"], own["ssl_key_file"])
     _set_affinity(own["cpu_range"], own["cpu_strict"], line)
     if own.pop("dry_run"):
