@@ -47,7 +47,7 @@ for name, model in list(models.items())[1:]:
     calls = []
     for _ in range(200):
         started = time.perf_counter()
-        model.programs.remote[1].ask("call", 0, "keep", {})
+        model.programs.remote[1].ask("call", 0, "commit", {})
         calls.append(time.perf_counter() - started)
     quality = measure_quality(model, models["one process"], Path(text).read_text()[:1500], 1)
     print(f"{name}: KL {quality['kl_mean']:.5f}, a call {1000 * statistics.median(calls):.2f} ms")

@@ -13,6 +13,7 @@ from stretto.base.errors import InputError
 from stretto.compat.loading import prepare_for_loading
 from stretto.config import Config, request_options
 from stretto.engine.request import Completion, Piece, Request
+from stretto.runtime.host import Host
 from stretto.runtime.model import Model
 from stretto.store.resolve import resolve, tokenizer_keys
 from stretto.text.tokenizer import Tokenizer
@@ -22,10 +23,14 @@ log = logging.getLogger(__name__)
 Messages = Sequence[Mapping[str, Any]]
 
 
-def load_model(model: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Model:
+def load_model(
+    model: str | os.PathLike[str], keywords: Mapping[str, Any], host: Host | None = None
+) -> Model:
+    """Load a model on the given Host, or else on a new one of its own."""
     config = Config.from_keywords(keywords)
     settings = prepare_for_loading(config.settings, config.foreign)
-    return Model(resolve(model, offline=settings.source.offline), settings, config.sampling)
+    path = resolve(model, offline=settings.source.offline)
+    return Model(path, settings, config.sampling, host or Host())
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> Tokenizer:

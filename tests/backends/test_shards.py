@@ -139,11 +139,11 @@ def test_a_tensor_split_cuts_between_blocks_and_keeps_its_own_bits(tmp_path):
 def with_free_memory(monkeypatch, *gigabytes):
     """The shards are as if on machines of their own."""
 
-    def devices(settings, *, drafts):
-        found = choose_devices(settings, drafts=drafts)
+    def devices(*arguments, **keywords):
+        found = choose_devices(*arguments, **keywords)
         shards = [
-            replace(site, memory=int(free * 1e9), home=f"node {number}")
-            for number, (site, free) in enumerate(zip(found.shards, gigabytes, strict=True))
+            replace(shard, memory=int(free * 1e9), memory_domain=f"node {number}")
+            for number, (shard, free) in enumerate(zip(found.shards, gigabytes, strict=True))
         ]
         return replace(found, shards=shards)
 

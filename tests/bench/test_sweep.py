@@ -190,7 +190,7 @@ def test_the_estimate_follows_measured_cells_and_the_size_of_a_model():
 )
 def test_a_peer_gets_cache_types_that_it_knows(ours, more, theirs, tmp_path):
     settings = Settings(cache_type_k=ours[0], cache_type_v=ours[1])
-    file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1, adapter=None)
+    file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1, gpu=None)
     model = SimpleNamespace(settings=settings, file=file, plan=plan)
     Peer(str(peer_script(tmp_path)), more).tokens_per_second(model, 8, 0, 0)
     assert (tmp_path / "calls").read_text().endswith(f"{theirs}\n")
@@ -210,7 +210,7 @@ def test_the_table_of_bench_names_both_caches(model_path, tmp_path):
     ("refused", "asked"), [("-d", "-n 0 .* -gp 64,8"), ("-gp", "-n 8 .* -d 64")]
 )
 def test_a_peer_gets_the_depth_in_its_own_spelling(refused, asked, tmp_path):
-    file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1, adapter=None)
+    file, plan = SimpleNamespace(path="m"), SimpleNamespace(threads=1, gpu=None)
     model = SimpleNamespace(settings=Settings(), file=file, plan=plan)
     script = peer_script(
         tmp_path, f'case "$*" in *" {refused} "*) echo "-gp <pp,tg>"; exit 1;; esac'

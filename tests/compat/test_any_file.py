@@ -9,11 +9,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from stretto import StrettoError
-from stretto.base import rules
 from stretto.cli import stretto as group
 from stretto.cli.migration import devices
 from stretto.cli.migration.table import PROFILE_VARIABLES, ROWS, VARIABLES
 from stretto.cli.serve import serve
+from stretto.compat import rules
 from tests.compat.test_rules import NOW
 from tests.support.fuzzing import documents, tries
 

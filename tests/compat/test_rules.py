@@ -1,13 +1,17 @@
 """Execution rules: what they mean, and how a wrong file is refused."""
 
 import json
+from itertools import product
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stretto import StrettoError
-from stretto.base.rules import DEFAULTS, FACTS, Rules
+from stretto.backends.gpu.submit_policy import ModelFacts, StepFacts, SubmitPolicy
+from stretto.base.settings import GpuSettings
+from stretto.compat.rules import DEFAULTS, FACTS, Rules
+from stretto.compat.submit_rules import RulePolicy
 from tests.support.commands import refusal, stretto
 
 NOW = {name: kind() for name, kind in FACTS.items()} | {"modelId": "tiny-q4", "numLayers": 1}
@@ -79,6 +83,25 @@ def test_any_table_decides_or_is_refused(name, match, value, is_entry):
         assert rules.decide(name, NOW).entry == 0 or not is_entry
     except StrettoError as error:
         assert name in str(error)
+
+
+def test_the_default_tables_decide_as_the_built_in_policy_does():
+    def decisions(policy, step):
+        methods = [policy.batches_decode, policy.allows_burst, policy.burst_cap, policy.burst_steps]
+        methods += [policy.prefill_chunk_layers, policy.retries_in_f32]
+        return [policy.batches_profile(), *(method(step) for method in methods)]
+
+    switch = (None, False)
+    for size, on_gpu, batching, sampling, burst, rows, overflowed in product(
+        (5119, 5120), (True, False), switch, switch, (1, 4), (128, 129), (True, False)
+    ):
+        model = ModelFacts(hidden_size=size, on_gpu=on_gpu)
+        given = GpuSettings(
+            command_batching=batching, backend_sampling=sampling, decode_burst=burst
+        )
+        step = StepFacts(rows, follows_overflow=overflowed)
+        expected = decisions(SubmitPolicy(model, given), step)
+        assert decisions(RulePolicy(Rules({}), model, given), step) == expected
 
 
 def test_inspect_says_which_entry_matched_and_why(model_path, tmp_path):

@@ -1,1 +1,1 @@
-"""Back ends: each turns a graph into a program."""
+"""Back ends, each of which turns a graph into a program. `interface.py` says what one offers."""

@@ -1,16 +1,17 @@
-"""Several programs as one: stages that follow each other, or shares that run side by side.
+"""Several programs that act as one: a pipeline of stages, or a tensor-parallel group of shards.
 
-Each member has a thread, which hands it one call at a time, in order.
+The programs may lie on any devices. Each has a thread of its own, which hands it one call at a
+time, in order.
 """
 
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import astuple, replace
-from functools import partial
+from dataclasses import astuple, dataclass, field, replace
+from functools import cache, partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,197 +25,241 @@ from stretto.graph.sampling import Slot
 from stretto.graph.step import Kept, Span, Step, tokens_before
 
 T = TypeVar("T")
-Named = Mapping[str, Rows]
+NamedRows: TypeAlias = Mapping[str, Rows]
 
 
-class _Ensemble:
-    """A page's bytes are those of each member, side by side."""
+def _wait_for_all(futures: Sequence[Future[T]]) -> list[T]:
+    """Return the results, or raise an error, only once no call is still running.
+
+    When one shard fails, the others break off at their barrier. The error raised is the cause.
+    """
+    wait(futures)
+    errors = [error for error in (future.exception() for future in futures) if error]
+    if errors:
+        causes = [error for error in errors if not isinstance(error, threading.BrokenBarrierError)]
+        raise (causes or errors)[0]
+    return [future.result() for future in futures]
+
+
+class _ProgramGroup:
+    """What both kinds of group share. A page of the group is its members' pages, concatenated."""
 
     def __init__(self, members: Sequence[Program]) -> None:
         self.members = members
         self.failed: dict[int, StrettoError] = {}
-        self.page_bytes = dict(
-            sum((Counter(each.page_bytes) for each in members), Counter[CacheKind]())
-        )
+        page_bytes: Counter[CacheKind] = Counter()
+        for member in members:
+            page_bytes += Counter(member.page_bytes)
+        self.page_bytes = dict(page_bytes)
         self._threads = [ThreadPoolExecutor(1, "stretto-shard") for _ in members]
 
     @property
     def traffic(self) -> Traffic:
-        return Traffic(
-            *map(sum, zip(*(astuple(each.traffic) for each in self.members), strict=True))
-        )
+        counters = zip(*(astuple(member.traffic) for member in self.members), strict=True)
+        return Traffic(*map(sum, counters))
 
-    def _on_all(self, call: Callable[[Program], T]) -> list[T]:
-        return _results(
-            [
-                thread.submit(call, each)
-                for thread, each in zip(self._threads, self.members, strict=True)
-            ]
-        )
+    def _call_all(self, call: Callable[[Program], T]) -> list[T]:
+        pairs = zip(self._threads, self.members, strict=True)
+        return _wait_for_all([thread.submit(call, member) for thread, member in pairs])
 
     def commit(self, kept: Kept) -> None:
-        self._on_all(lambda member: member.commit(kept))
+        self._call_all(lambda member: member.commit(kept))
 
     def read_page(self, kind: CacheKind, page: int) -> NDArray[np.uint8]:
-        nothing = np.empty(0, np.uint8)
-        return np.concatenate(
-            self._on_all(lambda m: m.read_page(kind, page) if kind in m.page_bytes else nothing)
-        )
+        def read(member: Program) -> NDArray[np.uint8]:
+            if kind not in member.page_bytes:
+                return np.empty(0, np.uint8)
+            return member.read_page(kind, page)
+
+        return np.concatenate(self._call_all(read))
 
     def write_page(self, kind: CacheKind, page: int, data: NDArray[np.uint8]) -> None:
-        ends = np.cumsum([each.page_bytes.get(kind, 0) for each in self.members])
+        ends = np.cumsum([member.page_bytes.get(kind, 0) for member in self.members])
         parts = dict(zip(self.members, np.split(data, ends), strict=False))
-        self._on_all(lambda m: m.write_page(kind, page, parts[m]) if len(parts[m]) else None)
+
+        def write(member: Program) -> None:
+            if len(parts[member]):
+                member.write_page(kind, page, parts[member])
+
+        self._call_all(write)
 
     def close(self) -> None:
-        """Of the threads. The members have their own owner."""
+        """End the group's threads. Whoever loaded the members closes them."""
         for thread in self._threads:
             thread.shutdown(cancel_futures=True)
 
 
-def _results(futures: Sequence[Future[T]]) -> list[T]:
-    """Nothing is under way when it raises, and it raises the cause rather than a consequence."""
-    wait(futures)
-    errors = [error for future in futures if (error := future.exception())]
-    for error in sorted(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError)):
-        raise error
-    return [future.result() for future in futures]
+@dataclass
+class MicroBatch:
+    """A part of a step that goes through a pipeline on its own."""
+
+    spans: list[Span] = field(default_factory=list)
+    span_indices: list[int] = field(default_factory=list)  # of each span, in the whole step
 
 
-def cut(step: Step, most: int) -> list[tuple[list[int], list[Span]]]:
-    """Steps of at most `most` rows, with each span's number in the whole. Trees stay in one."""
-    parts: list[tuple[list[int], list[Span]]] = []
-    room, shows = 0, any(span.shows_logits for span in step)
-    for number, span in enumerate(step):
+def _slice_span(span: Span, first: int, end: int) -> Span:
+    """The span's rows from `first` up to `end`."""
+    return replace(
+        span,
+        tokens=span.tokens[first:end],
+        start=span.start + first,
+        logits_indices={
+            row - first: params for row, params in span.logits_indices.items() if first <= row < end
+        },
+        before=tokens_before([*span.before, *span.tokens], len(span.before) + first),
+    )
+
+
+def micro_batches(step: Step, max_rows: int) -> list[MicroBatch]:
+    """Cut a step into parts of at most `max_rows` rows. A step with draft trees must fit in one."""
+    # The parts' outputs are concatenated, so either all of them return logits or none does.
+    shows_logits = any(span.shows_logits for span in step)
+    batches: list[MicroBatch] = []
+    room = 0
+    for index, span in enumerate(step):
         first = 0
         while first < len(span.tokens):
             if not room:
-                parts.append(([], []))
-                room = most
+                batches.append(MicroBatch())
+                room = max_rows
             end = min(first + room, len(span.tokens))
-            wanted = {
-                row - first: draw for row, draw in span.logits_indices.items() if first <= row < end
-            }
-            parts[-1][0].append(number)
-            parts[-1][1].append(
-                replace(
-                    span,
-                    tokens=span.tokens[first:end],
-                    start=span.start + first,
-                    logits_indices=wanted,
-                    before=tokens_before([*span.before, *span.tokens], len(span.before) + first),
-                    shows_logits=shows,
-                )
-            )
-            room, first = room - (end - first), end
-    return parts
+            part = replace(_slice_span(span, first, end), shows_logits=shows_logits)
+            batches[-1].spans.append(part)
+            batches[-1].span_indices.append(index)
+            room -= end - first
+            first = end
+    return batches
 
 
-class Pipeline(_Ensemble):
-    """A step flows through the stages in parts, so that they work at the same time."""
+class Pipeline(_ProgramGroup):
+    """Pipeline parallelism: micro-batches follow each other through the stages.
+
+    `input_names` lists the values that each stage takes from earlier ones. A stage takes at most
+    `max_rows` rows at a time, and a burst has at most `burst_steps` steps.
+    """
 
     def __init__(
-        self, stages: Sequence[Program], inputs: Sequence[Sequence[str]], rows: int, burst: int = 0
+        self,
+        stages: Sequence[Program],
+        input_names: Sequence[Sequence[str]],
+        max_rows: int,
+        burst_steps: int,
     ) -> None:
-        """Each stage takes the values that `inputs` names, and at most `rows` rows."""
         super().__init__(stages)
-        self._inputs, self._rows, self._burst = inputs, rows, burst
-        self._newest: list[Future[Named]] = []  # of each group of the last burst
+        self._input_names = input_names
+        self._max_rows = max_rows
+        self._burst_steps = burst_steps
+        # For each group of sequences, the outputs of the last step of the last burst.
+        self._last_outputs: list[Future[NamedRows]] = []
 
-    def _flow(
-        self, step: Callable[[], Step], numbers: Sequence[int], given: Named
-    ) -> Future[Named]:
-        """`step` is asked for when the first stage has its turn."""
-        spans: list[Span] = []
+    def _enqueue(
+        self, make_step: Callable[[], Step], span_indices: Sequence[int], inputs: NamedRows
+    ) -> Future[NamedRows]:
+        """Queue a micro-batch at every stage.
 
-        def stage(number: int, before: Future[Named] | None) -> Named:
-            known = before.result() if before else {}
-            spans[:] = spans or step()
-            program, values = self.members[number], {**given, **known}
-            outputs = shown(
-                spans, program.run(spans, {name: values[name] for name in self._inputs[number]})
-            )
-            self.failed |= {numbers[n]: error for n, error in program.failed.items()}
-            return {**known, **outputs}
+        `make_step` is called only when the first stage's turn comes, because in a burst the
+        tokens are not known any earlier.
+        """
+        get_step = cache(make_step)
 
-        future = None
-        for number, thread in enumerate(self._threads):
-            future = thread.submit(stage, number, future)
-        assert future
+        def run_stage(index: int, previous: Future[NamedRows] | None) -> NamedRows:
+            earlier_outputs = previous.result() if previous else {}
+            step = get_step()
+            program = self.members[index]
+            values = {**inputs, **earlier_outputs}
+            outputs = program.run(step, {name: values[name] for name in self._input_names[index]})
+            self.failed |= {span_indices[span]: error for span, error in program.failed.items()}
+            return {**earlier_outputs, **shown(step, outputs)}
+
+        future = self._threads[0].submit(run_stage, 0, None)
+        for index in range(1, len(self.members)):
+            future = self._threads[index].submit(run_stage, index, future)
         return future
 
-    def run(self, step: Step, inputs: Named | None = None) -> Named:
+    def run(self, step: Step, inputs: NamedRows | None = None) -> NamedRows:
         self.failed = {}
-        parts = _results(
-            [
-                self._flow(partial(list, spans), numbers, inputs or {})
-                for numbers, spans in cut(step, self._rows)
-            ]
-        )
+        futures = [
+            self._enqueue(batch.spans.copy, batch.span_indices, inputs or {})
+            for batch in micro_batches(step, self._max_rows)
+        ]
+        parts = _wait_for_all(futures)
+        # The names of values that only pass between stages start with "#".
         names = [name for name in parts[0] if not name.startswith("#")]
         return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
     def burst_length(self, rows: int, position: int, room: int) -> int:
-        """A lone sequence can be in only one stage at a time."""
-        return self._burst if 1 < rows <= self._rows else 0
+        """A single sequence gains nothing from a burst: it can be in only one stage at a time."""
+        return self._burst_steps if 1 < rows <= self._max_rows else 0
 
     def launch(self, steps: Sequence[Step], *, is_fed: bool) -> Callable[[], list[Rows]]:
-        """The sequences go round in as many groups as there are stages."""
-        count = min(len(self.members), len(steps[0]))
-        groups = [
-            range(a, b) for a, b in pairwise(len(steps[0]) * n // count for n in range(count + 1))
-        ]
-        newest: Sequence[Future[Named] | None] = self._newest if is_fed else [None] * count
+        """Start a burst. The sequences circulate in up to one group for each stage."""
+        sequences = len(steps[0])
+        group_count = min(len(self.members), sequences)
+        bounds = [sequences * index // group_count for index in range(group_count + 1)]
+        groups = [range(first, end) for first, end in pairwise(bounds)]
+
+        previous: Sequence[Future[NamedRows] | None]
+        previous = self._last_outputs if is_fed else [None] * group_count
         rounds = []
         for step in steps:
-            fed = (
-                partial(_fed, [step[n] for n in group], last)
-                for group, last in zip(groups, newest, strict=True)
-            )
-            newest = self._newest = [
-                self._flow(*pair, {}) for pair in zip(fed, groups, strict=True)
+            futures = []
+            for group, outputs in zip(groups, previous, strict=True):
+                spans = [step[index] for index in group]
+                make_step = partial(_with_sampled_tokens, spans, outputs)
+                futures.append(self._enqueue(make_step, group, {}))
+            rounds.append(futures)
+            previous = futures
+        self._last_outputs = rounds[-1]
+
+        def wait_for_samples() -> list[Rows]:
+            return [
+                np.concatenate([outputs["sample"] for outputs in _wait_for_all(futures)])
+                for futures in rounds
             ]
-            rounds.append(self._newest)
-        return lambda: [
-            np.concatenate([part["sample"] for part in _results(each)]) for each in rounds
-        ]
+
+        return wait_for_samples
 
 
-def _fed(spans: list[Span], before: Future[Named] | None) -> Step:
-    if not before:
+def _with_sampled_tokens(spans: list[Span], previous: Future[NamedRows] | None) -> Step:
+    """The spans, each with the token that its sequence sampled in the previous step, if any."""
+    if not previous:
         return spans
-    drawn = before.result()["sample"][:, Slot.TOKEN].astype(int).tolist()
-    return [replace(span, tokens=[max(token, 0)]) for span, token in zip(spans, drawn, strict=True)]
+    tokens = previous.result()["sample"][:, Slot.TOKEN].astype(int).tolist()
+    # A failed sample is negative. The engine drops what follows it, but the id must be valid.
+    pairs = zip(spans, tokens, strict=True)
+    return [replace(span, tokens=[max(token, 0)]) for span, token in pairs]
 
 
-class TensorParallelGroup(_Ensemble):
-    """Every member runs the whole step on its share. The first has the outputs."""
+class TensorParallelGroup(_ProgramGroup):
+    """Tensor parallelism: every shard runs the whole step, and rank 0 returns the outputs."""
 
-    def __init__(self, shares: Sequence[Sharing]) -> None:
-        super().__init__(shares)
-        self._parts: list[Any] = [None] * len(shares)
-        self._meeting = threading.Barrier(len(shares), self._add)
-        for number, share in enumerate(shares):
-            share.exchange = partial(self._exchange, number)
+    def __init__(self, shards: Sequence[Sharing]) -> None:
+        super().__init__(shards)
+        self._partial_sums: list[Any] = [None] * len(shards)
+        self._barrier = threading.Barrier(len(shards), self._reduce)
+        for rank, shard in enumerate(shards):
+            shard.exchange = partial(self._all_reduce, rank)
 
-    def _add(self) -> None:
-        """In one order, so that every member goes on with the same bits."""
-        self._sum: Rows = sum(self._parts[1:], self._parts[0])
+    def _reduce(self) -> None:
+        """Add once, in the order of the ranks, so that every shard goes on with the same bits."""
+        self._sum: Rows = sum(self._partial_sums[1:], self._partial_sums[0])
 
-    def _exchange(self, number: int, rows: Rows) -> Rows:
-        self._parts[number] = rows
-        self._meeting.wait()
+    def _all_reduce(self, rank: int, rows: Rows) -> Rows:
+        self._partial_sums[rank] = rows
+        self._barrier.wait()
         return self._sum
 
-    def run(self, step: Step, inputs: Named | None = None) -> Named:
-        def run_share(member: Program) -> Named:
+    def run(self, step: Step, inputs: NamedRows | None = None) -> NamedRows:
+        def run_shard(shard: Program) -> NamedRows:
             try:
-                return member.run(step)
+                return shard.run(step)
             except BaseException:
-                self._meeting.abort()
+                self._barrier.abort()  # The other shards would wait for this one for ever.
                 raise
 
-        self._meeting.reset()
-        outputs = self._on_all(run_share)[0]
-        self.failed = {n: error for each in self.members for n, error in each.failed.items()}
+        self._barrier.reset()
+        outputs = self._call_all(run_shard)[0]
+        self.failed = {}
+        for shard in self.members:
+            self.failed |= shard.failed
         return outputs

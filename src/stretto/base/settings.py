@@ -584,7 +584,7 @@ class GpuSettings(Group):
         "Free the scratch memory of prefill during decode.",
         needs_gpu=True,
     )
-    rules: str | None = setting(
+    rules: str | ForeignFile | None = setting(
         None,
         FilePath(),
         "--rules",

@@ -55,7 +55,7 @@ class Peer:
             "-r": 1,
             "-o": "json",
         } | ({"-d": depth} if depth else {})
-        if model.plan.adapter:
+        if model.plan.gpu:
             flags["-ngl"] = model.plan.gpu_layers
         if {keys, values} != {"f16"} and not {"-fa", "--flash-attn"} & set(self._arguments):
             flags["-fa"] = 1  # llama.cpp reads quantised values only with flash attention.

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 import stretto
+from stretto.backends.gpu.backend import GpuLimits, gpu_backend_of
 from stretto.base import machine
 from stretto.base.options import Options
-from stretto.bench.gpu import GpuLimits
 from stretto.bench.limits import MachineLimits
 from stretto.bench.peer import Peer, cache_types
 from stretto.engine.request import Request, Timings
@@ -60,7 +60,9 @@ def tokens_per_second(model: Model, test: Test, rng: random.Random) -> float:
 
 def limits_of(model: Model) -> MachineLimits | GpuLimits:
     plan = model.plan
-    return GpuLimits(plan.adapter) if plan.adapter else MachineLimits(plan.target, plan.threads)
+    if plan.gpu:
+        return gpu_backend_of(plan.gpu).open_limits(plan.gpu)
+    return MachineLimits(plan.target, plan.threads)
 
 
 def measure(
@@ -106,7 +108,7 @@ def share_of_limit(model: Model, test: Test, speed: float, ceiling: float) -> di
             for op, count, matrix in found
         )
     )
-    peak = "f32_peak_gops" if model.plan.adapter else "int8_peak_gops"
+    peak = "f32_peak_gops" if model.plan.gpu else "int8_peak_gops"
     return {peak: ceiling / 1e9, "gops": done / 1e9, "share": done / ceiling}
 
 
@@ -122,7 +124,7 @@ def matrices(graph: Graph) -> Iterator[tuple[Op, int, Tensor]]:
 
 
 def _llama_bench_fields(model: Model, test: Test, speeds: list[float]) -> dict[str, Any]:
-    settings, adapter = model.settings, model.plan.adapter
+    settings, gpu = model.settings, model.plan.gpu
     times = [round(1e9 * (test.prompt + test.generated) / speed) for speed in speeds]
     return {
         "report_version": REPORT_VERSION,
@@ -130,8 +132,8 @@ def _llama_bench_fields(model: Model, test: Test, speeds: list[float]) -> dict[s
         "build_number": 0,
         "cpu_info": machine.cpu_name(),
         "cpu_target": model.plan.target.name,
-        "gpu_info": adapter.name if adapter else "",
-        "backends": f"WebGPU ({adapter.api})" if adapter else "CPU",
+        "gpu_info": gpu.product if gpu else "",
+        "backends": f"{gpu.backend.name} ({gpu.api})" if gpu else "CPU",
         "model_filename": str(model.file.path),
         "model_type": describe(model.file),
         "model_size": model.file.size,

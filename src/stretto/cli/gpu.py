@@ -12,7 +12,7 @@ from stretto.base.errors import DeviceError
 from stretto.cli.flags import device_flags, gpu_flags, model_flag
 
 if TYPE_CHECKING:
-    from stretto.backends.webgpu.adapters import Adapter
+    from stretto.backends.interface import Device
     from stretto.jit.targets import Target
 
 log = logging.getLogger(__name__)
@@ -33,33 +33,31 @@ _SOFTWARE_LENGTHS = (24, 2)  # A software driver takes seconds for each.
 @device_flags
 def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **keywords: Any) -> None:
     """Check and time a GPU's kernels, and with MODEL that model too."""
+    from stretto.backends.gpu.backend import gpu_backend_of
     from stretto.base.checks import refuse_unknown
     from stretto.base.settings import FOR_GPU
-    from stretto.bench.gpu import GpuLimits
     from stretto.config import Config
     from stretto.formats.weights import FORMATS
     from stretto.jit.targets import choose_target
-    from stretto.planning.devices import adapter_for
+    from stretto.planning.devices import choose_gpu
 
     if (keywords["device"] or "auto").lower() == "auto":
         keywords["device"] = "gpu"
     settings, source = Config.from_keywords(keywords).settings, model or named
     names = list(FORMATS) if formats.lower() == "all" else formats.upper().split(",")
     refuse_unknown(names, FORMATS)
-    if not (adapter := adapter_for(settings.placement)) or (model and named):
+    if not (device := choose_gpu(settings.placement)) or (model and named):
         raise click.UsageError("name a GPU with --device, and at most one model")
     if not source and any(keywords[name] is not None for name in FOR_GPU):
         log.warning("flags for placing and running a model have no effect without MODEL")
-    with closing(GpuLimits(adapter)) as limits:
+    with closing(gpu_backend_of(device).open_limits(device)) as limits:
         best = {"read_gbs": limits.read_bandwidth() / 1e9, "f32_gops": limits.peak() / 1e9}
-    report = {"report_version": REPORT_VERSION, "gpu": str(adapter), **best, "formats": {}}
+    report = {"report_version": REPORT_VERSION, "gpu": str(device), **best, "formats": {}}
     say = (lambda line: None) if as_json else click.echo
-    say(
-        f"{adapter}: reads {best['read_gbs']:.1f} GB/s, computes {best['f32_gops']:.0f} GOPS in f32"
-    )
+    say(f"{device}: reads {best['read_gbs']:.1f} GB/s, computes {best['f32_gops']:.0f} GOPS in f32")
     rows: dict[str, dict[str, Any]] = {}
     for name in names:
-        rows[name] = row = _format(adapter, choose_target(settings.placement.cpu_target), name)
+        rows[name] = row = _format(device, choose_target(settings.placement.cpu_target), name)
         say(
             f"{name:8} {'right' if row['is_right'] else 'WRONG'}; "
             f"one row {row['gbs']:.1f} GB/s ({row['gbs'] / best['read_gbs']:.0%}), "
@@ -67,7 +65,7 @@ def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **key
         )
     report["formats"], wrong = rows, [name for name, row in rows.items() if not row["is_right"]]
     if source:
-        lengths = _SOFTWARE_LENGTHS if adapter.kind == "software" else _LENGTHS
+        lengths = _SOFTWARE_LENGTHS if device.is_emulated else _LENGTHS
         report["model"] = found = _model(source, keywords, *lengths)
         wrong += [source] * (not found["kl_mean"] <= _MOST_KL)
         speeds = ", ".join(f"{key} {found[key]:.1f}" for key in found if key[:2] in ("pp", "tg"))
@@ -76,16 +74,15 @@ def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **key
     if as_json:
         click.echo(json.dumps(report, indent=2))
     if wrong:
-        raise DeviceError(f"{adapter} differs from the CPU on {', '.join(wrong)}; use --device cpu")
+        raise DeviceError(f"{device} differs from the CPU on {', '.join(wrong)}; use --device cpu")
 
 
-def _format(adapter: "Adapter", target: "Target", name: str) -> dict[str, Any]:
-    from stretto.backends.webgpu.check import TOLERANCE, deviation
-    from stretto.bench.gpu import product_speeds
+def _format(device: "Device", target: "Target", name: str) -> dict[str, Any]:
+    from stretto.backends.gpu.diagnostics import TOLERANCE, deviation, matmul_speeds
     from stretto.formats.weights import FORMATS
 
-    is_right = deviation(adapter, target, FORMATS[name]) < TOLERANCE
-    streamed, tiled = product_speeds(adapter, target, FORMATS[name])
+    is_right = deviation(device, target, FORMATS[name]) < TOLERANCE
+    streamed, tiled = matmul_speeds(device, target, FORMATS[name])
     return {"is_right": is_right, "gbs": streamed / 1e9, "gops": tiled / 1e9}
 
 
@@ -99,6 +96,8 @@ def _model(source: str, keywords: dict[str, Any], read: int, generated: int) -> 
     common = {"ctx_size": read + generated, "spec_type": "none", "offline": keywords["offline"]}
     log.info("comparing %s with the CPU", source)
     with closing(load_model(source, keywords | common)) as model:
+        if not model.plan.gpu:
+            raise DeviceError(f"no GPU back end can run {source}; use --device cpu")
         with closing(load_model(source, common | {"device": "cpu"})) as on_cpu:
             found = {"kl_mean": measure_quality(model, on_cpu, default_text(), 1)["kl_mean"]}
         for test in (Test(read, 0, 0), Test(0, generated, 0)):

@@ -50,19 +50,21 @@ def _experts(plan: "Plan") -> dict[str, int]:
 
 def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
     from stretto import models
-    from stretto.base.rules import DEFAULTS
     from stretto.compat.loading import prepare_for_loading
+    from stretto.compat.rules import DEFAULTS, Rules
+    from stretto.compat.submit_rules import RuleFile, RulePolicy
     from stretto.config import Config
     from stretto.formats.model_file import open_model
     from stretto.planning.fitting import make_plan
-    from stretto.runtime.programs import submit_policy_of
+    from stretto.runtime.programs import model_facts
     from stretto.store.resolve import resolve
 
     given = Config.from_keywords(keywords)
     settings = prepare_for_loading(given.settings, given.foreign)
     file = open_model(resolve(model, offline=settings.source.offline))
     plan, meta = make_plan(file, settings), file.metadata
-    policy = submit_policy_of(file, plan, settings, plan.adapter)
+    rules = settings.gpu.rules.rules if isinstance(settings.gpu.rules, RuleFile) else Rules({})
+    policy = RulePolicy(rules, model_facts(file, plan, plan.gpu or plan.devices.cpu), settings.gpu)
     config = models.read_config(file, plan.limits.context)
     return {
         "path": str(file.path),
@@ -93,11 +95,11 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "device": plan.device,
         **(
             {
-                "gpu": str(plan.adapter),
+                "gpu": str(plan.gpu),
                 "gpu_layers": plan.gpu_layers,
-                "gpu_memory": {"total": plan.on_device.total, "available": plan.adapter.memory},
+                "gpu_memory": {"total": plan.on_gpu.total, "available": plan.gpu.memory},
             }
-            if plan.adapter
+            if plan.gpu
             else {}
         ),
         **(

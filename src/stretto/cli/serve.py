@@ -146,7 +146,7 @@ def _local(
 def _replicated(
     source: str, own: dict[str, Any], keywords: dict[str, Any], line: Translation
 ) -> Iterator["ASGIApp"]:
-    from stretto.cluster.placement import remote_sites
+    from stretto.cluster.placement import remote_devices
     from stretto.cluster.replicas import Replicas
     from stretto.formats.model_file import open_model
     from stretto.server.front import Front
@@ -162,12 +162,14 @@ def _replicated(
         line.idle[line.origin("cpu_strict")] = "replicas are not pinned"
     file = open_model(resolve(source, offline=settings.source.offline))
     paths = list(dict.fromkeys([file.path, *(tensor.path for tensor in file.tensors.values())]))
-    sites = remote_sites([f"ray:{number}" for number in range(own["replicas"])], settings.placement)
+    devices = remote_devices(
+        [f"ray:{number}" for number in range(own["replicas"])], settings.placement
+    )
 
     def start(path: Path, threads: int) -> AbstractContextManager["ASGIApp"]:
         return _local(str(path), own, keywords | {"threads": threads, "ray_address": None}, line)
 
-    with closing(Replicas(start, paths, sites, settings.placement.ray_address)) as replicas:
+    with closing(Replicas(start, paths, devices, settings.placement.ray_address)) as replicas:
         yield Front(replicas)
 
 

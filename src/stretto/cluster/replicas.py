@@ -19,12 +19,11 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-from stretto.backends.devices import Device
+from stretto.backends.interface import Device
 from stretto.base import machine
 from stretto.base.errors import ClusterError, ModelError, StrettoError
 from stretto.cluster import identity
-from stretto.cluster.session import confine_replica, connect
-from stretto.cluster.shard import NO_START, START_SECONDS
+from stretto.cluster.session import NO_START, START_SECONDS, confine_replica, connect
 from stretto.formats.held_file import HeldFile
 
 log = logging.getLogger(__name__)

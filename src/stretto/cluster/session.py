@@ -18,6 +18,10 @@ from stretto.base.errors import ClusterError, InputError
 
 _CONNECT_SECONDS, _JOIN_SECONDS, _ASKING_SECONDS = 3, 20, 5
 _STORE_BYTES = 256 << 20  # Only a step's rows pass through Ray's object store.
+START_SECONDS = 60  # for a busy node to start a process. Its cores were free when it was chosen.
+NO_START = (
+    f"did not start within {START_SECONDS} s: the node is overloaded, or its cores were taken"
+)
 _joining = threading.Lock()
 _joined: list[str | None] = []  # the address that this process has asked for
 

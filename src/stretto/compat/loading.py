@@ -6,7 +6,9 @@ from stretto.base.errors import InputError
 from stretto.base.settings import PlacementSettings, Settings
 from stretto.compat.expert_profiles import fork_profile
 from stretto.compat.keywords import KV_STAYS_WITH_LAYER, ForeignValues
-from stretto.planning.devices import adapter_for
+from stretto.compat.rules import Rules
+from stretto.compat.submit_rules import RuleFile
+from stretto.planning.devices import choose_gpu
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +26,12 @@ def prepare_for_loading(settings: Settings, foreign: ForeignValues) -> Settings:
     profile = settings.memory.moe_expert_profile
     if isinstance(profile, str):
         settings = settings.changed({"moe_expert_profile": fork_profile(profile)})
+    rules = settings.gpu.rules
+    if isinstance(rules, str):
+        settings = settings.changed({"rules": RuleFile(rules, Rules.load(rules))})
     return settings
 
 
 def _uses_gpu(placement: PlacementSettings) -> bool:
     named = [*placement.shards, placement.draft_device or ""]
-    return any(name.startswith("gpu") for name in named) or adapter_for(placement) is not None
+    return any(name.startswith("gpu") for name in named) or choose_gpu(placement) is not None

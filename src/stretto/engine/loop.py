@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
-from typing import cast
 
 from stretto.base.errors import BusyError, ContextError, DeviceError, InputError, StrettoError
 from stretto.base.settings import SchedulerSettings
@@ -41,6 +40,7 @@ class ModelRunner:
     speculator: Speculator | None
     features: str | None  # the output that its network reads, if it has one
     unload: Callable[[], None]
+    bursts: Bursting | None = None  # the program, if it may run several decode steps at once
 
 
 class Engine:
@@ -220,9 +220,8 @@ class Engine:
             speculator.follow(features, is_prompt=not decodes)
 
     def _launch(self, generations: list[Generation], behind: int = 0) -> Burst | None:
-        program, is_whole = self._parts.program, len(generations) == len(self.scheduler.running)
-        if is_whole and not self._parts.features and hasattr(program, "launch"):
-            return launch(cast(Bursting, program), generations, behind)
+        if self._parts.bursts and len(generations) == len(self.scheduler.running):
+            return launch(self._parts.bursts, generations, behind)
         return None
 
     def _land(self, burst: Burst, *, is_first: bool) -> None:

@@ -81,8 +81,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
         add(lossy_windows)
     if len(plan.devices.shards) > 1:
         add((plan.device, [[op.width for op in stage.graph.ops] for stage in plan.stages]))
-    if plan.adapter:
-        add((plan.adapter.name, plan.gpu_layers))
+    if plan.gpu:
+        add((plan.gpu.product, plan.gpu_layers))
     if graph.mixtures:
         digest.update(_routing_text(graph.mixtures[0].route.routing).encode())
     if others := _other_kv_settings(settings):

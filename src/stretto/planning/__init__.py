@@ -1,1 +1,4 @@
-"""Devices, placement and the memory plan: all that is decided before a model loads."""
+"""Deciding, before anything is loaded, where a model runs and how much memory it takes.
+
+`fitting.make_plan` is the way in, and `validation.validate_plan` refuses a plan that cannot fit.
+"""

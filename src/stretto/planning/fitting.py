@@ -1,4 +1,4 @@
-"""Choosing the plan: what gives way, and in which order, until the model fits."""
+"""Choosing the plan: what gives way, and in which order, until the model fits in memory."""
 
 import logging
 import math
@@ -6,129 +6,184 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from stretto.backends.footprint import Footprint
+from stretto.backends.interface import Backend, Device, UnsupportedOpError
+from stretto.backends.registry import next_backend
 from stretto.base.errors import DeviceError, InputError
-from stretto.base.rules import Rules
-from stretto.base.settings import Settings
+from stretto.base.settings import PlacementSettings, Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.cache_kinds import STATE
 from stretto.models import DIVISIBLE, architecture, build_graph
-from stretto.planning.devices import choose_devices
+from stretto.models.drafters.network import Network
+from stretto.planning.devices import Devices, choose_devices
 from stretto.planning.drafting import choose_network
+from stretto.planning.ledger import MemoryLedger
 from stretto.planning.placement import layer_cuts
 from stretto.planning.plan import Plan
-from stretto.planning.planner import SIDE_SHARE, USABLE, Planner, look_up_tables
+from stretto.planning.planner import CACHE_SHARE, USABLE_SHARE, Planner, lookup_only_tables
 
 log = logging.getLogger(__name__)
 
-_LEAST_DEFAULT_CONTEXT = 512
-_USEFUL_CONTEXT = 4096  # Rather than go below it, weights are left in the file.
+# A default context shrinks to the first size before any weights give way, and to the second after.
+_USEFUL_CONTEXT = 4096
+_MIN_CONTEXT = 512
 
 
-def _with_margin(size: Footprint) -> int:
-    """A context is roomy if its keys and values would fit twice."""
-    return size.total + size.cache - size.states
+def make_plan(file: ModelFile, settings: Settings, ledger: MemoryLedger | None = None) -> Plan:
+    """The plan for a model, within the memory that the ledger's other models leave free.
 
-
-def _without_slots(planner: Planner, plan: Plan, excess: float) -> Plan:
-    """So many fewer in each layer, down to those that one token needs."""
-    return planner.holding(plan, slots=max(plan.experts - math.ceil(excess), plan.experts_used))
-
-
-def _fitted_to_host(planner: Planner, asked: Plan) -> Plan:
-    """First the context gives way, then the look-up tables, and then the experts."""
-    usable = asked.available * USABLE
-
-    def is_roomy(plan: Plan) -> bool:
-        return _with_margin(plan.in_ram) <= asked.available and not plan.overfull
-
-    plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
-    if plan.footprint.total > usable and planner.settings.memory.lazy_mode == "auto":
-        asked = planner.holding(asked, lazy=look_up_tables(plan.graph))
-        plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
-    if plan.footprint.total > usable and plan.experts and not plan.residency.slots:
-        share = asked.available * SIDE_SHARE * (1 + (STATE in plan.limits.pages))
-        plan = planner.shortened(asked, _USEFUL_CONTEXT, lambda p: p.footprint.cache <= share)
-        excess = (plan.footprint.total - usable) / plan.footprint.slot_bytes
-        plan = _without_slots(planner, plan, excess)
-        return planner.shortened(
-            plan, _LEAST_DEFAULT_CONTEXT, lambda p: p.footprint.total <= usable
+    If nothing fits, it is the smallest plan that was tried, which `validate_plan` refuses. A back
+    end that lacks one of the model's ops hands its part to the next back end, with a notice.
+    """
+    ledger = ledger or MemoryLedger()
+    _check_split(file, settings.placement)
+    network = choose_network(file, settings.speculation, offline=settings.source.offline)
+    skip: set[Backend] = set()
+    while True:
+        devices = choose_devices(
+            settings.placement, ledger, has_drafter=network is not None, skip=skip
         )
-    return planner.shortened(plan, _LEAST_DEFAULT_CONTEXT, is_roomy)
+        try:
+            return _fit_with_or_without_gpu(file, settings, network, devices)
+        except UnsupportedOpError as error:
+            successor = next_backend(error.backend)
+            if not successor:
+                raise
+            log.warning("%s, so the %s back end takes its place", error, successor.name)
+            skip.add(error.backend)
 
 
-def _fitted_to_shards(planner: Planner, asked: Plan) -> Plan:
-    def is_roomy(plan: Plan) -> bool:
-        return plan.fits and all(_with_margin(plan.beside(s)) <= s.memory for s in plan.sizes)
-
-    plan = planner.shortened(asked, _USEFUL_CONTEXT, is_roomy)
-    if not plan.fits and planner.settings.memory.lazy_mode == "auto":
-        plan = planner.holding(plan, lazy=look_up_tables(plan.graph))
-    if not plan.fits and plan.experts and not plan.residency.slots:
-        sizes = ((site, plan.beside(site)) for site in plan.sizes)
-        excess = max((n.total - s.memory * USABLE) / n.slot_bytes for s, n in sizes if n.slot_bytes)
-        plan = _without_slots(planner, plan, excess)
-    return planner.shortened(plan, _LEAST_DEFAULT_CONTEXT, lambda plan: plan.fits)
-
-
-def _fitted_to_device(planner: Planner, asked: Plan, memory: float) -> Plan:
-    """First the context gives way, then the experts' slots, and then the first layers."""
-
-    def fits(plan: Plan) -> bool:
-        return not plan.overfull and plan.on_device.total <= memory
-
-    plan = planner.shortened(
-        asked, _USEFUL_CONTEXT, lambda p: fits(p) and p.fits and p.on_device.cache <= memory / 2
-    )
-    if not fits(plan) and plan.experts and not plan.residency.slots and plan.on_device.slot_bytes:
-        excess = (plan.on_device.total - memory) / plan.on_device.slot_bytes
-        hybrid = _without_slots(planner, plan, max(excess, 0))
-        # Slots need a copy of every expert in RAM.
-        plan = hybrid if hybrid.in_ram.total <= asked.available else plan
-    if not fits(plan) and planner.settings.placement.n_gpu_layers == "auto":
-        whole, counts = plan, range(1, plan.layers)
-        most = bisect_left(
-            counts, True, key=lambda n: not fits(planner.holding(whole, gpu_layers=n))
-        )
-        plan = planner.holding(plan, gpu_layers=max(most, 1))
-    return planner.shortened(plan, _LEAST_DEFAULT_CONTEXT, fits)
-
-
-def _fitted(planner: Planner) -> Plan:
-    asked, devices = planner.as_asked(), planner.devices
-    if planner.settings.memory.fit == "off":
-        return asked
-    if devices.gpu:
-        return _fitted_to_device(planner, asked, devices.gpu.memory * USABLE)
-    return _fitted_to_shards(planner, asked) if devices.shards else _fitted_to_host(planner, asked)
-
-
-def _check_shards(file: ModelFile, settings: Settings) -> None:
-    """Before any cluster is asked."""
-    if len(settings.placement.shards) < 2:
+def _check_split(file: ModelFile, settings: PlacementSettings) -> None:
+    """Refuse a split that the model does not allow, before any cluster is contacted."""
+    if len(settings.shards) < 2:
         return
     graph = build_graph(file, 1)
-    if not settings.placement.divides_tensors:
-        layer_cuts(graph, [1] * len(settings.placement.shards))
+    if not settings.divides_tensors:
+        layer_cuts(graph, [1] * len(settings.shards))
     elif architecture(file) not in DIVISIBLE or graph.mixtures:
         raise InputError(
-            f"a tensor split takes dense {', '.join(DIVISIBLE)} models, and this one is "
+            f"only dense {', '.join(DIVISIBLE)} models can run tensor parallel, and this one is "
             f"{architecture(file)}; use --target-split-mode layer",
             "target_split_mode",
         )
 
 
-def make_plan(file: ModelFile, settings: Settings) -> Plan:
+def _fit_with_or_without_gpu(
+    file: ModelFile, settings: Settings, network: Network | None, devices: Devices
+) -> Plan:
     """Under `--device auto`, a model that does not fit with the GPU is planned without it."""
-    Rules.load(settings.gpu.rules)
-    _check_shards(file, settings)
-    network = choose_network(file, settings)
-    devices = choose_devices(settings.placement, drafts=network is not None)
     if devices.gpu and settings.placement.device == "auto":
         try:
-            if (plan := _fitted(Planner(file, settings, network, devices))).fits:
+            plan = _fit(Planner(file, settings, network, devices))
+            if plan.fits:
                 return plan
             log.warning("the model does not fit on %s, so the CPU runs it", devices.gpu)
         except DeviceError as error:
-            log.warning("%s; the CPU runs the model", str(error).partition(";")[0])
+            cause = str(error).partition(";")[0]
+            log.warning("%s; the CPU runs the model", cause)
         devices = replace(devices, gpu=None)
-    return _fitted(Planner(file, settings, network, devices))
+    return _fit(Planner(file, settings, network, devices))
+
+
+def _fit(planner: Planner) -> Plan:
+    requested = planner.requested_plan()
+    if planner.settings.memory.fit == "off":
+        return requested
+    if planner.devices.gpu:
+        return _fit_to_gpu(planner, requested, planner.devices.gpu)
+    if planner.devices.shards:
+        return _fit_to_shards(planner, requested)
+    return _fit_to_ram(planner, requested)
+
+
+def _with_margin(size: Footprint) -> int:
+    """The bytes with the KV cache counted twice. A default context should leave that much room."""
+    return size.total + size.kv_cache
+
+
+def _can_cache_experts(plan: Plan) -> bool:
+    """Whether the model has experts, and the user has left the size of their cache open."""
+    return bool(plan.experts) and not plan.residency.slots
+
+
+def _with_fewer_slots(planner: Planner, plan: Plan, excess_slots: float) -> Plan:
+    """Hold so many fewer experts in each layer, but at least those that one token needs."""
+    slots = max(plan.experts - math.ceil(excess_slots), plan.experts_used)
+    return planner.with_residency(plan, slots=slots)
+
+
+def _fit_to_ram(planner: Planner, requested: Plan) -> Plan:
+    """First the context gives way, then the embedding tables, and then the experts."""
+    usable = requested.available * USABLE_SHARE
+
+    def fits(plan: Plan) -> bool:
+        return plan.footprint.total <= usable
+
+    def is_roomy(plan: Plan) -> bool:
+        return _with_margin(plan.in_ram) <= plan.available and not plan.overfull_device
+
+    plan = planner.shrink_context(requested, _USEFUL_CONTEXT, is_roomy)
+    if not fits(plan) and planner.settings.memory.lazy_mode == "auto":
+        requested = planner.with_residency(requested, lazy=lookup_only_tables(plan.graph))
+        plan = planner.shrink_context(requested, _USEFUL_CONTEXT, is_roomy)
+    if fits(plan) or not _can_cache_experts(plan):
+        return planner.shrink_context(plan, _MIN_CONTEXT, is_roomy)
+
+    cache_budget = requested.available * CACHE_SHARE
+    if STATE in plan.limits.pages:
+        cache_budget *= 2  # The recurrent states have a share of their own.
+    plan = planner.shrink_context(
+        requested, _USEFUL_CONTEXT, lambda plan: plan.footprint.cache <= cache_budget
+    )
+    excess_slots = (plan.footprint.total - usable) / plan.footprint.slot_bytes
+    plan = _with_fewer_slots(planner, plan, excess_slots)
+    return planner.shrink_context(plan, _MIN_CONTEXT, fits)
+
+
+def _fit_to_shards(planner: Planner, requested: Plan) -> Plan:
+    """The order is that of `_fit_to_ram`, and the fullest memory domain decides."""
+
+    def is_roomy(plan: Plan) -> bool:
+        return plan.fits and all(
+            _with_margin(plan.in_domain_of(device)) <= device.memory for device in plan.sizes
+        )
+
+    plan = planner.shrink_context(requested, _USEFUL_CONTEXT, is_roomy)
+    if not plan.fits and planner.settings.memory.lazy_mode == "auto":
+        plan = planner.with_residency(plan, lazy=lookup_only_tables(plan.graph))
+    if not plan.fits and _can_cache_experts(plan):
+        sizes = {device: plan.in_domain_of(device) for device in plan.sizes}
+        excess_slots = max(
+            (size.total - device.memory * USABLE_SHARE) / size.slot_bytes
+            for device, size in sizes.items()
+            if size.slot_bytes
+        )
+        plan = _with_fewer_slots(planner, plan, excess_slots)
+    return planner.shrink_context(plan, _MIN_CONTEXT, lambda plan: plan.fits)
+
+
+def _fit_to_gpu(planner: Planner, requested: Plan, gpu: Device) -> Plan:
+    """First the context gives way, then the expert slots, and then the first layers."""
+    usable = gpu.memory * USABLE_SHARE
+
+    def fits(plan: Plan) -> bool:
+        return not plan.overfull_device and plan.on_gpu.total <= usable
+
+    def is_roomy(plan: Plan) -> bool:
+        return fits(plan) and plan.fits and plan.on_gpu.cache <= usable / 2
+
+    plan = planner.shrink_context(requested, _USEFUL_CONTEXT, is_roomy)
+    if not fits(plan) and _can_cache_experts(plan) and plan.on_gpu.slot_bytes:
+        excess_slots = (plan.on_gpu.total - usable) / plan.on_gpu.slot_bytes
+        hybrid = _with_fewer_slots(planner, plan, max(excess_slots, 0))
+        if hybrid.in_ram.total <= hybrid.available:  # It needs a copy of every expert in RAM.
+            plan = hybrid
+    if not fits(plan) and planner.settings.placement.n_gpu_layers == "auto":
+        all_on_gpu = plan
+
+        def is_too_many(layers: int) -> bool:
+            return not fits(planner.with_residency(all_on_gpu, gpu_layers=layers))
+
+        # The range starts at 1, so the index of the first count that fails is the last that fits.
+        most_layers = bisect_left(range(1, plan.layers), True, key=is_too_many)
+        plan = planner.with_residency(plan, gpu_layers=max(most_layers, 1))
+    return planner.shrink_context(plan, _MIN_CONTEXT, fits)

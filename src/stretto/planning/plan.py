@@ -1,13 +1,12 @@
-"""The memory plan: what is held and how large the context is, decided before anything loads."""
+"""The memory plan: what lies on which device, and how large the context is."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from stretto.backends.devices import HOST, Device, Stage
 from stretto.backends.footprint import Footprint
+from stretto.backends.interface import RAM, Device, Stage
 from stretto.backends.layout.pages import page_layout
 from stretto.backends.residency import Residency
-from stretto.backends.webgpu.adapters import Adapter
 from stretto.base.files import human_size
 from stretto.graph.program import Graph
 from stretto.graph.split import layer_inputs
@@ -19,6 +18,8 @@ from stretto.planning.devices import Devices
 
 @dataclass(frozen=True)
 class DraftPlan:
+    """The part of a plan that concerns the drafter network."""
+
     network: Network
     graph: Graph
     limits: Limits
@@ -27,122 +28,146 @@ class DraftPlan:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that is decided about a model before it is loaded. It may not fit; see `fits`."""
+
     graph: Graph
     limits: Limits
     residency: Residency
     stages: list[Stage]
     target: Target
     devices: Devices
-    sizes: Mapping[Device, Footprint]
+    sizes: Mapping[Device, Footprint]  # of the model and its drafter together
     draft: DraftPlan | None
 
-    def _at(self, counts: Callable[[Device], object]) -> Footprint:
-        return sum((size for site, size in self.sizes.items() if counts(site)), Footprint())
+    def _sum_over(self, counts: Callable[[Device], bool]) -> Footprint:
+        return sum((size for device, size in self.sizes.items() if counts(device)), Footprint())
 
     @property
     def footprint(self) -> Footprint:
-        return self._at(lambda site: True)
+        """The memory on all devices together."""
+        return sum(self.sizes.values(), Footprint())
 
     @property
     def in_ram(self) -> Footprint:
-        return self._at(
-            lambda site: site.memory_domain == HOST or (site.adapter and site.adapter.shares_ram)
-        )
+        """The memory in this machine's RAM, including that of a GPU which has none of its own."""
+        return self._sum_over(lambda device: device.uses_ram)
 
     @property
-    def on_device(self) -> Footprint:
-        gpu = self.devices.gpu
-        return self.beside(gpu) if gpu else self._at(lambda site: site.adapter)
+    def on_gpu(self) -> Footprint:
+        """The memory on the GPU that layers are offloaded to, or else on all GPUs together."""
+        if self.devices.gpu:
+            return self.in_domain_of(self.devices.gpu)
+        return self._sum_over(lambda device: device.is_gpu)
 
-    def beside(self, site: Device) -> Footprint:
-        """Of all that share its memory."""
-        return self._at(lambda other: other.memory_domain == site.memory_domain)
+    def in_domain_of(self, device: Device) -> Footprint:
+        """The memory on all the devices in this device's memory domain."""
+        return self._sum_over(lambda other: other.memory_domain == device.memory_domain)
 
     @property
-    def overfull(self) -> Device | None:
-        """A GPU or another machine that cannot hold its part."""
-        for site in (site for site in self.sizes if site.memory_domain != HOST):
-            size = self.beside(site)
-            if size.total > site.memory or (
-                site.adapter and size.largest > site.adapter.binding_limit
-            ):
-                return site
+    def available(self) -> int:
+        """The bytes of RAM that were free for this model."""
+        return self.devices.cpu.memory
+
+    @property
+    def overfull_device(self) -> Device | None:
+        """A GPU, or a device on another machine, that cannot hold its part."""
+        for device in self.sizes:
+            if device.memory_domain == RAM:
+                continue
+            size = self.in_domain_of(device)
+            if size.total > device.memory or not device.can_bind(size.largest_buffer):
+                return device
         return None
 
     @property
     def fits(self) -> bool:
-        return self.in_ram.total <= self.available and not self.overfull
-
-    @property
-    def available(self) -> int:
-        return self.devices.host.memory
+        return self.in_ram.total <= self.available and not self.overfull_device
 
     @property
     def threads(self) -> int:
-        return self.stages[-1].site.threads
+        return self.stages[-1].device.threads
 
     @property
-    def adapter(self) -> Adapter | None:
-        sites = (self.devices.gpu, *self.devices.shards)
-        return next((site.adapter for site in sites if site and site.adapter), None)
+    def gpu(self) -> Device | None:
+        """The GPU that layers are offloaded to, or else the first GPU among the shards."""
+        if self.devices.gpu:
+            return self.devices.gpu
+        return next((shard for shard in self.devices.shards if shard.is_gpu), None)
+
+    @property
+    def device(self) -> str:
+        """The name of the model's device, or its shards' names with commas between them."""
+        devices = self.devices.shards or [self.devices.gpu or self.devices.cpu]
+        return ",".join(device.name for device in devices)
 
     @property
     def can_burst(self) -> bool:
-        """On a GPU alone, or through shards of layers."""
+        """Whether the model's program implements `Bursting`, and the engine may use that.
+
+        A single stage bursts if its back end can, and a layer split always does. Neither does if
+        the host must act on each token before the next step.
+        """
+        has_expert_cache = self.slots < self.experts
+        if self.draft or self.residency.lazy or self.graph.hashed or has_expert_cache:
+            return False
         first, *later = self.stages
-        flows = len(self.devices.shards) > 1 and all(stage.graph.inputs for stage in later)
-        is_suited = flows or (first.site.adapter is not None and not later)
-        needs_host = self.residency.lazy or self.graph.hashed or self.slots < self.experts
-        return is_suited and not (self.draft or needs_host)
+        if not later:
+            return first.device.backend.capabilities.bursts
+        return len(self.devices.shards) > 1 and all(stage.graph.inputs for stage in later)
 
     @property
     def layers(self) -> int:
-        """With the output layer."""
+        """The number of layers. As in llama.cpp's `-ngl`, the output layer counts as one."""
         return len(layer_inputs(self.graph))
 
     @property
     def gpu_layers(self) -> int:
-        return sum(len(layer_inputs(stage.graph)) for stage in self.stages if stage.site.adapter)
-
-    @property
-    def device(self) -> str:
-        sites = self.devices.shards or [self.devices.gpu or self.devices.host]
-        return ",".join(site.name for site in sites)
+        return sum(len(layer_inputs(stage.graph)) for stage in self.stages if stage.device.is_gpu)
 
     @property
     def experts(self) -> int:
+        """The number of experts in a layer, or 0 for a dense model."""
         return max((op.route.routing.experts for op in self.graph.mixtures), default=0)
 
     @property
     def experts_used(self) -> int:
+        """The number of experts that one token uses in a layer."""
         return max((op.route.routing.ranks for op in self.graph.mixtures), default=0)
 
     @property
     def slots(self) -> int:
+        """The number of experts of a layer that are held at a time."""
         return min(self.residency.slots or self.experts, self.experts)
 
     @property
     def cache_bits(self) -> float:
-        """For each key and value outside the f16 tail, with scales, means and padding."""
+        """The KV cache's bits per value outside the f16 tail, with scales, means and padding."""
         caches = self.graph.caches
-        size = sum(page_layout(cache, is_packed=True).layer_bytes for cache in caches)
-        values = sum(op.width for cache in caches for op in cache.inputs)
-        return 8 * size / (PAGE * values) if any(cache.is_packed for cache in caches) else 16.0
+        if not any(cache.is_packed for cache in caches):
+            return 16.0
+        page_bytes = sum(page_layout(cache, is_packed=True).layer_bytes for cache in caches)
+        values_per_token = sum(op.width for cache in caches for op in cache.inputs)
+        return 8 * page_bytes / (PAGE * values_per_token)
+
+    def _weight_details(self) -> list[str]:
+        details = []
+        if self.slots < self.experts:
+            details.append(f"{self.slots} of {self.experts} experts per layer")
+        details += sorted(f"{table.name} stays in the file" for table in self.residency.lazy)
+        for shard in self.devices.shards:
+            details.append(f"{human_size(self.sizes[shard].weights)} on {shard.name}")
+        if gpu := self.devices.gpu:
+            used = f"{human_size(self.on_gpu.total)} of {human_size(gpu.memory)}"
+            details.append(f"{self.gpu_layers} of {self.layers} layers on {gpu}, using {used}")
+        return details
 
     def __str__(self) -> str:
-        size, parts = self.footprint, []
-        if self.slots < self.experts:
-            parts.append(f"{self.slots} of {self.experts} experts a layer")
-        parts += sorted(f"{table.name} stays in the file" for table in self.residency.lazy)
-        parts += (
-            f"{human_size(self.sizes[site].weights)} on {site.name}" for site in self.devices.shards
-        )
-        if self.adapter and not self.devices.shards:
-            held = f"{human_size(self.on_device.total)} of {human_size(self.adapter.memory)}"
-            parts.append(f"{self.gpu_layers} of {self.layers} layers on {self.adapter}, in {held}")
-        detail = f" ({', '.join(parts)})" if parts else ""
+        size = self.footprint
+        weights = human_size(size.weights)
+        if details := self._weight_details():
+            weights += f" ({', '.join(details)})"
         return (
-            f"memory plan: weights {human_size(size.weights)}{detail}, "
-            f"a context of {self.limits.context} tokens {human_size(size.cache)}, "
+            f"memory plan: weights {weights}, "
+            f"KV cache {human_size(size.cache)} for a context of {self.limits.context} tokens, "
             f"workspace {human_size(size.workspace)}; {human_size(self.available)} available"
         )

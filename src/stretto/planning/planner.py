@@ -1,11 +1,11 @@
-"""Plans for one model and its settings, at any context and residency."""
+"""Making plans for one model and its settings, at any context size and residency."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stretto.backends.devices import Device, Stage
+from stretto.backends.interface import Device, Stage
 from stretto.backends.residency import Residency
 from stretto.base.errors import InputError
 from stretto.base.settings import Settings
@@ -22,180 +22,247 @@ from stretto.models.drafters.network import Network
 from stretto.models.lossy import Lossy
 from stretto.planning.devices import Devices
 from stretto.planning.expert_profile import read_profile
-from stretto.planning.placement import asked_layers, in_stages, measure, offloaded, stages_of
+from stretto.planning.placement import Placer, measure, requested_gpu_layers
 from stretto.planning.plan import DraftPlan, Plan
 
-_MOST_DEFAULT_CONTEXT = 1 << 20
-_LOGIT_ROWS = 32  # at a time, where a request wants them for a whole prompt
-_DRAFT_ROWS = 256  # at least, in a drafter's step
-_LARGE_TABLE = 4 << 30
-USABLE = 0.9  # of the available memory, where weights fill it
-SIDE_SHARE = 1 / 8  # of it, for recurrent states, and for the context where experts need the rest
+# Where weights would fill a device, they leave a margin for what the plan does not count.
+USABLE_SHARE = 0.9
+# The share of a device's memory for recurrent states, and for the KV cache when experts need the
+# rest.
+CACHE_SHARE = 1 / 8
+# On a CPU, recurrent states take at most this share of what the weights leave.
+_STATE_SHARE_OF_REST = 1 / 3
+
+_MAX_DEFAULT_CONTEXT = 1 << 20
+_MIN_LOGITS_ROWS = 32  # in a step, so that scoring a whole prompt does not go row by row
+_MIN_DRAFTER_ROWS = 256  # in a drafter's step
+# Under each --lazy-mode, embedding tables of more bytes than this stay in the file from the start.
+_LAZY_TABLE_BYTES = {"on": 0, "auto": 4 << 30, "off": math.inf}
 
 
-def _records_at(plan: Plan, site: Device) -> int:
-    """How many records of recurrent states its memory can afford."""
-    size = plan.beside(site)
-    spare = site.memory * SIDE_SHARE
-    if (left := site.memory * USABLE - size.weights) > 0 and not site.adapter:
-        spare = min(spare, left / 3)  # Where weights give way, as on a GPU, they do so first.
-    return int(spare) // size.page_bytes[STATE] if STATE in size.page_bytes else 2**31
-
-
-def look_up_tables(graph: Graph) -> frozenset[Tensor]:
-    """Those that are not also the output layer."""
+def lookup_only_tables(graph: Graph) -> frozenset[Tensor]:
+    """The embedding tables that can stay in the file, as they are not tied to the output layer."""
     multiplied = {op.weight.name for op in graph.ops if isinstance(op, Linear)}
     tables = (op.table for op in graph.ops if isinstance(op, Embed))
     return frozenset(table for table in tables if table.name not in multiplied)
 
 
+def _affordable_state_records(plan: Plan, device: Device) -> int:
+    """How many records of recurrent states the device's memory domain has room for."""
+    size = plan.in_domain_of(device)
+    if STATE not in size.page_bytes:
+        return plan.limits.pages[STATE]
+    budget = device.memory * CACHE_SHARE
+    rest = device.memory * USABLE_SHARE - size.weights
+    # On a GPU, or where the weights do not fit, fitting moves weights out of the way instead.
+    if rest > 0 and not device.is_gpu:
+        budget = min(budget, rest * _STATE_SHARE_OF_REST)
+    return int(budget) // size.page_bytes[STATE]
+
+
 class Planner:
+    """Makes the plan that the settings ask for, and the smaller ones that fitting tries."""
+
     def __init__(
         self, file: ModelFile, settings: Settings, network: Network | None, devices: Devices
     ) -> None:
-        self._file, self.settings, self._network, self.devices = file, settings, network, devices
+        self.settings = settings
+        self.devices = devices
+        self._file = file
+        self._network = network
         self._target = choose_target(settings.placement.cpu_target)
+        lossy = settings.lossy
         self._lossy = Lossy(
-            ExpertPruning(
-                settings.lossy.expert_top_k or MAX_USED, settings.lossy.adaptive_experts or 1
-            ),
-            CACHE_FORMATS[settings.lossy.cache_type_k],
-            CACHE_FORMATS[settings.lossy.cache_type_v],
-            settings.lossy.fa_window or None,
+            ExpertPruning(lossy.expert_top_k or MAX_USED, lossy.adaptive_experts or 1),
+            CACHE_FORMATS[lossy.cache_type_k],
+            CACHE_FORMATS[lossy.cache_type_v],
+            lossy.fa_window or None,
         )
 
-    def _pages(self, graph: Graph, context: int, rows: int) -> dict[CacheKind, int]:
-        workload = Workload(
-            context,
-            rows,
-            self.settings.scheduler.parallel,
-            self.settings.prefix_cache.ctx_checkpoints,
+    def requested_plan(self) -> Plan:
+        """The plan that the settings ask for, whether or not it fits."""
+        memory = self.settings.memory
+        placement = self.settings.placement
+        # The default never exceeds LongRoPE's short context, or free memory would pick its factors.
+        default_context = short_rope_context(self._file) or min(
+            trained_context(self._file), _MAX_DEFAULT_CONTEXT
         )
-        return {kind: kind.pool_size(workload) for kind in graph.cache_kinds}
-
-    def _draft(self, target: Graph, limits: Limits, stages: list[Stage]) -> DraftPlan | None:
-        if not self._network:
-            return None
-        graph = self._network.build(target, limits.context)
-        rows = max(stages[0].limits.rows, _DRAFT_ROWS)
-        pages = self._pages(graph, limits.context, rows)
-        pages |= {kind: limits.pages[kind] for c in graph.borrowed for kind in (c.kind, c.f16_kind)}
-        wanted = MAX_TREE_ROWS if self._network.block else min(limits.logits_rows, MAX_TREE_ROWS)
-        if STATE in pages:
-            pages[STATE] = STATE.pool_size(
-                Workload(limits.context, rows, self.settings.scheduler.parallel)
-            )
-        trees = limits.tree_rows * (STATE in pages)
-        limits = Limits(rows, wanted, limits.context, pages, trees)
-        return DraftPlan(self._network, graph, limits, self._draft_stages(graph, limits, stages))
-
-    def _draft_stages(self, graph: Graph, limits: Limits, stages: list[Stage]) -> list[Stage]:
-        settings, devices, site = self.settings, self.devices, self.devices.draft
-        residency = replace(
-            stages[0].residency.holding_all,
-            gpu_layers=asked_layers(settings.placement.spec_draft_ngl),
+        residency = Residency(
+            adapts=not memory.moe_expert_profile or memory.moe_profile_adapt != "off",
+            announces_rows=memory.ple_prefetch,
+            is_direct=memory.load_mode == "dio",
+            is_locked=memory.load_mode == "mlock",
+            gpu_layers=requested_gpu_layers(placement.n_gpu_layers) if self.devices.gpu else 0,
+            upload_share=placement.moe_gpu_miss_fraction,
         )
-        if graph.borrowed:
-            owners = {s.site for s in stages for cache in graph.borrowed if cache in s.graph.caches}
-            if len(owners | {site} - {None}) > 1:
-                raise InputError(
-                    "this drafter reads the caches of the model's last layers, so it must be on "
-                    "their one device; change -ngl, the split or --draft-device",
-                    "draft_device",
-                )
-            (site,) = owners
-        elif not site and devices.shards and devices.shards[-1].adapter:
-            devices = replace(devices, gpu=devices.shards[-1])
-        if site:
-            return in_stages(graph, limits, residency, settings, devices.host, [site], [])
-        return offloaded(graph, limits, residency, settings, devices)
+        plan = self._plan(self.settings.scheduler.ctx_size or default_context, residency)
 
-    def sized(self, context: int, residency: Residency) -> Plan:
-        settings, taps = self.settings, self._network.taps if self._network else ()
-        graph = build_graph(self._file, context, self._lossy, taps)
-        rows, trees = min(settings.scheduler.rows_per_step, context), 0
-        if "none" not in settings.speculation.spec_types:
-            trees = min(rows, max(settings.speculation.draft_nodes + 1, _LOGIT_ROWS))
-        wanted = min(rows, max(settings.scheduler.parallel, _LOGIT_ROWS, trees))
-        # Shards of layers take a large step in parts, one behind the other.
-        flows = len(self.devices.shards) > 1 and not settings.placement.divides_tensors
-        whole = min(settings.scheduler.batch_size, context) if flows else rows
-        pages = self._pages(graph, context, whole)
-        limits = Limits(whole, wanted, context, pages, trees)
+        tables = lookup_only_tables(plan.graph)
+        lazy = frozenset(each for each in tables if each.size > _LAZY_TABLE_BYTES[memory.lazy_mode])
+        if not plan.experts:
+            return self.with_residency(plan, lazy=lazy)
+        self._check_expert_top_k(plan)
+        slots = self._requested_slots(plan)
+        return self.with_residency(plan, lazy=lazy, slots=slots, profile=self._expert_profile(plan))
 
-        def plan_of(limits: Limits) -> Plan:
-            devices, target = self.devices, self._target
-            stages = stages_of(graph, replace(limits, rows=rows), residency, settings, devices)
-            draft = self._draft(graph, limits, stages)
-            sizes = measure(stages, draft.stages if draft else (), target, devices.host)
-            return Plan(graph, limits, residency, stages, target, devices, sizes, draft)
+    def with_residency(self, plan: Plan, **changes: Any) -> Plan:
+        """The plan with these fields of its `Residency` changed."""
+        residency = replace(plan.residency, **changes)
+        if residency == plan.residency:
+            return plan
+        return self._plan(plan.limits.context, residency)
 
-        plan, changed = plan_of(limits), dict(pages)
-        if settings.prefix_cache.cache_ram > 0 and FULL in pages and not plan.adapter:
-            changed[FULL] += (settings.prefix_cache.cache_ram << 20) // plan.footprint.page_bytes[
-                FULL
-            ]
-        if STATE in pages and settings.memory.fit == "on":
-            affordable = min(_records_at(plan, site) for site in plan.sizes)
-            changed[STATE] = min(pages[STATE], max(affordable, STATE.MIN_RECORDS))
-        return plan if changed == pages else plan_of(replace(limits, pages=changed))
-
-    def shortened(self, plan: Plan, least: int, is_enough: Callable[[Plan], bool]) -> Plan:
-        """A context that the user did not choose is halved until that is enough."""
-        while not (
-            self.settings.scheduler.ctx_size or plan.limits.context <= least or is_enough(plan)
-        ):
-            plan = self.sized(max(plan.limits.context // 2, least), plan.residency)
+    def shrink_context(self, plan: Plan, floor: int, is_enough: Callable[[Plan], bool]) -> Plan:
+        """Halve the context until that is enough or it reaches `floor`, unless the user set it."""
+        if self.settings.scheduler.ctx_size:
+            return plan
+        while plan.limits.context > floor and not is_enough(plan):
+            plan = self._plan(max(plan.limits.context // 2, floor), plan.residency)
         return plan
 
-    def holding(self, plan: Plan, **changes: Any) -> Plan:
-        residency = replace(plan.residency, **changes)
-        return plan if residency == plan.residency else self.sized(plan.limits.context, residency)
+    def _plan(self, context: int, residency: Residency) -> Plan:
+        taps = self._network.taps if self._network else ()
+        graph = build_graph(self._file, context, self._lossy, taps)
+        limits = self._limits(graph, context)
+        plan = self._place(graph, limits, residency)
+        # Some pools are sized in bytes, and a page's size is known only from a first plan.
+        pages = self._pool_sizes_by_memory(plan)
+        if pages == limits.pages:
+            return plan
+        return self._place(graph, replace(limits, pages=pages), residency)
 
-    def as_asked(self) -> Plan:
-        file, settings = self._file, self.settings
-        # Free memory must never pick LongRoPE's factors.
-        own = short_rope_context(file) or min(trained_context(file), _MOST_DEFAULT_CONTEXT)
-        residency = Residency(
-            adapts=not settings.memory.moe_expert_profile
-            or settings.memory.moe_profile_adapt != "off",
-            announces_rows=settings.memory.ple_prefetch,
-            is_direct=settings.memory.load_mode == "dio",
-            is_locked=settings.memory.load_mode == "mlock",
-            gpu_layers=asked_layers(settings.placement.n_gpu_layers) if self.devices.gpu else 0,
-            upload_share=settings.placement.moe_gpu_miss_fraction,
-        )
-        plan = self.sized(settings.scheduler.ctx_size or own, residency)
-        least = {"on": 0, "auto": _LARGE_TABLE, "off": math.inf}[settings.memory.lazy_mode]
-        lazy = frozenset(table for table in look_up_tables(plan.graph) if table.size > least)
-        return self.holding(plan, lazy=lazy, **self._experts(plan))
+    def _limits(self, graph: Graph, context: int) -> Limits:
+        scheduler = self.settings.scheduler
+        speculation = self.settings.speculation
+        rows = min(scheduler.rows_per_step, context)
+        tree_rows = 0
+        if "none" not in speculation.spec_types:
+            tree_rows = min(rows, max(speculation.draft_nodes + 1, _MIN_LOGITS_ROWS))
+        logits_rows = min(rows, max(scheduler.parallel, _MIN_LOGITS_ROWS, tree_rows))
+        if len(self.devices.shards) > 1 and not self.settings.placement.divides_tensors:
+            rows = min(scheduler.batch_size, context)  # A pipeline cuts it into micro-batches.
+        return Limits(rows, logits_rows, context, self._pool_sizes(graph, context, rows), tree_rows)
 
-    def _experts(self, plan: Plan) -> dict[str, Any]:
-        settings, used, each = self.settings, plan.experts_used, plan.footprint.slot_bytes
-        if not plan.experts:
-            return {}
-        asked = settings.lossy.expert_top_k
-        if asked > used:
-            message = f"--expert-top-k is {asked}, but the model uses {used} experts"
-            raise InputError(f"{message}; it can only lower that", "expert_top_k")
-        slots = (
-            settings.memory.moe_expert_cache_size
-            or (settings.memory.moe_expert_cache_mib << 20) // each
-        )
-        if slots < used and (
-            settings.memory.moe_expert_cache_size or settings.memory.moe_expert_cache_mib
-        ):
+    def _pool_sizes(self, graph: Graph, context: int, rows: int) -> dict[CacheKind, int]:
+        sequences = self.settings.scheduler.parallel
+        workload = Workload(context, rows, sequences, self.settings.prefix_cache.ctx_checkpoints)
+        return {kind: kind.pool_size(workload) for kind in graph.cache_kinds}
+
+    def _pool_sizes_by_memory(self, plan: Plan) -> dict[CacheKind, int]:
+        """The plan's pools, with pages added for `--cache-ram` and recurrent states cut to fit."""
+        pages = dict(plan.limits.pages)
+        cache_ram = self.settings.prefix_cache.cache_ram
+        if cache_ram > 0 and FULL in pages and not plan.gpu:
+            pages[FULL] += (cache_ram << 20) // plan.footprint.page_bytes[FULL]
+        if STATE in pages and self.settings.memory.fit == "on":
+            affordable = min(_affordable_state_records(plan, device) for device in plan.sizes)
+            pages[STATE] = min(pages[STATE], max(affordable, STATE.MIN_RECORDS))
+        return pages
+
+    def _placer(self, graph: Graph, limits: Limits, residency: Residency) -> Placer:
+        samples_on_gpu = self.settings.gpu.backend_sampling is not False
+        return Placer(graph, limits, residency, self.devices.cpu, samples_on_gpu)
+
+    def _place(self, graph: Graph, limits: Limits, residency: Residency) -> Plan:
+        devices = self.devices
+        stage_rows = min(self.settings.scheduler.rows_per_step, limits.context)
+        placer = self._placer(graph, replace(limits, rows=stage_rows), residency)
+        stages = placer.for_model(devices, self.settings.placement)
+        draft = self._draft_plan(graph, limits, stages)
+        sizes = measure(stages, draft.stages if draft else (), self._target, devices.cpu)
+        return Plan(graph, limits, residency, stages, self._target, devices, sizes, draft)
+
+    def _draft_plan(
+        self, target_graph: Graph, target_limits: Limits, target_stages: list[Stage]
+    ) -> DraftPlan | None:
+        if not self._network:
+            return None
+        context = target_limits.context
+        graph = self._network.build(target_graph, context)
+        rows = max(target_stages[0].limits.rows, _MIN_DRAFTER_ROWS)
+        logits_rows = MAX_TREE_ROWS
+        if not self._network.block:
+            logits_rows = min(target_limits.logits_rows, MAX_TREE_ROWS)
+
+        pages = self._pool_sizes(graph, context, rows)
+        for cache in graph.borrowed:
+            for kind in (cache.kind, cache.f16_kind):
+                pages[kind] = target_limits.pages[kind]
+        tree_rows = 0
+        if STATE in pages:
+            # A recurrent drafter keeps no checkpoints, and drafts in trees that can be taken back.
+            workload = Workload(context, rows, self.settings.scheduler.parallel)
+            pages[STATE] = STATE.pool_size(workload)
+            tree_rows = target_limits.tree_rows
+
+        limits = Limits(rows, logits_rows, context, pages, tree_rows)
+        stages = self._draft_stages(graph, limits, target_stages)
+        return DraftPlan(self._network, graph, limits, stages)
+
+    def _draft_stages(
+        self, graph: Graph, limits: Limits, target_stages: list[Stage]
+    ) -> list[Stage]:
+        devices = self.devices
+        gpu_layers = requested_gpu_layers(self.settings.placement.spec_draft_ngl)
+        residency = replace(target_stages[0].residency.holding_all, gpu_layers=gpu_layers)
+        placer = self._placer(graph, limits, residency)
+        if graph.borrowed:
+            return placer.pipelined([self._device_of_borrowed_caches(graph, target_stages)], [])
+        if devices.draft:
+            return placer.pipelined([devices.draft], [])
+        if devices.shards and devices.shards[-1].is_gpu:
+            return placer.offloaded(devices.shards[-1])
+        return placer.offloaded(devices.gpu)
+
+    def _device_of_borrowed_caches(self, graph: Graph, target_stages: list[Stage]) -> Device:
+        owners = {
+            stage.device
+            for stage in target_stages
+            if any(cache in stage.graph.caches for cache in graph.borrowed)
+        }
+        if self.devices.draft:
+            owners.add(self.devices.draft)
+        if len(owners) > 1:
             raise InputError(
-                f"the expert cache would hold {slots} experts a layer, and one token needs {used}; "
-                f"use at least --moe-expert-cache-size {used} or --moe-expert-cache-mib "
-                f"{-(-used * each >> 20)}",
-                "moe_expert_cache_size",
+                "this drafter reads the KV cache of the model's last layers, so it and those "
+                "layers must be on one device; change -ngl, the split or --draft-device",
+                "draft_device",
             )
-        has_gpu = self.devices.gpu or any(site.adapter for site in self.devices.shards)
-        if settings.placement.n_cpu_moe and has_gpu and not slots:
+        return owners.pop()
+
+    def _check_expert_top_k(self, plan: Plan) -> None:
+        top_k = self.settings.lossy.expert_top_k
+        if top_k > plan.experts_used:
+            raise InputError(
+                f"--expert-top-k is {top_k}, but the model uses {plan.experts_used} experts; "
+                "it can only lower that number",
+                "expert_top_k",
+            )
+
+    def _requested_slots(self, plan: Plan) -> int:
+        """The expert slots in each layer that the settings ask for, or 0 to hold all experts."""
+        memory = self.settings.memory
+        needed = plan.experts_used
+        if memory.moe_expert_cache_size or memory.moe_expert_cache_mib:
+            slot_bytes = plan.footprint.slot_bytes
+            slots = (
+                memory.moe_expert_cache_size or (memory.moe_expert_cache_mib << 20) // slot_bytes
+            )
+            if slots < needed:
+                raise InputError(
+                    f"the expert cache would hold {slots} experts per layer, and one token needs "
+                    f"{needed}; use at least --moe-expert-cache-size {needed} or "
+                    f"--moe-expert-cache-mib {math.ceil(needed * slot_bytes / 2**20)}",
+                    "moe_expert_cache_size",
+                )
+            return slots
+        cpu_layers = self.settings.placement.n_cpu_moe
+        if cpu_layers and plan.gpu:
+            # The same share of the experts stays off the GPU, but it is spread over all layers.
             layers = len(plan.graph.mixtures)
-            slots = max(plan.experts * (layers - settings.placement.n_cpu_moe) // layers, used)
-        if not settings.memory.moe_expert_profile:
-            return {"slots": slots}
-        profile = read_profile(settings.memory.moe_expert_profile, self._file, plan.graph)
-        return {"slots": slots, "profile": profile}
+            return max(plan.experts * (layers - cpu_layers) // layers, needed)
+        return 0
+
+    def _expert_profile(self, plan: Plan) -> Sequence[Sequence[float]]:
+        source = self.settings.memory.moe_expert_profile
+        return read_profile(source, self._file, plan.graph) if source else ()

@@ -30,6 +30,7 @@ from stretto.memory.pool import PagePool
 from stretto.planning.fitting import make_plan
 from stretto.planning.placement import shard_weights
 from stretto.planning.validation import validate_plan
+from stretto.runtime.host import Host
 from stretto.runtime.programs import Programs
 from stretto.speculation.networks import DRAFTERS
 from stretto.speculation.speculator import Speculator
@@ -73,10 +74,13 @@ def _pools(
 
 
 class Model:
-    def __init__(self, path: Path, settings: Settings, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, settings: Settings, defaults: Mapping[str, Any], host: Host
+    ) -> None:
         self.file, self.settings = open_model(path), settings
-        self.plan = plan = make_plan(self.file, settings)
-        validate_plan(plan, self.file, settings)
+        self.host = host
+        self.plan = plan = make_plan(self.file, settings, self.host.ledger)
+        validate_plan(plan, self.file, settings, host.ledger)
         self.defaults = recommended_options(self.file.metadata).changed(defaults)
         self.tokenizer = Tokenizer(self.file.metadata, plan.graph.vocabulary)
         if self.tokenizer.size > plan.graph.vocabulary:
@@ -86,7 +90,7 @@ class Model:
         self.template = ChatTemplate(self.tokenizer.vocabulary, settings.source.chat_template)
         self.chat, self.grammars = ChatFormat(self.template), Grammars(self.tokenizer)
         try:
-            self.programs = Programs(self.file, plan, settings)
+            self.programs = Programs(self.file, plan, settings, self.host)
         except DeviceError as error:
             if not self._can_fall_back(error):
                 raise
@@ -115,16 +119,16 @@ class Model:
             self.settings.placement.divides_tensors
             and not self.settings.placement.target_layer_split
         ):
-            weights = shard_weights(self.plan.devices.shards, self.settings)
+            weights = shard_weights(self.plan.devices.shards, self.settings.placement)
             changes["target_layer_split"] = ",".join(map(str, weights))
         if self._can_fall_back(error):
             changes |= {"device": "cpu", "moe_expert_cache_size": 0, "moe_expert_cache_mib": 0}
         outcome = "the CPU takes over" if self._can_fall_back(error) else "loading it again"
         log.warning("%s; %s", str(error).partition(";")[0], outcome)
         settings = self.settings.changed(changes)
-        if not (plan := make_plan(self.file, settings)).fits:
+        if not (plan := make_plan(self.file, settings, self.host.ledger)).fits:
             raise error
-        self.programs = Programs(self.file, plan, settings)
+        self.programs = Programs(self.file, plan, settings, self.host)
         self.plan, self.settings = plan, settings
 
     def _recover(self, error: DeviceError) -> ModelRunner:
@@ -170,6 +174,7 @@ class Model:
             else None,
             features if drafter else None,
             programs.close,
+            programs.bursts,
         )
 
     def prompt(self, prompt: str | Sequence[int]) -> Sequence[int]:

@@ -1,118 +1,119 @@
-"""A plan's programs, loaded: the model's, and its drafter's."""
+"""Loading a plan's stages on their devices, and joining them into one program for each model."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from typing import cast
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.devices import Device, Stage
-from stretto.backends.gpu.submit_policy import SubmitPolicy, submit_policy_for
+from stretto.backends.gpu.driver import Counts
+from stretto.backends.gpu.program import GpuProgram
+from stretto.backends.gpu.submit_policy import ModelFacts, choose_policy
+from stretto.backends.interface import Device, LoadOptions, LocalProgram, Stage
 from stretto.backends.parallel import Pipeline, TensorParallelGroup
-from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.device import GpuContext
-from stretto.backends.webgpu.program import GpuProgram
 from stretto.base.errors import ModelError
 from stretto.base.settings import Settings
 from stretto.cluster.shard import RemoteDevice
 from stretto.formats.model_file import ModelFile
-from stretto.graph.program import Program, Sharing
-from stretto.jit.pool import ThreadPool
+from stretto.graph.ops import Embed
+from stretto.graph.program import Bursting, Program, Sharing
 from stretto.models import read_config
+from stretto.planning.placement import stages_by_device
 from stretto.planning.plan import Plan
+from stretto.runtime.host import Host
 
 
-def submit_policy_of(
-    file: ModelFile, plan: Plan, settings: Settings, adapter: Adapter | None
-) -> SubmitPolicy:
+def model_facts(file: ModelFile, plan: Plan, device: Device) -> ModelFacts:
+    """What a submit policy is told about the model, for its part on this device."""
     config = read_config(file, plan.limits.context)
-    return submit_policy_for(
-        settings.gpu,
-        plan.graph,
-        file.path.stem.lower(),
-        config.layers,
-        config.hidden_size,
-        adapter=adapter,
+    return ModelFacts(
+        name=file.path.stem.lower(),
+        layers=config.layers,
+        hidden_size=config.hidden_size,
+        is_recurrent=bool(plan.graph.recurrent),
+        embedding_tables=sum(isinstance(op, Embed) for op in plan.graph.ops),
         has_lazy_tables=bool(plan.residency.lazy),
-        drafts=plan.draft is not None,
+        has_drafter=plan.draft is not None,
+        on_gpu=device.is_gpu,
+        device_has_f16=device.has_f16,
     )
 
 
 class Programs:
-    """At each site, the first lends its weights and caches to the others."""
+    """The loaded programs of a model and its drafter.
 
-    def __init__(self, file: ModelFile, plan: Plan, settings: Settings) -> None:
-        self._file, self._plan, self._settings = file, plan, settings
-        self.on_cpu, self.on_gpu = list[CpuProgram](), list[GpuProgram]()
-        stages = [*plan.stages, *(plan.draft.stages if plan.draft else ())]
-        at = {site: [each for each in stages if each.site is site] for site in plan.sizes}
-        with ExitStack() as self._opened:
-            remote = {site: self._start(site, at[site]) for site in at if site.is_remote}
-            self._loaded: dict[Stage, Sharing] = {}
-            for site in sorted(at, key=lambda site: site.is_remote):
-                programs = remote[site].programs() if site in remote else self._load(site, at[site])
-                self._loaded |= zip(at[site], programs, strict=True)
-            bursts = settings.gpu.decode_burst if plan.can_burst else 0
-            self.model = self._joined(plan.stages, settings.placement.divides_tensors, bursts)
-            self.drafter = self._joined(plan.draft.stages, False, 0) if plan.draft else None
-            self.remote, opened = list(remote.values()), self._opened.pop_all()
-        self._opened = opened
+    They hold their plan's bytes in the Host's ledger until they are closed.
+    """
+
+    def __init__(self, file: ModelFile, plan: Plan, settings: Settings, host: Host) -> None:
+        self._file = file
+        self._plan = plan
+        self._settings = settings
+        self._host = host
+        self._program_of: dict[Stage, Sharing] = {}
+        self._resources = ExitStack()
+        self.on_cpu: list[CpuProgram] = []
+        self.on_gpu: list[GpuProgram] = []
+        self.remote: list[RemoteDevice] = []
+        try:
+            self._resources.enter_context(host.reserve(plan))
+            self._load_stages([*plan.stages, *(plan.draft.stages if plan.draft else ())])
+            self.model = self._join(plan.stages, tensor_parallel=settings.placement.divides_tensors)
+            self.drafter = self._join(plan.draft.stages) if plan.draft else None
+        except BaseException:
+            self.close()
+            raise
 
     @property
-    def device(self) -> GpuContext | None:
-        return next((program.device for program in self.on_gpu), None)
+    def bursts(self) -> Bursting | None:
+        """The model's program, if the engine may run it in bursts."""
+        return cast(Bursting, self.model) if self._plan.can_burst else None
 
-    def _start(self, site: Device, stages: Sequence[Stage]) -> RemoteDevice:
-        remote = RemoteDevice(
-            site, stages, self._settings.placement.cpu_target, self._settings.placement.ray_address
-        )
-        self._opened.callback(remote.close)
-        return remote
+    @property
+    def gpu_counts(self) -> Counts | None:
+        """What the first GPU in use has done, if there is one."""
+        return self.on_gpu[0].driver.counts if self.on_gpu else None
 
-    def _joined(self, stages: Sequence[Stage], are_shares: bool, bursts: int) -> Program:
-        programs = [self._loaded[stage] for stage in stages]
-        if len(programs) == 1:
-            return programs[0]
-        inputs, rows = [list(stage.graph.inputs) for stage in stages], stages[0].limits.rows
-        whole = (
-            TensorParallelGroup(programs)
-            if are_shares
-            else Pipeline(programs, inputs, rows, bursts)
-        )
-        self._opened.callback(whole.close)
-        return whole
+    def _load_stages(self, all_stages: Sequence[Stage]) -> None:
+        """Ray's actors are started first, so that they load while this process does."""
+        placement = self._settings.placement
+        by_device = stages_by_device(all_stages)
+        for device, stages in by_device.items():
+            if device.is_remote:
+                actor = RemoteDevice(device, stages, placement.cpu_target, placement.ray_address)
+                self.remote.append(self._resources.enter_context(closing(actor)))
+        for device, stages in by_device.items():
+            if not device.is_remote:
+                self._program_of.update(zip(stages, self._load_local(device, stages), strict=True))
+        for actor in self.remote:
+            self._program_of.update(zip(actor.stages, actor.programs(), strict=True))
 
-    def _load(self, site: Device, stages: Sequence[Stage]) -> Sequence[Sharing]:
-        on_cpu, on_gpu = list[CpuProgram](), list[GpuProgram]()
-        policy = submit_policy_of(self._file, self._plan, self._settings, site.adapter)
-        if device := site.adapter and GpuContext(site.adapter):
-            self._opened.callback(device.close)
-        pool = ThreadPool(site.threads)
-        self._opened.callback(pool.close)
+    def _load_local(self, device: Device, stages: Sequence[Stage]) -> Sequence[LocalProgram]:
+        shards = self._plan.devices.shards
+        shard = shards.index(device) if device in shards else 0
+        pool = self._resources.enter_context(self._host.thread_pool(device.threads, shard))
+        policy = choose_policy(model_facts(self._file, self._plan, device), self._settings.gpu)
+        options = LoadOptions(self._plan.target, pool, policy)
         try:
-            for stage in stages:
-                graph, limits, target = stage.graph, stage.limits, self._plan.target
-                if device:
-                    lender = next(iter(on_gpu), None)
-                    on_gpu.append(
-                        GpuProgram(
-                            graph,
-                            limits,
-                            device,
-                            policy,
-                            target,
-                            pool,
-                            stage.residency,
-                            lender,
-                        )
-                    )
-                else:
-                    first = next(iter(on_cpu), None)
-                    on_cpu.append(CpuProgram(graph, limits, target, pool, stage.residency, first))
-                self._opened.callback(on_gpu[-1].close if device else on_cpu[-1].close)
+            programs = self._resources.enter_context(device.backend.load(stages, options))
         except MemoryError as error:
             raise ModelError(f"{self._file.path.name} does not fit in memory: {error}") from error
-        self.on_cpu += on_cpu
-        self.on_gpu += on_gpu
-        return on_gpu or on_cpu
+        self.on_cpu += [each for each in programs if isinstance(each, CpuProgram)]
+        self.on_gpu += [each for each in programs if isinstance(each, GpuProgram)]
+        return programs
+
+    def _join(self, stages: Sequence[Stage], *, tensor_parallel: bool = False) -> Program:
+        programs = [self._program_of[stage] for stage in stages]
+        if len(programs) == 1:
+            return programs[0]
+        group: TensorParallelGroup | Pipeline
+        if tensor_parallel:
+            group = TensorParallelGroup(programs)
+        else:
+            input_names = [list(stage.graph.inputs) for stage in stages]
+            burst_steps = self._settings.gpu.decode_burst
+            group = Pipeline(programs, input_names, stages[0].limits.rows, burst_steps)
+        self._resources.callback(group.close)
+        return group
 
     def close(self) -> None:
-        self._opened.close()
+        self._resources.close()

@@ -103,8 +103,8 @@ def snapshot(service: Service) -> Json:
             "cache_total": plan.footprint.cache,
         },
         "experts": _experts(service.model),
-        "gpu": asdict(service.model.programs.device.counts)
-        if service.model.programs.device
+        "gpu": asdict(service.model.programs.gpu_counts)
+        if service.model.programs.gpu_counts
         else None,
         "device": plan.device,
         "pid": os.getpid(),

@@ -12,7 +12,8 @@ import pytest
 
 from stretto import LLM, StrettoError
 from stretto.api import load_model
-from stretto.backends.webgpu import adapters, check
+from stretto.backends.gpu import diagnostics
+from stretto.backends.webgpu import adapters
 from stretto.backends.webgpu.device import GpuContext
 from stretto.backends.webgpu.kernels.functions import repeated
 from stretto.base.options import Options
@@ -86,7 +87,7 @@ def check_like_the_cpu(model, path, prompt=TOKENS[:40]):
 )
 def test_whole_and_split(keywords, sides, path):
     with on_gpu(path, **keywords) as model:
-        assert [bool(stage.site.adapter) for stage in model.plan.stages] == sides
+        assert [stage.device.is_gpu for stage in model.plan.stages] == sides
         assert model.plan.gpu_layers == keywords.get("n_gpu_layers", 3)
         check_like_the_cpu(model, path)
 
@@ -94,7 +95,7 @@ def test_whole_and_split(keywords, sides, path):
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
 def test_as_one_of_two_shards(mode, path):
     with on_gpu(path, device="auto", target_devices="gpu:0,cpu", target_split_mode=mode) as model:
-        assert [stage.site.name for stage in model.plan.stages] == ["gpu:0", "cpu"]
+        assert [stage.device.name for stage in model.plan.stages] == ["gpu:0", "cpu"]
         check_like_the_cpu(model, path)
 
 
@@ -110,7 +111,7 @@ def test_layers_that_share_a_cache_stay_together():
 def test_hybrid_experts(fraction):
     with on_gpu(MOE, moe_expert_cache_size=3, moe_gpu_miss_fraction=fraction) as model:
         check_like_the_cpu(model, MOE, TOKENS[:70])
-        traffic, size = model.program.traffic, model.plan.on_device.slot_bytes / 2
+        traffic, size = model.program.traffic, model.plan.on_gpu.slot_bytes / 2
         before = replace(traffic)
         generate(model, TOKENS[:1], 40)
         misses, uploads = (
@@ -125,7 +126,7 @@ def test_a_profile_fills_the_slots(tmp_path):
     (text := tmp_path / "text").write_text("Hello there. " * 9)
     stretto("calibrate", MOE, "--text", text, "-o", tmp_path / "profile")
     with on_gpu(MOE, moe_expert_cache_size=3, moe_expert_profile=tmp_path / "profile") as model:
-        assert model.program.traffic.bytes_read == 3 * model.plan.on_device.slot_bytes
+        assert model.program.traffic.bytes_read == 3 * model.plan.on_gpu.slot_bytes
 
 
 @pytest.mark.parametrize("name", ["dense", "qwen35"])
@@ -176,11 +177,9 @@ def test_drafters_that_read_the_target(name, layers):
 def counted(model, prompt=TOKENS[:3], count=33):
     """What a request takes, once the same has been run before."""
     generate(model, prompt, count, cache_prompt=False)
-    before = replace(model.programs.device.counts)
+    before = replace(model.programs.gpu_counts)
     generate(model, prompt, count, cache_prompt=False)
-    return {
-        name: now - vars(before)[name] for name, now in vars(model.programs.device.counts).items()
-    }
+    return {name: now - vars(before)[name] for name, now in vars(model.programs.gpu_counts).items()}
 
 
 def test_steady_decoding(path, tmp_path):
@@ -230,8 +229,8 @@ def test_each_rule_steers_the_engine(path, tmp_path):
         ) as model:
             timed = model.program.profile([Span([5], 0, {FULL: [0]}, {0: SamplingParams()})])
             assert {"Linear", "Attention", "Sample"} < {each.kind for each in timed}
-            assert (model.programs.device.counts.submissions == 2) == (
-                together and "timestamp-query" in model.plan.adapter.features
+            assert (model.programs.gpu_counts.submissions == 2) == (
+                together and "timestamp-query" in gpus.adapter().features
             )
 
 
@@ -244,7 +243,7 @@ def test_a_step_that_overflows_f16_is_run_again(path, tmp_path):
     large = tiny.rewrite(path, tmp_path / "large.gguf", tensors=changes)
     with on_gpu(large) as model:
         check_like_the_cpu(model, large)
-        assert model.programs.device.counts.f32_retries == 1
+        assert model.programs.gpu_counts.f32_retries == 1
     with on_gpu(
         large, rules=rules_file(tmp_path, finitenessFallbackActivationDtype="f16")
     ) as model:
@@ -255,23 +254,21 @@ def test_a_step_that_overflows_f16_is_run_again(path, tmp_path):
 
 def test_a_prompts_scratch_is_freed_while_decoding(path):
     with on_gpu(path, phase_aware_workspace=True, decode_burst=1) as model:
-        small = model.programs.device.counts.bytes_held
+        small = model.programs.gpu_counts.bytes_held
         generate(model, TOKENS[:100], 1)
-        large = model.programs.device.counts.bytes_held
+        large = model.programs.gpu_counts.bytes_held
         generate(model, TOKENS[:3], 12)
-        assert model.programs.device.counts.bytes_held - small < (large - small) / 4
+        assert model.programs.gpu_counts.bytes_held - small < (large - small) / 4
 
 
 def test_what_gives_way_on_a_small_gpu(monkeypatch):
     file, kinds = open_model(resolve(MOE)), []
 
     def planned(memory):
-        monkeypatch.setattr(
-            devices, "choose_adapter", lambda _: replace(gpus.adapter(), memory=memory)
-        )
+        gpus.list_as(monkeypatch, replace(gpus.adapter(), memory=memory))
         return make_plan(file, Settings(device="gpu", ubatch_size=1))
 
-    whole = planned(1 << 30).on_device.total
+    whole = planned(1 << 30).on_gpu.total
     for memory in range(int(1.15 * whole), 0, -whole // 25):
         plan = planned(memory)
         kinds.append((plan.fits, plan.gpu_layers, plan.slots))
@@ -284,11 +281,11 @@ def test_what_gives_way_on_a_small_gpu(monkeypatch):
 @pytest.fixture
 def as_hardware(monkeypatch):
     listed = [replace(gpus.adapter(), kind="other")]
-    monkeypatch.setattr(devices, "adapters", lambda: listed)
+    monkeypatch.setattr("stretto.backends.webgpu.backend.adapters", lambda: listed)
     monkeypatch.setattr("stretto.backends.webgpu.kernels.matmul.repeated", _rolled)
-    devices._passes.cache_clear()
+    devices._passes_check.cache_clear()
     yield listed
-    devices._passes.cache_clear()
+    devices._passes_check.cache_clear()
 
 
 def _rolled(adapter, *more):
@@ -297,30 +294,29 @@ def _rolled(adapter, *more):
 
 def test_auto_takes_hardware_that_passes_the_check(as_hardware, path, monkeypatch, caplog):
     def device():
-        devices._passes.cache_clear()
+        devices._passes_check.cache_clear()
         return make_plan(open_model(path), Settings()).device
 
     assert device() == "gpu:0"
     as_hardware[0] = replace(as_hardware[0], memory=1000)
     assert (device(), "does not fit" in caplog.text) == ("cpu", True)
-    monkeypatch.setattr(check, "TOLERANCE", 0)
+    monkeypatch.setattr(diagnostics, "TOLERANCE", 0)
     assert (device(), "wrong results" in caplog.text) == ("cpu", True)
     as_hardware[0] = replace(as_hardware[0], kind="software")
-    monkeypatch.setattr(check, "deviation", None)
+    monkeypatch.setattr(diagnostics, "deviation", None)
     assert device() == "cpu"
 
 
 @pytest.mark.parametrize("device", ["auto", "gpu"])
 def test_a_lost_device(device, path, monkeypatch, caplog):
     monkeypatch.undo()  # This one is destroyed, so it must be its own.
-    monkeypatch.setattr(
-        devices, "adapter_for", lambda s: None if s.device == "cpu" else gpus.adapter()
-    )
+    gpu = gpus.WEBGPU.device_for(gpus.adapter())
+    monkeypatch.setattr(devices, "choose_gpu", lambda s, skip: None if s.device == "cpu" else gpu)
     with (
         on_gpu(path, device="cpu") as cpu,
         on_gpu(path, device=device, decode_overlap=False) as model,
     ):
-        handle, events = model.programs.device.handle, queue.SimpleQueue()
+        handle, events = model.programs.on_gpu[0].driver.handle, queue.SimpleQueue()
 
         def sink(event):
             events.put(event)

@@ -1,1 +1,1 @@
-"""The GPU back end: WGSL through wgpu, for Vulkan, Metal and Direct3D 12."""
+"""The WebGPU back end: WGSL shaders through wgpu, on Vulkan, Metal and Direct3D 12."""

@@ -1,45 +1,41 @@
-"""One GPU in use. Everything that reaches wgpu passes here, and is counted."""
+"""The WebGPU driver. Every call that reaches wgpu passes through here, and is counted."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.backends.gpu.arrays import Array
+from stretto.backends.gpu.driver import Binder, Buffer, Bytes, Counts, Dispatch, Readback, Region
+from stretto.backends.gpu.tables import Shape
 from stretto.backends.webgpu.adapters import Adapter
+from stretto.backends.webgpu.shader import Job
 from stretto.base.errors import DeviceError
 
-Buffer: TypeAlias = Any
-Bytes: TypeAlias = NDArray[np.uint8]
-Grid: TypeAlias = tuple[int, int, int]
-Dispatch: TypeAlias = tuple[Any, Any, Grid]  # a pipeline, its bind group and its workgroups
-Region: TypeAlias = tuple[Buffer, int, int]  # with its offset and size
+Writable: TypeAlias = tuple[bool, ...]  # for each of a shader's bindings, whether it writes it
 
-STAGING_BYTES = 64 << 20  # on their way to the device at one time
-
-
-@dataclass
-class Counts:
-    """Since the start."""
-
-    submissions: int = 0
-    dispatches: int = 0
-    allocations: int = 0  # of buffers, bind groups and pipelines
-    bytes_held: int = 0
-    bytes_written: int = 0
-    bytes_read: int = 0
-    f32_retries: int = 0
+# wgpu copies each upload into a staging buffer, which it holds until a submission has finished.
+_MAX_STAGED_BYTES = 64 << 20
+_BUFFER_ALIGNMENT = 16
+_MIN_READBACK_BYTES = 4096
+_MAX_GRID_SIZE = 65535  # the workgroups in one dimension that WebGPU guarantees
+_MAX_TIMESTAMPS = 4096  # in one of WebGPU's query sets
+_TIMESTAMP_BYTES = 8
 
 
 class GpuContext:
+    """One GPU in use. `gpu.driver.Driver` documents the methods that it shares with all drivers."""
+
     def __init__(self, adapter: Adapter) -> None:
-        self.adapter, self.counts, self._staged = adapter, Counts(), 0
-        self._pipelines: dict[str, Any] = {}
-        self._layouts: dict[tuple[bool, ...], Any] = {}
-        self._spare: list[Buffer] = []  # for reading back
+        self.adapter = adapter
+        self.counts = Counts()
+        self._staged_bytes = 0
+        self._pipelines: dict[str, Any] = {}  # by their source
+        self._layouts: dict[Writable, Any] = {}
+        self._idle_readback_buffers: list[Buffer] = []
         with self.guarded():
             self.handle = adapter.handle.request_device_sync(
                 required_features=sorted(adapter.features)
@@ -53,16 +49,17 @@ class GpuContext:
         try:
             yield
         except (wgpu.GPUError, RuntimeError) as error:
-            said = " ".join(str(error).split())
-            if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in said.lower():
+            detail = " ".join(str(error).split())
+            if isinstance(error, wgpu.GPUOutOfMemoryError) or "memory" in detail.lower():
                 raise DeviceError(
                     f"{self.adapter} is out of memory; lower -ngl, --ctx-size or --gpu-memory"
                 ) from error
-            what = "was lost" if "lost" in said else f"failed ({said:.300})"
-            raise DeviceError(f"{self.adapter} {what}; start again, or use --device cpu") from error
+            fault = "was lost" if "lost" in detail else f"failed ({detail:.300})"
+            message = f"{self.adapter} {fault}; start again, or use --device cpu"
+            raise DeviceError(message) from error
 
     def allocate(self, size: int, usage: str = "STORAGE|COPY_SRC|COPY_DST") -> Buffer:
-        size = max(size + -size % 16, 16)
+        size = max(size + -size % _BUFFER_ALIGNMENT, _BUFFER_ALIGNMENT)
         self.counts.allocations += 1
         self.counts.bytes_held += size
         return self.handle.create_buffer(size=size, usage=usage)
@@ -72,152 +69,202 @@ class GpuContext:
         buffer.destroy()
 
     def write(self, buffer: Buffer, data: NDArray[Any], offset: int = 0) -> None:
-        """It takes effect after what has been submitted, and before what will be."""
         flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        for first in range(0, len(flat), STAGING_BYTES):
-            piece = flat[first : first + STAGING_BYTES]
-            if self._staged + len(piece) > STAGING_BYTES:
-                self.read([(buffer, 0, 4)])
+        for first in range(0, len(flat), _MAX_STAGED_BYTES):
+            piece = flat[first : first + _MAX_STAGED_BYTES]
+            if self._staged_bytes + len(piece) > _MAX_STAGED_BYTES:
+                self.read([Region(buffer, 0, 4)])  # Waiting for it frees the staging buffers.
             self._queue.write_buffer(buffer, offset + first, piece)
-            self._staged += len(piece)
+            self._staged_bytes += len(piece)
         self.counts.bytes_written += len(flat)
 
-    def _layout(self, writes: tuple[bool, ...]) -> Any:
-        if writes not in self._layouts:
-            kinds = ["storage" if each else "read-only-storage" for each in writes]
-            entries = [
-                {"binding": n, "visibility": "COMPUTE", "buffer": {"type": kind}}
-                for n, kind in enumerate(kinds)
-            ]
-            self._layouts[writes] = self.handle.create_bind_group_layout(entries=entries)
-        return self._layouts[writes]
-
-    def pipeline(self, source: str, writes: tuple[bool, ...]) -> Any:
-        if source not in self._pipelines:
-            self.counts.allocations += 1
-            self._pipelines[source] = self.handle.create_compute_pipeline(
-                layout=self.handle.create_pipeline_layout(
-                    bind_group_layouts=[self._layout(writes)]
-                ),
-                compute={"module": self.handle.create_shader_module(code=source)},
-            )
-        return self._pipelines[source]
-
-    def group(self, buffers: Sequence[Buffer], writes: tuple[bool, ...]) -> Any:
-        self.counts.allocations += 1
-        entries = [{"binding": n, "resource": {"buffer": each}} for n, each in enumerate(buffers)]
-        return self.handle.create_bind_group(layout=self._layout(writes), entries=entries)
-
-    def mailbox(self, size: int) -> Buffer:
-        """A buffer that the host can read. `submit` takes it back."""
-        for buffer in self._spare:
-            if buffer.size >= size:
-                self._spare.remove(buffer)
-                return buffer
-        return self.allocate(max(1 << (size - 1).bit_length(), 4096), "MAP_READ|COPY_DST")
-
-    def submit(self, commands: "Commands") -> Callable[[], list[Bytes]]:
-        """The function that it returns waits for the regions that the commands fetch."""
-        self.counts.submissions += 1
-        self.counts.dispatches += commands.dispatches
-        self._queue.submit([commands.finish()])
-        box, sizes = commands.mailbox, commands.fetched
-        if not sum(sizes):
-            self.discard(commands)
-            return lambda: [np.empty(0, np.uint8)] * len(sizes)
-        staged, promise = self._staged, box.map_async("READ_NOSYNC", 0, sum(sizes))
-
-        def result() -> list[Bytes]:
-            promise.sync_wait()
-            data = np.frombuffer(box.read_mapped(), np.uint8)
-            box.unmap()
-            self._spare = sorted([*self._spare, box], key=lambda buffer: buffer.size)
-            self._staged = max(self._staged - staged, 0)
-            self.counts.bytes_read += len(data)
-            return np.split(data, np.cumsum(sizes[:-1], dtype=int))
-
-        return result
-
     def read(self, regions: Sequence[Region]) -> list[Bytes]:
-        commands = Commands(self, sum(size for _, _, size in regions))
+        commands = self.record(sum(region.size for region in regions))
         commands.fetch(regions)
         return self.submit(commands)()
 
+    def _layout(self, writable: Writable) -> Any:
+        if writable not in self._layouts:
+            entries = [
+                {
+                    "binding": index,
+                    "visibility": "COMPUTE",
+                    "buffer": {"type": "storage" if is_written else "read-only-storage"},
+                }
+                for index, is_written in enumerate(writable)
+            ]
+            self._layouts[writable] = self.handle.create_bind_group_layout(entries=entries)
+        return self._layouts[writable]
+
+    def pipeline(self, source: str, writable: Writable) -> Any:
+        """The compiled shader. Layers whose shaders have the same source share one."""
+        if source not in self._pipelines:
+            self.counts.allocations += 1
+            layout = self.handle.create_pipeline_layout(bind_group_layouts=[self._layout(writable)])
+            module = self.handle.create_shader_module(code=source)
+            self._pipelines[source] = self.handle.create_compute_pipeline(
+                layout=layout, compute={"module": module}
+            )
+        return self._pipelines[source]
+
+    def bind_group(self, buffers: Sequence[Buffer], writable: Writable) -> Any:
+        self.counts.allocations += 1
+        entries = [
+            {"binding": index, "resource": {"buffer": buffer}}
+            for index, buffer in enumerate(buffers)
+        ]
+        return self.handle.create_bind_group(layout=self._layout(writable), entries=entries)
+
+    def binder(self, buffer_of: Callable[[Array], Buffer]) -> Binder:
+        pipelines: dict[tuple[Job, str], Any] = {}
+        bind_groups: dict[Job, Any] = {}
+
+        def bind(job: Job, shape: Shape) -> Dispatch | None:
+            main, grid = job.plan(shape)
+            if max(grid) > _MAX_GRID_SIZE:
+                raise DeviceError("a step has too many rows for a GPU; lower --ubatch-size")
+            if not all(grid):
+                return None
+            writable = tuple(job.shader.bindings.values())
+            if (job, main) not in pipelines:
+                pipelines[job, main] = self.pipeline(job.shader.source(main), writable)
+            if job not in bind_groups:
+                buffers = [buffer_of(array) for array, _ in job.shader.bindings]
+                bind_groups[job] = self.bind_group(buffers, writable)
+            return Dispatch(pipelines[job, main], bind_groups[job], grid)
+
+        return bind
+
+    def _take_readback_buffer(self, size: int) -> Buffer:
+        """The smallest idle buffer that the host can map and that is large enough, or a new one."""
+        fitting = [buffer for buffer in self._idle_readback_buffers if buffer.size >= size]
+        if fitting:
+            smallest = min(fitting, key=lambda buffer: buffer.size)
+            self._idle_readback_buffers.remove(smallest)
+            return smallest
+        power_of_two = 1 << (size - 1).bit_length()
+        return self.allocate(max(power_of_two, _MIN_READBACK_BYTES), "MAP_READ|COPY_DST")
+
+    def record(self, fetch_bytes: int = 0) -> "Commands":
+        readback_buffer = self._take_readback_buffer(fetch_bytes) if fetch_bytes else None
+        return Commands(self.handle.create_command_encoder(), readback_buffer)
+
+    def submit(self, commands: "Commands") -> Readback:
+        self.counts.submissions += 1
+        self.counts.dispatches += commands.dispatch_count
+        self._queue.submit([commands.finish()])
+        sizes = commands.fetched_sizes
+        if not sum(sizes):
+            self.discard(commands)
+            return lambda: [np.empty(0, np.uint8)] * len(sizes)
+
+        buffer = commands.readback_buffer
+        staged_before = self._staged_bytes
+        mapping = buffer.map_async("READ_NOSYNC", 0, sum(sizes))
+
+        def wait_for_regions() -> list[Bytes]:
+            mapping.sync_wait()
+            data = np.frombuffer(buffer.read_mapped(), np.uint8)
+            buffer.unmap()
+            self._idle_readback_buffers.append(buffer)
+            self._staged_bytes = max(self._staged_bytes - staged_before, 0)
+            self.counts.bytes_read += len(data)
+            return np.split(data, np.cumsum(sizes[:-1], dtype=int))
+
+        return wait_for_regions
+
     def discard(self, commands: "Commands") -> None:
-        self._spare += [commands.mailbox] if commands.mailbox else []
+        if commands.readback_buffer:
+            self._idle_readback_buffers.append(commands.readback_buffer)
 
     def time(self, dispatches: Sequence[Dispatch], *, together: bool) -> list[float]:
-        """Seconds of each: by the GPU's clock in one submission, or by the host's in one each."""
-        marks, seconds = self.allocate(16 * len(dispatches), "QUERY_RESOLVE|COPY_SRC"), []
-        is_stamped = (
-            together and "timestamp-query" in self.adapter.features and len(dispatches) <= 2048
-        )
-        for batch in [dispatches] if is_stamped else [[each] for each in dispatches]:
-            commands, count = Commands(self, marks.size), 2 * len(batch)
-            if is_stamped:
-                queries = self.handle.create_query_set(type="timestamp", count=count)
-                for n, each in enumerate(batch):
-                    ends = {
-                        "beginning_of_pass_write_index": 2 * n,
-                        "end_of_pass_write_index": 2 * n + 1,
-                    }
-                    commands.run([each], {"query_set": queries, **ends})
-                commands.encoder.resolve_query_set(queries, 0, count, marks, 0)
-            else:
-                commands.run(batch)
-            commands.fetch([(marks, 0, 8 * count)])
-            commands.finish()
-            started = time.perf_counter()
-            ticks = self.submit(commands)()[0].view(np.uint64).astype(np.float64)
-            elapsed = time.perf_counter() - started
-            # A tick's length is not told, so the ticks share out the time that the host saw.
-            spans = np.maximum(ticks[1::2] - ticks[::2], 1)
-            seconds += (spans * (elapsed / spans.sum())).tolist()
-        self.free(marks)
+        count = 2 * len(dispatches)
+        timestamps = self.allocate(count * _TIMESTAMP_BYTES, "QUERY_RESOLVE|COPY_SRC")
+        if together and "timestamp-query" in self.adapter.features and count <= _MAX_TIMESTAMPS:
+            seconds = self._time_together(dispatches, timestamps)
+        else:
+            seconds = [self._time_alone(dispatch, timestamps) for dispatch in dispatches]
+        self.free(timestamps)
         return seconds
 
+    def _time_alone(self, dispatch: Dispatch, any_buffer: Buffer) -> float:
+        """Time one submission by the host's clock. It fetches a word only to be waited for."""
+        commands = self.record(fetch_bytes=4)
+        commands.run([dispatch])
+        commands.fetch([Region(any_buffer, 0, 4)])
+        return self._submit_timed(commands)[0]
+
+    def _time_together(self, dispatches: Sequence[Dispatch], timestamps: Buffer) -> list[float]:
+        """Time each dispatch of one submission by the GPU's clock."""
+        count = 2 * len(dispatches)
+        queries = self.handle.create_query_set(type="timestamp", count=count)
+        commands = self.record(fetch_bytes=timestamps.size)
+        for index, dispatch in enumerate(dispatches):
+            timestamp_writes = {
+                "query_set": queries,
+                "beginning_of_pass_write_index": 2 * index,
+                "end_of_pass_write_index": 2 * index + 1,
+            }
+            commands.run([dispatch], timestamp_writes)
+        commands.encoder.resolve_query_set(queries, 0, count, timestamps, 0)
+        commands.fetch([Region(timestamps, 0, count * _TIMESTAMP_BYTES)])
+        elapsed, data = self._submit_timed(commands)
+        ticks = data.view(np.uint64).astype(np.float64)
+        durations = np.maximum(ticks[1::2] - ticks[::2], 1)
+        # wgpu does not give a tick's length, so the ticks share out the time that the host saw.
+        return [float(duration) for duration in durations * (elapsed / durations.sum())]
+
+    def _submit_timed(self, commands: "Commands") -> tuple[float, Bytes]:
+        commands.finish()
+        started = time.perf_counter()
+        (data,) = self.submit(commands)()
+        return time.perf_counter() - started, data
+
     def close(self) -> None:
-        """wgpu frees what nothing refers to."""
-        self._pipelines, self._layouts, self._spare, self.handle, self._queue = (
-            {},
-            {},
-            [],
-            None,
-            None,
-        )
+        """Drop every handle. wgpu frees whatever nothing refers to."""
+        self._pipelines = {}
+        self._layouts = {}
+        self._idle_readback_buffers = []
+        self._queue = None
+        self.handle = None
 
 
 class Commands:
-    """What one submission does. It may fetch `room` bytes in all."""
+    """The commands of one submission. Fetched regions go into `readback_buffer`, end to end."""
 
-    def __init__(self, device: GpuContext, room: int = 0) -> None:
-        self.encoder, self.dispatches = device.handle.create_command_encoder(), 0
-        self.mailbox: Buffer = device.mailbox(room) if room else None
-        self.fetched: list[int] = []
+    def __init__(self, encoder: Any, readback_buffer: Buffer | None) -> None:
+        self.encoder = encoder
+        self.readback_buffer: Buffer = readback_buffer
+        self.dispatch_count = 0
+        self.fetched_sizes: list[int] = []
         self._finished = None
 
-    def run(self, dispatches: Sequence[Dispatch], timestamps: Any = None) -> None:
-        computing = self.encoder.begin_compute_pass(timestamp_writes=timestamps)
-        # wgpu's own wrappers take thrice as long. A pass reports any error when it ends.
+    def run(self, dispatches: Sequence[Dispatch], timestamp_writes: Any = None) -> None:
+        # wgpu's Python wrappers take three times as long as its C functions. The errors that they
+        # would check for are reported when the pass ends.
         from wgpu.backends.wgpu_native import ffi, lib
 
-        own = computing._internal
-        for pipeline, group, grid in dispatches:
-            lib.wgpuComputePassEncoderSetPipeline(own, pipeline._internal)
-            lib.wgpuComputePassEncoderSetBindGroup(own, 0, group._internal, 0, ffi.NULL)
-            lib.wgpuComputePassEncoderDispatchWorkgroups(own, *grid)
-        computing.end()
-        self.dispatches += len(dispatches)
+        compute_pass = self.encoder.begin_compute_pass(timestamp_writes=timestamp_writes)
+        native = compute_pass._internal
+        for pipeline, bind_group, grid in dispatches:
+            lib.wgpuComputePassEncoderSetPipeline(native, pipeline._internal)
+            lib.wgpuComputePassEncoderSetBindGroup(native, 0, bind_group._internal, 0, ffi.NULL)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(native, *grid)
+        compute_pass.end()
+        self.dispatch_count += len(dispatches)
 
-    def copy(self, source: Region, to: Buffer, offset: int = 0) -> None:
-        if source[2]:
-            self.encoder.copy_buffer_to_buffer(source[0], source[1], to, offset, source[2])
+    def copy(self, source: Region, destination: Buffer, offset: int = 0) -> None:
+        if source.size:
+            self.encoder.copy_buffer_to_buffer(
+                source.buffer, source.offset, destination, offset, source.size
+            )
 
     def fetch(self, regions: Sequence[Region]) -> None:
         for region in regions:
-            self.copy(region, self.mailbox, sum(self.fetched))
-            self.fetched.append(region[2])
+            self.copy(region, self.readback_buffer, sum(self.fetched_sizes))
+            self.fetched_sizes.append(region.size)
 
     def finish(self) -> Any:
-        self._finished = self._finished or self.encoder.finish()
+        if self._finished is None:
+            self._finished = self.encoder.finish()
         return self._finished

@@ -1,34 +1,61 @@
-"""From ops to jobs. Ops are visited last to first; one whose result nobody loads has been fused."""
+"""Lowering a graph's ops to WGSL jobs.
 
-from collections import defaultdict
+Ops are visited from last to first. A job either loads an input's result or computes that input
+itself, so an op whose result no later job loads has been fused, and needs no job of its own.
+"""
+
 from collections.abc import Sequence
 
-from stretto.backends.footprint import Footprint
-from stretto.backends.layout.buffers import reuse_buffers
+from stretto.backends.gpu.arrays import Scratch, Stored
+from stretto.backends.gpu.hybrid import MAX_CPU_ROWS
+from stretto.backends.gpu.lowered import LoweredGraph, Mixture, PagedArray
 from stretto.backends.layout.pages import page_layout
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.arrays import Array, Scratch, Stored
 from stretto.backends.webgpu.kernels import attention, experts, heads, recurrent, rows, sparse
+from stretto.backends.webgpu.kernels.functions import FUNCTIONS
 from stretto.backends.webgpu.kernels.pack import pack
 from stretto.backends.webgpu.kernels.pages import Pages
 from stretto.backends.webgpu.kernels.sample import sample
-from stretto.backends.webgpu.shader import Builder, Job, Shader
+from stretto.backends.webgpu.shader import POINTWISE, Builder, Job, Shader
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
-from stretto.graph.recurrent import Recurrent
+from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.step import Limits
+from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.targets import Target
 
-HOST_ROWS = 32  # In larger steps every expert is used often enough to be worth its upload.
-_SECTIONS = 3  # Queries, keys and values share a dispatch.
+_MAX_FUSED_MATMULS = 2  # the gate and up projections
+_MAX_MERGED_MATMULS = 3  # the query, key and value projections
+_MAX_ARRAYS_TO_MERGE = 7  # A merged job must stay within the 16 bindings that every GPU offers.
+
+_SUPPORTED_OPS = (
+    POINTWISE
+    | (ops.Input | ops.Embed | ops.Linear | ops.HeadLinear | ops.Norm | ops.AllReduce | ops.Sample)
+    | (KeyValues | Attention | Entries | TopKIndexer | SparseAttention)
+    | (Convolution | Recurrence | Pooling)
+    | (Route | Experts | Blend | Sinkhorn)
+)
+
+
+def has_kernel(op: Op) -> bool:
+    """Whether `Lowering` can lower the op."""
+    if isinstance(op, ops.Elementwise):
+        return op.function in FUNCTIONS
+    return isinstance(op, _SUPPORTED_OPS)
 
 
 class Lowering:
+    """Lowers one graph into `result`.
+
+    `slots` is the number of experts that each layer holds, or 0 for all. `shared_with` has the KV
+    caches that the graph borrows.
+    """
+
     def __init__(
         self,
         graph: Graph,
@@ -36,163 +63,155 @@ class Lowering:
         adapter: Adapter,
         target: Target,
         slots: int = 0,
-        beside: "Lowering | None" = None,  # which has the caches that the graph borrows
+        shared_with: "Lowering | None" = None,
     ) -> None:
-        self.builder, self._slots = Builder(graph, limits, adapter, target), slots
-        self._caches: dict[tuple[Op, CacheKind], Pages] = dict(beside._caches) if beside else {}
-        # For each kind, its arrays, with the bytes of a page in each.
-        self.pages: dict[CacheKind, list[tuple[Stored, int]]] = defaultdict(list)
-        for op in graph.caches:
-            for kind in dict.fromkeys((op.kind, op.f16_kind)):
-                layout = page_layout(op, is_packed=kind == op.kind)
-                array = self._paged(kind, 4 * op.heads * Pages.head_words(layout))
-                self._caches[op, kind] = Pages(layout, kind, array)
-        self._stores: dict[Entries, sparse.Store] = {}
-        for entries in graph.entries:
-            size = sparse.Store.entry_bytes(entries)
-            array = self._paged(entries.kind, size * entries.slots, size * limits.tree_rows)
-            self._stores[entries] = sparse.Store(entries, array)
-        self.mixtures: list[experts.Mixture] = []
-        self._sections: dict[Job, list[rows.Section]] = {}
-        lowered = {op: self._lower(op) for op in reversed(graph.ops)}
-        self.sources = {job: op for op in graph.ops for job in lowered[op]}  # but of merged jobs
-        self.jobs = self._merged(list(self.sources))
-        self.keeping = self.builder.keeping
+        self._builder = builder = Builder(graph, limits, adapter, target)
+        self._slots = slots
+        self._pages: dict[CacheKind, list[PagedArray]] = {}
+        self._mixtures: list[Mixture[Job]] = []
+        self._single_matmuls: dict[Job, rows.Section] = {}  # the jobs that might be merged
 
-    def _paged(self, kind: CacheKind, page_bytes: int, more: int = 0) -> Stored:
-        self.pages[kind].append(
-            (array := Stored(page_bytes * self.builder.limits.pages[kind] + more), page_bytes)
+        self._kv_caches: dict[tuple[Op, CacheKind], Pages] = {}
+        if shared_with:
+            self._kv_caches |= shared_with._kv_caches
+        for cache in graph.caches:
+            self._allocate_kv_cache(cache)
+        self._sparse_caches = {op: self._allocate_sparse_cache(op) for op in graph.entries}
+
+        jobs_of = {op: self._lower(op) for op in reversed(graph.ops)}
+        sources = {job: op for op in graph.ops for job in jobs_of[op]}
+        self.result = LoweredGraph(
+            graph=graph,
+            limits=limits,
+            jobs=self._merge_matmuls(list(sources)),
+            commit_jobs=builder.keeping,
+            sources=dict(sources.items()),
+            results=builder.results,
+            sampled_tokens=builder.drawn,
+            overflow=builder.overflow,
+            table_kinds=builder.kinds,
+            pages=self._pages,
+            mixtures=self._mixtures,
         )
+
+    def _allocate_pages(self, kind: CacheKind, page_bytes: int, extra_bytes: int = 0) -> Stored:
+        array = Stored(page_bytes * self._builder.limits.pages[kind] + extra_bytes)
+        self._pages.setdefault(kind, []).append(PagedArray(array, page_bytes))
         return array
 
-    @property
-    def page_bytes(self) -> dict[CacheKind, int]:
-        return {kind: sum(size for _, size in arrays) for kind, arrays in self.pages.items()}
+    def _allocate_kv_cache(self, op: KeyValues) -> None:
+        """A quantised KV cache has a second array, for its f16 tail."""
+        for kind in dict.fromkeys((op.kind, op.f16_kind)):
+            layout = page_layout(op, is_packed=kind == op.kind)
+            array = self._allocate_pages(kind, 4 * op.heads * Pages.head_words(layout))
+            self._kv_caches[op, kind] = Pages(layout, kind, array)
 
-    @property
-    def arrays(self) -> list[Array]:
-        bound = (array for job in self.jobs + self.keeping for array in job.arrays)
-        builder = self.builder
-        return list(
-            dict.fromkeys([*bound, *builder.results.values(), builder.drawn, builder.overflow])
-        )
+    def _allocate_sparse_cache(self, op: Entries) -> sparse.Store:
+        """Behind its pages there is one entry for each row of a draft tree."""
+        entry_bytes = sparse.Store.entry_bytes(op)
+        tree_bytes = entry_bytes * self._builder.limits.tree_rows
+        return sparse.Store(op, self._allocate_pages(op.kind, entry_bytes * op.slots, tree_bytes))
 
     def _lower(self, op: Op) -> list[Job]:
-        builder = self.builder
+        builder = self._builder
         if isinstance(op, KeyValues):
-            exact = self._caches[op, op.f16_kind]
-            packing = [pack(builder, exact, self._caches[op, op.kind])] if op.is_packed else []
-            builder.keeping += [heads.copy_kept(builder, exact), *packing]
-            return [heads.store(builder, op, exact), *packing]
+            return self._lower_kv_store(op)
         if isinstance(op, Entries):
-            return [sparse.store(builder, self._stores[op])]
+            return [sparse.store(builder, self._sparse_caches[op])]
         if op not in builder.results:
-            return []
+            return []  # It has been fused into its reader.
         match op:
             case Attention():
-                kept = op.cache
-                packed = self._caches[kept, kept.kind] if kept.is_packed else None
-                return attention.attend(builder, op, self._caches[kept, kept.f16_kind], packed)
+                cache = op.cache
+                quantised = self._kv_caches[cache, cache.kind] if cache.is_packed else None
+                f16_pages = self._kv_caches[cache, cache.f16_kind]
+                return attention.attend(builder, op, f16_pages, quantised)
             case TopKIndexer():
-                return sparse.choose(builder, op, self._stores[op.keys])
+                return sparse.choose(builder, op, self._sparse_caches[op.keys])
             case SparseAttention():
-                far = self._stores[op.summaries] if op.summaries else None
-                return [sparse.attend(builder, op, self._stores[op.cache], far)]
+                summaries = self._sparse_caches[op.summaries] if op.summaries else None
+                return [sparse.attend(builder, op, self._sparse_caches[op.cache], summaries)]
             case Recurrent():
-                return recurrent.recur(builder, op, self._paged(STATE, recurrent.record_bytes(op)))
+                states = self._allocate_pages(STATE, recurrent.record_bytes(op))
+                return recurrent.recur(builder, op, states)
             case Route():
                 return [experts.route(builder, op)]
             case Experts():
-                count = op.route.routing.experts
-                self.mixtures.insert(
-                    0, experts.mixture(builder, op, min(self._slots or count, count), HOST_ROWS)
-                )
-                return self.mixtures[0].jobs
+                expert_count = op.route.routing.experts
+                slots = min(self._slots or expert_count, expert_count)
+                mixture = experts.mixture(builder, op, slots, MAX_CPU_ROWS)
+                self._mixtures.insert(0, mixture)
+                return mixture.jobs
             case ops.Embed():
                 return rows.embed(builder, op)
             case ops.HeadLinear():
                 return rows.head_linear(builder, op)
             case ops.Sample():
                 return [sample(builder, op)]
-        return self._formula(op)
+        return self._lower_fused(op)
 
-    def _formula(self, op: Op) -> list[Job]:
-        builder, fusable = self.builder, Shader(self.builder).fusable(op)
-        if products := [each for each in fusable if isinstance(each, ops.Linear)]:
-            products = [each for each in products if each.x is products[0].x][:2]
-            sections = [
-                (op, products, cut) for cut in builder.pieces(*(each.weight for each in products))
-            ]
-            jobs = {rows.linear(builder, [section]): [section] for section in sections}
-            self._sections |= jobs if len(jobs) == len(products) == 1 else {}
-            return list(jobs)
-        norm = next((each for each in fusable if isinstance(each, ops.Norm)), None)
-        return [rows.normed(builder, op, norm) if norm else rows.pointwise(builder, op)]
+    def _lower_kv_store(self, op: KeyValues) -> list[Job]:
+        """Store a step's keys and values as f16, and quantise the pages that this fills."""
+        builder = self._builder
+        f16_pages = self._kv_caches[op, op.f16_kind]
+        quantising = []
+        if op.is_packed:
+            quantising.append(pack(builder, f16_pages, self._kv_caches[op, op.kind]))
+        builder.keeping += [heads.copy_kept(builder, f16_pages), *quantising]
+        return [heads.store(builder, op, f16_pages), *quantising]
 
-    def _merged(self, jobs: Sequence[Job]) -> list[Job]:
-        """Neighbouring products of one input become one job, unless they load more than a bias."""
+    def _lower_fused(self, op: Op) -> list[Job]:
+        """Compute a pointwise op in the epilogue of a matmul or a norm that only it reads."""
+        builder = self._builder
+        fusable = Shader(builder).fusable(op)
+        matmuls = [each for each in fusable if isinstance(each, ops.Linear)]
+        if matmuls:
+            same_input = [each for each in matmuls if each.x is matmuls[0].x]
+            return self._lower_matmuls(op, same_input[:_MAX_FUSED_MATMULS])
+        norms = [each for each in fusable if isinstance(each, ops.Norm)]
+        if norms:
+            return [rows.normed(builder, op, norms[0])]
+        return [rows.pointwise(builder, op)]
 
-        def input_of(job: Job) -> Op | None:
-            if job not in self._sections:
-                return None
-            loaded = [
-                array
-                for (array, _), writes in job.shader.bindings.items()
-                if isinstance(array, Scratch) and not writes
-            ]
-            return (
-                self._sections[job][0][1][0].x
-                if len(loaded) == 1 and len(job.arrays) <= 7
-                else None
-            )
+    def _lower_matmuls(self, op: Op, matmuls: list[ops.Linear]) -> list[Job]:
+        """Matrices that are too large for one binding get a job for each piece."""
+        pieces = self._builder.pieces(*(each.weight for each in matmuls))
+        sections = [(op, matmuls, piece) for piece in pieces]
+        jobs = [rows.linear(self._builder, [section]) for section in sections]
+        if len(jobs) == 1 and len(matmuls) == 1:
+            self._single_matmuls[jobs[0]] = sections[0]
+        return jobs
 
-        runs: list[list[Job]] = []
-        for job in jobs:
-            x = input_of(job)
-            if not (x and runs and len(runs[-1]) < _SECTIONS and input_of(runs[-1][0]) is x):
-                runs.append([])
-            runs[-1].append(job)
-        return [
-            rows.linear(self.builder, [self._sections[job][0] for job in run])
-            if len(run) > 1
-            else run[0]
-            for run in runs
+    def _mergeable_input(self, job: Job) -> Op | None:
+        """The input of a job that is one matmul and loads no other op's result, or else None."""
+        if job not in self._single_matmuls:
+            return None
+        loaded = [
+            array
+            for (array, _), is_written in job.shader.bindings.items()
+            if isinstance(array, Scratch) and not is_written
         ]
+        if len(loaded) != 1 or len(job.arrays) > _MAX_ARRAYS_TO_MERGE:
+            return None
+        _, (matmul,), _ = self._single_matmuls[job]
+        return matmul.x
 
-
-def assign_memory(lowered: Lowering) -> dict[Scratch, Scratch]:
-    """For each scratch array, the one whose memory it uses."""
-    homes = {
-        array: array for array in lowered.arrays if isinstance(array, Scratch) and array.lasting
-    }
-    temporary = (
-        [array for array in job.arrays if isinstance(array, Scratch) and not array.lasting]
-        for job in lowered.jobs
-    )
-    homes |= reuse_buffers(temporary, lambda a: (a.row_bytes, a.most_rows, a.least_rows))
-    return homes
-
-
-def footprint(lowered: Sequence[Lowering]) -> list[Footprint]:
-    """Of a program, and of each that runs beside it."""
-    sizes, seen = [], set[Array]()
-    for own in lowered:
-        arrays = [a.size for a in own.arrays if not (isinstance(a, Scratch) or a in seen)]
-        scratch = [home.size(own.builder.limits.rows) for home in set(assign_memory(own).values())]
-        pools = {w: size * own.builder.limits.pages[w] for w, size in own.page_bytes.items()}
-        slot = sum(
-            pieces[0][0].size // pieces[0][0].count for m in own.mixtures for pieces in m.slots
-        )
-        cache = sum(pools.values())
-        size = Footprint(
-            sum(arrays) - cache,
-            cache,
-            sum(scratch),
-            own.page_bytes,
-            slot,
-            pools.get(STATE, 0),
-            max(arrays + scratch),
-        )
-        sizes.append(size)
-        seen |= set(own.arrays)
-    return sizes
+    def _merge_matmuls(self, jobs: Sequence[Job]) -> list[Job]:
+        """Make one job of neighbouring matmuls that have the same input."""
+        runs: list[list[Job]] = []
+        run_input = None
+        for job in jobs:
+            x = self._mergeable_input(job)
+            if x is not None and x is run_input and len(runs[-1]) < _MAX_MERGED_MATMULS:
+                runs[-1].append(job)
+            else:
+                runs.append([job])
+                run_input = x
+        merged = []
+        for run in runs:
+            if len(run) == 1:
+                merged.append(run[0])
+            else:
+                sections = [self._single_matmuls[job] for job in run]
+                merged.append(rows.linear(self._builder, sections))
+        return merged

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.backends.gpu.arrays import STEP, Array, Scratch, Stored, Weights, padded
+from stretto.backends.gpu.driver import Grid
+from stretto.backends.gpu.tables import Drawn, Header, Move, Of, Row, Shape
 from stretto.backends.layout.panels import packed_size
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.arrays import STEP, Array, Scratch, Stored, Weights, padded
-from stretto.backends.webgpu.device import Grid
 from stretto.backends.webgpu.kernels.functions import FUNCTIONS, PRELUDE
-from stretto.backends.webgpu.tables import CONSTANTS, Shape
 from stretto.base.errors import DeviceError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.graph import ops
@@ -37,6 +37,13 @@ POINTWISE = (
 )
 _UNROLLED = re.compile(r"each\(([\d, ]+)\) (.*)")
 _FUSED_BINDINGS = 9  # Beyond these, operands are loaded: a device may allow only 16.
+
+# The fields of a step's table, under names such as ROW_TOKEN, and each record's size.
+CONSTANTS = "".join(
+    f"const {kind.__name__.upper()}_{name} = {value};\n"
+    for kind in (Header, Row, Of, Move, Drawn)
+    for name, value in (*((each.name, each.value) for each in kind), ("SIZE", len(kind)))
+)
 
 
 def wgsl(text: str, **values: object) -> str:

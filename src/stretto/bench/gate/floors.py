@@ -7,7 +7,7 @@ from stretto.base.documents import Amount
 from stretto.base.settings import Settings
 from stretto.bench.gate.variants import VARIANTS
 from stretto.bench.system import spellings
-from stretto.planning.devices import adapter_for
+from stretto.planning.devices import choose_gpu
 
 THRESHOLDS_VERSION = 1
 
@@ -27,8 +27,8 @@ def read_floors(text: str, source: str) -> Floors:
 
 def backend_of(settings: Settings) -> str:
     """What thresholds files call the back end that `--device` leads to. They know no Direct3D."""
-    adapter = adapter_for(settings.placement)
-    return "cpu" if not adapter else "metal" if adapter.api == "metal" else "vulkan"
+    gpu = choose_gpu(settings.placement)
+    return "cpu" if not gpu else "metal" if gpu.api == "metal" else "vulkan"
 
 
 def lookup_keys(platform: str, architecture: str, backend: str) -> list[str]:

@@ -61,5 +61,5 @@ def choose_drafter(file: ModelFile, settings: Settings) -> Drafter | None:
         if settings.speculation.model_draft:
             log.warning("-md has no effect: %s has an MTP head of its own", file.path.name)
         return Drafter("head", "draft-mtp", file.path)
-    network = choose_network(file, settings)
+    network = choose_network(file, settings.speculation, offline=settings.source.offline)
     return Drafter("model-draft", network.kind.spec_type, network.file.path) if network else None

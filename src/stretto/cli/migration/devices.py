@@ -6,7 +6,6 @@ from functools import cache
 
 import click
 
-from stretto.base.errors import DeviceError
 from stretto.cli.migration.words import Given
 
 _GPU = re.compile(r"(?i)(?:cuda|hip|rocm|vulkan|metal|mtl|sycl|auto(?=:)):?([0-9]{0,3})")
@@ -15,12 +14,9 @@ _GPU = re.compile(r"(?i)(?:cuda|hip|rocm|vulkan|metal|mtl|sycl|auto(?=:)):?([0-9
 @cache
 def hardware_gpus() -> int:
     """They are gpu:0 and up, since software adapters are listed last."""
-    from stretto.backends.webgpu.adapters import adapters
+    from stretto.planning.devices import hardware_gpu_count
 
-    try:
-        return sum(each.kind != "software" for each in adapters())
-    except DeviceError:
-        return 0
+    return hardware_gpu_count()
 
 
 @dataclass

@@ -7,15 +7,15 @@ several workgroups, whose partial results are then folded.
 
 from functools import cache
 
+from stretto.backends.gpu.arrays import Scratch
+from stretto.backends.gpu.driver import Grid
+from stretto.backends.gpu.tables import FEW_ROWS, MOST_SPLITS, Shape
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.arrays import Scratch
-from stretto.backends.webgpu.device import Grid
 from stretto.backends.webgpu.kernels.functions import entry
 from stretto.backends.webgpu.kernels.heads import THREADS, hadamard, load_head, shared_head, signs
 from stretto.backends.webgpu.kernels.pages import Pages
 from stretto.backends.webgpu.kernels.rows import row_count
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
-from stretto.backends.webgpu.tables import FEW_ROWS, MOST_SPLITS, Shape
 from stretto.graph.attention import Attention
 from stretto.graph.cache_kinds import TAIL
 from stretto.graph.step import AttentionMask

@@ -1,20 +1,19 @@
 """A mixture of experts. For few rows each choice is a product of its own; many are sorted first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from stretto.backends.webgpu.arrays import Array, Scratch, Stored, Weights, padded
+from stretto.backends.gpu.arrays import Array, Scratch, Stored, Weights, padded
+from stretto.backends.gpu.lowered import ON_HOST, Mixture
+from stretto.backends.gpu.tables import FEW_ROWS, Shape
 from stretto.backends.webgpu.kernels.functions import FUNCTIONS, entry, reductions
 from stretto.backends.webgpu.kernels.matmul import TILE, Product, multiply, read_input
 from stretto.backends.webgpu.kernels.panels import read_weights
 from stretto.backends.webgpu.kernels.rows import row_count, token_of
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
-from stretto.backends.webgpu.tables import FEW_ROWS, Shape
 from stretto.graph.experts import Experts, Projection, Route
 from stretto.graph.functions import LIMITS
-
-ABSENT, ON_HOST = -1, -2  # in place of a slot
 
 _ROUTE_SHARED = """
 var<workgroup> merits: array<f32, $experts>;
@@ -136,24 +135,6 @@ def route(builder: Builder, op: Route) -> Job:
         main + entry(builder.adapter, 64, body),
         lambda shape: (shape.count(op.only_logits_rows), 1, 1),
     )
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """With fewer slots than experts, the host acts before `body`, and may run that in waves."""
-
-    op: Experts
-    count: int  # of slots
-    slot_of: Stored
-    slots: list[list[tuple[Weights, Array]]]  # for each of an expert's matrices, in pieces
-    from_host: Scratch | None  # the weighted sum of the experts that ran there
-    sorting: Job
-    body: list[Job]
-    weighing: Job
-
-    @property
-    def jobs(self) -> list[Job]:
-        return [self.sorting, *self.body, self.weighing]
 
 
 # A choice is a row's rank. `order` has the number of batches, then (expert, first, end) of each,
@@ -317,7 +298,7 @@ class _Layer:
         )
 
 
-def mixture(builder: Builder, op: Experts, count: int, host_rows: int) -> Mixture:
+def mixture(builder: Builder, op: Experts, count: int, host_rows: int) -> Mixture[Job]:
     layer, x = _Layer(builder, op, count), builder.result(op.x)
     hidden, results = layer.by_choice(op.hidden), layer.by_choice(op.width)
     function = FUNCTIONS[op.function]

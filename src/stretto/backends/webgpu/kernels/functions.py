@@ -1,7 +1,7 @@
 """What every shader may call: the step's table, `graph.functions`, and sums over a workgroup."""
 
+from stretto.backends.gpu.tables import LOWEST
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.tables import LOWEST
 from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE, LEAST_SQUARE
 
 PRELUDE = f"""

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 
+from stretto.backends.gpu.arrays import Array, padded
+from stretto.backends.gpu.driver import Grid
+from stretto.backends.gpu.tables import FEW_ROWS, Shape
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.arrays import Array, padded
-from stretto.backends.webgpu.device import Grid
 from stretto.backends.webgpu.kernels.functions import entry, reduction, repeated
 from stretto.backends.webgpu.shader import Job, Shader, each, groups, wgsl
-from stretto.backends.webgpu.tables import FEW_ROWS, Shape
 
 TILE = 64  # rows, and results for each
 _STREAMED = 16  # results of a workgroup that streams

@@ -6,8 +6,8 @@ values [position][pair of channels], so no two rows write to one word. Packed pa
 
 from dataclasses import dataclass
 
+from stretto.backends.gpu.arrays import Stored
 from stretto.backends.layout.pages import KVPanel, PageLayout
-from stretto.backends.webgpu.arrays import Stored
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.shader import Shader, each, groups, wgsl
 from stretto.formats.blocks import EACH_BYTE

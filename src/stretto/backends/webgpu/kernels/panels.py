@@ -5,8 +5,8 @@ Neighbouring threads take neighbouring rows, four each, so their loads coalesce.
 
 from collections.abc import Sequence
 
+from stretto.backends.gpu.arrays import Weights
 from stretto.backends.layout.panels import PANEL, QUADS, FloatPanels, IntegerPanels, panels_for
-from stretto.backends.webgpu.arrays import Weights
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.shader import Shader, wgsl
 from stretto.formats.blocks import EACH_BYTE, FloatKind

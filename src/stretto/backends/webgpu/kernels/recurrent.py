@@ -5,10 +5,10 @@ The inputs of a tree's rows are saved, and the kept path is replayed from them.
 
 from collections.abc import Mapping
 
-from stretto.backends.webgpu.arrays import Stored
+from stretto.backends.gpu.arrays import Stored
+from stretto.backends.gpu.tables import STAY
 from stretto.backends.webgpu.kernels.functions import entry
 from stretto.backends.webgpu.shader import Builder, Job, Shader, each, groups, wgsl
-from stretto.backends.webgpu.tables import STAY
 from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 
 # A record is [row of the state][column].

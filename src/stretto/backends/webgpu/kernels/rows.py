@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from stretto.backends.webgpu.arrays import Weights
+from stretto.backends.gpu.arrays import Weights
+from stretto.backends.gpu.tables import Shape
 from stretto.backends.webgpu.kernels.functions import entry, reductions
 from stretto.backends.webgpu.kernels.matmul import Product, at_once_for, multiply, read_input
 from stretto.backends.webgpu.kernels.panels import read_weights
 from stretto.backends.webgpu.shader import Builder, Job, Shader, each, groups, wgsl
-from stretto.backends.webgpu.tables import Shape
 from stretto.graph import ops
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Op

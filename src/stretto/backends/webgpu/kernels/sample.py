@@ -4,7 +4,7 @@ Each thread owns every 256th token. It keeps a list of those that can still be d
 bound makes short; then each filter is a threshold, found by bisection on the floats' bits.
 """
 
-from stretto.backends.webgpu.arrays import Scratch
+from stretto.backends.gpu.arrays import Scratch
 from stretto.backends.webgpu.kernels.functions import entry, reductions
 from stretto.backends.webgpu.shader import Builder, Job, Shader, wgsl
 from stretto.graph.ops import Sample

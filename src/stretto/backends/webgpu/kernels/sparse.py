@@ -5,7 +5,7 @@ An array holds pairs of f16 as [page][slot][pair], and behind its pages the rows
 
 from dataclasses import dataclass
 
-from stretto.backends.webgpu.arrays import Scratch, Stored, padded
+from stretto.backends.gpu.arrays import Scratch, Stored, padded
 from stretto.backends.webgpu.kernels.functions import entry, reduction
 from stretto.backends.webgpu.kernels.heads import STORED
 from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl

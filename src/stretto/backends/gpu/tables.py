@@ -73,13 +73,6 @@ class Drawn(IntEnum):
     INVERSE_TEMPERATURE = auto()  # 0 for greedy
 
 
-CONSTANTS = "".join(
-    f"const {kind.__name__.upper()}_{name} = {value};\n"
-    for kind in (Header, Row, Of, Move, Drawn)
-    for name, value in (*((each.name, each.value) for each in kind), ("SIZE", len(kind)))
-)
-
-
 @dataclass(frozen=True)
 class Shape:
     """All that a step's commands depend on."""
