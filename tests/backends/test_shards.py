@@ -1,4 +1,4 @@
-"""A model split over sites in this process."""
+"""A model split over shards in this process."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -118,6 +118,10 @@ def test_a_tensor_split_matches_transformers():
     assert done == set(DIVISIBLE)
 
 
+def relative_error(logits, expected):
+    return abs(logits - expected).max() / abs(expected).max()
+
+
 def test_a_tensor_split_cuts_between_blocks_and_keeps_its_own_bits(tmp_path):
     sizes = {
         "num_attention_heads": 6,
@@ -128,8 +132,16 @@ def test_a_tensor_split_cuts_between_blocks_and_keeps_its_own_bits(tmp_path):
     path = tiny.write_model(tmp_path, "Q4_0", **sizes)
     with LLM(path) as whole, closing(load_model(path, TENSORS)) as model:
         assert [[c.heads for c in s.graph.caches] for s in model.plan.stages] == [[4, 2], [2, 4]]
-        expected = whole.logits(TOKENS[:60])
-        assert abs(model.logits(TOKENS[:60]) - expected).mean() < 0.02 * abs(expected).mean()
+        prompts = [TOKENS[first : first + 4] for first in range(0, 160, 4)]
+        errors = [relative_error(model.logits(ids), whole.logits(ids)) for ids in prompts]
+        # The cuts lie between blocks of 32, so both models quantise the same activations alike and
+        # add the same terms, in another order. Each addition rounds once in each model, and there
+        # is one for each block: 3 in attention and 5 in the MLP, in each of 2 layers.
+        assert np.quantile(errors, 0.75) <= 2 * 2 * (3 + 5) * 2.0**-24
+        # Now and then such a rounding tips an activation to the next 8-bit code, which moves it by
+        # 1/127 of its block's largest. The bound allows that at each of the 4 all-reduces.
+        errors.append(relative_error(model.logits(TOKENS[:60]), whole.logits(TOKENS[:60])))
+        assert max(errors) <= 4 / 127
     with LLM(path, spec_type="none", **TENSORS) as llm:
         plain = scores(answers(llm))
     with LLM(path, model_draft=path, verify_width=4, ubatch_size=21, **TENSORS) as llm:
