@@ -1,1 +1,1 @@
-"""Shards and replicas on Ray, which does their placement, transport and supervision."""
+"""Shards and replicas on a Ray cluster. Ray places their processes, and carries their messages."""

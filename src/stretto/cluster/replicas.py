@@ -1,4 +1,4 @@
-"""Copies of a web application on Ray Serve, which restarts any that dies."""
+"""Data parallelism: replicas of the whole server on Ray Serve, which restarts any that dies."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from collections.abc import (
 from contextlib import AbstractContextManager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from stretto.backends.interface import Device
 from stretto.base import machine
@@ -28,22 +28,26 @@ from stretto.formats.held_file import HeldFile
 
 log = logging.getLogger(__name__)
 
-Message = MutableMapping[str, Any]  # of ASGI
-# Given the node's own model file and its threads, it opens the application.
-Factory = Callable[[Path, int], AbstractContextManager[Any]]
+Message: TypeAlias = MutableMapping[str, Any]  # an ASGI message
+# Opens the ASGI application, given the node's own copy of the model file and a number of threads.
+Factory: TypeAlias = Callable[[Path, int], AbstractContextManager[Any]]
 
-_ANSWER_SECONDS = 5  # for a replica to take a request
-_HEALTH_SECONDS = 1
+_ACCEPT_SECONDS = 5  # for a replica to take a request
+_HEALTH_CHECK_SECONDS = 1
+_POLL_SECONDS = 0.2
+_MAX_LOG_LINES = 1000  # that are kept from loading
+_QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
 class Owner:
-    """An actor that ends with the process that made it. Serve's own would outlive that."""
+    """An actor that ends with the process that made it, as Ray Serve's replicas do not."""
 
     async def wait(self) -> None:
         await asyncio.Event().wait()
 
 
 def _end_with(owner: Any) -> None:
+    """Have this replica delete itself when its `Owner` has ended."""
     import ray
     from ray import serve
 
@@ -58,7 +62,11 @@ def _end_with(owner: Any) -> None:
 
 
 class Replica:
-    """A mistake in loading is kept for `report`: Serve would try again, and bury the message."""
+    """One copy of the server, in an actor.
+
+    An error in loading is kept for `report`. If it were raised, Ray Serve would try again and bury
+    the message.
+    """
 
     def __init__(
         self, factory: Factory, version: str, files: Any, owner: Any, threads: int, memory: int
@@ -66,137 +74,151 @@ class Replica:
         confine_replica()
         _end_with(owner)
         machine.limit_memory(memory)
-        self._open: Callable[[], Any] = lambda: factory(
-            next(iter(identity.locate(version, files).values())).path, threads
-        )
+        self._factory = factory
+        self._version = version
+        self._files = files
+        self._threads = threads
         self._load()
 
     def _load(self) -> None:
-        self._fault, self._said = "", BufferingHandler(1000)
-        own = logging.getLogger("stretto")
-        own.setLevel(logging.INFO)
-        own.addHandler(self._said)
+        self._error = ""
+        self._log = BufferingHandler(_MAX_LOG_LINES)
+        logger = logging.getLogger("stretto")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self._log)
         try:
-            self._opened = self._open()
-            self._app = self._opened.__enter__()
+            model_file, *_ = identity.locate(self._version, self._files).values()
+            self._app_context = self._factory(model_file.path, self._threads)
+            self._app = self._app_context.__enter__()
         except (StrettoError, OSError) as error:
-            self._fault = str(error)
-        own.removeHandler(self._said)
+            self._error = str(error)
+        logger.removeHandler(self._log)
 
-    def report(self, tries_again: bool = False) -> tuple[str, list[str]]:
-        """Any fault, and what was logged while it loaded."""
-        if self._fault and tries_again:
+    def report(self, retry: bool = False) -> tuple[str, list[str]]:
+        """The error in loading, if any, and what was logged. With `retry` it loads again first."""
+        if self._error and retry:
             self._load()
-        return self._fault, [record.getMessage() for record in self._said.buffer]
+        return self._error, [record.getMessage() for record in self._log.buffer]
 
     async def answer(self, scope: Mapping[str, Any], body: bytes) -> AsyncIterator[Message]:
-        """An empty message says that it has the request."""
-        if self._fault:
-            raise ModelError(self._fault)
-        received, sent = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
-        received.put_nowait({"type": "http.request", "body": body})
-        task = asyncio.create_task(self._app(dict(scope), received.get, sent.put))
-        task.add_done_callback(lambda _: sent.put_nowait(None))
+        """Yield an empty message, to say that the request is taken, and then the response's."""
+        if self._error:
+            raise ModelError(self._error)
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        task = asyncio.create_task(self._app(dict(scope), incoming.get, outgoing.put))
+        task.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
             yield {}
-            while message := await sent.get():
+            while message := await outgoing.get():
                 yield message
         finally:
-            for _ in range(2):  # Both the answers and a streamed response listen.
-                received.put_nowait({"type": "http.disconnect"})
+            # Both the generation and a streamed response wait for a disconnect.
+            for _ in range(2):
+                incoming.put_nowait({"type": "http.disconnect"})
 
 
 class Replicas:
-    """Each is an application of its own, so that a request can be sent to a chosen one."""
+    """A replica on each device. The first of `paths` is the model's main file.
+
+    Each is a Ray Serve application of its own, so that a request can be sent to a chosen one.
+    """
 
     def __init__(
-        self, factory: Factory, paths: Sequence[Path], sites: Sequence[Device], address: str | None
+        self,
+        factory: Factory,
+        paths: Sequence[Path],
+        devices: Sequence[Device],
+        address: str | None,
     ) -> None:
-        self._ray, self._sites = connect(address), sites
+        ray = connect(address)
         from ray import serve
 
-        quiet = {"log_level": "ERROR", "enable_access_log": False}
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.ERROR)
-        serve.start(proxy_location="Disabled", logging_config=quiet)
-        self._serve, prefix = serve, f"stretto-{uuid.uuid4().hex[:8]}"
-        self._names = [f"{prefix}-{number}" for number in range(len(sites))]
-        self._owner = self._ray.remote(num_cpus=0)(Owner).remote()
-        sharers = Counter(site.memory_domain for site in sites)
-        arguments = (
-            factory,
-            identity.version(),
-            identity.describe(map(HeldFile, paths)),
-            self._owner,
-        )
-        targets = [
-            serve.RunTarget(
-                self._deployment(site).bind(
-                    *arguments, site.threads, site.memory // sharers[site.memory_domain]
-                ),
-                name,
-                None,
-                quiet,
+        serve.start(proxy_location="Disabled", logging_config=_QUIET)
+        self._serve = serve
+        prefix = f"stretto-{uuid.uuid4().hex[:8]}"
+        self._names = [f"{prefix}-{number}" for number in range(len(devices))]
+        self._owner = ray.remote(num_cpus=0)(Owner).remote()
+
+        files = identity.describe(map(HeldFile, paths))
+        replicas_in = Counter(device.memory_domain for device in devices)
+        targets = []
+        for name, device in zip(self._names, devices, strict=True):
+            memory = device.memory // replicas_in[device.memory_domain]
+            application = self._deployment(device).bind(
+                factory, identity.version(), files, self._owner, device.threads, memory
             )
-            for name, site in zip(self._names, sites, strict=True)
-        ]
+            targets.append(
+                serve.RunTarget(application, name, route_prefix=None, logging_config=_QUIET)
+            )
         try:
             self._handles = serve.run_many(targets, wait_for_applications_running=False)
-            self._await_start()
+            self._wait_until_running()
+            self._check_loading()
         except BaseException:
             self.close()
             raise
 
-    def _deployment(self, site: Device) -> Any:
+    def _deployment(self, device: Device) -> Any:
         return self._serve.deployment(
             Replica,
-            max_ongoing_requests=1 << 16,  # Its engine has the queue.
-            health_check_period_s=_HEALTH_SECONDS,
+            max_ongoing_requests=1 << 16,  # Requests wait in the engine's queue, not in Ray's.
+            health_check_period_s=_HEALTH_CHECK_SECONDS,
             graceful_shutdown_wait_loop_s=0.1,
-            ray_actor_options={"num_cpus": site.threads if site.node else 0},
+            ray_actor_options={"num_cpus": device.threads if device.node else 0},
         )
 
-    def _await_start(self) -> None:
-        """Loading may take long, but finding cores must not."""
-        started = time.monotonic()
-        while waiting := [
-            a
-            for name, a in self._serve.status().applications.items()
-            if name in self._names and a.status != "RUNNING"
-        ]:
-            said = " ".join(d.message for each in waiting for d in each.deployments.values())
-            if any(each.status == "DEPLOY_FAILED" for each in waiting):
-                raise ClusterError(
-                    f"a replica could not start: {said.strip().splitlines()[-1]:.300}"
-                )
-            if time.monotonic() - started > START_SECONDS and "to be scheduled" in said:
+    def _wait_until_running(self) -> None:
+        """Loading may take any time, but finding cores may take only `START_SECONDS`."""
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            applications = self._serve.status().applications
+            ours = [applications[name] for name in self._names if name in applications]
+            pending = [each for each in ours if each.status != "RUNNING"]
+            if not pending:
+                return
+            deployments = [each for app in pending for each in app.deployments.values()]
+            messages = " ".join(deployment.message for deployment in deployments)
+            if any(app.status == "DEPLOY_FAILED" for app in pending):
+                last_line = messages.strip().rpartition("\n")[2]
+                raise ClusterError(f"a replica could not start: {last_line:.300}")
+            if time.monotonic() > deadline and "to be scheduled" in messages:
                 raise ClusterError(f"a replica {NO_START}")
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
+
+    def _check_loading(self) -> None:
+        """Raise any replica's error. Log what the first one logged, as the others' is the same."""
         for number, handle in enumerate(self._handles):
-            fault, lines = handle.report.remote().result()
-            if fault:
-                raise ModelError(f"replica {number}: {fault}")
-            for line in () if number else lines:
-                log.info("%s", line)
+            error, log_lines = handle.report.remote().result()
+            if error:
+                raise ModelError(f"replica {number}: {error}")
+            if number == 0:
+                for line in log_lines:
+                    log.info("%s", line)
 
     def __len__(self) -> int:
-        return len(self._sites)
+        return len(self._names)
 
     async def is_well(self, number: int) -> bool:
-        response = self._handles[number].report.remote(True)
+        """Whether the replica answers and has its model. One that failed to load tries again."""
+        response = self._handles[number].report.remote(retry=True)
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                return not (await response)[0]
+            async with asyncio.timeout(_ACCEPT_SECONDS):
+                error, _ = await response
         except Exception:
             response.cancel()
             return False
+        return not error
 
     async def ask(
         self, number: int, scope: Mapping[str, Any], body: bytes
     ) -> AsyncGenerator[Message, None]:
-        """The messages of its response. If the iterator is closed, the client has left."""
+        """Pass a request on, and yield its response's messages. Closing the iterator cancels it."""
         messages = self._handles[number].options(stream=True).answer.remote(scope, body)
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with asyncio.timeout(_ACCEPT_SECONDS):
                 await anext(messages)
             async for message in messages:
                 yield message

@@ -1,4 +1,4 @@
-"""Starting or joining Ray, without anything that reaches beyond the cluster."""
+"""Starting or joining a Ray cluster, without contacting anything outside it."""
 
 import ipaddress
 import logging
@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -16,21 +16,30 @@ from unittest import mock
 from stretto.base import machine
 from stretto.base.errors import ClusterError, InputError
 
-_CONNECT_SECONDS, _JOIN_SECONDS, _ASKING_SECONDS = 3, 20, 5
-_STORE_BYTES = 256 << 20  # Only a step's rows pass through Ray's object store.
-START_SECONDS = 60  # for a busy node to start a process. Its cores were free when it was chosen.
+# A busy node may take so long to start a process. Its cores were free when it was chosen.
+START_SECONDS = 60
 NO_START = (
     f"did not start within {START_SECONDS} s: the node is overloaded, or its cores were taken"
 )
-_joining = threading.Lock()
-_joined: list[str | None] = []  # the address that this process has asked for
+
+_CONNECT_SECONDS = 3  # to open a socket to the head node
+_JOIN_SECONDS = 20
+_MEMORY_QUERY_SECONDS = 5
+_OBJECT_STORE_BYTES = 256 << 20  # Only a step's rows pass through Ray's object store.
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+# Ray allows a process one cluster. The list has its address, once there is one.
+_joined_address: list[str | None] = []
+_join_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Node:
+    """A machine of the cluster, with the cores and the bytes of memory that it has free."""
+
     id: str
     name: str
-    cores: int  # that are free, as is the memory
+    cores: int
     memory: int
 
 
@@ -40,13 +49,14 @@ def _import_ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise ClusterError('Ray needs the extra: pip install "stretto[cluster]"') from error
+        message = 'Ray is not installed; run pip install "stretto[cluster]"'
+        raise ClusterError(message) from error
     return ray
 
 
 @contextmanager
 def confined() -> Iterator[Any]:
-    """Yields Ray. What starts within binds to loopback, and asks no outside address anything.
+    """Yield Ray, set up so that what it starts binds to loopback and contacts no other address.
 
     Left alone, Ray learns its own address from a route to a public name server, and even without a
     dashboard starts that server's process, which asks the clouds' metadata addresses where it runs.
@@ -60,7 +70,7 @@ def confined() -> Iterator[Any]:
 
 
 def confine_replica() -> None:
-    """Serve would open each replica's own port on every interface, even on a node on loopback."""
+    """On a node that is on loopback, keep Ray Serve from opening a port on every interface."""
     ray = _import_ray()
     if ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
         from ray.serve._private import replica
@@ -69,12 +79,12 @@ def confine_replica() -> None:
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
 
 
-def _reach(address: str) -> bool:
-    """Returns whether it is on loopback."""
+def _answers_on_loopback(address: str) -> bool:
+    """Whether the head node is on this machine's loopback. It is an error if nothing answers."""
     host, _, port = address.rpartition(":")
     if "://" in address or not (host and port.isdecimal() and int(port) < 65536):
         raise InputError(
-            f"--ray-address is HOST:PORT of the head node, not {address!r:.80}", "ray_address"
+            f"--ray-address must be the head node's HOST:PORT, not {address!r:.80}", "ray_address"
         )
     try:
         with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as link:
@@ -85,13 +95,13 @@ def _reach(address: str) -> bool:
         ) from None
 
 
-def _join(ray: Any, address: str, **options: Any) -> None:
-    """Ray itself would go on trying for minutes."""
+def _join(ray: Any, address: str) -> None:
+    """Join a cluster within a time limit. Ray itself would go on trying for minutes."""
     done: Future[object] = Future()
 
     def attempt() -> None:
         try:
-            done.set_result(ray.init(address, **options))
+            done.set_result(ray.init(address, **_QUIET))
         except Exception as error:
             done.set_exception(error)
 
@@ -99,59 +109,75 @@ def _join(ray: Any, address: str, **options: Any) -> None:
     try:
         done.result(_JOIN_SECONDS)
     except Exception as error:
-        said = " ".join(str(error).split()) or "it does not answer"
+        detail = " ".join(str(error).split()) or "it does not answer"
         raise ClusterError(
-            f"cannot join the Ray at {address}: {said:.300}; "
+            f"cannot join the Ray cluster at {address}: {detail:.300}; "
             "this machine must be one of its nodes, with the same Ray and Python"
         ) from error
 
 
+def _start_local(ray: Any) -> None:
+    # With a token in the environment, Ray writes none to the user's home folder.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    ray.init(
+        "local",
+        num_cpus=1,  # Otherwise Ray would start a spare process for each core.
+        num_gpus=0,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        _system_config={"enable_metrics_collection": False},
+        **_QUIET,
+    )
+
+
 def connect(address: str | None) -> Any:
-    """Returns Ray, which stays until the process ends. One that is running already is used."""
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    with _joining:
-        if _joined and _joined[0] != address:
-            raise InputError("this process has joined another Ray already", "ray_address")
-        if address is not None and not _reach(address):
-            if not (ray := _import_ray()).is_initialized():
-                _join(ray, address, **quiet)
-        else:
-            with confined() as ray:
-                if address is not None and not ray.is_initialized():
-                    _join(ray, address, **quiet)
-                elif not ray.is_initialized():
-                    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # not a file
-                    ray.init(
-                        "local",
-                        num_cpus=1,  # or it would start a spare process for each core
-                        num_gpus=0,
-                        object_store_memory=_STORE_BYTES,
-                        include_dashboard=False,
-                        _system_config={"enable_metrics_collection": False},
-                        **quiet,
-                    )
-        _joined[:] = [address]
+    """Join the cluster at `address`, or start one on this machine, and return the `ray` module.
+
+    The connection lasts until the process ends. If Ray is initialised already, it is used as it is.
+    """
+    with _join_lock:
+        if _joined_address and _joined_address[0] != address:
+            message = "this process has joined another Ray cluster already; use one --ray-address"
+            raise InputError(message, "ray_address")
+        is_local = address is None or _answers_on_loopback(address)
+        with confined() if is_local else nullcontext(_import_ray()) as ray:
+            if not ray.is_initialized():
+                if address is None:
+                    _start_local(ray)
+                else:
+                    _join(ray, address)
+        _joined_address[:] = [address]
         return ray
 
 
-def pinned_to(ray: Any, node: str) -> Any:
-    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+def pinned_to(ray: Any, node_id: str) -> Any:
+    """The scheduling strategy that runs a task or an actor on exactly this node."""
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
 
 
 def nodes(address: str) -> list[Node]:
-    """Those that are alive and have cores: this machine's first, and then by address."""
+    """The live nodes that have cores: this machine's first, and then in order of address."""
     ray = connect(address)
-    here = ray.get_runtime_context().get_node_id()
-    alive = [each for each in ray.nodes() if each["Alive"] and each["Resources"].get("CPU")]
-    alive.sort(key=lambda n: (n["NodeID"] != here, n["NodeManagerAddress"], n["NodeID"]))
-    ask = ray.remote(num_cpus=0)(machine.available_memory)
-    asked = [ask.options(scheduling_strategy=pinned_to(ray, n["NodeID"])).remote() for n in alive]
-    ray.wait(asked, num_returns=len(asked), timeout=_ASKING_SECONDS)
-    free, found = ray._private.state.available_resources_per_node(), []
-    for node, answer in zip(alive, asked, strict=True):
-        memory = node["Resources"].get("memory", 0)  # Ray's own figure is from the node's start.
-        with suppress(ray.exceptions.RayError):
+    own_id = ray.get_runtime_context().get_node_id()
+    live = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    live.sort(
+        key=lambda node: (node["NodeID"] != own_id, node["NodeManagerAddress"], node["NodeID"])
+    )
+
+    # Ray's own figure for a node's memory dates from the node's start, so each node is asked.
+    query = ray.remote(num_cpus=0)(machine.available_memory)
+    answers = [
+        query.options(scheduling_strategy=pinned_to(ray, node["NodeID"])).remote() for node in live
+    ]
+    ray.wait(answers, num_returns=len(answers), timeout=_MEMORY_QUERY_SECONDS)
+
+    free_resources = ray._private.state.available_resources_per_node()
+    found = []
+    for node, answer in zip(live, answers, strict=True):
+        try:
             memory = ray.get(answer, timeout=0)
-        cores = free.get(node["NodeID"], {}).get("CPU", 0)
+        except ray.exceptions.RayError:
+            memory = node["Resources"].get("memory", 0)
+        cores = free_resources.get(node["NodeID"], {}).get("CPU", 0)
         found.append(Node(node["NodeID"], node["NodeManagerAddress"], int(cores), int(memory)))
     return found

@@ -1,81 +1,92 @@
-"""Expert profiles: JSON that gives, for each layer, each expert's uses in a row."""
+"""Expert profiles, which say how often each expert of a model is used.
+
+`stretto calibrate` writes one as JSON, and the expert cache starts with its most used experts.
+"""
 
 import hashlib
-import json
 from pathlib import Path
+from typing import Annotated, Any, TypeAlias
 
+from pydantic import Field
+
+from stretto.base import documents
 from stretto.base.declarations import ForeignFile
 from stretto.base.errors import InputError, ModelError
-from stretto.base.files import atomic_path
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Graph
 
-PROFILE_VERSION = 1
+PROFILE_VERSION = documents.Version("expert_profile_version", 1)
 MAX_BYTES = 64 << 20
+
+# For each mixture-of-experts layer, each expert's expected uses for one token.
+ExpertUse: TypeAlias = list[list[float]]
+_Uses = Annotated[float, Field(strict=True, ge=0, lt=1e18)]  # far from overflowing in the cache
 
 
 class ForeignProfile(ForeignFile):
     """An expert profile in another program's format."""
 
-    def expert_use(self, file: ModelFile, graph: Graph) -> list[list[float]]:
-        """Each layer's uses of each expert for one token. A fault in the file is a ValueError."""
+    def expert_use(self, file: ModelFile, graph: Graph) -> ExpertUse:
+        """Read the profile. A `ValueError` completes the sentence "the expert profile ..."."""
         raise NotImplementedError
 
 
-def _routers(graph: Graph) -> str:
-    """Quantisers leave routers alone, so a model's files share this and other models do not."""
+def _router_digest(graph: Graph) -> str:
+    """What identifies a model. Quantisers leave routers alone, so all of its files share it."""
     rows = (op.route.router.weight.slice(0, 1).values().tobytes() for op in graph.mixtures)
     return hashlib.sha256(b"".join(rows)).hexdigest()[:32]
 
 
-def write_profile(
-    path: Path, file: ModelFile, graph: Graph, use: list[list[float]], tokens: int
-) -> None:
+def write_profile(path: Path, file: ModelFile, graph: Graph, use: ExpertUse, tokens: int) -> None:
     profile = {
-        "expert_profile_version": PROFILE_VERSION,
+        PROFILE_VERSION.key: PROFILE_VERSION.newest,
         "model": file.metadata.text("general.name", "") or file.path.name,
-        "routers": _routers(graph),
+        "routers": _router_digest(graph),
         "tokens": tokens,
         "use": use,
     }
-    with atomic_path(path) as temporary:
-        temporary.write_text(json.dumps(profile) + "\n")
+    documents.write_json(path, profile, indent=None)
 
 
-def read_profile(source: str | ForeignFile, file: ModelFile, graph: Graph) -> list[list[float]]:
+def read_profile(source: str | ForeignFile, file: ModelFile, graph: Graph) -> ExpertUse:
+    """Read a profile, and refuse it unless it is whole and was made for this model."""
     path = Path(str(source)).expanduser()
-
-    def refusal(problem: str) -> InputError:
-        message = f"the expert profile {path} {problem}; make one with `stretto calibrate`"
-        return InputError(message, "moe_expert_profile")
-
     try:
         if isinstance(source, ForeignProfile):
             return source.expert_use(file, graph)
-        with path.open("rb") as stored:
-            data = stored.read(MAX_BYTES)
+        return _checked_use(_read_json(path), file, graph)
     except OSError as error:
-        raise refusal(f"cannot be read ({error.strerror})") from error
-    except ModelError as error:
-        raise refusal("is damaged") from error
+        problem = f"cannot be read ({error.strerror})"
+    except ModelError:
+        problem = "is damaged"
     except ValueError as error:
-        raise refusal(str(error)) from error
+        problem = str(error)
+    message = f"the expert profile {path} {problem}; make one with `stretto calibrate`"
+    raise InputError(message, "moe_expert_profile")
+
+
+def _read_json(path: Path) -> Any:
+    """The file's data, or None if it is not JSON."""
+    with path.open("rb") as stored:
+        text = stored.read(MAX_BYTES).decode("utf-8-sig", errors="replace")
     try:
-        profile = json.loads(data)
-    except (ValueError, RecursionError):
-        profile = None
-    if not isinstance(profile, dict) or "expert_profile_version" not in profile:
-        raise refusal("is not one of Stretto's or the fork's, or is damaged")
-    if profile["expert_profile_version"] != PROFILE_VERSION:
-        raise refusal("is from a newer Stretto")
-    if profile.get("routers") != _routers(graph):
+        return documents.parse(text, str(path))
+    except InputError:
+        return None
+
+
+def _checked_use(profile: Any, file: ModelFile, graph: Graph) -> ExpertUse:
+    if not isinstance(profile, dict) or PROFILE_VERSION.key not in profile:
+        raise ValueError("is not one of Stretto's or the fork's, or is damaged")
+    if profile[PROFILE_VERSION.key] != PROFILE_VERSION.newest:
+        raise ValueError("is from a newer Stretto")
+    if profile.get("routers") != _router_digest(graph):
         made_for = str(profile.get("model"))[:80]
-        raise refusal(f"was made for another model ({made_for}) than {file.path.name}")
-    use, sizes = profile.get("use"), [op.route.routing.experts for op in graph.mixtures]
-    if not (
-        isinstance(use, list)
-        and [len(layer) if isinstance(layer, list) else 0 for layer in use] == sizes
-        and all(type(n) in (int, float) and 0 <= n < 1e18 for layer in use for n in layer)
-    ):
-        raise refusal("lacks a number for some expert")
+        raise ValueError(f"was made for another model ({made_for}) than {file.path.name}")
+    try:
+        use = documents.validate(list[list[_Uses]], profile.get("use"), "use")
+    except InputError:
+        use = []
+    if list(map(len, use)) != [op.route.routing.experts for op in graph.mixtures]:
+        raise ValueError("lacks a number for some expert")
     return use
