@@ -17,7 +17,7 @@ import matplotlib.pyplot as plt
 
 from stretto.api import load_model
 from stretto.bench.peer import Peer
-from stretto.bench.speed import Test, limits_of, share_of_limit, tokens_per_second
+from stretto.bench.speed import Test, roofline_of, share_of_limit, tokens_per_second
 
 TITLES = {"pp": "Reading a prompt", "tg": "Generating"}
 
@@ -25,12 +25,12 @@ TITLES = {"pp": "Reading a prompt", "tg": "Generating"}
 def compare(model, limits, test, peers, rounds):
     """The median speed of each contestant, and Stretto's share of the machine's limit."""
     rng, ours, theirs, ceilings = random.Random(0), [], defaultdict(list), []
-    tokens_per_second(model, Test(test.prompt, min(test.generated, 8), 0), rng)
+    tokens_per_second(model, Test(test.n_prompt, min(test.n_gen, 8), 0), rng)
     for _ in range(rounds):
-        ceilings.append(limits.peak() if test.prompt else limits.read_bandwidth())
+        ceilings.append(limits.peak() if test.n_prompt else limits.read_bandwidth())
         ours.append(tokens_per_second(model, test, rng))
         for name, peer in peers:
-            speed = peer.tokens_per_second(model, test.prompt, test.generated, test.depth)
+            speed = peer.tokens_per_second(model, test.n_prompt, test.n_gen, test.n_depth)
             theirs[name, peer].append(speed)
     speeds = {"Stretto": statistics.median(ours)}
     for (name, _), found in theirs.items():
@@ -75,7 +75,7 @@ def main():
     for path in map(Path, given.models):
         with (
             closing(load_model(path, {"ctx_size": 544, "spec_type": "none"})) as model,
-            closing(limits_of(model)) as limits,
+            closing(roofline_of(model)) as limits,
         ):
             for test in (Test(512, 0, 0), Test(0, 128, 0)):
                 speeds, share = compare(model, limits, test, peers, given.rounds)

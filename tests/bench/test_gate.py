@@ -11,12 +11,12 @@ import pytest
 
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.settings import Settings
+from stretto.bench.gate.baseline import Baseline
 from stretto.bench.gate.divergence import ceilings
-from stretto.bench.gate.earlier import Earlier
 from stretto.bench.gate.floors import floor_of, lookup_keys, read_floors
-from stretto.bench.gate.throughput import Load, time_server
+from stretto.bench.gate.throughput import Workload, time_server
 from stretto.bench.gate.variants import choose_drafter, select
-from stretto.bench.gate.verdict import judged, table
+from stretto.bench.gate.verdict import judge, verdict_table
 from stretto.formats.model_file import open_model
 from stretto.store.resolve import resolve
 from tests.support.commands import command, refusal, stretto
@@ -42,7 +42,7 @@ THRESHOLDS, FROZEN = FIXTURES / "thresholds-v1.json", FIXTURES / "gate-v1.json"
     ],
 )
 def test_the_floor_of_each_machine(machine, variant, floor):
-    floors = read_floors(THRESHOLDS.read_text(), "t.json")
+    floors = read_floors(THRESHOLDS)
     assert floor_of(floors, lookup_keys(*machine.split()), variant)[0] == floor
 
 
@@ -62,9 +62,10 @@ def test_the_floor_of_each_machine(machine, variant, floor):
         ("{", "not valid JSON"),
     ],
 )
-def test_a_mistake_in_the_thresholds_names_its_key(text, message):
+def test_a_mistake_in_the_thresholds_names_its_key(text, message, tmp_path):
+    (tmp_path / "t.json").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_floors(text, "t.json")
+        read_floors(tmp_path / "t.json")
 
 
 def test_ceilings_and_selections():
@@ -86,8 +87,8 @@ def verdict(name, *, earlier=FROZEN, require_all=False, **changes):
     report["variants"] = [
         row | changes if row["name"] == name else row for row in report["variants"]
     ]
-    earlier = earlier and Earlier.read(earlier.read_text(), "e.json", 20, 20)
-    return judged(report, earlier, require_all=require_all)
+    earlier = earlier and Baseline.read(earlier, 20, 20)
+    return judge(report, earlier, require_all=require_all)
 
 
 def test_each_limit_fails_the_gate_only_when_it_is_passed():
@@ -109,7 +110,7 @@ def test_each_limit_fails_the_gate_only_when_it_is_passed():
     skipped = {"ok": False, "skipped": True, "skipReason": "none"}
     assert failures(qjl, **skipped) == ""
     assert failures(qjl, require_all=True, **skipped) == f"{qjl} was skipped: none"
-    shown = [line for line in table(verdict(qjl, klMean=9.0)) if "FAIL" in line]
+    shown = [line for line in verdict_table(verdict(qjl, klMean=9.0)) if "FAIL" in line]
     assert [qjl in line and f"{kl:.4f}" in line for line in shown] == [True]
 
 
@@ -124,8 +125,9 @@ def test_an_earlier_report_is_checked(tmp_path, caplog):
         ({"name": "dflash"}, r"variants\[0\].name: 'dflash' is not a variant"),
         ({"name": "mtp_only", "avgTokPerSec": "1"}, r"variants\[0\].avgTokPerSec"),
     ):
+        path.write_text(json.dumps({"variants": [row]}))
         with pytest.raises(InputError, match=message):
-            Earlier.read(json.dumps({"variants": [row]}), "e.json", 20, 20)
+            Baseline.read(path, 20, 20)
 
 
 def test_a_head_wins_over_a_named_drafter(tmp_path):
@@ -176,7 +178,7 @@ def test_mistakes_show_before_a_server_starts(model_path, tmp_path):
 
 
 def test_a_server_that_fails_says_why_and_is_gone(model_path, tmp_path):
-    before, load = psutil.Process().children(), Load(1, 4, 4, 300)
+    before, load = psutil.Process().children(), Workload(1, 4, 4, 300)
     with pytest.raises(StrettoError, match=r"exit status 1: .* does not exist"):
         time_server([str(tmp_path / "absent.gguf"), "--port", "0"], load, tmp_path / "log")
     with pytest.raises(StrettoError, match=r"answered 400: .* the context holds 32"):

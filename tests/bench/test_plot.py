@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -19,11 +21,17 @@ def result(speed, model="a.gguf", **changes):
     return {"model_filename": model, "avg_ts": speed} | sizes | changes
 
 
+def points_in(document):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "r.json")
+        path.write_text(json.dumps(document))
+        return points_of(read_runs(path), path.name)
+
+
 def points(*results):
     """From a report as llama-bench's sweeps have it: without a version."""
     runs = [{"returncode": 0, "parsed": [each]} for each in results]
-    text = json.dumps({"_comment": 1, "runs": [*runs, {"returncode": 1, "parsed": None}]})
-    return points_of(read_runs(text, "r.json"), "r.json")
+    return points_in({"_comment": 1, "runs": [*runs, {"returncode": 1, "parsed": None}]})
 
 
 def lines(panel):
@@ -43,9 +51,9 @@ def test_lines_are_medians_that_keep_tests_depths_and_threads_apart():
         )
     )
     assert list(charts) == ["throughput_vs_threads", "throughput_vs_batch", "latency_vs_threads"]
-    reading, generating = charts["throughput_vs_threads"].axes
-    assert lines(reading) == {"a, depth 0": [500]}
-    assert lines(generating) == {"a, depth 0": [10, 25], "a, depth 512": [4]}
+    prefill, decode = charts["throughput_vs_threads"].axes
+    assert lines(prefill) == {"a, depth 0": [500]}
+    assert lines(decode) == {"a, depth 0": [10, 25], "a, depth 512": [4]}
     assert lines(charts["latency_vs_threads"].axes[1])["a, depth 0"] == [100, 40]
     by_batch, by_micro_batch = charts["throughput_vs_batch"].axes
     assert lines(by_batch)["a, depth 0"] == [20, 30]
@@ -95,7 +103,7 @@ def test_a_report_of_version_1_is_drawn(tmp_path):
 )
 def test_a_mistake_in_a_report_names_its_key(document, message):
     with pytest.raises(InputError, match=message):
-        points_of(read_runs(json.dumps(document), "r.json"), "r.json")
+        points_in(document)
 
 
 def test_without_matplotlib(tmp_path):

@@ -15,7 +15,7 @@ from stretto.base.files import read_text
 from stretto.base.settings import Settings
 from stretto.bench import children
 from stretto.bench.peer import Peer
-from stretto.bench.sweep.grid import Cell, Grid, Subject, combinations, read_grid, subjects
+from stretto.bench.sweep.grid import Cell, Grid, GridModel, combinations, prepare_models, read_grid
 from stretto.bench.sweep.report import open_report
 from stretto.bench.sweep.runner import seconds_left
 from tests.support.commands import command, refusal, stretto
@@ -107,9 +107,9 @@ def test_a_child_that_takes_too_long_is_stopped(model_path):
 
 def test_a_grid_of_version_1():
     path = FIXTURES / "grid-v1.toml"
-    grid = Grid(**read_grid(read_text(path), path))
+    grid = Grid(**read_grid(path))
     assert grid.model_fields_set == set(Grid.model_fields)
-    assert [(each.path, each.repo) for each in subjects(grid)] == [
+    assert [(each.path, each.repo) for each in prepare_models(grid)] == [
         (str(FIXTURES / "tiny-Q4_0.gguf"), None),
         (str(FIXTURES / "tiny-Q8_0.gguf"), None),
         ("owner/repo:Q4_0", "owner/repo"),
@@ -124,7 +124,7 @@ def test_a_grid_of_version_1():
 def test_each_cell_is_run_once(model_path):
     folder = model_path.parent / "source"
     grid = Grid(models=[str(model_path), str(folder), f"{folder}:F16"], quants=["Q4_0", "f16"])
-    assert [each.quant for each in subjects(grid)] == ["Q8_0", "Q4_0", "F16"]
+    assert [each.quant for each in prepare_models(grid)] == ["Q8_0", "Q4_0", "F16"]
     grid = Grid(threads=[-1, Settings().placement.workers], n_prompt=[0, 8, 8], n_gen=[0])
     assert [cell["n_prompt"] for cell in combinations(grid)] == [8]
 
@@ -146,8 +146,9 @@ def test_each_cell_is_run_once(model_path):
     ],
 )
 def test_a_mistake_in_a_grid_names_its_key(text, message, tmp_path):
+    (tmp_path / "grid.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        combinations(Grid(**read_grid(text, tmp_path / "grid.toml")))
+        combinations(Grid(**read_grid(tmp_path / "grid.toml")))
 
 
 def test_another_file_is_never_overwritten(model_path, tmp_path):
@@ -173,7 +174,7 @@ def test_a_report_resumes_only_under_its_own_conditions(monkeypatch):
 
 def test_the_estimate_follows_measured_cells_and_the_size_of_a_model():
     (flags,) = combinations(Grid(threads=[1]))
-    small, large = (Cell(Subject("", None, None, size), flags) for size in (10**9, 10**10))
+    small, large = (Cell(GridModel("", None, None, size), flags) for size in (10**9, 10**10))
     assert seconds_left([], [small]) is None
     assert seconds_left([(small, 7)], [small, small]) == pytest.approx(14)
     assert seconds_left([(small, 7)], [large]) == pytest.approx(70, rel=0.1)

@@ -1,4 +1,4 @@
-"""Which cores and how much memory this process may really use."""
+"""The cores and the memory that this process may use, within its affinity and its container."""
 
 import math
 import os
@@ -11,45 +11,54 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
-_memory_limit: list[int] = []
 CAN_PIN = hasattr(os, "sched_setaffinity")
+
+# For cgroups v2 and v1: the files of the limit and of the usage, and the prefix in memory.stat.
+_CGROUP_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+_memory_limit: list[int] = []  # empty, or the one size that `limit_memory` has set
 
 
 def default_threads() -> int:
-    """One thread for each physical core that affinity allows, within the container's quota."""
+    """Return one thread for each physical core that affinity allows, within the CPU quota."""
     return max(1, int(min(_physical_cores(), _cpu_quota())))
 
 
 def allowed_cpus() -> list[int]:
-    """One of each physical core comes before a second of any. Empty where the system cannot say."""
+    """List the logical CPUs that affinity allows, or none where the system cannot tell.
+
+    One CPU of each physical core comes before the second CPU of any.
+    """
     return [cpu for turn in zip_longest(*_cores()) for cpu in turn if cpu is not None]
 
 
 def confine(cpus: Collection[int] = ()) -> None:
-    """The calling thread and those that it starts; by default to what the main thread may use."""
+    """Restrict the calling thread, and threads that it starts, to `cpus` or the main thread's."""
     if hasattr(os, "sched_setaffinity"):
-        with suppress(OSError):  # A container has lost those CPUs since they were listed.
+        with suppress(OSError):  # A container may have lost those CPUs since they were listed.
             os.sched_setaffinity(0, cpus or os.sched_getaffinity(os.getpid()))
 
 
 def limit_memory(size: int) -> None:
-    """For a process that starts beside others, which will take the rest."""
+    """Cap `available_memory`, in a process that starts beside others that will take the rest."""
     _memory_limit[:] = [size]
 
 
 def available_memory() -> int:
-    """Bytes that can be allocated without swapping. Reclaimable file pages count as free."""
+    """Return the bytes that can be allocated without swapping. The page cache counts as free."""
     available = min([psutil.virtual_memory().available, *_memory_limit])
     for group in _control_groups("memory"):
-        for limit_file, usage_file, prefix in (
-            ("memory.max", "memory.current", ""),
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-        ):
-            limit, usage = _read(group / limit_file), _read(group / usage_file)
+        for limit_file, usage_file, prefix in _CGROUP_MEMORY_FILES:
+            limit = _read(group / limit_file)
+            usage = _read(group / usage_file)
             if limit.isdigit() and usage.isdigit():
                 stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-                files = sum(int(stat.get(f"{prefix}{s}_file", 0)) for s in ("active", "inactive"))
-                available = min(available, int(limit) - int(usage) + files)
+                keys = (f"{prefix}active_file", f"{prefix}inactive_file")
+                page_cache = sum(int(stat.get(key, 0)) for key in keys)
+                available = min(available, int(limit) - int(usage) + page_cache)
     return max(0, available)
 
 
@@ -61,6 +70,7 @@ def cpu_name() -> str:
 
 
 def has_arm_dot_product() -> bool:
+    """Whether this is a 64-bit ARM processor with the int8 dot product instructions."""
     if platform.machine().lower() not in ("aarch64", "arm64"):
         return False
     return platform.system() == "Darwin" or "asimddp" in _read(ROOT / "proc/cpuinfo").split()
@@ -71,30 +81,31 @@ def _physical_cores() -> int:
 
 
 def _cores() -> list[list[int]]:
-    """The CPUs of each physical core that the main thread's affinity allows."""
+    """Group the logical CPUs that the main thread's affinity allows by their physical core."""
     if not hasattr(os, "sched_getaffinity"):
         return []
     cores: dict[str | int, list[int]] = {}
-    for n in sorted(os.sched_getaffinity(os.getpid())):
-        siblings = _read(ROOT / f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list")
-        cores.setdefault(siblings or n, []).append(n)
+    for cpu in sorted(os.sched_getaffinity(os.getpid())):
+        siblings = _read(ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, []).append(cpu)
     return list(cores.values())
 
 
 def _cpu_quota() -> float:
-    """The cores' worth of time that the tightest control group grants."""
+    """Return how many cores' worth of time the tightest cgroup grants."""
     cores = math.inf
     for group in _control_groups("cpu"):
         quota, _, period = _read(group / "cpu.max").partition(" ")
-        if not quota:
-            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
+        if not quota:  # cgroups v1
+            quota = _read(group / "cpu.cfs_quota_us")
+            period = _read(group / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
             cores = min(cores, int(quota) / int(period))
     return cores
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """This process's control groups (versions 1 and 2) and their ancestors."""
+    """Yield the folders of this process's cgroups, v1 and v2, and of their ancestors."""
     for line in _read(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,1 +1,1 @@
-"""Speed measurements, beside a peer and the machine's limits."""
+"""Measurements of speed and quality, beside a peer engine and the machine's own limits."""

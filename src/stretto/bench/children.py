@@ -1,4 +1,4 @@
-"""Other `stretto` commands as child processes, none of which outlives its parent."""
+"""Running other `stretto` commands as child processes, none of which outlives its parent."""
 
 import os
 import signal
@@ -13,22 +13,27 @@ from typing import IO, Any
 import psutil
 
 PROGRAM = (sys.executable, "-P", "-m", "stretto")
-_PARENT = "STRETTO_PARENT"
+
+_PARENT_VARIABLE = "STRETTO_PARENT"
+_WATCH_SECONDS = 0.5
 
 
-def words(flags: Mapping[str, Any]) -> list[str]:
-    """Keywords as long flags. None, False and "" are left out."""
-    result = []
+def as_arguments(flags: Mapping[str, Any]) -> list[str]:
+    """Turn keywords into long flags. True is a bare flag, and None, False and "" are left out."""
+    arguments = []
     for name, value in flags.items():
-        if value is not None and value is not False and value != "":
-            result += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
-    return result
+        if value is None or value is False or value == "":
+            continue
+        arguments.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            arguments.append(str(value))
+    return arguments
 
 
 @contextmanager
 def started(arguments: Sequence[str], output: IO[bytes] | int) -> Iterator[subprocess.Popen[str]]:
-    """The child and its own children are ended with the block."""
-    environment = os.environ | {_PARENT: str(os.getpid()), "PYTHONIOENCODING": "utf-8"}
+    """Start a command. It and its own children are killed when the block ends."""
+    environment = os.environ | {_PARENT_VARIABLE: str(os.getpid()), "PYTHONIOENCODING": "utf-8"}
     environment.pop("STRETTO_API_KEY", None)
     with subprocess.Popen(
         [*PROGRAM, *arguments],
@@ -44,50 +49,53 @@ def started(arguments: Sequence[str], output: IO[bytes] | int) -> Iterator[subpr
             yield process
         finally:
             if process.poll() is None:
-                _kill_family(process.pid)
+                _kill_tree(process.pid)
 
 
 def run(arguments: Sequence[str], timeout: float | None = None) -> subprocess.CompletedProcess[str]:
-    """After a failure, the last line of `stderr` says why, even if the child could not."""
+    """Run a command. If it fails, even silently, the last line of `stderr` gives the reason."""
     with started(arguments, subprocess.PIPE) as process:
         try:
-            out, said = process.communicate(timeout=timeout)
-            if process.returncode < 0 or (process.returncode and not said.strip()):
-                said += f"{ending(process.returncode)}\n"
+            stdout, stderr = process.communicate(timeout=timeout)
+            failed_silently = process.returncode > 0 and not stderr.strip()
+            if process.returncode < 0 or failed_silently:
+                stderr += f"{describe_exit(process.returncode)}\n"
         except subprocess.TimeoutExpired:
-            _kill_family(process.pid)
-            out, said = process.communicate()
-            said += f"stopped after {timeout:g} s; raise --timeout\n"
-    return subprocess.CompletedProcess([*PROGRAM, *arguments], process.returncode, out, said)
+            _kill_tree(process.pid)
+            stdout, stderr = process.communicate()
+            stderr += f"stopped after {timeout:g} s; raise --timeout\n"
+    return subprocess.CompletedProcess([*PROGRAM, *arguments], process.returncode, stdout, stderr)
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status < 0:
         return f"ended by signal {-status} ({signal.strsignal(-status)})"
     return f"ended with exit status {status}"
 
 
-def last_line(said: str) -> str:
-    return said.strip().rpartition("\n")[2].removeprefix("stretto: ")
+def last_line(stderr: str) -> str:
+    """Extract a command's error message from all that it wrote."""
+    return stderr.strip().rpartition("\n")[2].removeprefix("stretto: ")
 
 
 def end_with_parent() -> None:
-    """In a child: a parent that is killed outright cannot clean up, so watch for that."""
-    if (parent := os.environ.pop(_PARENT, "")).isdigit():
-        threading.Thread(target=_watch, args=(int(parent),), daemon=True).start()
+    """In a child of `started`, exit when the parent does. A killed parent cannot clean up."""
+    parent = os.environ.pop(_PARENT_VARIABLE, "")
+    if parent.isdigit():
+        threading.Thread(target=_watch_parent, args=(int(parent),), daemon=True).start()
 
 
-def _watch(pid: int) -> None:
+def _watch_parent(pid: int) -> None:
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    _kill_family(os.getpid())
+            time.sleep(_WATCH_SECONDS)
+    _kill_tree(os.getpid())
 
 
-def _kill_family(pid: int) -> None:
+def _kill_tree(pid: int) -> None:
     with suppress(psutil.NoSuchProcess):
-        head = psutil.Process(pid)
-        for process in (*head.children(recursive=True), head):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
             with suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -1,4 +1,4 @@
-"""What this machine can do at best: read memory, and multiply bytes."""
+"""The CPU's roofline: its memory bandwidth, and its peak rate of int8 arithmetic."""
 
 import time
 from dataclasses import dataclass
@@ -15,31 +15,42 @@ from stretto.jit.values import Value, Var, constant, i32
 
 _REGION_BYTES = 1 << 30  # far more than any cache holds
 _TILE_BYTES = 1 << 20
-_DEPTH, _ROUNDS, _TILES_PER_THREAD = 8, 10_000, 64
+_DEPTH = 8  # dot instructions for each accumulator in a round
+_ROUNDS = 10_000  # in one tile of `_Multiply`
+_TILES_PER_THREAD = 64
+_OPERATIONS_PER_LANE = 8  # A dot instruction multiplies and adds four bytes in each lane.
+_MEASURED_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
 class _Read:
+    """A kernel that sums a tile of memory, in two streams: a core reads two faster than one."""
+
     def trace(self, tile: Value, frame: Frame) -> None:
-        """A core reads two streams faster than one."""
-        start, step = frame.pointer("region") + tile * _TILE_BYTES, 2 * CACHE_LINE
-        total, half = Var(constant(0, i32, step // 4)), _TILE_BYTES // 2
+        start = frame.pointer("region") + tile * _TILE_BYTES
+        step = 2 * CACHE_LINE
+        half = _TILE_BYTES // 2
+        total = Var(constant(0, i32, step // 4))
         for offset in loop(0, half, step):
-            for at in (start + offset, start + half + offset):
-                prefetch(at + target().prefetch_distance // 2, step)
-                total += at.cast(i32).load(0, total.lanes)
+            for address in (start + offset, start + half + offset):
+                prefetch(address + target().prefetch_distance // 2, step)
+                total += address.cast(i32).load(0, total.lanes)
         frame.scratch(i32, total.lanes)[0] = total
 
 
 @dataclass(frozen=True)
 class _Multiply:
-    """A product's register tile on 4-bit codes, the quickest kind, without scales or streaming."""
+    """A kernel that runs the register tile of the fastest matmul, that of 4-bit codes.
+
+    It applies no scales, and its operands stay in the first-level cache.
+    """
 
     def trace(self, tile: Value, frame: Frame) -> None:
         shape = target().integer_tile
         data = frame.scratch(i32, (8 + _DEPTH + shape.rows) * shape.columns)
         totals = [Var(constant(0, i32, shape.columns)) for _ in range(shape.rows)]
         for turn in loop(_ROUNDS):
+            # The operands move with each round, so that their loads cannot leave the loop.
             operands = data + (turn & 7) * shape.columns
             dots = [ByteDot(4, total.get) for total in totals]
             for step in range(_DEPTH):
@@ -53,27 +64,31 @@ class _Multiply:
 
 
 class MachineLimits:
-    """Both vary from minute to minute on a shared machine, so measure them beside each run."""
+    """Measures the most that some threads can read and compute.
+
+    On a shared machine both vary from minute to minute, so measure them beside each timed run.
+    """
 
     def __init__(self, target: Target, threads: int) -> None:
         size = min(_REGION_BYTES, machine.available_memory() // 4)
-        self._region = memory.allocate(max(1, size // _TILE_BYTES) * _TILE_BYTES)
-        self._region[:] = 1
-        reading = Task(_Read(), {"region": self._region}, len(self._region) // _TILE_BYTES)
+        read_tiles = max(1, size // _TILE_BYTES)
+        self._region = memory.allocate(read_tiles * _TILE_BYTES)
+        self._region[:] = 1  # Untouched pages would all be the system's one page of zeros.
+        multiply_tiles = _TILES_PER_THREAD * threads
+        lanes = target.integer_tile.rows * target.integer_tile.columns
+        self._operations = multiply_tiles * _ROUNDS * _DEPTH * lanes * _OPERATIONS_PER_LANE
+        read = Task(_Read(), {"region": self._region}, read_tiles)
+        multiply = Task(_Multiply(), {}, multiply_tiles)
         self._pool = ThreadPool(threads)
-        self._reader = TaskList(self._pool, [reading], target)
-        self._multiplier = TaskList(
-            self._pool, [Task(_Multiply(), {}, _TILES_PER_THREAD * threads)], target
-        )
-        sums = target.integer_tile.rows * target.integer_tile.columns
-        self._operations = _TILES_PER_THREAD * threads * _ROUNDS * _DEPTH * 8 * sums
+        self._reader = TaskList(self._pool, [read], target)
+        self._multiplier = TaskList(self._pool, [multiply], target)
 
     def read_bandwidth(self) -> float:
-        """Bytes a second."""
+        """Measure the bytes read in a second."""
         return len(self._region) * _runs_per_second(self._reader)
 
     def peak(self) -> float:
-        """Operations on bytes a second; a product and its addition are two."""
+        """Measure the int8 operations in a second. A multiply-add counts as two."""
         return self._operations * _runs_per_second(self._multiplier)
 
     def close(self) -> None:
@@ -82,10 +97,11 @@ class MachineLimits:
         self._pool.close()
 
 
-def _runs_per_second(tasks: TaskList, seconds: float = 0.15) -> float:
-    tasks.run()
-    start, runs = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < seconds:
+def _runs_per_second(tasks: TaskList) -> float:
+    tasks.run()  # to warm up
+    start = time.perf_counter()
+    runs = 0
+    while (elapsed := time.perf_counter() - start) < _MEASURED_SECONDS:
         tasks.run()
         runs += 1
     return runs / elapsed

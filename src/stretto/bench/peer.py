@@ -1,4 +1,4 @@
-"""Another engine's llama-bench, run once for each sample."""
+"""The peer of a benchmark: another engine's llama-bench, which is run once for each sample."""
 
 import json
 import shutil
@@ -10,43 +10,56 @@ from stretto.base.errors import InputError, StrettoError
 from stretto.base.settings import LossySettings
 from stretto.runtime.model import Model
 
-_KNOWN_TYPES = ("f16", "q8_0", "q4_0")
+_PEER_CACHE_TYPES = ("f16", "q8_0", "q4_0")
 
 
 def cache_types(settings: LossySettings) -> tuple[str, str]:
-    """The peer's formats for keys and values. Its smallest stands in for those that it lacks."""
+    """The peer's K and V cache types. Its smallest type stands in for any that it lacks."""
     keys, values = (
-        name if name in _KNOWN_TYPES else "q4_0"
+        name if name in _PEER_CACHE_TYPES else "q4_0"
         for name in (settings.cache_type_k, settings.cache_type_v)
     )
     return keys, values
 
 
 class Peer:
+    """A llama-bench binary, with the user's extra arguments for it."""
+
     def __init__(self, program: str, arguments: Sequence[str] = ()) -> None:
         found = shutil.which(str(Path(program).expanduser()) if "~" in program else program)
         if not found:
-            raise InputError(
-                f"--peer {program} is not a program; name a llama-bench binary", "peer"
-            )
-        self.path, self._arguments = Path(found).absolute(), arguments
+            message = f"--peer {program} is not a program; name a llama-bench binary"
+            raise InputError(message, "peer")
+        self.path = Path(found).absolute()
+        self._arguments = arguments
 
-    def _run(self, flags: Mapping[str, object]) -> subprocess.CompletedProcess[str]:
-        words = [self.path, *(word for flag in flags.items() for word in flag), *self._arguments]
+    def tokens_per_second(self, model: Model, n_prompt: int, n_gen: int, n_depth: int) -> float:
+        """Time one test on the file and with the settings of `model`."""
+        flags = self._flags(model, n_prompt, n_gen, n_depth)
+        done = self._run(flags)
+        # ik_llama.cpp refuses -d, and its usage text shows its own flag for decode at a depth.
+        if done.returncode and n_depth and not n_prompt and "-gp " in done.stdout:
+            del flags["-d"]
+            done = self._run(flags | {"-n": 0, "-gp": f"{n_depth},{n_gen}"})
         try:
-            return subprocess.run(
-                list(map(str, words)), capture_output=True, text=True, errors="replace", check=False
+            results = json.loads(done.stdout[done.stdout.index("[") :])
+            speed = float(results[-1]["avg_ts"])
+        except (ValueError, LookupError, TypeError):
+            speed = 0
+        if not speed > 0:
+            reason = done.stderr.strip().rpartition("\n")[2]
+            raise StrettoError(
+                f"the peer gave no result (exit status {done.returncode}): {reason:.200}"
             )
-        except OSError as error:
-            raise StrettoError(f"cannot run the peer {self.path}: {error.strerror}") from error
+        return speed
 
-    def tokens_per_second(self, model: Model, prompt: int, generated: int, depth: int) -> float:
+    def _flags(self, model: Model, n_prompt: int, n_gen: int, n_depth: int) -> dict[str, object]:
         settings = model.settings
         keys, values = cache_types(settings.lossy)
-        flags = {
+        flags: dict[str, object] = {
             "-m": model.file.path,
-            "-p": prompt,
-            "-n": generated,
+            "-p": n_prompt,
+            "-n": n_gen,
             "-t": model.plan.threads,
             "-b": settings.scheduler.batch_size,
             "-ub": settings.scheduler.ubatch_size,
@@ -54,22 +67,24 @@ class Peer:
             "-ctv": values,
             "-r": 1,
             "-o": "json",
-        } | ({"-d": depth} if depth else {})
+        }
+        if n_depth:
+            flags["-d"] = n_depth
         if model.plan.gpu:
             flags["-ngl"] = model.plan.gpu_layers
-        if {keys, values} != {"f16"} and not {"-fa", "--flash-attn"} & set(self._arguments):
-            flags["-fa"] = 1  # llama.cpp reads quantised values only with flash attention.
-        done = self._run(flags)
-        if done.returncode and depth and not prompt and "-gp " in done.stdout:
-            del flags["-d"]  # ik_llama.cpp has refused it, and shown its own spelling.
-            done = self._run(flags | {"-n": 0, "-gp": f"{depth},{generated}"})
+        is_quantised = {keys, values} != {"f16"}
+        if is_quantised and not {"-fa", "--flash-attn"} & set(self._arguments):
+            flags["-fa"] = 1  # llama.cpp reads a quantised V cache only with flash attention.
+        return flags
+
+    def _run(self, flags: Mapping[str, object]) -> subprocess.CompletedProcess[str]:
+        command = [str(self.path)]
+        for flag, value in flags.items():
+            command += (flag, str(value))
+        command += self._arguments
         try:
-            speed = float(json.loads(done.stdout[done.stdout.index("[") :])[-1]["avg_ts"])
-        except (ValueError, LookupError, TypeError):
-            speed = 0
-        if not speed > 0:
-            said = done.stderr.strip().rpartition("\n")[2]
-            raise StrettoError(
-                f"the peer gave no result (exit status {done.returncode}): {said:.200}"
+            return subprocess.run(
+                command, capture_output=True, text=True, errors="replace", check=False
             )
-        return speed
+        except OSError as error:
+            raise StrettoError(f"cannot run the peer {self.path}: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""Where a step's time goes: each kind of op, beside the least that the machine's limits allow."""
+"""Where a step's time goes: each kind of op, beside the least time that the machine allows it."""
 
 import statistics
 import time
@@ -15,75 +15,84 @@ from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import PAGE, Span, pages_for
 from stretto.runtime.model import Model
 
-_SECONDS, _LEAST_RUNS = 1.0, 3
-
-
-def _work(model: Model, rows: int, position: int) -> Counter[str]:
-    """Bytes for one row, and operations for many. Attention's floats have no limit here."""
-    work = Counter[str]()
-    for op, count, matrix in matrices(model.plan.graph):
-        products = 2 * matrix.rows * matrix.columns * (1 if op.only_logits_rows else rows)
-        work["Experts" if isinstance(op, Experts) else "Linear"] += count * (
-            products if rows > 1 else matrix.size
-        )
-    for op in model.plan.graph.ops:
-        if isinstance(op, Attention) and rows == 1:
-            seen = min(position + 1, op.reach or op.cache.window or position + 1)
-            work["Attention"] += seen * page_layout(op.cache, is_packed=True).layer_bytes // PAGE
-    return work
+_MIN_SECONDS = 1.0
+_MIN_RUNS = 3
+_TOKEN_STRIDE = 7919  # a prime, which scatters the step's tokens over the vocabulary
 
 
 def profile(model: Model, test: Test, limit: float = 0) -> list[dict[str, Any]]:
-    """Of the test's first step of a prompt, or its middle one of an answer; the slowest first.
+    """Time each kind of op in the test's first prefill step or middle decode step, slowest first.
 
-    `limit` is the read bandwidth, or for a prompt the peak. It overwrites the prefix cache's pages.
+    `limit` is the peak operations a second for prefill, or the read bandwidth for decode. The step
+    overwrites pages of the KV cache, so no cached prefix is valid afterwards.
     """
-    limits, (program, *others) = (
-        model.plan.limits,
-        model.programs.on_gpu or model.programs.on_cpu or [None],
-    )
-    if (
-        not program
-        or others
-        or program is not model.program
-        or model.plan.slots < model.plan.experts
-    ):
-        raise InputError("--profile needs the whole model, with all its experts, on one device")
-    rows, position = min(test.prompt, limits.rows) or 1, test.depth + test.generated // 2
-    pages = {
-        w: [n % size for n in range(pages_for(limits.context))] for w, size in limits.pages.items()
-    }
-    tokens = [token * 7919 % model.tokenizer.size for token in range(1, rows + 1)]
-    step = [
-        Span(
-            tokens,
-            position,
-            pages,
-            {rows - 1: SamplingParams(top_k=40, top_p=0.95, temperature=0.8)},
+    rows = min(test.n_prompt, model.plan.limits.rows) or 1
+    position = test.n_depth + test.n_gen // 2
+    jobs = _median_jobs(model, _span(model, rows, position))
+    jobs_by_kind: dict[str, list[Timed]] = defaultdict(list)
+    for job in jobs:
+        jobs_by_kind[job.kind].append(job)
+    total_seconds = sum(job.seconds for job in jobs)
+    work = _work(model, rows, position)
+    table: list[dict[str, Any]] = []
+    for kind, same_kind in jobs_by_kind.items():
+        seconds = sum(job.seconds for job in same_kind)
+        table.append(
+            {
+                "op": kind,
+                "jobs": len(same_kind),
+                "least_tiles": min(job.tiles for job in same_kind),
+                "ms": 1000 * seconds,
+                "share": seconds / total_seconds,
+                "limit_ms": 1000 * work[kind] / limit if limit and work[kind] else None,
+            }
         )
+    return sorted(table, key=lambda row: -row["ms"])
+
+
+def _span(model: Model, rows: int, position: int) -> Span:
+    """Make up `rows` tokens of one sequence at `position`, with a sample after the last."""
+    limits = model.plan.limits
+    pages = {
+        kind: [number % pool_size for number in range(pages_for(limits.context))]
+        for kind, pool_size in limits.pages.items()
+    }
+    tokens = [row * _TOKEN_STRIDE % model.tokenizer.size for row in range(1, rows + 1)]
+    sampling = SamplingParams(top_k=40, top_p=0.95, temperature=0.8)
+    return Span(tokens, position, pages, {rows - 1: sampling})
+
+
+def _median_jobs(model: Model, span: Span) -> list[Timed]:
+    """Run a step repeatedly, and return each job that had work with its median time."""
+    programs = model.programs.on_gpu or model.programs.on_cpu
+    holds_all_experts = model.plan.slots >= model.plan.experts
+    if len(programs) != 1 or programs[0] is not model.program or not holds_all_experts:
+        raise InputError("--profile needs the whole model, with all its experts, on one device")
+    runs: list[list[Timed]] = []
+    started = time.perf_counter()
+    while len(runs) < _MIN_RUNS or time.perf_counter() - started < _MIN_SECONDS:
+        runs.append(programs[0].profile([span]))
+    return [
+        samples[0]._replace(seconds=statistics.median(sample.seconds for sample in samples))
+        for samples in zip(*runs, strict=True)
+        if samples[0].tiles
     ]
-    runs, started = list[list[Timed]](), time.perf_counter()
-    while len(runs) < _LEAST_RUNS or time.perf_counter() - started < _SECONDS:
-        runs.append(program.profile(step))
-    kinds: dict[str, list[Timed]] = defaultdict(list)
-    for job in zip(*runs, strict=True):
-        if job[0].tiles:
-            kinds[job[0].kind].append(
-                job[0]._replace(seconds=statistics.median(t.seconds for t in job))
-            )
-    work, total = (
-        _work(model, rows, position),
-        sum(t.seconds for each in kinds.values() for t in each),
-    )
-    found: list[dict[str, Any]] = [
-        {
-            "op": kind,
-            "jobs": len(timed),
-            "least_tiles": min(each.tiles for each in timed),
-            "ms": 1000 * sum(each.seconds for each in timed),
-            "share": sum(each.seconds for each in timed) / total,
-            "limit_ms": 1000 * work[kind] / limit if limit and work[kind] else None,
-        }
-        for kind, timed in kinds.items()
-    ]
-    return sorted(found, key=lambda row: -row["ms"])
+
+
+def _work(model: Model, rows: int, position: int) -> Counter[str]:
+    """The work of each kind of op: bytes read in decode, or operations in prefill.
+
+    Attention is left out of prefill, because the measured peak is not that of float arithmetic.
+    """
+    is_decode = rows == 1
+    work: Counter[str] = Counter()
+    for op, count, matrix in matrices(model.plan.graph):
+        op_rows = 1 if op.only_logits_rows else rows
+        amount = matrix.size if is_decode else 2 * matrix.rows * matrix.columns * op_rows
+        work["Experts" if isinstance(op, Experts) else "Linear"] += count * amount
+    for op in model.plan.graph.ops:
+        if is_decode and isinstance(op, Attention):
+            visible = min(position + 1, op.reach or op.cache.window or position + 1)
+            page_bytes = page_layout(op.cache, is_packed=True).layer_bytes
+            work["Attention"] += visible * page_bytes // PAGE
+    return work

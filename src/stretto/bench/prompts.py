@@ -1,77 +1,113 @@
-"""Real prompts with and without speculation. Each is seen once, and the answers must be equal."""
+"""Timing real prompts with and without speculative decoding, whose answers must be equal.
 
-import json
-from collections.abc import Iterator
+Each prompt is answered only once by each model, so that no drafter has seen its answer before.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from pydantic import ConfigDict, Field
+
+from stretto.base import documents
+from stretto.base.documents import Document
 from stretto.base.errors import InputError, StrettoError
+from stretto.base.files import read_text
 from stretto.bench.speed import REPORT_VERSION
 from stretto.engine.request import Completion
 from stretto.runtime.model import Model
 
+_WARM_UP_TOKENS = 8
 
-def parse_prompts(text: str, source: str) -> list[tuple[str, str]]:
-    """Each line is {"prompt": ..., "kind": ...} or plain text. Returns (kind, prompt) pairs."""
+
+class Prompt(Document):
+    """One line of a prompts file. Prompts of one `kind` are reported together."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    prompt: str
+    kind: str = Field(default="all", strict=False)
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """Read a file whose lines are each plain text, or JSON as in {"prompt": ..., "kind": ...}."""
     prompts = []
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            entry = json.loads(line) if line.lstrip().startswith("{") else {"prompt": line}
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{source}, line {number}, is not valid JSON: {error}") from None
-        if not isinstance(entry.get("prompt"), str):
-            raise InputError(f'{source}, line {number}, has no "prompt"')
-        if entry["prompt"].strip():
-            prompts.append((str(entry.get("kind", "all")), entry["prompt"]))
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        source = f"{path}, line {number}"
+        data = documents.parse(line, source) if line.lstrip().startswith("{") else {"prompt": line}
+        entry = documents.validate(Prompt, data, source)
+        if entry.prompt.strip():
+            prompts.append(entry)
     if not prompts:
-        raise InputError(f"{source} has no prompts")
+        raise InputError(f"{path} has no prompts")
     return prompts
 
 
-def _answer(model: Model, prompt: str, options: dict[str, Any]) -> Completion:
-    request = model.chat_request(
-        [{"role": "user", "content": prompt}], model.defaults.changed(options)
-    )
-    return model.engine.complete(request)
-
-
-def _speed(answers: list[Completion]) -> float:
-    seconds = sum(done.timings.predicted_ms for done in answers)
-    return sum(d.timings.predicted_per_second * d.timings.predicted_ms for d in answers) / seconds
-
-
 def compare(
-    plain: Model, drafting: Model, prompts: list[tuple[str, str]], options: dict[str, Any]
+    plain: Model, speculative: Model, prompts: Sequence[Prompt], options: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """A result for each kind of prompt, once the two models have taken turns on all of them."""
-    if plain.plan.residency != drafting.plan.residency:
-        raise InputError("two copies of the model do not fit alike; set --moe-expert-cache-size")
+    """Let the two models take turns on all prompts, and then yield a result for each kind."""
+    if plain.plan.residency != speculative.plan.residency:
+        raise InputError(
+            "the two copies of the model would hold different parts of it in memory; "
+            "set --moe-expert-cache-size"
+        )
     options = options | {"seed": options["seed"] or 0, "cache_prompt": False}
-    answers: dict[str, list[tuple[Completion, Completion]]] = {}
-    for model in (plain, drafting):
-        _answer(model, "Hello", options | {"max_tokens": 8})
-    for kind, prompt in prompts:
-        pair = _answer(plain, prompt, options), _answer(drafting, prompt, options)
-        if pair[0].tokens != pair[1].tokens:
+    for model in (plain, speculative):
+        _answer(model, "Hello", options | {"max_tokens": _WARM_UP_TOKENS})
+    plain_answers = defaultdict(list)
+    speculative_answers = defaultdict(list)
+    for entry in prompts:
+        expected = _answer(plain, entry.prompt, options)
+        answer = _answer(speculative, entry.prompt, options)
+        if answer.tokens != expected.tokens:
             raise StrettoError(
-                f"speculation changed the answer to {prompt!r:.80}: please report it"
+                f"speculation changed the answer to {entry.prompt!r:.80}; please report this bug"
             )
-        answers.setdefault(kind, []).append(pair)
-    for kind, pairs in answers.items():
-        slow, fast = map(list, zip(*pairs, strict=True))
-        ratios = [_speed([b]) / _speed([a]) for a, b in pairs if _speed([a])]
+        plain_answers[entry.kind].append(expected)
+        speculative_answers[entry.kind].append(answer)
+    for kind in plain_answers:
         yield {
             "report_version": REPORT_VERSION,
             "model_filename": str(plain.file.path),
-            "spec_type": drafting.settings.speculation.spec_type,
-            "model_draft": str(drafting.settings.speculation.model_draft or ""),
+            "spec_type": speculative.settings.speculation.spec_type,
+            "model_draft": str(speculative.settings.speculation.model_draft or ""),
             "n_threads": plain.plan.threads,
             "kind": kind,
-            "prompts": len(pairs),
-            "tokens": sum(len(done.tokens) for done in fast),
-            "plain_ts": _speed(slow),
-            "speculative_ts": _speed(fast),
-            "speedup": _speed(fast) / _speed(slow) if ratios else 1.0,
-            "least_speedup": min(ratios, default=1.0),
-            "draft_n": sum(done.timings.draft_n for done in fast),
-            "draft_n_accepted": sum(done.timings.draft_n_accepted for done in fast),
+            **_figures(plain_answers[kind], speculative_answers[kind]),
+            "type_k": plain.settings.lossy.cache_type_k,
+            "type_v": plain.settings.lossy.cache_type_v,
         }
+
+
+def _answer(model: Model, prompt: str, options: dict[str, Any]) -> Completion:
+    messages = [{"role": "user", "content": prompt}]
+    request = model.chat_request(messages, model.defaults.changed(options))
+    return model.engine.complete(request)
+
+
+def _figures(plain: list[Completion], speculative: list[Completion]) -> dict[str, Any]:
+    speedups = [
+        fast.timings.predicted_per_second / slow.timings.predicted_per_second
+        for slow, fast in zip(plain, speculative, strict=True)
+        if slow.timings.predicted_per_second  # An answer of one token has no decode speed.
+    ]
+    return {
+        "prompts": len(plain),
+        "tokens": sum(len(answer.tokens) for answer in speculative),
+        "plain_ts": _decode_speed(plain),
+        "speculative_ts": _decode_speed(speculative),
+        "speedup": _decode_speed(speculative) / _decode_speed(plain) if speedups else 1.0,
+        "least_speedup": min(speedups, default=1.0),
+        "draft_n": sum(answer.timings.draft_n for answer in speculative),
+        "draft_n_accepted": sum(answer.timings.draft_n_accepted for answer in speculative),
+    }
+
+
+def _decode_speed(answers: list[Completion]) -> float:
+    """All answers' tokens over all their time, which is their mean speed weighted by time."""
+    speeds = [answer.timings.predicted_per_second for answer in answers]
+    times = [answer.timings.predicted_ms for answer in answers]
+    return statistics.fmean(speeds, times) if any(times) else 0.0

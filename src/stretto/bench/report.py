@@ -1,105 +1,143 @@
-"""Results as llama-bench prints them: Markdown, CSV, JSON or JSON lines."""
+"""Printing results as llama-bench does: in Markdown, CSV, JSON or JSON lines."""
 
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import tee
+from typing import Any, NamedTuple
 
 Result = dict[str, Any]
-Columns = dict[str, tuple[int, Callable[[Result], str]]]  # heading: width and content
-
-_CSV_EXTRA = ("int8_peak_gops", "gops", "read_bandwidth_gbs", "gbs", "f32_peak_gops")
 
 
-def _limit(r: Result) -> str:
-    if r["n_gen"]:
-        return f"{r['share']:.0%} of {r['read_bandwidth_gbs']:.1f} GB/s read"
-    if "f32_peak_gops" in r:
-        return f"{r['share']:.0%} of {r['f32_peak_gops']:.0f} GOPS f32"
-    return f"{r['share']:.0%} of {r['int8_peak_gops']:.0f} GOPS int8"
+class Column(NamedTuple):
+    """One column of a Markdown table. Its width is fixed, since rows appear one by one."""
+
+    heading: str
+    width: int
+    cell: Callable[[Result], str]
 
 
-_COLUMNS: Columns = {
-    "model": (22, lambda r: r["model_type"].replace("|", " ")),
-    "size": (11, lambda r: f"{r['model_size'] / 2**20:.2f} MiB"),
-    "threads": (7, lambda r: str(r["n_threads"])),
-    "batch": (9, lambda r: f"{r['n_batch']}/{r['n_ubatch']}"),
-    "type": (13, lambda r: cache_name(r["type_k"], r["type_v"])),
-    "test": (14, lambda r: str(r["test"])),
-    "t/s": (17, lambda r: f"{r['avg_ts']:.2f} ± {r['stddev_ts']:.2f}"),
-    "share of the limit": (22, _limit),
-}
-_PEER_COLUMNS: Columns = {
-    "median": (8, lambda r: f"{r['median_ts']:.2f}"),
-    "peer": (8, lambda r: f"{r['peer_ts']:.2f}"),
-    "peer type": (9, lambda r: cache_name(r["peer_type_k"], r["peer_type_v"])),
-    "ratio": (6, lambda r: f"{r['ratio']:.2f}x"),
-}
-
-_PROMPT_COLUMNS: Columns = {
-    "kind": (10, lambda r: r["kind"].replace("|", " ")),
-    "type": (13, lambda r: cache_name(r["type_k"], r["type_v"])),
-    "prompts": (7, lambda r: str(r["prompts"])),
-    "tokens": (6, lambda r: str(r["tokens"])),
-    "plain t/s": (9, lambda r: f"{r['plain_ts']:.2f}"),
-    "speculative t/s": (15, lambda r: f"{r['speculative_ts']:.2f}"),
-    "speed-up": (8, lambda r: f"{r['speedup']:.2f}x"),
-    "least": (6, lambda r: f"{r['least_speedup']:.2f}x"),
-    "drafts accepted": (15, lambda r: f"{r['draft_n_accepted']} of {r['draft_n']}"),
-}
+# Each result has only some of these fields, but every row of a CSV file needs the same columns.
+_LIMIT_FIELDS = ("int8_peak_gops", "gops", "read_bandwidth_gbs", "gbs", "f32_peak_gops")
+_FORMULA_STARTS = tuple("=+-@\t\r")
 
 
-_PROFILE_COLUMNS: Columns = {
-    "op": (14, lambda r: str(r["op"])),
-    "jobs": (4, lambda r: str(r["jobs"])),
-    "least tiles": (11, lambda r: str(r["least_tiles"])),
-    "ms": (9, lambda r: f"{r['ms']:.3f}"),
-    "share": (6, lambda r: f"{r['share']:.1%}"),
-    "ms at the limit": (15, lambda r: f"{r['limit_ms']:.3f}" if r["limit_ms"] else ""),
-}
+def _share_of_limit(result: Result) -> str:
+    if result["n_gen"]:
+        limit = f"{result['read_bandwidth_gbs']:.1f} GB/s read"
+    elif "f32_peak_gops" in result:
+        limit = f"{result['f32_peak_gops']:.0f} GOPS f32"
+    else:
+        limit = f"{result['int8_peak_gops']:.0f} GOPS int8"
+    return f"{result['share']:.0%} of {limit}"
 
 
-def cache_name(keys: str, values: str) -> str:
-    return keys if keys == values else f"{keys}/{values}"
+_CACHE_TYPE = Column("type", 13, lambda r: cache_name(r["type_k"], r["type_v"]))
+_PEER_CACHE_TYPE = Column("peer type", 9, lambda r: cache_name(r["peer_type_k"], r["peer_type_v"]))
+_SPEED_COLUMNS = (
+    Column("model", 22, lambda r: r["model_type"].replace("|", " ")),
+    Column("size", 11, lambda r: f"{r['model_size'] / 2**20:.2f} MiB"),
+    Column("threads", 7, lambda r: str(r["n_threads"])),
+    Column("batch", 9, lambda r: f"{r['n_batch']}/{r['n_ubatch']}"),
+    _CACHE_TYPE,
+    Column("test", 14, lambda r: str(r["test"])),
+    Column("t/s", 17, lambda r: f"{r['avg_ts']:.2f} ± {r['stddev_ts']:.2f}"),
+    Column("share of the limit", 22, _share_of_limit),
+)
+_PEER_COLUMNS = (
+    Column("median", 8, lambda r: f"{r['median_ts']:.2f}"),
+    Column("peer", 8, lambda r: f"{r['peer_ts']:.2f}"),
+    _PEER_CACHE_TYPE,
+    Column("ratio", 6, lambda r: f"{r['ratio']:.2f}x"),
+)
+_PROMPT_COLUMNS = (
+    Column("kind", 10, lambda r: r["kind"].replace("|", " ")),
+    _CACHE_TYPE,
+    Column("prompts", 7, lambda r: str(r["prompts"])),
+    Column("tokens", 6, lambda r: str(r["tokens"])),
+    Column("plain t/s", 9, lambda r: f"{r['plain_ts']:.2f}"),
+    Column("speculative t/s", 15, lambda r: f"{r['speculative_ts']:.2f}"),
+    Column("speed-up", 8, lambda r: f"{r['speedup']:.2f}x"),
+    Column("least", 6, lambda r: f"{r['least_speedup']:.2f}x"),
+    Column("drafts accepted", 15, lambda r: f"{r['draft_n_accepted']} of {r['draft_n']}"),
+)
+_PROFILE_COLUMNS = (
+    Column("op", 14, lambda r: str(r["op"])),
+    Column("jobs", 4, lambda r: str(r["jobs"])),
+    Column("least tiles", 11, lambda r: str(r["least_tiles"])),
+    Column("ms", 9, lambda r: f"{r['ms']:.3f}"),
+    Column("share", 6, lambda r: f"{r['share']:.1%}"),
+    Column("ms at the limit", 15, lambda r: f"{r['limit_ms']:.3f}" if r["limit_ms"] else ""),
+)
 
 
-def table_lines(columns: Columns, result: Result, *, is_first: bool) -> Iterator[str]:
-    widths = [width for width, _ in columns.values()]
-    heading = [list(columns), ["-" * (width - 1) + ":" for width in widths]]
-    for cells in (*heading * is_first, [show(result) for _, show in columns.values()]):
-        yield f"| {' | '.join(map(str.rjust, cells, widths))} |"
+def cache_name(type_k: str, type_v: str) -> str:
+    """Name a pair of KV cache types, as in "q8_0" or "q8_0/f16"."""
+    return type_k if type_k == type_v else f"{type_k}/{type_v}"
+
+
+def table(columns: Sequence[Column], rows: Iterable[Result]) -> Iterator[str]:
+    """Yield the lines of a Markdown table."""
+
+    def line(cells: Iterable[str]) -> str:
+        padded = (cell.rjust(column.width) for cell, column in zip(cells, columns, strict=True))
+        return f"| {' | '.join(padded)} |"
+
+    yield line(column.heading for column in columns)
+    yield line("-" * (column.width - 1) + ":" for column in columns)
+    for row in rows:
+        yield line(column.cell(row) for column in columns)
 
 
 def markdown(results: Iterable[Result], *, with_types: bool = False) -> Iterator[str]:
-    """Rows appear as they are measured, so the caller says whether any cache is compressed."""
-    profiled: list[Result] = []
-    for number, result in enumerate(results):
-        columns = _COLUMNS | (_PEER_COLUMNS if "peer" in result else {})
-        columns = _PROMPT_COLUMNS if "kind" in result else columns
-        if not with_types:
-            columns = {name: each for name, each in columns.items() if not name.endswith("type")}
-        yield from table_lines(columns, result, is_first=number == 0)
-        profiled += [result] * ("profile" in result)
-    for result in profiled:
-        yield from ("", f"{result['model_type']}, one step of {result['test']}:", "")
-        for number, row in enumerate(result["profile"]):
-            yield from table_lines(_PROFILE_COLUMNS, row, is_first=number == 0)
+    """Yield a table of the results, and then one for each profile.
+
+    The columns are chosen at the first result, so the caller says whether any later one has a
+    quantised KV cache.
+    """
+    results, for_profiles, for_columns = tee(results, 3)
+    first = next(for_columns, None)
+    if first is None:
+        return
+    columns: Sequence[Column] = _SPEED_COLUMNS
+    if "kind" in first:
+        columns = _PROMPT_COLUMNS
+    elif "peer" in first:
+        columns = _SPEED_COLUMNS + _PEER_COLUMNS
+    if not with_types:
+        columns = [column for column in columns if column not in (_CACHE_TYPE, _PEER_CACHE_TYPE)]
+    yield from table(columns, results)
+    for result in for_profiles:
+        if "profile" in result:
+            yield from ("", f"{result['model_type']}, one step of {result['test']}:", "")
+            yield from table(_PROFILE_COLUMNS, result["profile"])
 
 
 def as_csv(results: Iterable[Result]) -> Iterator[str]:
+    """Yield a heading and a line for each result. Lists, such as the samples, are left out."""
     for number, result in enumerate(results):
-        names = [n for n, v in result.items() if not isinstance(v, list) and n not in _CSV_EXTRA]
-        names += () if "kind" in result else _CSV_EXTRA
-        for cells in (*[names] * (number == 0), [_inert(result.get(name, "")) for name in names]):
-            line = io.StringIO()
-            csv.writer(line, lineterminator="", quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
-            yield line.getvalue()
+        fields = [
+            field
+            for field, value in result.items()
+            if not isinstance(value, list) and field not in _LIMIT_FIELDS
+        ]
+        if "kind" not in result:
+            fields += _LIMIT_FIELDS
+        if number == 0:
+            yield _csv_line(fields)
+        yield _csv_line([_as_plain_text(result.get(field, "")) for field in fields])
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+def _csv_line(cells: Sequence[Any]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="", quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
+    return line.getvalue()
+
+
+def _as_plain_text(cell: Any) -> Any:
+    """Quote text that starts like a formula, which a spreadsheet would otherwise run."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
 FORMATS: dict[str, Callable[[Iterable[Result]], Iterable[str]]] = {

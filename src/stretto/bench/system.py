@@ -1,4 +1,4 @@
-"""The machine, as reports describe it."""
+"""Describing this machine for reports, and the names by which thresholds files know it."""
 
 import json
 import os
@@ -15,21 +15,23 @@ _SPELLINGS = (("win32", "windows"), ("darwin", "macos"), ("x64", "x86_64"), ("ar
 
 
 def platform_name() -> str:
-    """Before Python 3.13, Android calls itself Linux."""
+    """Return `sys.platform`, but "android" also before Python 3.13, which reports Linux there."""
     return "android" if hasattr(sys, "getandroidapilevel") else sys.platform
 
 
 def architecture() -> str:
+    """Return the processor's architecture as Node.js spells it, such as x64 or arm64."""
     name = platform.machine().lower()
     return spellings("x64" if name == "amd64" else name)[0]
 
 
 def spellings(name: str) -> tuple[str, ...]:
-    """Every name of a platform or an architecture, Node's first."""
+    """Return every name of a platform or an architecture, with Node.js's first."""
     return next((names for names in _SPELLINGS if name in names), (name,))
 
 
 def describe_system() -> dict[str, Any]:
+    """Describe the machine for a sweep's report."""
     return {
         "hostname": platform.node(),
         "platform": platform.platform(),
@@ -42,7 +44,7 @@ def describe_system() -> dict[str, Any]:
 
 
 def describe_hardware() -> dict[str, Any]:
-    """The gate's shorter form."""
+    """Describe the machine for a gate's report."""
     return {
         "platform": platform_name(),
         "arch": architecture(),
@@ -53,7 +55,7 @@ def describe_hardware() -> dict[str, Any]:
 
 
 def _lscpu() -> Any:
-    """Without that program, the fields that every system can tell."""
+    """Return the fields of `lscpu`, or without that program the few that every system knows."""
     try:
         english = os.environ | {"LC_ALL": "C"}
         done = subprocess.run(["lscpu", "-J"], capture_output=True, env=english, check=True)

@@ -3,17 +3,15 @@
 import itertools
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from stretto.base.files import read_text
 from stretto.base.settings import SpeculationSettings
-from stretto.bench.report import FORMATS, markdown
+from stretto.bench.report import FORMATS, Result, markdown
 from stretto.cli.flags import (
     EXISTING_FILE,
     cluster_flags,
@@ -31,12 +29,20 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="[MODEL]...")
 @grid_flags
-@click.option("-o", "--output", default="md", show_default=True, type=click.Choice(list(FORMATS)))
+@click.option(
+    "-o",
+    "--output",
+    default="md",
+    show_default=True,
+    type=click.Choice(list(FORMATS)),
+    help="The format in which results are printed.",
+)
 @click.option(
     "--prompts",
     "prompts_file",
     type=EXISTING_FILE,
-    help="Answer these, -n tokens each, with and without speculation. JSON lines or text.",
+    help="Answer this file's prompts with and without speculative decoding, in -n tokens each. "
+    "Each line is plain text or JSON.",
 )
 @click.option(
     "--temp",
@@ -44,112 +50,118 @@ log = logging.getLogger(__name__)
     "temperature",
     type=float,
     metavar="X",
-    help="For those; 0 by default.",
+    help="The temperature for --prompts.  [default: 0]",
 )
-@click.option("-s", "--seed", type=int, metavar="N", help="For those.")
-@click.option("--profile", is_flag=True, help="Add the time of each op, beside its limit.")
+@click.option("-s", "--seed", type=int, metavar="N", help="The seed for --prompts.")
+@click.option("--profile", is_flag=True, help="Add the time of each kind of op, beside its limit.")
 @draft_flags
 @memory_flags
 @lossy_flags
 @device_flags
 @gpu_flags
 @cluster_flags
-def bench(output: str, prompts_file: Path | None, profile: bool, **flags: Any) -> None:
-    """Measure prompt reading (pp) and text generation (tg), in tokens a second."""
-    sampling = {"temperature": flags.pop("temperature"), "seed": flags.pop("seed")}
+def bench(
+    arguments: tuple[str, ...],
+    models: list[str],
+    output: str,
+    prompts_file: Path | None,
+    profile: bool,
+    **flags: Any,
+) -> None:
+    """Measure the speed of prefill (pp) and decode (tg), in tokens a second."""
+    models = [*arguments, *models]
+    if not models:
+        raise click.UsageError("name a model, as an argument or with -m")
     if profile and (prompts_file or output == "csv"):
-        raise click.UsageError("--profile excludes --prompts and -o csv")
+        raise click.UsageError("--profile excludes --prompts and -o csv; leave one out")
+    sampling = {name: flags.pop(name) for name in ("temperature", "seed")}
     if prompts_file:
-        results = _prompt_results(prompts_file, sampling, **flags)
+        results = _prompt_results(models, prompts_file, sampling, **flags)
     else:
-        given = flags | sampling
-        if any(
-            given[name] not in (None, "none") for name in (*SpeculationSettings.names(), *sampling)
-        ):
-            log.warning("flags for drafts and sampling have no effect without --prompts")
-        SpeculationSettings().changed({name: flags[name] for name in SpeculationSettings.names()})
-        results = _results(profile, **_undrafted(flags))
-    types = {name.lower() for name in (*flags["cache_type_k"], *flags["cache_type_v"])}
-    show = partial(markdown, with_types=types != {"f16"}) if output == "md" else FORMATS[output]
-    for line in show(results):
+        speculation = {name: flags[name] for name in SpeculationSettings.names()}
+        if any(value not in (None, "none") for value in (speculation | sampling).values()):
+            log.warning("flags for speculation and sampling have no effect without --prompts")
+        SpeculationSettings().changed(speculation)  # A wrong value is still an error.
+        results = _speed_results(models, profile, **_without_speculation(flags))
+    if output == "md":
+        cache_types = {name.lower() for name in (*flags["cache_type_k"], *flags["cache_type_v"])}
+        lines: Iterable[str] = markdown(results, with_types=cache_types != {"f16"})
+    else:
+        lines = FORMATS[output](results)
+    for line in lines:
         click.echo(line)
 
 
-def _undrafted(keywords: dict[str, Any]) -> dict[str, Any]:
+def _without_speculation(keywords: dict[str, Any]) -> dict[str, Any]:
     return keywords | dict.fromkeys(SpeculationSettings.names()) | {"spec_type": "none"}
 
 
-def _cells(keywords: dict[str, Any]) -> list[dict[str, Any]]:
+def _combinations(keywords: dict[str, Any]) -> list[dict[str, Any]]:
+    """Expand the keywords that are lists. All are checked before any time is spent on one."""
     from stretto.config import Config
 
     lists = [value if isinstance(value, list) else [value] for value in keywords.values()]
-    cells = [dict(zip(keywords, cell, strict=True)) for cell in itertools.product(*lists)]
+    cells = [dict(zip(keywords, values, strict=True)) for values in itertools.product(*lists)]
     for cell in cells:
-        Config.from_keywords(cell)  # A mistake shows before the first minutes are spent.
+        Config.from_keywords(cell)
     return cells
 
 
 def _prompt_results(
-    path: Path,
-    sampling: dict[str, Any],
-    arguments: tuple[str, ...],
-    models: list[str],
-    **keywords: Any,
-) -> Iterator[dict[str, Any]]:
+    models: list[str], path: Path, sampling: dict[str, Any], /, n_gen: list[int], **keywords: Any
+) -> Iterator[Result]:
+    """Time a file of prompts with and without speculation."""
     from stretto.api import load_model
-    from stretto.bench.prompts import compare, parse_prompts
+    from stretto.bench.prompts import compare, read_prompts
 
-    prompts, generated = parse_prompts(read_text(path), str(path)), keywords.pop("generated")
-    for name in ("prompts", "depths", "repetitions", "peer", "peer_args"):
+    prompts = read_prompts(path)
+    for name in ("n_prompt", "n_depth", "repetitions", "peer", "peer_args"):
         del keywords[name]
         if is_given(name):
-            raise click.UsageError("--prompts excludes -p, -d, -r and --peer")
-    if not (models or arguments) or len(generated) != 1 or generated[0] < 2:
-        raise click.UsageError("name a model with -m, and one length of 2 or more with -n")
-    options = sampling | {"max_tokens": generated[0], "temperature": sampling["temperature"] or 0}
-    for name, cell in itertools.product([*arguments, *models], _cells(keywords)):
+            raise click.UsageError("--prompts excludes -p, -d, -r and --peer; leave those out")
+    if len(n_gen) != 1 or n_gen[0] < 2:
+        raise click.UsageError("with --prompts, -n takes one length of 2 or more")
+    options = sampling | {"max_tokens": n_gen[0], "temperature": sampling["temperature"] or 0}
+    for source, cell in itertools.product(models, _combinations(keywords)):
         with (
-            closing(load_model(name, cell)) as drafting,
-            closing(load_model(name, _undrafted(cell))) as plain,
+            closing(load_model(source, cell)) as speculative,
+            closing(load_model(source, _without_speculation(cell))) as plain,
         ):
-            types = {
-                "type_k": plain.settings.lossy.cache_type_k,
-                "type_v": plain.settings.lossy.cache_type_v,
-            }
-            yield from (each | types for each in compare(plain, drafting, prompts, options))
+            yield from compare(plain, speculative, prompts, options)
 
 
-def _results(
-    profiles: bool,
-    arguments: tuple[str, ...],
+def _speed_results(
     models: list[str],
-    prompts: list[int],
-    generated: list[int],
-    depths: list[int],
+    with_profile: bool,
+    /,
+    n_prompt: list[int],
+    n_gen: list[int],
+    n_depth: list[int],
     repetitions: int,
     peer: str | None,
     peer_args: str,
     **keywords: Any,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Result]:
+    """Time llama-bench's tests on random tokens."""
     from stretto.api import load_model
     from stretto.bench.peer import Peer
     from stretto.bench.profile import profile
-    from stretto.bench.speed import Test, limits_of, measure
+    from stretto.bench.speed import Test, measure, measure_limit, roofline_of
 
-    sizes = [(n, 0) for n in prompts if n] + [(0, n) for n in generated if n]
-    tests = [Test(*size, depth) for depth in depths for size in sizes]
-    if not (tests and (models or arguments)) or (peer_args and not peer):
-        raise click.UsageError(
-            "name a model with -m, a size with -p or -n, and --peer with --peer-args"
-        )
-    other = Peer(peer, shlex.split(peer_args)) if peer else None
+    tests: list[Test] = []
+    for depth in n_depth:
+        tests += (Test(n_prompt=size, n_depth=depth) for size in n_prompt if size)
+        tests += (Test(n_gen=size, n_depth=depth) for size in n_gen if size)
+    if not tests:
+        raise click.UsageError("there is nothing to measure; give -p or -n a size above 0")
+    if peer_args and not peer:
+        raise click.UsageError("--peer-args needs --peer")
+    peer_program = Peer(peer, shlex.split(peer_args)) if peer else None
     keywords["ctx_size"] = max(test.context for test in tests)
-    for source, cell in itertools.product([*arguments, *models], _cells(keywords)):
-        with (
-            closing(load_model(source, cell)) as model,
-            closing(limits_of(model)) as limits,
-        ):
+    for source, cell in itertools.product(models, _combinations(keywords)):
+        with closing(load_model(source, cell)) as model, closing(roofline_of(model)) as roofline:
             for test in tests:
-                limit = limits.peak if test.prompt else limits.read_bandwidth
-                result = measure(model, test, repetitions, limits, other)
-                yield result | ({"profile": profile(model, test, limit())} if profiles else {})
+                result = measure(model, test, repetitions, roofline, peer_program)
+                if with_profile:
+                    result["profile"] = profile(model, test, measure_limit(roofline, test))
+                yield result

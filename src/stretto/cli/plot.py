@@ -1,10 +1,9 @@
-"""`stretto plot`: the charts of a sweep."""
+"""`stretto plot`: drawing the charts of a sweep."""
 
 from pathlib import Path
 
 import click
 
-from stretto.base.files import read_text
 from stretto.base.outputs import PNG, check_output
 from stretto.cli.flags import EXISTING_FILE
 from stretto.cli.outputs import command_inputs, force_flag
@@ -15,10 +14,14 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.command()
 @click.argument("report", type=EXISTING_FILE)
 @click.option(
-    "-o", "--output", type=FOLDER, metavar="DIR", help="The charts' folder. Default: REPORT's."
+    "-o",
+    "--output",
+    type=FOLDER,
+    metavar="DIR",
+    help="The folder for the charts. The default is the folder of REPORT.",
 )
 @click.option(
-    "--against", type=EXISTING_FILE, help="Another report of the same grid, to stand as the peer."
+    "--against", type=EXISTING_FILE, help="Another report of the same grid, to use as the peer."
 )
 @force_flag
 def plot(report: Path, output: Path | None, against: Path | None, force: bool) -> None:
@@ -38,13 +41,12 @@ def check_charts(folder: Path, inputs: list[Path], *, force: bool) -> None:
 
 
 def draw_report(report: Path, folder: Path, against: Path | None = None) -> list[Path]:
+    """Write a report's charts into `folder`, and return their paths."""
     from stretto.bench.sweep import charts, points
     from stretto.bench.sweep.report import read_runs
 
-    def read(path: Path) -> list[points.Point]:
-        return points.points_of(read_runs(read_text(path), str(path)), str(path))
-
-    ours = read(report)
-    return charts.draw(
-        points.against(ours, read(against), str(against)) if against else ours, folder
-    )
+    ours = points.points_of(read_runs(report), str(report))
+    if against:
+        theirs = points.points_of(read_runs(against), str(against))
+        ours = points.against(ours, theirs, str(against))
+    return charts.draw(ours, folder)

@@ -1,1 +1,1 @@
-"""GGUF files and the declarations of weight formats."""
+"""Reading GGUF files, and the declarations of weight formats and KV cache formats."""

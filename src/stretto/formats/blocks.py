@@ -5,7 +5,8 @@ A block format says how a block's bytes yield small integers. With g the group o
     value[i] = factor * scale * subscale[g] * (table[code[i]] - zero) + minimum * subminimum[g]
 
 Its `unpack` function is plain integer arithmetic on 32-bit words. It runs on NumPy arrays here and
-on traced vectors in a back end, so one declaration serves them all.
+on traced vectors in a back end, so one declaration serves them all. Codes travel as quads: a quad
+is a word that holds four consecutive codes, one in each byte.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,98 +16,122 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-# Unsigned 32-bit integers with Python's operators: one for each of many blocks.
+# A vector of unsigned 32-bit integers with Python's operators. Each lane belongs to one block.
 Word: TypeAlias = Any
 FloatKind: TypeAlias = Literal["f32", "f16", "bf16"]
 
-EACH_BYTE = 0x01010101
+EACH_BYTE = 0x01010101  # Multiplying a byte by this copies it into all four bytes of a word.
 
 
 @dataclass(frozen=True)
 class Source:
-    """A block's bytes, little-endian."""
+    """The little-endian bytes of a block, as an `unpack` function reads them."""
 
-    aligned: Callable[[int], Word]  # the word with this number
+    aligned: Callable[[int], Word]  # the block's word with this index
     look_up: Callable[[tuple[int, ...], Word], Word]  # table[index]
 
     def read(self, offset: int, size: int) -> Word:
-        number, shift = offset // 4, offset % 4 * 8
-        word = self.aligned(number) >> shift
-        if offset % 4 + size > 4:
-            word = word | self.aligned(number + 1) << 32 - shift
-        return word & (1 << 8 * size) - 1
+        """Read an unsigned integer of 1 to 4 bytes at any byte offset."""
+        index, skipped_bytes = divmod(offset, 4)
+        shift = 8 * skipped_bytes
+        word = self.aligned(index) >> shift
+        if skipped_bytes + size > 4:
+            word = word | (self.aligned(index + 1) << (32 - shift))
+        return word & ((1 << 8 * size) - 1)
 
     def fields(self, offset: int, *, bits: int, run: int, count: int) -> list[Word]:
-        """`count` fields as quads. The lowest bits of `run` bytes come first, then their next."""
-        per_run = run * 8 // bits
-        return [
-            self.read(offset + i // per_run * run + i % run, 4) >> i % per_run // run * bits
-            & ((1 << bits) - 1) * EACH_BYTE
-            for i in range(0, count, 4)
-        ]
+        """Read `count` fields of `bits` bits as quads, in ggml's interleaved order.
+
+        The bytes form runs of `run`. A run's first fields are the lowest bits of each of its bytes,
+        the next fields are the next bits of the same bytes, and so on.
+        """
+        fields_per_run = run * 8 // bits
+        mask = ((1 << bits) - 1) * EACH_BYTE
+        quads = []
+        for first in range(0, count, 4):
+            run_index, within_run = divmod(first, fields_per_run)
+            plane, byte = divmod(within_run, run)
+            word = self.read(offset + run_index * run + byte, 4)
+            quads.append((word >> (plane * bits)) & mask)
+        return quads
 
 
 def stack(low: Sequence[Word], bits: int, high: Sequence[Word]) -> list[Word]:
-    """Numbers whose lowest `bits` bits lie apart from their others."""
-    return [a | b << bits for a, b in zip(low, high, strict=True)]
+    """Join numbers whose lowest `bits` bits are stored apart from their higher bits."""
+    return [a | (b << bits) for a, b in zip(low, high, strict=True)]
 
 
 def spread(nibble: Word) -> Word:
-    """The lowest four bits as a quad of zeros and ones."""
-    return (nibble & 15) * 0x204081 & EACH_BYTE
+    """Turn a word's lowest four bits into a quad of zeros and ones."""
+    # The factor adds copies shifted by 0, 7, 14 and 21, which puts bit i at the bottom of byte i.
+    return ((nibble & 15) * 0x204081) & EACH_BYTE
 
 
 def bytes_of(quads: Sequence[Word]) -> list[Word]:
-    return [quad >> shift & 255 for quad in quads for shift in (0, 8, 16, 24)]
+    """Split quads into one word for each byte."""
+    return [(quad >> shift) & 255 for quad in quads for shift in (0, 8, 16, 24)]
 
 
 @dataclass(frozen=True)
 class Block:
-    quads: Sequence[Word]  # four codes in each, one to a byte
+    """An unpacked block: the terms of the formula at the top of this module."""
+
+    quads: Sequence[Word]  # the codes
     scale: Word  # the bits of a 16-bit float
-    subscales: Sequence[Word] = ()  # in the lowest byte, signed
+    subscales: Sequence[Word] = ()  # one for each group, as a signed number in the lowest byte
     minimum: Word = None  # the bits of an f16
     subminima: Sequence[Word] = ()
 
 
 @dataclass(frozen=True)
 class BlockFormat:
+    """A quantised weight format, such as Q4_K, with the constants of its formula."""
+
     name: str
     length: int  # values in a block
-    size: int  # its bytes
+    size: int  # bytes in a block
     unpack: Callable[[Source], Block] = field(repr=False)
-    bits: int  # of a code
+    bits: int  # bits in a code
     zero: int = 0
-    table: tuple[int, ...] = ()
+    table: tuple[int, ...] = ()  # Without a table, each code stands for itself.
     group: int = 32  # values that share a subscale
-    subscale_bits: int = 0  # also those of a subminimum; 0 where there are none
+    subscale_bits: int = 0  # bits in a subscale and in a subminimum, or 0 if there are none
     has_minimum: bool = False
     scale_kind: FloatKind = "f16"
     factor: float = 1.0
 
     def dequantise(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """The values of whole blocks, flat."""
+        """Return the values of whole blocks as a flat array."""
         rows = data.reshape(-1, self.size)
         words = np.pad(rows, ((0, 0), (0, -self.size % 4))).view("<u4")
-        block = self.unpack(Source(lambda n: words[:, n], lambda t, i: np.array(t, np.uint32)[i]))
+        source = Source(
+            aligned=lambda index: words[:, index],
+            look_up=lambda table, index: np.array(table, np.uint32)[index],
+        )
+        block = self.unpack(source)
 
-        def by_value(whole: NDArray[np.float32], parts: Sequence[Word]) -> NDArray[np.float32]:
-            if not parts:
-                return whole[:, None]
-            small = np.stack(parts, axis=1).astype(np.int8)
-            return np.repeat(whole[:, None] * small, self.group, axis=1)
+        def per_value(
+            of_block: NDArray[np.float32], of_groups: Sequence[Word]
+        ) -> NDArray[np.float32]:
+            """Multiply each block's factor by its groups' factors, and repeat it for each value."""
+            if not of_groups:
+                return of_block[:, None]
+            group_factors = np.stack(of_groups, axis=1).astype(np.int8)
+            return np.repeat(of_block[:, None] * group_factors, self.group, axis=1)
 
         codes = np.stack(block.quads, axis=1).astype("<u4").view(np.uint8)
         levels = np.array(self.table or range(256), np.float32)[codes] - self.zero
         scale = widen(block.scale.astype(np.uint16), self.scale_kind) * np.float32(self.factor)
-        values = by_value(scale, block.subscales) * levels
+        values = per_value(scale, block.subscales) * levels
         if self.has_minimum:
-            values += by_value(widen(block.minimum.astype(np.uint16), "f16"), block.subminima)
+            values += per_value(widen(block.minimum.astype(np.uint16), "f16"), block.subminima)
         return values.reshape(-1)
 
 
 @dataclass(frozen=True)
 class FloatFormat:
+    """An unquantised weight format. Its block is one value of `size` bytes."""
+
     name: str
     kind: FloatKind
     size: int
@@ -120,6 +145,7 @@ WeightFormat: TypeAlias = BlockFormat | FloatFormat
 
 
 def widen(bits: NDArray[Any], kind: FloatKind) -> NDArray[np.float32]:
+    """Interpret an array's bytes as floats of `kind`, and convert them to f32."""
     if kind == "bf16":
         return (bits.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return bits.view("<f2" if kind == "f16" else "<f4").astype(np.float32)

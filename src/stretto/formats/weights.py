@@ -1,4 +1,8 @@
-"""The weight formats that Stretto reads, by their GGUF names."""
+"""The weight formats that Stretto reads, by their GGUF names.
+
+Each function unpacks one block, as `blocks.py` describes. Its docstring lists the block's parts in
+their stored order, with their sizes in bytes.
+"""
 
 from gguf.quants import IQ4_NL, MXFP4
 
@@ -15,89 +19,124 @@ from stretto.formats.blocks import (
 )
 from stretto.formats.grids import GRID_FORMATS
 
-_NEGATED = 0x8000  # an f16's sign: the K formats subtract their minimum
+_NEGATED = 0x8000  # The K formats subtract their minimum, so its f16 sign bit is flipped.
 
 
-def _nibbles(b: Source, offset: int, count: int = 32) -> list[Word]:
-    return b.fields(offset, bits=4, run=16, count=count)
+def _nibbles(data: Source, offset: int, count: int = 32) -> list[Word]:
+    """Read 4-bit codes. In each 16 bytes, the low nibbles come before the high ones."""
+    return data.fields(offset, bits=4, run=16, count=count)
 
 
-def _five_bits(b: Source, offset: int) -> list[Word]:
-    fifth = b.read(offset, 4)
-    return stack(_nibbles(b, offset + 4), 4, [spread(fifth >> i) for i in range(0, 32, 4)])
+def _five_bits(data: Source, offset: int) -> list[Word]:
+    """Read 32 codes from their fifth bits (4) and their low nibbles (16)."""
+    fifth_bits = data.read(offset, 4)
+    return stack(_nibbles(data, offset + 4), 4, [spread(fifth_bits >> i) for i in range(0, 32, 4)])
 
 
-def q8_0(b: Source) -> Block:
-    signed = b.fields(2, bits=8, run=4, count=32)
-    return Block([quad ^ 0x80808080 for quad in signed], b.read(0, 2))
+def q8_0(data: Source) -> Block:
+    """Scale (2), signed codes (32)."""
+    signed = data.fields(2, bits=8, run=4, count=32)
+    # Flipping the sign bit adds 128, which makes the codes unsigned.
+    return Block([quad ^ 0x80808080 for quad in signed], data.read(0, 2))
 
 
-def q4_0(b: Source) -> Block:
-    return Block(_nibbles(b, 2), b.read(0, 2))
+def q4_0(data: Source) -> Block:
+    """Scale (2), codes (16)."""
+    return Block(_nibbles(data, 2), data.read(0, 2))
 
 
-def q4_1(b: Source) -> Block:
-    return Block(_nibbles(b, 4), b.read(0, 2), minimum=b.read(2, 2))
+def q4_1(data: Source) -> Block:
+    """Scale (2), minimum (2), codes (16)."""
+    return Block(_nibbles(data, 4), data.read(0, 2), minimum=data.read(2, 2))
 
 
-def q5_0(b: Source) -> Block:
-    return Block(_five_bits(b, 2), b.read(0, 2))
+def q5_0(data: Source) -> Block:
+    """Scale (2), codes (20)."""
+    return Block(_five_bits(data, 2), data.read(0, 2))
 
 
-def q5_1(b: Source) -> Block:
-    return Block(_five_bits(b, 4), b.read(0, 2), minimum=b.read(2, 2))
+def q5_1(data: Source) -> Block:
+    """Scale (2), minimum (2), codes (20)."""
+    return Block(_five_bits(data, 4), data.read(0, 2), minimum=data.read(2, 2))
 
 
-def q2_k(b: Source) -> Block:
-    both = bytes_of(b.fields(0, bits=4, run=16, count=32))
-    codes = b.fields(16, bits=2, run=32, count=256)
-    return Block(codes, b.read(80, 2), both[:16], b.read(82, 2) ^ _NEGATED, both[16:])
-
-
-def q3_k(b: Source) -> Block:
-    codes = stack(
-        b.fields(32, bits=2, run=32, count=256), 2, b.fields(0, bits=1, run=32, count=256)
+def q2_k(data: Source) -> Block:
+    """Subscales and subminima (16), codes (64), scale (2), minimum (2)."""
+    nibbles = bytes_of(data.fields(0, bits=4, run=16, count=32))
+    return Block(
+        quads=data.fields(16, bits=2, run=32, count=256),
+        scale=data.read(80, 2),
+        subscales=nibbles[:16],
+        minimum=data.read(82, 2) ^ _NEGATED,
+        subminima=nibbles[16:],
     )
-    scales = stack(b.fields(96, bits=4, run=8, count=16), 4, b.fields(104, bits=2, run=4, count=16))
-    return Block(codes, b.read(108, 2), [scale - 32 for scale in bytes_of(scales)])
 
 
-def _with_six_bit_scales(b: Source, codes: list[Word]) -> Block:
-    """Q4_K and Q5_K: the last four scales and minima borrow the top bits of the first four."""
-    scales, minima = (
-        bytes_of([first & 0x3F3F3F3F, last | first >> 2 & 0x30303030])
-        for first, last in zip(
-            (b.read(4, 4), b.read(8, 4)), b.fields(12, bits=4, run=4, count=8), strict=True
-        )
+def q3_k(data: Source) -> Block:
+    """High bits of codes (32), their low bits (64), 6-bit subscales (12), scale (2)."""
+    low = data.fields(32, bits=2, run=32, count=256)
+    high = data.fields(0, bits=1, run=32, count=256)
+    codes = stack(low, 2, high)
+    scales = stack(
+        data.fields(96, bits=4, run=8, count=16), 4, data.fields(104, bits=2, run=4, count=16)
     )
-    return Block(codes, b.read(0, 2), scales, b.read(2, 2) ^ _NEGATED, minima)
+    return Block(codes, data.read(108, 2), [scale - 32 for scale in bytes_of(scales)])
 
 
-def q4_k(b: Source) -> Block:
-    return _with_six_bit_scales(b, b.fields(16, bits=4, run=32, count=256))
+def _with_six_bit_scales(data: Source, codes: list[Word]) -> Block:
+    """Unpack the start of a Q4_K or Q5_K block: scale (2), minimum (2), 6-bit factors (12).
+
+    The first four subscales and subminima have a byte each. The last four have a nibble each, and
+    keep their two high bits at the top of those bytes.
+    """
+
+    def all_eight(first_four: Word, low_bits_of_last_four: Word) -> list[Word]:
+        first = first_four & 0x3F3F3F3F
+        last = low_bits_of_last_four | ((first_four >> 2) & 0x30303030)
+        return bytes_of([first, last])
+
+    first_scales = data.read(4, 4)
+    first_minima = data.read(8, 4)
+    last_scales, last_minima = data.fields(12, bits=4, run=4, count=8)
+    scales = all_eight(first_scales, last_scales)
+    minima = all_eight(first_minima, last_minima)
+    return Block(codes, data.read(0, 2), scales, data.read(2, 2) ^ _NEGATED, minima)
 
 
-def q5_k(b: Source) -> Block:
-    low, high = b.fields(48, bits=4, run=32, count=256), b.fields(16, bits=1, run=32, count=256)
-    return _with_six_bit_scales(b, stack(low, 4, high))
+def q4_k(data: Source) -> Block:
+    """Scales and minima (16), codes (128)."""
+    return _with_six_bit_scales(data, data.fields(16, bits=4, run=32, count=256))
 
 
-def q6_k(b: Source) -> Block:
-    low, high = b.fields(0, bits=4, run=64, count=256), b.fields(128, bits=2, run=32, count=256)
-    return Block(stack(low, 4, high), b.read(208, 2), [b.read(192 + g, 1) for g in range(16)])
+def q5_k(data: Source) -> Block:
+    """Scales and minima (16), high bits of codes (32), their low nibbles (128)."""
+    low = data.fields(48, bits=4, run=32, count=256)
+    high = data.fields(16, bits=1, run=32, count=256)
+    return _with_six_bit_scales(data, stack(low, 4, high))
 
 
-def iq4_xs(b: Source) -> Block:
-    low, high = b.read(4, 4), b.read(2, 2)
-    scales = [(low >> 4 * g & 15 | (high >> 2 * g & 3) << 4) - 32 for g in range(8)]
-    return Block(_nibbles(b, 8, count=256), b.read(0, 2), scales)
+def q6_k(data: Source) -> Block:
+    """Low nibbles of codes (128), their high bits (64), subscales (16), scale (2)."""
+    low = data.fields(0, bits=4, run=64, count=256)
+    high = data.fields(128, bits=2, run=32, count=256)
+    return Block(stack(low, 4, high), data.read(208, 2), [data.read(192 + g, 1) for g in range(16)])
 
 
-_POWERS_OF_TWO = (0x20, 0x40, *(exponent << 7 for exponent in range(1, 255)))  # 2**-128... as bf16
+def iq4_xs(data: Source) -> Block:
+    """Scale (2), high bits of subscales (2), their low nibbles (4), codes (128)."""
+    low = data.read(4, 4)
+    high = data.read(2, 2)
+    scales = [(((low >> 4 * g) & 15) | (((high >> 2 * g) & 3) << 4)) - 32 for g in range(8)]
+    return Block(_nibbles(data, 8, count=256), data.read(0, 2), scales)
 
 
-def mxfp4(b: Source) -> Block:
-    return Block(_nibbles(b, 1), b.look_up(_POWERS_OF_TWO, b.read(0, 1)))
+# The bf16 bits of 2**(e - 128) for each exponent byte e. The first two are subnormal.
+_POWERS_OF_TWO = (0x20, 0x40, *(exponent << 7 for exponent in range(1, 255)))
+
+
+def mxfp4(data: Source) -> Block:
+    """Exponent of the scale (1), codes (16)."""
+    return Block(_nibbles(data, 1), data.look_up(_POWERS_OF_TWO, data.read(0, 1)))
 
 
 _FORMATS: tuple[WeightFormat, ...] = (

@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar in a terminal, and otherwise a line for each quarter."""
+"""Showing progress on stderr: a bar in a terminal, and otherwise a log line for each quarter."""
 
 import logging
 import sys
@@ -9,17 +9,22 @@ from stretto.base.files import human_size
 
 log = logging.getLogger(__name__)
 
+_MIN_LOGGED_BYTES = 1 << 20  # Smaller files, such as a checkpoint's configs, get no log lines.
+
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the bytes done so far."""
+    """Yield a function that is told how many of the `total` bytes are done so far."""
     if not sys.stderr.isatty():
-        reported = -1
+        logged_quarter = -1
 
         def report(done: int) -> None:
-            nonlocal reported
-            if total > 1 << 20 and (quarter := 4 * done // total) > reported:
-                reported = quarter
+            nonlocal logged_quarter
+            if total <= _MIN_LOGGED_BYTES:
+                return
+            quarter = 4 * done // total
+            if quarter > logged_quarter:
+                logged_quarter = quarter
                 log.info("%s: %d%% of %s", label, 100 * done // total, human_size(total))
 
         report(done)

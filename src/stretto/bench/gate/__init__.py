@@ -1,1 +1,1 @@
-"""The ablation gate: cache formats and speculation, held to floors of speed and ceilings of KL."""
+"""`stretto gate`: KV cache formats and speculation, held to floors of speed and ceilings of KL."""

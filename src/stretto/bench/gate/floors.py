@@ -1,44 +1,51 @@
-"""A thresholds file: for each kind of machine, the least speed of each variant."""
+"""A thresholds file: for each kind of machine, the lowest speed that each variant may have."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from stretto.base import documents
-from stretto.base.documents import Amount
+from stretto.base.documents import Amount, Version
 from stretto.base.settings import Settings
 from stretto.bench.gate.variants import VARIANTS
 from stretto.bench.system import spellings
 from stretto.planning.devices import choose_gpu
 
-THRESHOLDS_VERSION = 1
+THRESHOLDS_VERSION = Version("version", 1)
 
-Floors = dict[str, dict[str, Amount]]
+Floors = dict[str, dict[str, Amount]]  # tokens a second, by machine and then by variant
 
 
-def read_floors(text: str, source: str) -> Floors:
-    document = documents.parse(text, source)
-    documents.Version("version", THRESHOLDS_VERSION).check(document, source)
-    if isinstance(document, dict):
-        document.pop("version", None)
-    floors = documents.validate(Floors, document, source)
-    for key, block in floors.items():
-        documents.check_names(block, [*VARIANTS, "default"], "variant", f"{source}, in {key:.60}")
+def read_floors(path: Path) -> Floors:
+    data = documents.read(path, version=THRESHOLDS_VERSION)
+    if isinstance(data, dict):
+        data.pop(THRESHOLDS_VERSION.key, None)
+    floors = documents.validate(Floors, data, str(path))
+    for machine, block in floors.items():
+        where = f"{path}, in {machine:.60}"
+        documents.check_names(block, [*VARIANTS, "default"], "variant", where)
     return floors
 
 
 def backend_of(settings: Settings) -> str:
-    """What thresholds files call the back end that `--device` leads to. They know no Direct3D."""
+    """Name the back end of `--device` as thresholds files do. Direct3D counts as Vulkan."""
     gpu = choose_gpu(settings.placement)
-    return "cpu" if not gpu else "metal" if gpu.api == "metal" else "vulkan"
+    if not gpu:
+        return "cpu"
+    return "metal" if gpu.api == "metal" else "vulkan"
 
 
 def lookup_keys(platform: str, architecture: str, backend: str) -> list[str]:
-    """The most specific first."""
-    machines = [f"{p}-{a}" for p in spellings(platform) for a in spellings(architecture)]
+    """List the keys of a thresholds file that match a machine, the most specific first."""
+    machines = [
+        f"{system}-{processor}"
+        for system in spellings(platform)
+        for processor in spellings(architecture)
+    ]
     return [*(f"{machine}-{backend}" for machine in machines), *machines, backend]
 
 
 def floor_of(floors: Floors, keys: Sequence[str], variant: str) -> tuple[float | None, str | None]:
-    """The floor and where it stands. A block's `default` comes before the next block."""
+    """Return a variant's floor and its place in the file. A block's `default` ends the search."""
     for key in keys:
         for name in (variant, "default"):
             if name in floors.get(key, {}):

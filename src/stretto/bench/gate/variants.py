@@ -1,4 +1,4 @@
-"""The gate's variants, and what drafts for those that speculate."""
+"""The gate's variants, and the drafter for those that speculate."""
 
 import logging
 from collections.abc import Sequence
@@ -16,16 +16,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Variant:
+    """One configuration of the server. `is_quick` marks those that `--quick` runs."""
+
     name: str
     label: str
-    keys: str
-    values: str
+    type_k: str
+    type_v: str
     speculates: bool = False
     is_quick: bool = False
 
     @property
     def is_lossy(self) -> bool:
-        return (self.keys, self.values) != ("f16", "f16")
+        return (self.type_k, self.type_v) != ("f16", "f16")
 
 
 VARIANTS = {
@@ -35,28 +37,36 @@ VARIANTS = {
         Variant("turbo4_polar_kv", "turbo4 cache", "turbo4", "turbo4", is_quick=True),
         Variant("turbo3_polar_kv", "turbo3 cache", "turbo3", "turbo3"),
         Variant("qjl_tcq_forced", "qjl keys, tcq3 values", "qjl", "tcq3"),
-        Variant("mtp_only", "speculation, f16 cache", "f16", "f16", True, is_quick=True),
-        Variant("mtp_turbo4_polar", "speculation, turbo4 cache", "turbo4", "turbo4", True),
-        Variant("all_mtp_qjl_tcq", "speculation, qjl keys, tcq3 values", "qjl", "tcq3", True),
+        Variant("mtp_only", "speculation, f16 cache", "f16", "f16", speculates=True, is_quick=True),
+        Variant(
+            "mtp_turbo4_polar", "speculation, turbo4 cache", "turbo4", "turbo4", speculates=True
+        ),
+        Variant(
+            "all_mtp_qjl_tcq", "speculation, qjl keys, tcq3 values", "qjl", "tcq3", speculates=True
+        ),
     )
 }
 
 
 def select(names: Sequence[str], *, quick: bool) -> list[Variant]:
+    """Return the named variants, or without names all of them or the quick ones."""
     check_names(names, VARIANTS, "variant", "--variants")
-    usual = [variant for variant in VARIANTS.values() if variant.is_quick or not quick]
-    return [VARIANTS[name] for name in dict.fromkeys(names)] or usual
+    if names:
+        return [VARIANTS[name] for name in dict.fromkeys(names)]
+    return [variant for variant in VARIANTS.values() if variant.is_quick or not quick]
 
 
 @dataclass(frozen=True)
 class Drafter:
+    """What drafts for the variants that speculate, as the report records it."""
+
     source: str  # "head" or "model-draft"
     spec_type: str
     path: Path
 
 
 def choose_drafter(file: ModelFile, settings: Settings) -> Drafter | None:
-    """The model's own head, or else `-md`."""
+    """Choose the model's own MTP head if it has one, and otherwise the drafter of `-md`."""
     if has_head(file):
         if settings.speculation.model_draft:
             log.warning("-md has no effect: %s has an MTP head of its own", file.path.name)

@@ -1,4 +1,4 @@
-"""A sweep's charts. This module alone needs matplotlib."""
+"""Drawing a sweep's charts. Only this module needs matplotlib. Sizes of figures are in inches."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from typing import Any
 
 from stretto.base.errors import StrettoError
 from stretto.base.files import atomic_path
-from stretto.bench.sweep.points import Point, grouped, median_speed
+from stretto.bench.sweep.points import Point, Series, grouped, median_speed
 
 try:
     from matplotlib import style, ticker
@@ -20,18 +20,24 @@ try:
 except ImportError as error:
     raise StrettoError("charts need matplotlib: pip install 'stretto[plot]'") from error
 
-_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-_MARKERS, _DASHES = "os^DvP<X>*h", ("-", "--", ":", "-.")
-_TESTS = {True: "Reading a prompt", False: "Generating"}
-_LEGEND_ROWS = 30
+# A model's name may hold dollar signs, which must not be parsed as mathematics.
+_THEME = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+_MARKERS = "os^DvP<X>*h"
+_DASHES = ("-", "--", ":", "-.")
+_COLOURS = 10  # in matplotlib's default cycle
+_MAX_LEGEND_ROWS = 30
+_MAX_X_TICKS = 12
+_LOG_SCALE_DECADES = 0.8  # Values that span more get a logarithmic y axis.
 
-Series = tuple[str, str, int]
+Styles = dict[Series, dict[str, Any]]  # the keywords for each series' line, its label among them
 
 
 @dataclass(frozen=True)
 class _Axis:
+    """An axis and what it shows: for x a function of a point, and for y a function of a speed."""
+
     label: str
-    of: Callable[[Any], float]
+    value_of: Callable[[Any], float]
 
 
 _THREADS = _Axis("Threads", lambda point: point.threads)
@@ -48,151 +54,182 @@ def chart_paths(folder: Path) -> dict[str, Path]:
 
 
 def draw(points: Sequence[Point], folder: Path) -> list[Path]:
-    paths = []
-    with style.context(["default", _STYLE]), warnings.catch_warnings():
+    """Write the charts into `folder`, and return their paths."""
+    written = []
+    with style.context(["default", _THEME]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, figure in figures(points):
-            paths.append(chart_paths(folder)[name])
-            with atomic_path(paths[-1]) as temporary:
+            path = chart_paths(folder)[name]
+            with atomic_path(path) as temporary:
                 figure.savefig(temporary, format="png", dpi=130)
-    return paths
+            written.append(path)
+    return written
 
 
 def figures(points: Sequence[Point]) -> Iterator[tuple[str, Figure]]:
-    looks = _looks(points)
+    """Yield each chart with its name. The chart against the peer needs paired points."""
+    styles = _styles(points)
+    note = ": medians over the other settings"
     cpus = {point.cpu for point in points}
-    where = f"\n{_plain(min(cpus)):.80}" if len(cpus) == 1 else ""
-    note = f": medians over the other settings{where}"
-    yield "throughput_vs_threads", _lines(points, looks, [_THREADS], _SPEED, f"Throughput{note}")
-    most = {
-        series: max(point.threads for point in own)
-        for series, own in grouped(points, lambda point: point.series).items()
+    if len(cpus) == 1:
+        note += f"\n{_printable(points[0].cpu):.80}"
+
+    title = f"Throughput{note}"
+    yield "throughput_vs_threads", _line_chart(points, styles, [_THREADS], _SPEED, title)
+
+    max_threads = {
+        series: max(point.threads for point in members)
+        for series, members in grouped(points, lambda point: point.series).items()
     }
-    busiest = [point for point in points if point.threads == most[point.series]]
-    counts = set(most.values())
-    threads = _threads(*counts) if len(counts) == 1 else "each model's most threads"
-    title = f"Throughput with {threads}{note}"
-    yield "throughput_vs_batch", _lines(busiest, looks, [_BATCH, _MICRO_BATCH], _SPEED, title)
-    yield "latency_vs_threads", _lines(points, looks, [_THREADS], _LATENCY, f"Latency{note}")
-    if paired := [point for point in points if point.paired]:
-        yield "ours_vs_peer", _ratios(paired, looks, f"Against the peer{note}")
+    busiest = [point for point in points if point.threads == max_threads[point.series]]
+    if len(set(max_threads.values())) == 1:
+        title = f"Throughput with {_threads_text(busiest[0].threads)}{note}"
+    else:
+        title = f"Throughput with each model's most threads{note}"
+    yield "throughput_vs_batch", _line_chart(busiest, styles, [_BATCH, _MICRO_BATCH], _SPEED, title)
+
+    title = f"Latency{note}"
+    yield "latency_vs_threads", _line_chart(points, styles, [_THREADS], _LATENCY, title)
+
+    paired = [point for point in points if point.pair]
+    if paired:
+        yield "ours_vs_peer", _ratio_chart(paired, styles, f"Against the peer{note}")
 
 
-def _plain(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)
-
-
-def _threads(count: int) -> str:
-    return f"{count} thread{'s' * (count != 1)}"
-
-
-def _number(value: float, _: Any = None) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _looks(points: Sequence[Point]) -> dict[Series, dict[str, Any]]:
-    """Fastest first. Colour, marker and dashes all differ, so that grey prints can be read too."""
-    generating = any(not point.is_prompt for point in points)
+def _styles(points: Sequence[Point]) -> Styles:
+    """Style each series, fastest first. Markers and dashes differ too, for prints in grey."""
     groups = grouped(points, lambda point: point.series)
 
     def speed(series: Series) -> float:
-        return median_speed(
-            [p for p in groups[series] if p.is_prompt != generating] or groups[series]
-        )
+        decode = [point for point in groups[series] if not point.is_prefill]
+        return median_speed(decode or groups[series])
 
-    looks = {}
+    shows_cache = any(series.cache != "f16" for series in groups)
+    shows_depth = any(series.depth for series in groups)
+    styles = {}
     for number, series in enumerate(sorted(groups, key=speed, reverse=True)):
-        model, cache, depth = series
-        label = model + f", {cache:.20} cache" * any(other[1] != "f16" for other in groups)
-        label += f", depth {depth}" * any(other[2] for other in groups)
-        looks[series] = {
-            "label": _plain(label),
-            "color": f"C{number % 10}",
+        label = series.model
+        if shows_cache:
+            label += f", {series.cache:.20} cache"
+        if shows_depth:
+            label += f", depth {series.depth}"
+        # Colours and dashes would repeat together after 20 series, so the dashes shift there.
+        dashes = number + number // math.lcm(_COLOURS, len(_DASHES))
+        styles[series] = {
+            "label": _printable(label),
+            "color": f"C{number % _COLOURS}",
             "marker": _MARKERS[number % len(_MARKERS)],
-            "linestyle": _DASHES[(number + number // 20) % len(_DASHES)],
+            "linestyle": _DASHES[dashes % len(_DASHES)],
             "markersize": 8,
             "markerfacecolor": "none",
             "markeredgewidth": 1.5,
         }
-    return looks
+    return styles
 
 
-def _inches(labels: Sequence[str]) -> float:
-    return 0.8 + 0.085 * max(map(len, labels))
-
-
-def _lines(
-    points: Sequence[Point],
-    looks: dict[Series, dict[str, Any]],
-    rows: Sequence[_Axis],
-    y: _Axis,
-    title: str,
+def _line_chart(
+    points: Sequence[Point], styles: Styles, x_axes: Sequence[_Axis], y: _Axis, title: str
 ) -> Figure:
-    tests = sorted(grouped(points, lambda point: point.is_prompt).items(), reverse=True)
-    labels, columns = [look["label"] for look in looks.values()], -(-len(looks) // _LEGEND_ROWS)
-    height = max(2 + 4.5 * len(rows), 1.5 + 0.25 * len(looks) / columns)
-    width = 1.5 + 4.5 * len(tests) + columns * _inches(labels)
+    """Draw a row of panels for each x axis, with a column for prefill and one for decode."""
+    phases = _by_phase(points)
+    labels = [keywords["label"] for keywords in styles.values()]
+    legend_columns = math.ceil(len(labels) / _MAX_LEGEND_ROWS)
+    height = max(2 + 4.5 * len(x_axes), 1.5 + 0.25 * len(labels) / legend_columns)
+    width = 1.5 + 4.5 * len(phases) + legend_columns * _label_width(labels)
     figure = Figure((width, height), layout="constrained")
-    panels = figure.subplots(len(rows), len(tests), squeeze=False)
-    for x, row in zip(rows, panels, strict=True):
-        for (is_prompt, shown), panel in zip(tests, row, strict=True):
-            panel.set_title(_TESTS[is_prompt])
-            _panel(panel, shown, looks, x, y)
-    handles = [Line2D([], [], **look) for look in looks.values()]
+    panels = figure.subplots(len(x_axes), len(phases), squeeze=False)
+    for x, row in zip(x_axes, panels, strict=True):
+        for (phase, shown), panel in zip(phases.items(), row, strict=True):
+            panel.set_title(phase)
+            _draw_lines(panel, shown, styles, x, y)
+    handles = [Line2D([], [], **keywords) for keywords in styles.values()]
     figure.legend(
-        handles, labels, loc="outside right center", ncols=columns, frameon=False, handlelength=3
+        handles,
+        labels,
+        loc="outside right center",
+        ncols=legend_columns,
+        frameon=False,
+        handlelength=3,
     )
     figure.suptitle(title)
     return figure
 
 
-def _panel(
-    panel: Axes, points: Sequence[Point], looks: dict[Series, dict[str, Any]], x: _Axis, y: _Axis
-) -> None:
-    """The grid's values stand evenly along x. Speeds far apart get a logarithmic y."""
-    steps, heights = sorted({x.of(point) for point in points}), []
-    for series, own in grouped(points, lambda point: point.series).items():
-        cells = sorted(grouped(own, x.of).items())
-        values = [y.of(median_speed(same)) for _, same in cells]
-        panel.plot([steps.index(step) for step, _ in cells], values, **looks[series])
-        heights += values
-    every = -(-len(steps) // 12)
-    panel.set_xticks(range(0, len(steps), every), [str(step) for step in steps[::every]])
-    panel.set(xlabel=x.label, ylabel=y.label, xlim=(-0.25, len(steps) - 0.75))
-    if (decades := math.log10(max(heights) / min(heights))) > 0.8:
+def _draw_lines(panel: Axes, points: Sequence[Point], styles: Styles, x: _Axis, y: _Axis) -> None:
+    """Draw a line for each series. The grid's values are evenly spaced along x."""
+    x_values = sorted({x.value_of(point) for point in points})
+    all_heights = []
+    for series, members in grouped(points, lambda point: point.series).items():
+        cells = sorted(grouped(members, x.value_of).items())
+        positions = [x_values.index(value) for value, _ in cells]
+        heights = [y.value_of(median_speed(cell)) for _, cell in cells]
+        panel.plot(positions, heights, **styles[series])
+        all_heights += heights
+    stride = math.ceil(len(x_values) / _MAX_X_TICKS)
+    panel.set_xticks(range(0, len(x_values), stride), [str(value) for value in x_values[::stride]])
+    panel.set(xlabel=x.label, ylabel=y.label, xlim=(-0.25, len(x_values) - 0.75))
+    decades = math.log10(max(all_heights) / min(all_heights))
+    if decades > _LOG_SCALE_DECADES:
         panel.set(yscale="log", ylabel=f"{y.label} (logarithmic)")
         panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 4 else (1,)))
         panel.yaxis.set_minor_formatter(ticker.NullFormatter())
     else:
-        panel.set_ylim(0, 1.08 * max(heights))
-    panel.yaxis.set_major_formatter(_number)
+        panel.set_ylim(0, 1.08 * max(all_heights))
+    panel.yaxis.set_major_formatter(lambda value, _: _number_text(value))
     panel.grid(alpha=0.25)
 
 
-def _ratios(points: Sequence[Point], looks: dict[Series, dict[str, Any]], title: str) -> Figure:
-    """A bar for each series and thread count."""
-    order, labels = list(looks), {}
-    for point in sorted(points, key=lambda point: (order.index(point.series), point.threads)):
-        other = f" (peer: {point.peer_cache:.20})" * (point.peer_cache not in ("", point.cache))
-        label = f"{looks[point.series]['label']}{_plain(other)}, {_threads(point.threads)}"
-        labels[point.series, point.threads] = label
-    tests = sorted(grouped(points, lambda point: point.is_prompt).items(), reverse=True)
-    size = 1 + 4.8 * len(tests) + _inches(list(labels.values())), 2 + 0.3 * len(labels)
-    figure, places = Figure(size, layout="constrained"), list(labels)
-    panels = figure.subplots(1, len(tests), squeeze=False, sharey=True)[0]
-    for (is_prompt, shown), panel in zip(tests, panels, strict=True):
+def _ratio_chart(points: Sequence[Point], styles: Styles, title: str) -> Figure:
+    """Draw the ratio to the peer's speed, with a bar for each series and thread count."""
+    rank = {series: number for number, series in enumerate(styles)}
+    labels = {}
+    for point in sorted(points, key=lambda point: (rank[point.series], point.threads)):
+        label = styles[point.series]["label"]
+        if point.peer_cache not in ("", point.series.cache):
+            label += _printable(f" (peer: {point.peer_cache:.20})")
+        labels[point.series, point.threads] = f"{label}, {_threads_text(point.threads)}"
+    positions = {bar: number for number, bar in enumerate(labels)}
+    phases = _by_phase(points)
+    width = 1 + 4.8 * len(phases) + _label_width(list(labels.values()))
+    height = 2 + 0.3 * len(labels)
+    figure = Figure((width, height), layout="constrained")
+    (panels,) = figure.subplots(1, len(phases), squeeze=False, sharey=True)
+    for (phase, shown), panel in zip(phases.items(), panels, strict=True):
         longest = 1.0
-        for bar, own in grouped(shown, lambda point: (point.series, point.threads)).items():
-            pairs = [point.paired for point in own if point.paired]
-            ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-            drawn = panel.barh(places.index(bar), ours / theirs, 0.7, color=looks[bar[0]]["color"])
-            text = f"{ours / theirs:.2f}x  ({_number(ours)} : {_number(theirs)})"
+        for bar, members in grouped(shown, lambda point: (point.series, point.threads)).items():
+            pairs = [point.pair for point in members if point.pair]
+            ours = statistics.median(pair.ours for pair in pairs)
+            peer = statistics.median(pair.peer for pair in pairs)
+            colour = styles[members[0].series]["color"]
+            drawn = panel.barh(positions[bar], ours / peer, 0.7, color=colour)
+            text = f"{ours / peer:.2f}x  ({_number_text(ours)} : {_number_text(peer)})"
             panel.bar_label(drawn, [text], padding=7, fontsize=9, backgroundcolor="white")
-            longest = max(longest, ours / theirs)
+            longest = max(longest, ours / peer)
         panel.axvline(1, color="black", linewidth=1)
-        panel.set(title=_TESTS[is_prompt], xlim=(0, 1.6 * longest))
+        panel.set(title=phase, xlim=(0, 1.6 * longest))
         panel.set_xlabel("Ratio of speeds (ours : the peer's, in tokens a second)")
     panels[0].set_yticks(range(len(labels)), list(labels.values()))
     panels[0].set_ylim(len(labels) - 0.4, -0.6)
     figure.suptitle(title)
     return figure
+
+
+def _by_phase(points: Sequence[Point]) -> dict[str, list[Point]]:
+    groups = grouped(points, lambda point: "Prefill" if point.is_prefill else "Decode")
+    return {phase: groups[phase] for phase in ("Prefill", "Decode") if phase in groups}
+
+
+def _label_width(labels: Sequence[str]) -> float:
+    return 0.8 + 0.085 * max(map(len, labels))
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _threads_text(count: int) -> str:
+    return "1 thread" if count == 1 else f"{count} threads"
+
+
+def _number_text(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

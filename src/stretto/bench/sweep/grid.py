@@ -1,4 +1,7 @@
-"""What a sweep measures: lists of models and settings, from a TOML file and from flags."""
+"""What a sweep measures: lists of models and settings, from a TOML file and from flags.
+
+Each combination of one model with one value from every list is a cell of the grid.
+"""
 
 import itertools
 import logging
@@ -10,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, Field
 
 from stretto.base import documents
-from stretto.base.documents import Amount, Count, Document
+from stretto.base.documents import Amount, Count, Document, Version
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.settings import PlacementSettings, SchedulerSettings, Settings
 from stretto.bench.peer import Peer
@@ -19,33 +22,39 @@ from stretto.store import resolve
 
 log = logging.getLogger(__name__)
 
-GRID_VERSION = 1
-PLACEHOLDER = "{quant}"
+GRID_VERSION = Version("version", 1)
+QUANT_PLACEHOLDER = "{quant}"
+
+_KEY_ALIASES = {
+    "model": "models",
+    "quant": "quants",
+    "quantisations": "quants",
+    "quantizations": "quants",
+}
+_SWEPT_SETTINGS = ("threads", "batch_size", "ubatch_size", "cache_type_k", "cache_type_v")
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
 
 T = TypeVar("T")
-Several = Annotated[
-    list[T], Field(min_length=1), BeforeValidator(lambda v: v if isinstance(v, list) else [v])
-]
-
-_OTHER_NAMES = {"model": "models", "quant": "quants"} | dict.fromkeys(
-    ("quantisations", "quantizations"), "quants"
-)
-_SETTINGS = ("threads", "batch_size", "ubatch_size", "cache_type_k", "cache_type_v")
+OneOrMore = Annotated[list[T], Field(min_length=1), BeforeValidator(_as_list)]
 
 
 class Grid(Document):
-    """Its keys are the long flags."""
+    """The keys of a grid file, which are the long flags of `stretto sweep`."""
 
-    models: Several[str] = Field(default_factory=list)
-    quants: Several[str] = Field(default_factory=list)
-    threads: Several[int] = Field(default=[-1])
-    batch_size: Several[int] = Field(default=[SchedulerSettings.batch_size])
-    ubatch_size: Several[int] = Field(default=[SchedulerSettings.ubatch_size])
-    cache_type_k: Several[str] = Field(default=["f16"])
-    cache_type_v: Several[str] = Field(default=["f16"])
-    n_depth: Several[Count] = Field(default=[0])
-    n_prompt: Several[Count] = Field(default=[512])
-    n_gen: Several[Count] = Field(default=[128])
+    models: OneOrMore[str] = Field(default_factory=list)
+    quants: OneOrMore[str] = Field(default_factory=list)
+    threads: OneOrMore[int] = Field(default=[-1])
+    batch_size: OneOrMore[int] = Field(default=[SchedulerSettings.batch_size])
+    ubatch_size: OneOrMore[int] = Field(default=[SchedulerSettings.ubatch_size])
+    cache_type_k: OneOrMore[str] = Field(default=["f16"])
+    cache_type_v: OneOrMore[str] = Field(default=["f16"])
+    n_depth: OneOrMore[Count] = Field(default=[0])
+    n_prompt: OneOrMore[Count] = Field(default=[512])
+    n_gen: OneOrMore[Count] = Field(default=[128])
     repetitions: Annotated[int, Field(ge=1)] = 5
     peer: str = ""
     peer_args: str = ""
@@ -56,11 +65,11 @@ class Grid(Document):
 
 
 @dataclass(frozen=True)
-class Subject:
+class GridModel:
     """A model of the grid. One that cannot be opened has an `error`, which its cells record."""
 
     path: str
-    repo: str | None
+    repo: str | None  # the repository or folder that it came from
     quant: str | None
     size: int = 0
     error: str = ""
@@ -68,106 +77,119 @@ class Subject:
 
 @dataclass(frozen=True)
 class Cell:
-    subject: Subject
-    flags: dict[str, Any]  # for `stretto bench`
+    """One run of `stretto bench`: a model and the flags for it."""
+
+    model: GridModel
+    flags: dict[str, Any]
 
     @property
     def params(self) -> dict[str, Any]:
-        """With the three of llama-bench's switches that such reports carry, which are never set."""
-        model = self.subject
-        named = {"model_path": model.path, "model_repo": model.repo, "quantization": model.quant}
-        return named | self.flags | {"numa": None, "priority": 0, "progress": False}
+        """The cell as a report records it."""
+        return {
+            "model_path": self.model.path,
+            "model_repo": self.model.repo,
+            "quantization": self.model.quant,
+            **self.flags,
+            # Reports of this form carry these switches of llama-bench, which Stretto never sets.
+            "numa": None,
+            "priority": 0,
+            "progress": False,
+        }
 
 
-def read_grid(text: str, path: Path) -> dict[str, Any]:
-    """The keys that the file sets. Its paths are relative to it."""
-    document = documents.parse(text, str(path), "TOML")
-    documents.Version("version", GRID_VERSION).check(document, str(path))
-    document.pop("version", None)
+def read_grid(path: Path) -> dict[str, Any]:
+    """Return the keys that a grid file sets, checked. Paths in the file are relative to it."""
+    data = documents.read(path, "TOML", version=GRID_VERSION)
+    data.pop(GRID_VERSION.key, None)
     given: dict[str, Any] = {}
-    for key, value in document.items():
-        name = _OTHER_NAMES.get(key, key.replace("-", "_"))
+    for key, value in data.items():
+        name = _KEY_ALIASES.get(key, key.replace("-", "_"))
         if name in given:
-            raise InputError(f"{path}: {key} sets {name} a second time; keep one", key)
+            raise InputError(f"{path}: {key} sets {name} a second time; keep only one", key)
         given[name] = value
     documents.check_names(given, Grid.model_fields, "key of a sweep", str(path))
     grid = documents.validate(Grid, given, str(path))
-    grid.models = [_beside(path.parent, model) for model in grid.models]
+    grid.models = [_relative_to(path.parent, model) for model in grid.models]
     if grid.peer and (path.parent / grid.peer).is_file():
         grid.peer = str((path.parent / grid.peer).absolute())
     return grid.model_dump(include=set(given))
 
 
-def _beside(folder: Path, model: str) -> str:
-    """`owner/repo` is left as it is, unless there is such a folder."""
-    is_local = model.lower().endswith(".gguf") or (folder / model.partition(":")[0]).exists()
-    return str(folder / model) if is_local and not model.startswith("~") else model
-
-
 def common_flags(grid: Grid) -> dict[str, Any]:
-    """What all cells share."""
+    """Check and return the flags that all cells share."""
     if grid.peer_args and not grid.peer:
         raise InputError("--peer-args needs --peer", "peer_args")
     try:
-        peer = str(Peer(grid.peer, shlex.split(grid.peer_args)).path) if grid.peer else ""
-    except InputError:
-        raise
+        shlex.split(grid.peer_args)
     except ValueError as error:
         raise InputError(f"peer_args cannot be split into words: {error}", "peer_args") from None
-    settings = Settings(device=grid.device, cpu_target=grid.cpu_target)
+    placement = Settings(device=grid.device, cpu_target=grid.cpu_target).placement
     return {
         "repetitions": grid.repetitions,
-        "device": settings.placement.device,
-        "cpu_target": settings.placement.cpu_target,
-        "peer": peer,
+        "device": placement.device,
+        "cpu_target": placement.cpu_target,
+        "peer": str(Peer(grid.peer).path) if grid.peer else "",
         "peer_args": grid.peer_args,
     }
 
 
 def combinations(grid: Grid) -> list[dict[str, Any]]:
-    """The flags of one model's cells, each checked, and each once."""
-    found = []
-    for values in itertools.product(*(getattr(grid, name) for name in _SETTINGS)):
-        settings = Settings().changed(dict(zip(_SETTINGS, values, strict=True)))
-        flags = {name: settings.by_name()[name] for name in _SETTINGS}
+    """Check and return the flags of each of one model's cells, without duplicates."""
+    distinct = {}
+    for values in itertools.product(*(getattr(grid, name) for name in _SWEPT_SETTINGS)):
+        settings = Settings().changed(dict(zip(_SWEPT_SETTINGS, values, strict=True)))
+        flags = {name: settings.by_name()[name] for name in _SWEPT_SETTINGS}
         flags |= {"threads": settings.placement.workers, "repetitions": grid.repetitions}
-        for depth, prompt, generated in itertools.product(grid.n_depth, grid.n_prompt, grid.n_gen):
-            if prompt or generated:
-                found.append(flags | {"n_depth": depth, "n_prompt": prompt, "n_gen": generated})
-    if not found:
+        for n_depth, n_prompt, n_gen in itertools.product(grid.n_depth, grid.n_prompt, grid.n_gen):
+            if n_prompt or n_gen:
+                cell = flags | {"n_depth": n_depth, "n_prompt": n_prompt, "n_gen": n_gen}
+                distinct[tuple(cell.values())] = cell
+    if not distinct:
         raise InputError("n_prompt and n_gen are both 0, so nothing is measured; raise one")
-    return list({tuple(flags.values()): flags for flags in found}.values())
+    return list(distinct.values())
 
 
 def model_names(grid: Grid) -> list[str]:
-    """The name of each model in each quantisation."""
-    return [name for model in grid.models for name in _quantised(model, grid.quants)]
+    """List the name of each model in each quantisation."""
+    return [name for model in grid.models for name in _in_quants(model, grid.quants)]
 
 
-def subjects(grid: Grid) -> list[Subject]:
-    """Downloads and conversions happen here, so that no cell's time includes them."""
+def prepare_models(grid: Grid) -> list[GridModel]:
+    """Download and convert the grid's models now, so that no cell's time includes that."""
     names = model_names(grid)
     if grid.quants and names == grid.models:
-        log.warning("--quant has no effect: write %s in the name of a file", PLACEHOLDER)
-    found = (_subject(name, grid.offline) for name in dict.fromkeys(names))
-    return list({subject.path: subject for subject in found}.values())
+        log.warning("--quant has no effect: write %s in the name of a file", QUANT_PLACEHOLDER)
+    models = [_prepare(name, grid.offline) for name in dict.fromkeys(names)]
+    return list({model.path: model for model in models}.values())
 
 
-def _quantised(model: str, quants: list[str]) -> list[str]:
-    if PLACEHOLDER in model:
+def _relative_to(folder: Path, model: str) -> str:
+    """Place a model's name in `folder`. `owner/repo` stays, unless there is such a folder."""
+    is_local = model.lower().endswith(".gguf") or (folder / model.partition(":")[0]).exists()
+    return str(folder / model) if is_local and not model.startswith("~") else model
+
+
+def _in_quants(model: str, quants: list[str]) -> list[str]:
+    """Expand one model's name. A file, or a name that has a QUANT of its own, stays as it is."""
+    if QUANT_PLACEHOLDER in model:
         if not quants:
             raise InputError(f"{model} needs a list of quantisations; give --quant", "quants")
-        return [model.replace(PLACEHOLDER, quant) for quant in quants]
-    source, own = resolve.parse(model)
-    is_fixed = own or source.lower().endswith(".gguf") or Path(source).is_file()
-    return [model] if is_fixed or not quants else [f"{model}:{quant}" for quant in quants]
+        return [model.replace(QUANT_PLACEHOLDER, quant) for quant in quants]
+    source, own_quant = resolve.parse(model)
+    if own_quant or _is_file(source) or not quants:
+        return [model]
+    return [f"{model}:{quant}" for quant in quants]
 
 
-def _subject(name: str, offline: bool) -> Subject:
+def _is_file(source: str) -> bool:
+    return source.lower().endswith(".gguf") or Path(source).is_file()
+
+
+def _prepare(name: str, offline: bool) -> GridModel:
     source, quant = resolve.parse(name)
-    repo = None if source.lower().endswith(".gguf") or Path(source).is_file() else source
+    repo = None if _is_file(source) else source
     try:
         file = open_model(resolve.resolve(name, offline=offline))
-        return Subject(str(file.path), repo, quant or file.quantisation, file.size)
     except (StrettoError, OSError) as error:
-        return Subject(f"{source}:{quant}" if quant else source, repo, quant, error=str(error))
+        return GridModel(f"{source}:{quant}" if quant else source, repo, quant, error=str(error))
+    return GridModel(str(file.path), repo, quant or file.quantisation, file.size)

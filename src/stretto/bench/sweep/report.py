@@ -8,16 +8,16 @@ from pydantic import Field
 
 import stretto
 from stretto.base import documents
-from stretto.base.documents import Amount, Count, Document
+from stretto.base.documents import Amount, Count, Document, Version
 from stretto.base.errors import InputError
 from stretto.base.outputs import SWEEP_REPORT
 from stretto.bench.system import describe_system
 
-REPORT_VERSION = 1
+REPORT_VERSION = Version("report_version", 1)
 
 
 class Result(Document):
-    """One test, in llama-bench's fields."""
+    """The result of one test, in llama-bench's fields."""
 
     model_filename: str
     n_threads: Count
@@ -37,6 +37,8 @@ class Result(Document):
 
 
 class Params(Document):
+    """The model and the settings of one cell."""
+
     model_path: str = ""
     model_repo: str | None = None
     quantization: str | None = None
@@ -51,10 +53,13 @@ class Params(Document):
 
     @property
     def key(self) -> tuple[Any, ...]:
+        """What identifies the cell when a sweep resumes."""
         return tuple(self.model_dump(exclude={"model_repo", "quantization"}).values())
 
 
 class Run(Document):
+    """The record of one cell: how its command ended, and the results that it printed."""
+
     returncode: int | None = 0
     parsed: list[Result] | None = None
     params: Params = Field(default_factory=Params)
@@ -66,33 +71,30 @@ class Run(Document):
 
 
 class Report(Document):
+    """The keys of a sweep's report that resuming and drawing need."""
+
     runs: list[Run]
     system: dict[str, Any] = Field(default_factory=dict)
     settings: dict[str, Any] = Field(default_factory=dict)
 
 
-def now() -> str:
+def timestamp() -> str:
     return datetime.now(UTC).isoformat()
 
 
-def read_runs(text: str, source: str) -> list[Run]:
-    """Of a sweep, or of one run of llama-bench or `stretto bench` with `-o json`."""
-    document = documents.parse(text, source)
-    if isinstance(document, list):
-        return [Run(parsed=documents.validate(list[Result], document, source))]
-    return _checked(document, source).runs
-
-
-def _checked(document: Any, source: str) -> Report:
-    documents.Version("report_version", REPORT_VERSION).check(document, source)
-    return documents.validate(Report, document, source)
+def read_runs(path: Path) -> list[Run]:
+    """Read a sweep's report, or what llama-bench or `stretto bench` printed with `-o json`."""
+    data = documents.read(path, version=REPORT_VERSION)
+    if isinstance(data, list):
+        return [Run(parsed=documents.validate(list[Result], data, str(path)))]
+    return documents.validate(Report, data, str(path)).runs
 
 
 def open_report(path: Path, settings: dict[str, Any], *, fresh: bool) -> dict[str, Any]:
-    """The report to add to. Of one that exists, the cells that succeeded stay."""
+    """Return the report to add cells to. Of one that exists, the cells that succeeded stay."""
     new: dict[str, Any] = {
-        "report_version": REPORT_VERSION,
-        "timestamp_utc": now(),
+        REPORT_VERSION.key: REPORT_VERSION.newest,
+        "timestamp_utc": timestamp(),
         "bench_binary": f"stretto-{stretto.__version__}",
         "system": describe_system(),
         "settings": settings,
@@ -101,22 +103,29 @@ def open_report(path: Path, settings: dict[str, Any], *, fresh: bool) -> dict[st
     }
     if fresh or not SWEEP_REPORT.matches(path):
         return new
-    old, source = documents.read(path), str(path)
-    runs = _checked(old, source).runs
-    before = _conditions(old)
+    old: dict[str, Any] = documents.read(path, version=REPORT_VERSION)
+    runs = documents.validate(Report, old, str(path)).runs
+    kept = [record for record, run in zip(old["runs"], runs, strict=True) if run.is_ok]
+    if not kept:
+        return new
+    old_conditions = _conditions(old)
     for name, value in _conditions(new).items():
-        if before.get(name) != value and any(run.is_ok for run in runs):
+        if old_conditions.get(name) != value:
             raise InputError(
-                f"{source} was measured with {name} {before.get(name)!r}, not {value!r}; "
+                f"{path} was measured with {name} {old_conditions.get(name)!r}, not {value!r}; "
                 "name another report with -o, or start again with --fresh",
                 name,
             )
-    kept = [record for record, run in zip(old["runs"], runs, strict=True) if run.is_ok]
-    kept = [record | {"run_index": index} for index, record in enumerate(kept)]
-    return new | old | {"runs": kept, "plots": []} if kept else new
+    renumbered = [record | {"run_index": index} for index, record in enumerate(kept)]
+    return new | old | {"runs": renumbered, "plots": []}
 
 
 def _conditions(report: dict[str, Any]) -> dict[str, Any]:
-    """Figures that differ in these do not belong on one chart."""
-    processor = {name: report.get("system", {}).get(name) for name in ("cpu_name", "cpu_count")}
-    return {"bench_binary": report["bench_binary"], **processor, **report.get("settings", {})}
+    """What must be equal for the figures of two reports to belong on one chart."""
+    system = report.get("system", {})
+    return {
+        "bench_binary": report["bench_binary"],
+        "cpu_name": system.get("cpu_name"),
+        "cpu_count": system.get("cpu_count"),
+        **report.get("settings", {}),
+    }
