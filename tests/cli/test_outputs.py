@@ -70,6 +70,10 @@ def test_an_input_is_never_overwritten(line):
     assert_refused(f"{line} --force", "is an input")
 
 
+def test_the_log_is_never_appended_to_an_input():
+    assert_refused("serve draft-Q8_0.gguf --port 0 --log-file draft-Q8_0.gguf", "is an input")
+
+
 def test_the_cached_file_of_a_model_is_an_input():
     assert_refused(f"calibrate ck -f notes.txt -o {resolve('ck')} --force", "is an input")
 

@@ -235,10 +235,10 @@ def test_a_mistake_is_named(line, said, resolved):
     [
         ('{"a": ', "not valid JSON"),
         ('{"argv": []}', "should hold profiles"),
-        ('{"a": {"argv": "llama-server -m m"}}', "a list of words"),
+        ('{"a": {"argv": "llama-server -m m"}}', "argv should be a valid list"),
         ('{"a": {"argv": ["x", null]}}', "has null in argv"),
-        ('{"a": {"argv": [], "environment": []}}', "as its environment"),
-        ('{"a": {"argv": [], "benchmark_affinity": "no"}}', "true or false"),
+        ('{"a": {"argv": [], "environment": []}}', "environment should be an object"),
+        ('{"a": {"argv": [], "benchmark_affinity": "no"}}', "affinity should be True, False"),
         ('{"a": {"argv": ["taskset", "1", "bin/llama-server"]}}', "never runs a program"),
         ('{"a": {"argv": ["x", "--launch", "q.json:a"]}}', "on the command line"),
     ],

@@ -1,6 +1,5 @@
 """The thinking budget: how long a model may reason before it is made to answer."""
 
-import json
 import logging
 import re
 from collections.abc import Mapping
@@ -9,7 +8,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from stretto.base.errors import InputError
 from stretto.base.files import cache_folder
 from stretto.formats.metadata import Metadata
 from stretto.models import longest_answer
@@ -37,12 +35,9 @@ def read_card(model: Metadata, path: Path | None) -> Metadata:
         path = cache_folder() / "model_cards" / f"{name}.json"
         if not path.is_file():
             return Metadata("", {})
-    try:
-        values = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the model card {path} is not valid JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise InputError(f"the model card {path} should hold a JSON object")
+    from stretto.base import documents  # pydantic is slow to import.
+
+    values = documents.load(path, dict[str, Any])
     if missing := [
         key for key in ("name", "source", "verified_at", "max_tokens") if key not in values
     ]:

@@ -18,6 +18,7 @@ from stretto.base import machine
 from stretto.base.errors import InputError
 from stretto.base.files import read_text
 from stretto.base.options import Options
+from stretto.base.outputs import check_not_an_input
 from stretto.cli import serve_flags
 from stretto.cli.flags import (
     cache_flags,
@@ -30,6 +31,7 @@ from stretto.cli.flags import (
 from stretto.cli.migration.devices import hardware_gpus
 from stretto.cli.migration.translate import Translation, translate
 from stretto.cli.migration.words import Grammar
+from stretto.cli.outputs import command_inputs
 from stretto.cli.sections import help_all_flag, write_sections
 from stretto.config import Config
 
@@ -88,6 +90,7 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
         _print_settings({"model": source, "api_key": bool(keys), **own}, keywords, line)
         return
     if own["log_file"]:
+        check_not_an_input(Path(own["log_file"]), command_inputs(source, outputs=("log_file",)))
         logging.getLogger("stretto").addHandler(logging.FileHandler(own["log_file"], "a", "utf-8"))
     with _listen(
         own["host"], own["port"]

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from stretto.base.errors import InputError
-from stretto.base.files import read_text
 
 MAX_BYTES = 1 << 20
 
@@ -130,16 +129,9 @@ class Rules:
     def load(path: str | os.PathLike[str] | None) -> "Rules":
         if path is None:
             return Rules({})
-        try:
-            tables = json.loads(read_text(Path(path).expanduser(), MAX_BYTES))
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}", "rules") from None
-        except InputError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON: {error}", "rules") from None
-        if not isinstance(tables, dict):
-            raise InputError(f"{path} must hold an object with a list for each rule", "rules")
+        from stretto.base import documents  # pydantic is slow to import.
+
+        tables = documents.load(Path(path).expanduser(), dict[str, Any], max_bytes=MAX_BYTES)
         return Rules(tables, str(path))
 
     def _error(self, where: str, fault: str) -> InputError:

@@ -1,26 +1,26 @@
 """Expert profiles, which say how often each expert of a model is used.
 
 `stretto calibrate` writes one as JSON, and the expert cache starts with its most used experts.
+pydantic is imported only when a profile is used, so that other models load sooner.
 """
 
 import hashlib
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from pydantic import Field
-
-from stretto.base import documents
 from stretto.base.declarations import ForeignFile
 from stretto.base.errors import InputError, ModelError
+from stretto.base.files import read_text
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Graph
 
-PROFILE_VERSION = documents.Version("expert_profile_version", 1)
+VERSION_KEY = "expert_profile_version"
+PROFILE_VERSION = 1
 MAX_BYTES = 64 << 20
 
 # For each mixture-of-experts layer, each expert's expected uses for one token.
 ExpertUse: TypeAlias = list[list[float]]
-_Uses = Annotated[float, Field(strict=True, ge=0, lt=1e18)]  # far from overflowing in the cache
+_MAX_USES = 1e18  # far from overflowing in the cache
 
 
 class ForeignProfile(ForeignFile):
@@ -38,8 +38,10 @@ def _router_digest(graph: Graph) -> str:
 
 
 def write_profile(path: Path, file: ModelFile, graph: Graph, use: ExpertUse, tokens: int) -> None:
+    from stretto.base import documents
+
     profile = {
-        PROFILE_VERSION.key: PROFILE_VERSION.newest,
+        VERSION_KEY: PROFILE_VERSION,
         "model": file.metadata.text("general.name", "") or file.path.name,
         "routers": _router_digest(graph),
         "tokens": tokens,
@@ -67,26 +69,29 @@ def read_profile(source: str | ForeignFile, file: ModelFile, graph: Graph) -> Ex
 
 def _read_json(path: Path) -> Any:
     """The file's data, or None if it is not JSON."""
-    with path.open("rb") as stored:
-        text = stored.read(MAX_BYTES).decode("utf-8-sig", errors="replace")
+    from stretto.base import documents
+
     try:
-        return documents.parse(text, str(path))
+        return documents.parse(read_text(path, MAX_BYTES), str(path))
     except InputError:
         return None
 
 
 def _checked_use(profile: Any, file: ModelFile, graph: Graph) -> ExpertUse:
-    if not isinstance(profile, dict) or PROFILE_VERSION.key not in profile:
+    from stretto.base import documents
+
+    if not isinstance(profile, dict) or VERSION_KEY not in profile:
         raise ValueError("is not one of Stretto's or the fork's, or is damaged")
-    if profile[PROFILE_VERSION.key] != PROFILE_VERSION.newest:
+    if profile[VERSION_KEY] != PROFILE_VERSION:
         raise ValueError("is from a newer Stretto")
     if profile.get("routers") != _router_digest(graph):
         made_for = str(profile.get("model"))[:80]
         raise ValueError(f"was made for another model ({made_for}) than {file.path.name}")
     try:
-        use = documents.validate(list[list[_Uses]], profile.get("use"), "use")
+        use = documents.validate(list[list[documents.Amount]], profile.get("use"), "use")
     except InputError:
         use = []
-    if list(map(len, use)) != [op.route.routing.experts for op in graph.mixtures]:
+    is_whole = list(map(len, use)) == [op.route.routing.experts for op in graph.mixtures]
+    if not is_whole or max(map(max, use), default=0) >= _MAX_USES:
         raise ValueError("lacks a number for some expert")
     return use

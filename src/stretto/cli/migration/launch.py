@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 from stretto.base.errors import InputError
 
@@ -55,14 +55,10 @@ def read_launch(reference: str, variables: Mapping[str, str]) -> Profile:
 
 
 def _profiles(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            profiles = json.loads(file.read(MAX_BYTES))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check --launch") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}", "launch") from error
-    if not isinstance(profiles, dict) or not profiles or isinstance(profiles.get("argv"), list):
+    from stretto.base import documents  # pydantic is slow to import.
+
+    profiles = documents.load(path, dict[str, Any], max_bytes=MAX_BYTES)
+    if not profiles or isinstance(profiles.get("argv"), list):
         raise InputError(f'{path} should hold profiles, as in {{"NAME": {{"argv": [...]}}}}')
     return profiles
 
@@ -76,19 +72,20 @@ def _profile(entry: Any, where: str, variables: Mapping[str, str]) -> Profile:
             value if isinstance(value, str) else json.dumps(value),
         )
 
-    if not isinstance(entry, dict) or not isinstance(entry.get("argv"), list):
-        raise InputError(f"{where} needs argv, a list of words", "launch")
-    entry = {key: value for key, value in entry.items() if value is not None}
-    environment, pins = entry.get("environment", {}), entry.get("benchmark_affinity", False)
-    if not isinstance(environment, dict):
-        raise InputError(f"{where} needs an object of names and values as its environment")
-    if pins not in (True, False):
-        raise InputError(f"{where} needs true or false as its benchmark_affinity", "launch")
-    words = _arguments([substituted(word, "argv") for word in entry["argv"]], where)
+    from stretto.base import documents
+
+    class Entry(documents.Document, extra="allow"):
+        argv: list[Any]
+        environment: dict[str, Any] | None = None
+        benchmark_affinity: Literal[True, False, 0, 1] | None = None
+
+    checked = documents.validate(Entry, entry, where)
+    words = _arguments([substituted(word, "argv") for word in checked.argv], where)
+    environment = checked.environment or {}
     return Profile(
-        ["--cpu-strict=1"] * bool(pins) + words,
+        ["--cpu-strict=1", *words] if checked.benchmark_affinity else words,
         {name: substituted(value, name) for name, value in environment.items()},
-        [key for key in entry if key not in KEYS],
+        [key for key, value in entry.items() if key not in KEYS and value is not None],
     )
 
 
