@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from typing import NoReturn
 
 import click
 
@@ -23,6 +24,9 @@ from stretto.cli import (
     sweep,
 )
 from stretto.cli.flags import verbose_flag
+
+_USAGE_STATUS = 2
+_INTERRUPTED_STATUS = 130  # what a shell reports after SIGINT
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -55,7 +59,8 @@ for _command in (
 
 
 def main() -> None:
-    # NumPy's BLAS would start threads that spin beside the workers.
+    """Run the command line. Any error ends it with one line on stderr, unless -v is given."""
+    # NumPy's BLAS would start threads that spin beside the engine's own thread pool.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     end_with_parent()
@@ -69,19 +74,20 @@ def main() -> None:
         sys.exit(stretto(prog_name="stretto", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        sys.exit(2)
+        sys.exit(_USAGE_STATUS)
     except click.Abort:
-        sys.exit(130)
+        sys.exit(_INTERRUPTED_STATUS)
     except click.ClickException as error:
-        _fail(f"{error.format_message()} (see --help)", 2)
+        _fail(f"{error.format_message()} (see --help)", _USAGE_STATUS)
     except Exception as error:
         if log.isEnabledFor(logging.DEBUG):
             raise
-        expected = isinstance(error, StrettoError | OSError)
-        _fail(str(error) if expected else f"{error!r} (--verbose shows where)", 1)
+        if isinstance(error, StrettoError | OSError):
+            _fail(str(error))
+        _fail(f"{error!r} (--verbose shows the traceback)")
 
 
-def _fail(message: str, status: int) -> None:
-    line = "".join(c if c.isprintable() else " " for c in message)
+def _fail(message: str, status: int = 1) -> NoReturn:
+    line = "".join(char if char.isprintable() else " " for char in message)
     click.echo(f"stretto: {line}", err=True)
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""`stretto inspect`: what a model is, and how it would run here."""
+"""`stretto inspect`: what a model is, and how it would run on this machine."""
 
 import json
 from dataclasses import asdict
@@ -7,68 +7,67 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stretto.base.files import human_size
+from stretto.base.settings import Settings
 from stretto.cli.flags import engine_flags, model_flag, one_model
+from stretto.config import Config
 
 if TYPE_CHECKING:
+    from stretto.formats.model_file import ModelFile
     from stretto.planning.plan import Plan
 
 
 @click.command()
 @click.argument("model", required=False)
 @model_flag
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @engine_flags
 def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any) -> None:
     """Show MODEL's architecture, formats and memory plan, without loading it."""
-    facts = _facts(one_model(model, named), keywords)
-    if as_json:
-        click.echo(json.dumps(facts, indent=2))
-        return
-    rules = facts.pop("rules")
-    for name, value in facts.items():
-        if isinstance(value, dict):
-            value = ", ".join(f"{key} {human_size(size)}" for key, size in value.items())
-        elif isinstance(value, list):
-            value = ", ".join(value) or "none"
-        line = f"{name.replace('_', ' '):16} {value}"
-        click.echo(line if line.isprintable() else ascii(line))
-    click.echo("rules, for one row at the start of an answer:")
-    for name, it in rules.items():
-        why = "{source} entry {entry} ({reason})".format(**it)
-        line = f"  {name} = {json.dumps(it['value'])}: {why}"
-        click.echo(line if line.isprintable() else ascii(line))
-
-
-def _experts(plan: "Plan") -> dict[str, int]:
-    counts = {
-        "experts": plan.experts,
-        "experts_used": plan.experts_used,
-        "experts_held": plan.slots,
-    }
-    return counts if plan.experts else {}
-
-
-def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
-    from stretto import models
     from stretto.compat.loading import prepare_for_loading
-    from stretto.compat.rules import DEFAULTS, Rules
-    from stretto.compat.submit_rules import RuleFile, RulePolicy
-    from stretto.config import Config
     from stretto.formats.model_file import open_model
     from stretto.planning.fitting import make_plan
-    from stretto.runtime.programs import model_facts
     from stretto.store.resolve import resolve
 
-    given = Config.from_keywords(keywords)
-    settings = prepare_for_loading(given.settings, given.foreign)
-    file = open_model(resolve(model, offline=settings.source.offline))
-    plan, meta = make_plan(file, settings), file.metadata
-    rules = settings.gpu.rules.rules if isinstance(settings.gpu.rules, RuleFile) else Rules({})
-    policy = RulePolicy(rules, model_facts(file, plan, plan.gpu or plan.devices.cpu), settings.gpu)
+    source = one_model(model, named)
+    config = Config.from_keywords(keywords)
+    settings = prepare_for_loading(config.settings, config.foreign)
+    file = open_model(resolve(source, offline=settings.source.offline))
+    plan = make_plan(file, settings)
+    facts = _model_facts(file, plan) | _plan_facts(plan)
+    rules = _rule_decisions(file, plan, settings)
+    if as_json:
+        click.echo(json.dumps(facts | {"rules": rules}, indent=2))
+        return
+    for name, value in facts.items():
+        _echo(f"{name.replace('_', ' '):16} {_as_text(value)}")
+    _echo("execution rules, for the first decode step of one request:")
+    for name, decision in rules.items():
+        why = "{source} entry {entry} ({reason})".format(**decision)
+        _echo(f"  {name} = {json.dumps(decision['value'])}: {why}")
+
+
+def _as_text(value: Any) -> str:
+    """A mapping holds sizes in bytes, and a list holds names."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {human_size(size)}" for key, size in value.items())
+    if isinstance(value, list):
+        return ", ".join(value) or "none"
+    return str(value)
+
+
+def _echo(line: str) -> None:
+    """Print a line. A model file's strings may hold control characters, which are escaped."""
+    click.echo(line if line.isprintable() else ascii(line))
+
+
+def _model_facts(file: "ModelFile", plan: "Plan") -> dict[str, Any]:
+    """What the file holds."""
+    from stretto import models
+
     config = models.read_config(file, plan.limits.context)
     return {
         "path": str(file.path),
-        "name": meta.text("general.name", ""),
+        "name": file.metadata.text("general.name", ""),
         "architecture": models.architecture(file),
         "parameters": file.parameters,
         "layers": config.layers,
@@ -76,46 +75,59 @@ def _facts(model: str, keywords: dict[str, Any]) -> dict[str, Any]:
         "heads": config.heads,
         "kv_heads": config.kv_heads,
         "vocabulary": plan.graph.vocabulary,
-        "tokenizer": meta.text("tokenizer.ggml.model", "none"),
-        "chat_template": "tokenizer.chat_template" in meta,
+        "tokenizer": file.metadata.text("tokenizer.ggml.model", "none"),
+        "chat_template": "tokenizer.chat_template" in file.metadata,
         "quantisation": file.quantisation,
         "formats": file.bytes_by_format,
         "trained_context": models.trained_context(file),
+    }
+
+
+def _plan_facts(plan: "Plan") -> dict[str, Any]:
+    """How the model would be placed, and the memory that it would take."""
+    facts: dict[str, Any] = {
         "ctx_size": plan.limits.context,
         "kv_bits_per_value": round(plan.cache_bits, 3),
-        **_experts(plan),
-        "drafter": plan.draft.network.kind.spec_type if plan.draft else "none",
-        "lazy_tables": sorted(table.name for table in plan.residency.lazy),
-        "memory": {
-            name: getattr(plan.footprint, name)
-            for name in ("weights", "cache", "workspace", "total")
-        }
-        | {"available": plan.available},
-        "fits": plan.fits,
-        "device": plan.device,
-        **(
-            {
-                "gpu": str(plan.gpu),
-                "gpu_layers": plan.gpu_layers,
-                "gpu_memory": {"total": plan.on_gpu.total, "available": plan.gpu.memory},
-            }
-            if plan.gpu
-            else {}
-        ),
-        **(
-            {
-                "shards": [
-                    f"{s.name}: {human_size(plan.sizes[s].total)}" for s in plan.devices.shards
-                ]
-            }
-            if plan.devices.shards
-            else {}
-        ),
-        "cpu_target": plan.target.name,
-        "threads": plan.threads,
-        "rules": {
-            name: asdict(policy.decide(name))
-            | {"source": str(settings.gpu.rules) if name in policy.rules.replaced else "default"}
-            for name in DEFAULTS
-        },
     }
+    if plan.experts:
+        facts["experts"] = plan.experts
+        facts["experts_used"] = plan.experts_used
+        facts["experts_held"] = plan.slots
+    facts["drafter"] = plan.draft.network.kind.spec_type if plan.draft else "none"
+    facts["lazy_tables"] = sorted(table.name for table in plan.residency.lazy)
+    facts["memory"] = {
+        "weights": plan.footprint.weights,
+        "cache": plan.footprint.cache,
+        "workspace": plan.footprint.workspace,
+        "total": plan.footprint.total,
+        "available": plan.available,
+    }
+    facts["fits"] = plan.fits
+    facts["device"] = plan.device
+    if plan.gpu:
+        facts["gpu"] = str(plan.gpu)
+        facts["gpu_layers"] = plan.gpu_layers
+        facts["gpu_memory"] = {"total": plan.on_gpu.total, "available": plan.gpu.memory}
+    if plan.devices.shards:
+        facts["shards"] = [
+            f"{shard.name}: {human_size(plan.sizes[shard].total)}" for shard in plan.devices.shards
+        ]
+    facts["cpu_target"] = plan.target.name
+    facts["threads"] = plan.threads
+    return facts
+
+
+def _rule_decisions(file: "ModelFile", plan: "Plan", settings: Settings) -> dict[str, Any]:
+    """For each execution rule: its value, the entry that matched, why, and whose rule it is."""
+    from stretto.compat.rules import DEFAULTS, Rules
+    from stretto.compat.submit_rules import RuleFile, RulePolicy
+    from stretto.runtime.programs import model_facts
+
+    rule_file = settings.gpu.rules
+    rules = rule_file.rules if isinstance(rule_file, RuleFile) else Rules({})
+    policy = RulePolicy(rules, model_facts(file, plan, plan.gpu or plan.devices.cpu), settings.gpu)
+    decisions = {}
+    for name in DEFAULTS:
+        source = str(rule_file) if name in rules.replaced else "default"
+        decisions[name] = asdict(policy.decide(name)) | {"source": source}
+    return decisions
