@@ -102,9 +102,9 @@ def test_a_repository_and_its_file(resolved):
 
 
 def test_flags_without_effect_change_nothing_and_are_listed(resolved):
-    line = "--ds4-prefill sparse --mirostat 0 --typical 1.0 --samplers 'top_k;top_p;min_p;temp;xtc'"
+    line = "--ds4-prefill sparse --mirostat 0 --adaptive-target -0.01"
     plain, idle = resolved("m.gguf"), resolved(f"{line} --peer-access -fa m.gguf")
-    named = ["--ds4-prefill", "--mirostat", "--typical", "--samplers", "--peer-access", "-fa"]
+    named = ["--ds4-prefill", "--mirostat", "--adaptive-target", "--peer-access", "-fa"]
     assert list(idle["without_effect"]) == named
     assert idle | {"without_effect": {}} == plain
 
@@ -201,7 +201,7 @@ def test_variables_of_the_process(resolved):
         ("m --jinja=1", "takes no value"),
         ("m --ds4-prefill fast", "exact, dense, sparse"),
         ("m --mirostat 2", "--mirostat is not supported except as 0"),
-        ("m --samplers 'temperature;top_k;top_p;min_p'", "the order is fixed"),
+        ("m --samplers 'top_k;penalties' --repeat-penalty 2", "list penalties first"),
         ("m --lora a.gguf", "--lora is not supported"),
         ("m --spec-draft-moe-expert-cache-size 8", "not supported"),
         ("m -ot 'blk.1[0-9].ffn_.*_exps=CPU'", "--n-cpu-moe"),

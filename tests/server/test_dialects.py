@@ -500,7 +500,7 @@ LONG = [{"role": "user", "content": "x" * 5000}]
         ("/v1/completions", {"prompt": "a", "guided_choice": ["b"]}, "guided_choice"),
         ("/completion", {"prompt": "a", "n_cmpl": 2}, "n_cmpl"),
         ("/completion", {"prompt": "a", "adaptive_target": 0.5}, "adaptive_target"),
-        ("/completion", {"prompt": "a", "samplers": "tk"}, "order"),
+        ("/completion", {"prompt": "a", "samplers": "ke", "repeat_penalty": 2}, "order"),
         ("/completion", {"prompt": [999]}, "prompt"),
         (
             "/v1/responses",

@@ -10,7 +10,7 @@ Everything else follows from that line: the check of a value, the command line's
 
 import difflib
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from numbers import Integral, Real
@@ -28,6 +28,8 @@ class ValueType:
     annotation = "str"  # the Python type of the keyword, as source text
     metavar = "TEXT"  # what stands for the value in --help
     flag_type: type = str  # what the command line converts the flag's text to
+    # For a flag that may be repeated, what turns all of its values into the setting's one.
+    from_flags: Callable[[Sequence[str]], Any] | None = None
 
     def check(self, name: str, value: Any) -> Any:
         """Return the value in its canonical form, or raise an InputError that names the setting.
@@ -162,6 +164,7 @@ class Parsed(ValueType):
     metavar: str
     annotation: str = "str"
     flag_type: type = str
+    from_flags: Callable[[Sequence[str]], Any] | None = None
 
     def check(self, name: str, value: Any) -> Any:
         return self.parse(name, value)

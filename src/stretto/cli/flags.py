@@ -1,14 +1,15 @@
 """Flags that commands share, in llama.cpp's spelling. `Settings` and `Options` check them."""
 
 import logging
-import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from stretto.base.declarations import Group, Setting
+from stretto.base.errors import InputError
 from stretto.base.options import Options
 from stretto.base.settings import (
     FOR_GPU,
@@ -39,12 +40,15 @@ def _option(declared: Setting) -> Callable[[Any], Any]:
     """The click option of a setting. Its value is None unless the flag is given."""
     help = declared.help
     is_switch = declared.type.flag_type is bool
+    is_collection = isinstance(declared.default, tuple | dict)
     # The help text explains a default that stands for "automatic" or "off".
-    if not is_switch and declared.default not in (None, -1, 0, ()):
+    if not is_switch and declared.default not in (None, -1, 0) and not is_collection:
         help += f"  [default: {declared.default}]"
     details: dict[str, Any] = {"type": declared.type.flag_type, "metavar": declared.type.metavar}
     if is_switch:
         details = {"is_flag": True, "default": None}
+    elif combine := declared.type.from_flags:
+        details |= {"multiple": True, "callback": partial(_combine_repeated, combine)}
     elif declared.bare is not None:
         details |= {"is_flag": False, "flag_value": declared.bare}
     return click.option(*declared.flags, declared.name, help=help, **details)
@@ -61,32 +65,18 @@ def flags_of(group: type[Group], without: Collection[str] = ()) -> Callable[[Any
     return flag_group(*(_option(each) for each in chosen if each.flags))
 
 
-def _flag(spellings: str, name: str, type: Any, help: str, **more: Any) -> Callable[[Any], Any]:
-    default = getattr(Options, name, None)
-    shown = f"  [default: {default}]" if default not in (None, -1, (), 0) else ""
-    metavar = {int: "N", float: "X"}.get(type, more.pop("metavar", None))
-    if "flag_value" not in more:  # With a default, click would insist on a value.
-        more["default"] = None
-    return click.option(
-        *spellings.split(),
-        name,
-        type=type,
-        metavar=metavar,
-        help=help + shown,
-        **more,
-    )
-
-
 def _be_verbose(context: click.Context, parameter: click.Parameter, verbose: bool) -> None:
     if verbose:
         logging.getLogger("stretto").setLevel(logging.DEBUG)
 
 
-def _biases(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> Any:
-    matches = [re.fullmatch(r"(\d+)([+-](?:inf|\d*\.?\d+))", each) for each in given]
-    if None in matches:
-        raise click.BadParameter("write a token id and its bias, as in 15043+1 or 15043-inf")
-    return {int(match[1]): float(match[2]) for match in matches if match} or None
+def _combine_repeated(combine: Callable[[Any], Any], *click_arguments: Any) -> Any:
+    """The click callback of a flag that may be repeated."""
+    _context, _parameter, values = click_arguments
+    try:
+        return combine(values) if values else None
+    except InputError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 verbose_flag = click.option(
@@ -143,28 +133,7 @@ engine_flags = flag_group(
 )
 chat_flags = flag_group(flags_named("chat_template", "chat_template_file"), flags_of(ChatSettings))
 cache_flags = flag_group(flags_named("max_queue"), flags_of(PrefixCacheSettings))
-sampling_flags = flag_group(
-    _flag("-n --n-predict --predict --max-tokens", "max_tokens", int, "Tokens in an answer."),
-    _flag("--temp --temperature", "temperature", float, "0 always takes the best token."),
-    _flag("--top-k", "top_k", int, "Keep this many tokens; 0 keeps all."),
-    _flag("--top-p", "top_p", float, "Keep this much probability."),
-    _flag("--min-p", "min_p", float, "Keep tokens this likely beside the best."),
-    _flag("-s --seed", "seed", int, "Default: a new one for each answer."),
-    _flag("--repeat-penalty", "repeat_penalty", float, "Divides the logits of recent tokens."),
-    _flag("--repeat-last-n", "repeat_last_n", int, "How many tokens are recent."),
-    _flag("--presence-penalty", "presence_penalty", float, "For tokens that the answer has."),
-    _flag("--frequency-penalty", "frequency_penalty", float, "For each time that it has them."),
-    _flag(
-        "-l --logit-bias",
-        "logit_bias",
-        str,
-        "Repeatable.",
-        metavar="ID+X",
-        multiple=True,
-        callback=_biases,
-    ),
-    _flag("--ignore-eos", "ignore_eos", bool, "Never end the turn.", is_flag=True),
-)
+sampling_flags = flags_of(Options)
 
 
 def one_model(argument: str | None, named: str | None) -> str:

@@ -40,7 +40,7 @@ _TIMED_RUNS = 2
 @device_flags
 def gpu(model: str | None, named: str | None, formats: str, as_json: bool, **keywords: Any) -> None:
     """Check and time a GPU's kernels. With MODEL, check and time that model too."""
-    from stretto.base.checks import refuse_unknown
+    from stretto.base.declarations import refuse_unknown
     from stretto.base.settings import FOR_GPU
     from stretto.config import Config
     from stretto.formats.weights import FORMATS

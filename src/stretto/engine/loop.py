@@ -85,7 +85,7 @@ class Engine:
             raise ContextError(f"{length} tokens", length, context)
         if not length:
             raise InputError("the prompt is empty", "prompt")
-        checked_ids(request.options.logit_bias, self._tokenizer.size, "logit_bias")
+        checked_ids(request.options.biases.tokens[-1:], self._tokenizer.size, "logit_bias")
         return checked_ids(request.prompt, self._tokenizer.size, "prompt")
 
     def submit(self, request: Request, sink: Sink) -> Generation:

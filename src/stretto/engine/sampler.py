@@ -1,4 +1,8 @@
-"""How each token of an answer is drawn: after the tokens so far, or after some guesses too."""
+"""Turns a request's options and its tokens so far into each row's sampling parameters.
+
+Everything that depends on history (penalties, DRY, a grammar's mask, the noise key) is computed
+here. The back end then applies it to the logits, as graph/sampling.py defines.
+"""
 
 import math
 import secrets
@@ -7,87 +11,140 @@ from dataclasses import replace
 from functools import cached_property
 
 from stretto.base.errors import InputError
+from stretto.base.options import Options
 from stretto.engine.constraints import ConstraintState
+from stretto.engine.dry import DryPenalty, Repeats
 from stretto.engine.request import Request
-from stretto.graph.sampling import SamplingParams, noise_key
+from stretto.graph.sampling import Filter, SamplingParams, noise_key
 from stretto.text.tokenizer import Tokenizer
 
 
+def _fixed_params(options: Options) -> SamplingParams:
+    """Return the sampling parameters that are the same for every token of an answer."""
+    active = options.active_samplers
+    order = [Filter[name.upper()] for name in active if name not in ("penalties", "dry")]
+    return SamplingParams(
+        top_k=max(options.top_k, 0),
+        top_p=options.top_p,
+        min_p=options.min_p,
+        temperature=options.temperature,
+        alternatives=options.logprobs,
+        logit_bias=options.biases,
+        top_n_sigma=options.top_n_sigma,
+        typical_p=options.typical_p,
+        xtc_probability=options.xtc_probability,
+        xtc_threshold=options.xtc_threshold,
+        min_keep=options.min_keep,
+        order=tuple(order if "temperature" in active else [*order, Filter.TEMPERATURE]),
+    )
+
+
 class Sampler:
+    """The sampling state of one answer. `tokens` is the sequence's own list, which it extends."""
+
     def __init__(self, request: Request, tokens: list[int], tokenizer: Tokenizer) -> None:
-        self.options, self.tokenizer, self._tokens = request.options, tokenizer, tokens
+        options = request.options.in_effect()
+        self.tokenizer = tokenizer
         self.steering = ConstraintState(request.constraints, tokenizer)
-        self._seed = secrets.randbits(64) if self.options.seed == -1 else self.options.seed
-        ignores = self.options.ignore_eos and not request.constraints.matcher
-        banned = (
-            *tokenizer.vocabulary.suppressed,
-            *(tokenizer.vocabulary.stops if ignores else ()),
-        )
-        self._biases = {**self.options.logit_bias, **dict.fromkeys(banned, -math.inf)}
-        self._counts: Counter[int] = Counter()
+        self._options = options
+        self._tokens = tokens
+        self._seed = secrets.randbits(64) if options.seed == -1 else options.seed
+        self._fixed = _fixed_params(options)
+        self._counts: Counter[int] = Counter()  # of the generated tokens
+
+        banned = list(tokenizer.vocabulary.suppressed)
+        if options.ignore_eos and not request.constraints.matcher:  # A grammar must be able to end.
+            banned += tokenizer.vocabulary.stops
+        self._bans = dict.fromkeys(banned, (1.0, -math.inf))
+
+        active = options.active_samplers
+        # Whether a row's adjustments depend on the tokens before it.
+        self.has_penalties = "penalties" in active or "dry" in active
+        self._dry = DryPenalty(options, tokenizer.bytes_of) if "dry" in active else None
+        # DRY's states, by the draft tokens after `tokens`. They are computed when first needed.
+        self._repeats: dict[tuple[int, ...], Repeats] = {}
 
     def append(self, token: int) -> None:
+        """Record a token of the answer."""
+        if self._dry:
+            self._repeats = {(): self._repeats_after(self._dry, (token,))}
         self._tokens.append(token)
         self._counts[token] += 1
         self.steering.accept(token)
 
-    @property
-    def has_penalties(self) -> bool:
-        options = self.options
-        repeats = options.repeat_penalty != 1 and options.repeat_last_n
-        return bool(repeats or options.presence_penalty or options.frequency_penalty)
+    def key(self, offset: int) -> int:
+        """Return the noise key of the token that comes so many places after the next."""
+        return noise_key(self._seed, len(self._tokens) + offset)
 
-    def key(self, later: int) -> int:
-        return noise_key(self._seed, len(self._tokens) + later)
+    def params(self, drafted: tuple[int, ...], allowed: bytes | None) -> SamplingParams:
+        """Return the parameters of the token that follows the answer and these draft tokens."""
+        adjustments = self._penalties(drafted) | self._bans if self.has_penalties else self._bans
+        key = self.key(len(drafted))
+        return replace(self._fixed, adjustments=adjustments, key=key, allowed=allowed)
 
-    def draw(self, guesses: tuple[int, ...], allowed: bytes | None) -> SamplingParams:
-        options, last = self.options, self.options.repeat_last_n
-        adjustments = {token: (1.0, bias) for token, bias in self._biases.items()}
-        if options.presence_penalty or options.frequency_penalty:
-            for token, count in (self._counts + Counter(guesses)).items():
-                penalty = options.presence_penalty + count * options.frequency_penalty
-                adjustments[token] = (1.0, self._biases.get(token, 0.0) - penalty)
-        if options.repeat_penalty != 1 and last:
-            first = -last if last > 0 else 0
-            for token in set([*self._tokens[first:], *guesses][first:]):
-                adjustments[token] = (options.repeat_penalty, adjustments.get(token, (1, 0))[1])
-        return SamplingParams(
-            adjustments,
-            max(options.top_k, 0),
-            options.top_p,
-            options.min_p,
-            options.temperature,
-            self.key(len(guesses)),
-            options.logprobs,
-            allowed,
+    def _penalties(self, drafted: tuple[int, ...]) -> dict[int, tuple[float, float]]:
+        """Return (penalty, shift) for each penalised token. The shift includes its logit bias."""
+        options = self._options
+        subtracted = (
+            self._dry.penalties(self._repeats_after(self._dry, drafted)) if self._dry else {}
         )
+        if options.has_count_penalties:
+            for token, count in (self._counts + Counter(drafted)).items():
+                penalty = options.presence_penalty + count * options.frequency_penalty
+                subtracted[token] = subtracted.get(token, 0.0) + penalty
+        recent: set[int] = set()
+        if options.has_repeat_penalty:
+            first = -options.repeat_last_n if options.repeat_last_n > 0 else 0
+            recent = set([*self._tokens[first:], *drafted][first:])
+
+        penalties = {}
+        for token in subtracted.keys() | recent:
+            bias = options.logit_bias.get(token, 0.0) if options.logit_bias else 0.0
+            divisor = options.repeat_penalty if token in recent else 1.0
+            penalties[token] = (divisor, bias - subtracted.get(token, 0.0))
+        return penalties
+
+    def _repeats_after(self, dry: DryPenalty, drafted: tuple[int, ...]) -> Repeats:
+        if drafted not in self._repeats:
+            if drafted:
+                repeats = dry.after(self._repeats_after(dry, drafted[:-1]), drafted[-1])
+            else:
+                repeats = dry.start(self._tokens)
+            self._repeats[drafted] = repeats
+        return self._repeats[drafted]
 
 
 class Cursor:
-    """A place in the answer, good until its next token comes."""
+    """A position in an answer: its end, or some draft tokens beyond that.
+
+    It is valid until the answer's next token is appended.
+    """
 
     def __init__(
-        self, drawing: Sampler, steering: ConstraintState, guesses: tuple[int, ...] = ()
+        self, sampler: Sampler, constraints: ConstraintState, drafted: tuple[int, ...] = ()
     ) -> None:
-        self._drawing, self._steering, self._guesses = drawing, steering, guesses
-        self._allowed = steering.allowed()
+        self._sampler = sampler
+        self._constraints = constraints
+        self._drafted = drafted
+        self._allowed = constraints.allowed()
 
     @cached_property
     def draw(self) -> SamplingParams:
-        return self._drawing.draw(self._guesses, self._allowed)
+        """The sampling parameters of the token that comes next."""
+        return self._sampler.params(self._drafted, self._allowed)
 
     def ahead(self, count: int) -> SamplingParams:
-        return replace(self.draw, key=self._drawing.key(len(self._guesses) + count), allowed=None)
+        """Return the parameters `count` tokens later, as far as they are known without those."""
+        return replace(self.draw, key=self._sampler.key(len(self._drafted) + count), allowed=None)
 
     def after(self, token: int) -> "Cursor | None":
-        tokenizer = self._drawing.tokenizer
-        if (
-            token >= tokenizer.size
-            or token in tokenizer.vocabulary.stops
-            or not self.draw.allows(token)
-        ):
+        """Return the position after a draft token, unless it is forbidden or ends the answer."""
+        tokenizer = self._sampler.tokenizer
+        if token >= tokenizer.size or token in tokenizer.vocabulary.stops:
+            return None
+        if not self.draw.allows(token):
             return None
         try:
-            return Cursor(self._drawing, self._steering.after(token), (*self._guesses, token))
+            return Cursor(self._sampler, self._constraints.after(token), (*self._drafted, token))
         except InputError:  # The grammar has failed, which counts only if the answer gets here.
             return None

@@ -177,7 +177,7 @@ class Limits:
         _check_range("token", span.tokens, vocabulary)
         _check_range("logits index", list(span.logits_indices), rows)
         for params in span.logits_indices.values():
-            _check_range("token with an adjusted logit", list(params.adjustments), vocabulary)
+            _check_range("token with an adjusted logit", params.named_tokens, vocabulary)
         self._check_page_tables(span)
         if span.parents is not None:
             self._check_tree(span, span.parents)

@@ -50,6 +50,10 @@ _RECOMMENDED = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_last_n",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+    "sequence": "samplers",
 }
 
 
@@ -59,6 +63,8 @@ def recommended_options(metadata: Metadata) -> Options:
     for key, name in _RECOMMENDED.items():
         with suppress(InputError):
             options = options.changed({name: metadata.get(f"general.sampling.{key}")})
+    if metadata.get("general.sampling.mirostat"):
+        log.warning("the model recommends Mirostat sampling, which is not supported and stays off")
     return options
 
 

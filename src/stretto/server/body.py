@@ -3,9 +3,11 @@
 import json
 import logging
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import count, islice
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
@@ -40,6 +42,30 @@ def _stop_at_first_fault(schema: Any) -> None:
         _stop_at_first_fault(part)
 
 
+@dataclass(frozen=True)
+class NeutralRange:
+    """The numbers that switch a sampler off, and the one that an error message suggests."""
+
+    is_neutral: Callable[[float], bool]
+    suggested: float
+
+
+Neutral: TypeAlias = tuple[Any, ...] | NeutralRange
+
+
+def _check_neutral(name: str, value: Any, neutral: Neutral) -> None:
+    """Refuse a field that is not implemented, unless its value makes no difference."""
+    if isinstance(neutral, NeutralRange):
+        is_neutral = isinstance(value, int | float) and neutral.is_neutral(value)
+        suggested = [neutral.suggested]
+    else:
+        is_neutral = value in neutral
+        suggested = list(neutral[:1])
+    if not is_neutral:
+        remedy = "".join(f" or set it to {json.dumps(each)}" for each in suggested)
+        raise _UnsupportedError(f"{name} is not supported; leave it out{remedy}", name)
+
+
 class Body(BaseModel):
     """A field is implemented, refused, or announced as having no effect. Null means absent.
 
@@ -50,7 +76,7 @@ class Body(BaseModel):
 
     without_effect: ClassVar[frozenset[str]] = frozenset()  # as the docs say
     # Fields that are not implemented, with the values for which that makes no difference.
-    only_neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    only_neutral: ClassVar[dict[str, Neutral]] = {}
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> Any:
@@ -65,15 +91,14 @@ class Body(BaseModel):
         data = {name: value for name, value in data.items() if value is not None}
         others = data.keys() - _spellings(cls) - cls.without_effect
         for name in others & cls.only_neutral.keys():
-            if data[name] not in cls.only_neutral[name]:
-                raise _UnsupportedError(name)
+            _check_neutral(name, data[name], cls.only_neutral[name])
         for name in islice(others - cls.only_neutral.keys(), _MOST_ANNOUNCED):
             announce(f"the field {name}")
         return data
 
 
 class _UnsupportedError(Exception):
-    """Not a ValueError, which pydantic would wrap."""
+    """Holds the arguments of an InputError. Pydantic would wrap that, as it is a ValueError."""
 
 
 @cache
@@ -90,9 +115,7 @@ async def read_body(request: Request, kind: type[B]) -> B:
     try:
         return kind.model_validate(data)
     except _UnsupportedError as error:
-        raise InputError(
-            f"{error} is not supported, except at its neutral value", str(error)
-        ) from None
+        raise InputError(*error.args) from None
     except ValidationError as error:
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
         field = _field_name(data, problem["loc"], is_missing=problem["type"] == "missing")

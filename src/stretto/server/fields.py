@@ -1,29 +1,32 @@
 """Fields that several dialects spell alike."""
 
+import json
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 
 from stretto.base.errors import InputError
+from stretto.base.logit_bias import parse_logit_bias
 from stretto.base.options import Options
 from stretto.chat.grammars import Constraint
 from stretto.chat.thinking import Thinking
-from stretto.server.body import Body
+from stretto.server.body import Body, Neutral, NeutralRange
 from stretto.text.grammar import gbnf_grammar, json_grammar, regex_grammar
 from stretto.text.tools.form import Tool
 
 # Other servers' samplers and constraints, with the values that switch them off.
-OTHER_SAMPLERS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
-    **dict.fromkeys(("mirostat", "dynatemp_range", "xtc_probability", "dry_multiplier"), (0,)),
+OTHER_SAMPLERS: dict[str, Neutral] = {
+    "adaptive_target": NeutralRange(lambda target: target < 0, suggested=-1),
+    "dynatemp_range": NeutralRange(lambda spread: spread <= 0, suggested=0),
+    "mirostat": NeutralRange(lambda version: version <= 0, suggested=0),
+    "tfs_z": NeutralRange(lambda z: z >= 1, suggested=1),
+    "min_tokens": (0,),
+    "grammar_lazy": (False,),
     **dict.fromkeys(("lora", "stop_token_ids"), ([],)),
     **dict.fromkeys(("guided_json", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    "min_keep": (0, 1),
-    "min_tokens": (0,),
-    "top_n_sigma": (-1, 0),
-    "adaptive_target": (-1,),
-    "grammar_lazy": (False,),
 }
 
 
@@ -53,11 +56,40 @@ class Sampling(Body):
     stop: Any = Field(default=None, validation_alias=AliasChoices("stop", "stop_sequences"))
     ignore_eos: Any = None
     cache_prompt: Any = None
+    typical_p: Any = Field(
+        default=None, validation_alias=AliasChoices("typical_p", "typ_p", "typical")
+    )
+    top_n_sigma: Any = Field(default=None, validation_alias=AliasChoices("top_n_sigma", "nsigma"))
+    xtc_probability: Any = None
+    xtc_threshold: Any = None
+    min_keep: Any = None
+    dry_multiplier: Any = None
+    dry_base: Any = None
+    dry_allowed_length: Any = None
+    dry_penalty_last_n: Any = None
+    dry_sequence_breakers: Any = None
+    samplers: Any = None
+
+    @field_validator("dry_sequence_breakers")
+    @classmethod
+    def _list_in_a_string(cls, given: Any) -> Any:
+        """SillyTavern sends the list as JSON text, except to llama.cpp."""
+        if isinstance(given, str) and given.startswith("["):
+            with suppress(ValueError, RecursionError):
+                return json.loads(given)
+        return given
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        """The biases are parsed here, so that all prompts and choices of a request share them."""
+        names = Sampling.model_fields.keys() & Options.names()
+        options = {name: getattr(self, name) for name in names}
+        if self.logit_bias is not None:
+            options["logit_bias"] = parse_logit_bias("logit_bias", self.logit_bias)
+        return options
 
     def options(self, **more: Any) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in Options.names() if name in Sampling.model_fields
-        } | more
+        return self._options | more
 
 
 class Function(Body):

@@ -146,11 +146,7 @@ class _NetworkDrafter(Drafter):
         """The two models may pad their vocabularies differently."""
         size = self._vocabulary
         draws = {
-            row: replace(
-                draw,
-                adjustments={t: change for t, change in draw.adjustments.items() if t < size},
-                alternatives=_CANDIDATES,
-            )
+            row: replace(draw.within(size), alternatives=_CANDIDATES)
             for row, draw in wanted.items()
         }
         known, before = (

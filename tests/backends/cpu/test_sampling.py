@@ -8,12 +8,15 @@ import pytest
 from stretto.backends.cpu.program import CpuProgram
 from stretto.graph.ops import Input, Sample
 from stretto.graph.program import Graph
-from stretto.graph.sampling import SamplingParams, Slot, noise_key
+from stretto.graph.sampling import Filter, SamplingParams, Slot, noise_key
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 from tests.support.programs import limits_for, run, run_both, span
+from tests.support.sampling import rows_with_every_filter
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
+
+TEMPERATURE_FIRST = (Filter.TEMPERATURE, Filter.TOP_P)
 
 
 def sampling(logits, draws):
@@ -55,6 +58,13 @@ def test_the_kernel_draws_what_the_definition_draws(width, target, rng):
     np.testing.assert_allclose(actual["sample"], expected["sample"], rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("width", [5, 1000, 4099])
+def test_every_filter_in_any_order(width, target, rng):
+    graph, limits, steps = sampling(*rows_with_every_filter(rng, 400, width))
+    ((actual, expected),) = run_both(graph, limits, target, steps)
+    assert actual["sample"][:, Slot.TOKEN].tolist() == expected["sample"][:, Slot.TOKEN].tolist()
+
+
 @pytest.mark.parametrize(
     ("settings", "weights"),
     [
@@ -65,6 +75,16 @@ def test_the_kernel_draws_what_the_definition_draws(width, target, rng):
         ({"temperature": 1, "top_k": 3, "top_p": 0.8}, [8, 0, 16, 0, 0, 0]),
         ({"temperature": 1, "min_p": 0.1}, [8, 0, 16, 4, 2, 0]),
         ({"temperature": 1, "adjustments": {2: (2, 0), 0: (1, -math.inf)}}, [0, 1, 4, 4, 2, 1]),
+        # The logits' standard deviation is 1.03, and the expected logit is ln 8.35.
+        ({"temperature": 1, "top_n_sigma": 1.5}, [8, 0, 16, 4, 0, 0]),
+        ({"temperature": 1, "typical_p": 0.2}, [8, 0, 0, 0, 0, 0]),
+        ({"temperature": 1, "typical_p": 0.3}, [8, 0, 16, 0, 0, 0]),
+        ({"temperature": 1, "xtc_probability": 1}, [0, 1, 0, 4, 2, 1]),
+        ({"temperature": 1, "xtc_probability": 0.5}, [8, 5, 16, 20, 10, 5]),
+        ({"temperature": 1, "xtc_probability": 1, "min_keep": 5}, [8, 1, 16, 4, 2, 1]),
+        ({"temperature": 0, "xtc_probability": 1}, [0, 0, 0, 1, 0, 0]),
+        ({"temperature": 1, "top_p": 0.1, "min_keep": 2}, [8, 0, 16, 0, 0, 0]),
+        ({"temperature": 0.5, "top_p": 0.8, "order": TEMPERATURE_FIRST}, [64, 0, 256, 0, 0, 0]),
     ],
 )
 def test_tokens_follow_the_distribution(settings, weights):

@@ -32,6 +32,7 @@ from tests.backends.cpu.test_sparse import (
 from tests.models.test_families import OURS, check, on_back_end
 from tests.support import gpus, tiny
 from tests.support.programs import limits_for, run, span
+from tests.support.sampling import rows_with_every_filter
 
 ULP = 2.0**-23
 
@@ -287,6 +288,18 @@ def test_sampling(rng):
     )
     assert ours[:, Slot.TOKEN].tolist() == expected[:, Slot.TOKEN].tolist()
     np.testing.assert_allclose(ours[1:], expected[1:], atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [5, 1500])
+def test_every_filter_in_any_order(width, rng):
+    logits, params = rows_with_every_filter(rng, 128, width)
+    x = Input(width, wanted=True)
+    graph, limits = Graph({"sample": ops.Sample(x)}, {"x": x}), Limits(128, 128, 128, {})
+    steps = [([Span([0] * len(params), 0, {}, dict(enumerate(params)))], {"x": logits})]
+    ours, expected = (
+        run(make(graph, limits), steps)[0]["sample"] for make in (gpus.program, ReferenceProgram)
+    )
+    assert ours[:, Slot.TOKEN].tolist() == expected[:, Slot.TOKEN].tolist()
 
 
 VARIANTS = ("laguna-capped:BF16", "qwen4exp-silu:BF16", "deepseek4-rates:BF16")  # with no other op

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 
 from stretto.backends.cpu.kernels.attention import Item
 from stretto.backends.cpu.kernels.recurrent import Move
-from stretto.backends.cpu.kernels.sample import Field, mask_words
 from stretto.backends.cpu.kernels.segments import SEGMENT
 from stretto.backends.cpu.kernels.sparse import Place
+from stretto.backends.layout.sampling import max_sampling_words, sampling_table
 from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Embed
-from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import (
     PAGE,
     AttentionMask,
@@ -260,9 +259,10 @@ class StepTables:
         self.tokens = memory.allocate(limits.rows, np.int32)
         self.positions = memory.allocate(limits.rows, np.int32)
         self.wanted = memory.allocate(limits.logits_rows, np.int32)
-        self.draws = memory.allocate(limits.logits_rows * Field.SIZE, np.float64)
-        self.adjustments = memory.allocate(3 * limits.logits_rows * vocabulary, np.float32)
-        self.masks = memory.allocate((limits.logits_rows, 4 * mask_words(vocabulary)))
+        self._vocabulary = vocabulary  # 0 for a program that does not sample
+        self.sampling = memory.allocate(
+            max_sampling_words(limits.logits_rows, vocabulary), np.int32
+        )
         self.caches = {
             kind: CacheTables(limits, kind) for kind in limits.pages if kind is not STATE
         }
@@ -292,29 +292,19 @@ class StepTables:
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
-        draws: list[float] = []
-        adjustments: list[float] = []
         for span in step:
-            for row, draw in span.logits_indices.items():
-                if draw.allowed is not None:
-                    mask = self.masks[len(wanted)]
-                    mask[:] = np.frombuffer(
-                        draw.allowed.ljust(len(mask), b"\0"), np.uint8, len(mask)
-                    )
-                wanted.append(len(tokens) + row)
-                draws += _fields(draw, len(adjustments) // 3)
-                for token, change in draw.adjustments.items():
-                    adjustments += (token, *change)
+            wanted += (len(tokens) + row for row in span.logits_indices)
             tokens += span.tokens
             positions += span.positions()
         _fill(
             (self.tokens, tokens),
             (self.positions, positions),
             (self.wanted, wanted),
-            (self.draws, draws),
-            (self.adjustments, adjustments[: len(self.adjustments)]),  # empty without sampling
             *((array, op.ids(step)) for op, array in self._hashed.items()),
         )
+        if self._vocabulary:
+            words = sampling_table(step, self._vocabulary)
+            self.sampling[: len(words)] = words
         for tables in self._by_sequence:
             tables.fill(step)
         rows = (len(tokens), len(wanted))
@@ -325,19 +315,3 @@ class StepTables:
     def commit(self, step: Step, kept: Kept) -> None:
         for tables in self._by_sequence:
             tables.commit(step, kept)
-
-
-def _fields(draw: SamplingParams, first_adjustment: int) -> tuple[float, ...]:
-    """In the order of `Field`."""
-    return (
-        first_adjustment,
-        first_adjustment + len(draw.adjustments),
-        min(draw.top_k, 2**31),
-        draw.top_p,
-        min(draw.log_min_p, 0),
-        0 if draw.is_greedy else 1 / draw.temperature,
-        draw.key % 2**32,
-        draw.key >> 32,
-        -1 if draw.alternatives is None else draw.alternatives,
-        draw.allowed is not None,
-    )

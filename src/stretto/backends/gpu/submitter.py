@@ -52,7 +52,7 @@ class Submitter:
 
         Their size is rounded up to a power of two, so that the same commands serve many steps.
         """
-        longest = max(len(table.words) for table in tables)
+        longest = max(table.size for table in tables)
         size = max(_WORD_BYTES << (longest - 1).bit_length(), _MIN_TABLE_BYTES)
         if size > self._step_bytes:
             self._buffers[STEP] = self._reallocate(self._buffers[STEP], size)
@@ -64,7 +64,7 @@ class Submitter:
 
         words = np.zeros((len(tables), size // _WORD_BYTES), np.int32)
         for row, table in zip(words, tables, strict=True):
-            row[: len(table.words)] = table.words
+            table.write_to(row)
         self._driver.write(self._uploads, words)
         return [Region(self._uploads, index * size, size) for index in range(len(tables))]
 

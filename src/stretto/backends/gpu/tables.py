@@ -7,10 +7,11 @@ from enum import IntEnum, auto
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import NDArray
 
+from stretto.backends.layout.sampling import sampling_table
 from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
 from stretto.graph.ops import Embed
-from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import MAX_TREE_ROWS, PAGE, Kept, Span, Step, kept_paths, pages_for
 
 FEW_ROWS = 16  # Up to so many, a matrix is streamed for each few rows; more share tiles of it.
@@ -26,7 +27,7 @@ class Header(IntEnum):
     COPIES = auto()
     ROWS_AT = auto()
     WANTED_AT = auto()  # their rows
-    DRAWS_AT = auto()
+    SAMPLING_AT = auto()  # the table of backends/layout/sampling.py, which comes last
     COPIES_AT = auto()  # span, index and new index of each kept row that moves
     FULL_AT = auto()  # span and entry of each page to pack
     WALKS_AT = auto()  # where each walk's moves begin, and the last one's end
@@ -60,19 +61,6 @@ class Move(IntEnum):
     AFTER = auto()  # the record to store in
 
 
-class Drawn(IntEnum):
-    ADJUSTMENTS = 0
-    ADJUSTMENTS_END = auto()
-    MASK = auto()  # where it is, or -1
-    ALTERNATIVES = auto()  # -1 for no log-probabilities
-    TOP_K = auto()
-    KEY_LOW = auto()
-    KEY_HIGH = auto()
-    TOP_P = auto()  # These three are f32.
-    LOG_MIN_P = auto()
-    INVERSE_TEMPERATURE = auto()  # 0 for greedy
-
-
 @dataclass(frozen=True)
 class Shape:
     """All that a step's commands depend on."""
@@ -91,11 +79,6 @@ class Shape:
         return self.wanted if only_logits_rows else self.rows
 
 
-def _bits(*numbers: float) -> tuple[int, ...]:
-    bounded = (min(max(number, LOWEST), -LOWEST) for number in numbers)
-    return struct.unpack(f"{len(numbers)}i", struct.pack(f"{len(numbers)}f", *bounded))
-
-
 def _words(number: int, count: int) -> tuple[int, ...]:
     return struct.unpack(f"<{count}i", number.to_bytes(4 * count, "little"))
 
@@ -103,6 +86,7 @@ def _words(number: int, count: int) -> tuple[int, ...]:
 class Table:
     def __init__(self, step: Step, kinds: Sequence[CacheKind]) -> None:
         self._step, self._kinds, self.words = step, kinds, [0] * len(Header)
+        self._sampling: NDArray[np.int32] = np.empty(0, np.int32)
         self._firsts = [0, *accumulate(len(span.parents or ()) for span in step)]  # tree rows
         self._spans = list(map(self._span, step, self._firsts))
 
@@ -127,20 +111,16 @@ class Table:
             )
         )
 
-    def _draw(self, draw: SamplingParams, vocabulary: int) -> tuple[int, ...]:
-        first = self._add(
-            [w for t, change in draw.adjustments.items() for w in (t, *_bits(*change))]
-        )
-        end, mask, size = len(self.words), -1, 4 * -(-vocabulary // 32)
-        if draw.allowed is not None:
-            mask = self._add(np.frombuffer(draw.allowed.ljust(size, b"\0")[:size], "<i4").tolist())
-        return (
-            *(first, end, mask, -1 if draw.alternatives is None else draw.alternatives),
-            *(min(draw.top_k, vocabulary), *_words(draw.key, 2)),
-            *_bits(
-                draw.top_p, min(draw.log_min_p, 0), 0 if draw.is_greedy else 1 / draw.temperature
-            ),
-        )
+    @property
+    def size(self) -> int:
+        """The number of words."""
+        return len(self.words) + len(self._sampling)
+
+    def write_to(self, array: NDArray[np.int32]) -> None:
+        """Copy the table to the start of an array. The sampling part can be long."""
+        self.words[Header.SAMPLING_AT] = len(self.words)
+        array[: len(self.words)] = self.words
+        array[len(self.words) : self.size] = self._sampling
 
     def _finish(
         self, chains: list[tuple[int, Sequence[int]]], walks: list[list[int]]
@@ -164,14 +144,15 @@ class Table:
 
     def for_running(self, vocabulary: int, *, is_fed: bool = False) -> Shape:
         """`vocabulary` is 0 where nothing is drawn. A fed row's token is its span's last draw."""
-        rows, wanted, draws, tree_rows = list[int](), list[int](), list[int](), list[int]()
+        if vocabulary:
+            self._sampling = sampling_table(self._step, vocabulary)
+        rows, wanted, tree_rows = list[int](), list[int](), list[int]()
         chains, walks, first = list[tuple[int, Sequence[int]]](), list[list[int]](), 0
         for number, span in enumerate(self._step):
             own, numbers = range(first, first + len(span.tokens)), {}
-            for row, draw in span.logits_indices.items():
+            for row in span.logits_indices:
                 numbers[row] = len(wanted)
                 wanted.append(first + row)
-                draws += self._draw(draw, vocabulary) if vocabulary else ()
             paths = [-1] * len(own)
             if span.parents is None:
                 chains.append((number, own))
@@ -186,8 +167,8 @@ class Table:
                 rows += (~number if is_fed else token, position, self._spans[number], row)
                 rows += (paths[row], numbers.get(row, -1))
             first = own.stop
-        parts = (Header.ROWS_AT, Header.WANTED_AT, Header.DRAWS_AT, Header.TREE_ROWS_AT)
-        for field, words in zip(parts, (rows, wanted, draws, tree_rows), strict=True):
+        parts = (Header.ROWS_AT, Header.WANTED_AT, Header.TREE_ROWS_AT)
+        for field, words in zip(parts, (rows, wanted, tree_rows), strict=True):
             self._add(words, field)
         longest = max(span.start + len(span.tokens) for span in self._step)
         splits = min(-(-longest // POSITIONS), MOST_SPLITS) if first <= FEW_ROWS else 1

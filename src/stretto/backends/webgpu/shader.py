@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from stretto.backends.gpu.arrays import STEP, Array, Scratch, Stored, Weights, padded
 from stretto.backends.gpu.driver import Grid
-from stretto.backends.gpu.tables import Drawn, Header, Move, Of, Row, Shape
+from stretto.backends.gpu.tables import Header, Move, Of, Row, Shape
 from stretto.backends.layout.panels import packed_size
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.kernels.functions import FUNCTIONS, PRELUDE
@@ -41,7 +41,7 @@ _FUSED_BINDINGS = 9  # Beyond these, operands are loaded: a device may allow onl
 # The fields of a step's table, under names such as ROW_TOKEN, and each record's size.
 CONSTANTS = "".join(
     f"const {kind.__name__.upper()}_{name} = {value};\n"
-    for kind in (Header, Row, Of, Move, Drawn)
+    for kind in (Header, Row, Of, Move)
     for name, value in (*((each.name, each.value) for each in kind), ("SIZE", len(kind)))
 )
 

@@ -46,7 +46,7 @@ class Refused(_Spelled):
 
     def accepts(self, value: str) -> bool:
         try:
-            return float(value) in self.neutral
+            return float(value) in self.neutral or self.is_neutral(value)
         except ValueError:
             return value.lower() in self.neutral or self.is_neutral(value)
 

@@ -258,27 +258,22 @@ _SAMPLING = (
     Native(
         "--temp --temperature --top-k --top-p --min-p -s --seed --repeat-penalty --repeat-last-n "
         "--presence-penalty --frequency-penalty -l --logit-bias --ignore-eos --max-tokens "
-        "--default-max-tokens"
+        "--default-max-tokens --typical --typical-p --top-nsigma --top-n-sigma --xtc-probability "
+        "--xtc-threshold --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n "
+        "--dry-sequence-breaker"
     ),
+    Native("--samplers --sampler-seq --sampling-seq", "penalties and dry must come first"),
     Alias("-n --n-predict --predict N", "--n-predict", "-2 is -1", values.predict),
     Alias("-r --reverse-prompt TEXT", "--stop"),
     Idle("-e --escape --no-escape", "the value of a flag is taken as it is"),
     Idle(
-        "--xtc-threshold --dry-base --dry-allowed-length --dry-penalty-last-n --dynatemp-exp "
-        "--mirostat-lr --mirostat-ent --adaptive-decay X",
+        "--dynatemp-exp --mirostat-lr --mirostat-ent --adaptive-decay X",
         "it tunes a sampler that is off",
     ),
-    Idle("--dry-sequence-breaker TEXT", "it tunes a sampler that is off"),
-    Refused("--mirostat --xtc-probability --dry-multiplier --dynatemp-range X", _NO_SAMPLER, (0,)),
-    Refused("--typical --typical-p --tfs X", _NO_SAMPLER, (1,)),
-    Refused("--top-nsigma --top-n-sigma X", _NO_SAMPLER, (-1, 0)),
-    Refused("--adaptive-target X", _NO_SAMPLER, (-1,)),
-    Refused(
-        "--samplers --sampler-seq --sampling-seq LIST",
-        "the order is fixed; drop the flag",
-        ("penalties;top_k;top_p;min_p;temperature",),
-        values.is_our_order,
-    ),
+    Refused("--mirostat X", _NO_SAMPLER, (0,)),
+    Refused("--dynatemp-range X", _NO_SAMPLER, (0,), values.is_negative),
+    Refused("--tfs X", _NO_SAMPLER, (1,)),
+    Refused("--adaptive-target X", _NO_SAMPLER, (-1,), values.is_negative),
     Refused(
         "--grammar --grammar-file -j --json-schema -jf --json-schema-file TEXT",
         "send grammar or json_schema with each request",

@@ -7,16 +7,6 @@ from stretto.cli.migration.rows import Meaning
 
 ALL_LAYERS = "999"
 
-_SAMPLERS = {
-    "e": "penalties",
-    "k": "top_k",
-    "p": "top_p",
-    "m": "min_p",
-    "t": "temperature",
-    "temp": "temperature",
-}
-_SWITCHED_OFF = {"d", "s", "y", "x", "dry", "top_n_sigma", "typ_p", "typical_p", "xtc"}
-_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
 _EXPERTS = [
     f"blk.{n}.ffn_{part}_exps.weight" for n in range(128) for part in ("gate", "up", "down")
 ]
@@ -80,8 +70,8 @@ def override_tensor(value: str) -> Meaning:
     return {"--n-cpu-moe": ALL_LAYERS}
 
 
-def is_our_order(value: str) -> bool:
-    """Samplers that are off do not count, and penalties are off unless a flag sets them."""
-    names = value.lower().replace("-", "_").split(";") if ";" in value else list(value)
-    active = [_SAMPLERS.get(name, name) for name in names if name and name not in _SWITCHED_OFF]
-    return active in (_ORDER, _ORDER[1:])
+def is_negative(value: str) -> bool:
+    try:
+        return float(value) < 0
+    except ValueError:
+        return False

@@ -1,7 +1,6 @@
 """llama-server's own routes."""
 
 import asyncio
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any, ClassVar
@@ -14,7 +13,7 @@ from stretto.base.errors import ContextError, InputError
 from stretto.base.options import Options
 from stretto.engine.request import Completion
 from stretto.server.answers import Answers, Update
-from stretto.server.body import Body, announce, read_body
+from stretto.server.body import Body, read_body
 from stretto.server.dialects.openai import Chat, described
 from stretto.server.fields import OTHER_SAMPLERS, Constrained
 from stretto.server.wire import (
@@ -37,17 +36,6 @@ _ERROR_TYPES = {
     404: "not_found_error",
     503: "unavailable_error",
 }
-# In their order: the spellings of each, and the options that switch it off.
-_SAMPLERS: dict[str, tuple[tuple[str, ...], Json]] = {
-    "penalties": (
-        ("e", "penalties"),
-        {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    ),
-    "top_k": (("k", "topk"), {"top_k": 0}),
-    "top_p": (("p", "topp", "nucleus"), {"top_p": 1}),
-    "min_p": (("m", "minp"), {"min_p": 0}),
-    "temperature": (("t", "temp", "temperature"), {"temperature": 1}),
-}
 
 
 class Complete(Constrained):
@@ -62,25 +50,11 @@ class Complete(Constrained):
     )
     return_tokens: bool = False
     response_fields: list[str] = Field(default_factory=list)
-    samplers: list[str] | str | None = None  # names, or a letter for each
     n_indent: int = Field(0, ge=0)
     t_max_predict_ms: float = 0
 
     def sampling(self) -> Json:
-        """A sampler that is left out of `samplers` is switched off."""
-        options = self.options(logprobs=self.n_probs or None)
-        if self.samplers is None:
-            return options
-        given = [re.sub("[-_]", "", name.lower()) for name in self.samplers]
-        if "infill" in given:
-            announce("the sampler infill")
-        names = {each: name for name, (spellings, _) in _SAMPLERS.items() for each in spellings}
-        listed = [names[each] for each in given if each in names]
-        if listed != sorted(listed, key=list(_SAMPLERS).index):
-            raise InputError(f"samplers must keep the order {', '.join(_SAMPLERS)}", "samplers")
-        for name, (_, off) in _SAMPLERS.items():
-            options |= {} if name in listed else off
-        return options
+        return self.options(logprobs=self.n_probs or None)
 
 
 class Chunk(Body):
@@ -152,7 +126,7 @@ async def infill(http: Request) -> Response:
 
 
 def _settings(options: Options) -> Json:
-    settings = asdict(options) | {"n_predict": options.max_tokens}
+    settings = asdict(options.in_effect()) | {"n_predict": options.max_tokens}
     del settings["logit_bias"]  # which may hold -inf
     return settings
 

@@ -1,16 +1,21 @@
-"""Sampling without a sort: each filter is a threshold, found by bisection on the floats' bits."""
+"""Sampling on the CPU, one row for each tile. graph/sampling.py defines the result.
+
+Nothing is sorted. Each filter finds a bound on the scores, by bisection on the bits of a float
+where it has to, and then compacts the list of candidates to those within the bound.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from typing import TypeAlias
 
 from stretto.backends.cpu.kernels.rows import first_highest, row_of
-from stretto.graph.sampling import Slot, noise_bits
+from stretto.backends.layout.sampling import ADJUSTMENT_WORDS, FILTER_BITS, Param
+from stretto.graph.sampling import MAX_SIGMA_GAP, Filter, Slot, noise_bits
 from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import exp, lane_sum, log, maximum, minimum
-from stretto.jit.primitives import any_lane, fma
+from stretto.jit.maths import exp, lane_sum, log, maximum, minimum, reduce
+from stretto.jit.primitives import absolute, any_lane, fma, sqrt
 from stretto.jit.values import (
     Index,
     Pointer,
@@ -18,7 +23,6 @@ from stretto.jit.values import (
     Var,
     constant,
     f32,
-    f64,
     i32,
     i64,
     index,
@@ -27,66 +31,66 @@ from stretto.jit.values import (
     vector,
 )
 
-LANES = 32
-_BUCKETS = 512  # whose maxima bound the k-th best score from below
-_LOWEST = -3.4e38
+LANES = 32  # One word of a mask covers one vector.
+_BUCKETS = 512  # The k-th best of the buckets' maxima is a lower bound of the k-th best score.
+_LOWEST = -3.4e38  # No bound is lower, so a banned token, whose score is -inf, never passes one.
+_LEAST_MASS = 1e-30  # asked for in place of none, so that typical_p keeps one token
+
+Ranking: TypeAlias = Callable[[Value], Value]  # maps scores to the values that a filter ranks by
 
 
-class Field(IntEnum):
-    """One row's `SamplingParams`, as f64."""
-
-    FIRST_ADJUSTMENT = 0
-    END_ADJUSTMENT = auto()
-    TOP_K = auto()
-    TOP_P = auto()
-    LOG_MIN_P = auto()
-    INVERSE_TEMPERATURE = auto()  # 0 for greedy
-    KEY_LOW = auto()
-    KEY_HIGH = auto()
-    ALTERNATIVES = auto()  # -1 for no log-probabilities
-    IS_MASKED = auto()
-    SIZE = auto()
+def _by_score(scores: Value) -> Value:
+    return scores
 
 
-def mask_words(vocabulary: int) -> int:
-    return -(-vocabulary // LANES)
+def _threshold(
+    scores: Pointer, weights: Pointer | None, count: Index, goal: Value, rank: Ranking = _by_score
+) -> Value:
+    """Return the highest bound such that the entries ranked at or above it weigh `goal` or more.
 
+    Without weights, each entry weighs 1.
+    """
 
-def _threshold(scores: Pointer, weights: Pointer | None, count: Index, goal: Value) -> Value:
-    """The highest t for which the scores from t up weigh `goal` or more. None weighs each as 1."""
-
-    def number(key: Value) -> Value:  # keys ascend as floats do
+    def as_float(key: Value) -> Value:  # Keys are u32 that ascend as their floats do.
         return select(key >= 1 << 31, key ^ 1 << 31, ~key).view(f32)
 
     key = Var(constant(0, u32))
     for step in loop(32):
         trial = key | constant(1 << 31, u32) >> step.to(u32)
-        bound, total = number(trial), Var(constant(0, f32, LANES))
+        bound = as_float(trial)
+        total = Var(constant(0, f32, LANES))
         for at in loop(0, count, LANES):
             weight = constant(1, f32) if weights is None else weights.load(at, LANES)
-            total += select(scores.load(at, LANES) >= bound, weight, 0.0)
+            total += select(rank(scores.load(at, LANES)) >= bound, weight, 0.0)
         key.set(select(lane_sum(total.get()) >= goal, trial, key))
-    return maximum(number(key.get()), _LOWEST)
+    return maximum(as_float(key.get()), _LOWEST)
 
 
 class _Candidates:
-    """Tokens and their scores, in order of id, padded with -inf to whole vectors."""
+    """The tokens that can still be sampled and their scores, in order of id.
 
-    def __init__(self, frame: Frame, width: int) -> None:
-        self._width, self.count = width, Var(0)
-        self.scores = frame.scratch(f32, width + 2 * LANES)
-        self.tokens = frame.scratch(i32, width + 2 * LANES)
-        self._spare = frame.scratch(f32, max(width + 2 * LANES, _BUCKETS))
+    The scores are padded with -inf to whole vectors. Banned tokens stay in the list, with a score
+    of -inf, until a filter compacts it.
+    """
+
+    def __init__(self, frame: Frame, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self.count = Var(0)
+        capacity = vocab_size + 2 * LANES
+        self.scores = frame.scratch(f32, capacity)
+        self.tokens = frame.scratch(i32, capacity)
+        self._spare = frame.scratch(f32, max(capacity, _BUCKETS))  # masses, or buckets' maxima
 
     def reset(self, logits: Pointer) -> Value:
-        """Take all of `logits`, and return their sum times 0: NaN unless all are finite."""
+        """Make every token a candidate. Return 0 if all logits are finite, and NaN otherwise."""
         check = Var(constant(0, f32, LANES))
-        for at in loop(0, self._width, LANES):
+        for at in loop(0, self._vocab_size, LANES):
             tokens = vector(range(LANES), i32) + at.to(i32)
-            values = select(tokens < self._width, logits.load(at, LANES), 0.0)
-            self.scores[at], self.tokens[at] = values, tokens
-            check.set(fma(values, 0.0, check))
-        self._truncate(index(self._width))
+            scores = select(tokens < self._vocab_size, logits.load(at, LANES), 0.0)
+            self.scores[at] = scores
+            self.tokens[at] = tokens
+            check.set(fma(scores, 0.0, check))
+        self._truncate(index(self._vocab_size))
         return lane_sum(check.get())
 
     def _truncate(self, count: Value) -> None:
@@ -94,30 +98,60 @@ class _Candidates:
         self.scores[count] = constant(-math.inf, f32, LANES)
 
     def vectors(self) -> Iterator[tuple[Value, Value]]:
+        """Emit a loop over the scores, which yields each vector's offset and the vector."""
         for at in loop(0, self.count, LANES):
             yield at, self.scores.load(at, LANES)
 
     def best(self) -> tuple[Value, Value]:
+        """Return the highest score and its first place in the list."""
         return first_highest(self.scores, self.count)
 
-    def masses(self, top: Value) -> Value:
+    def total(self, term: Callable[[Value], Value]) -> Value:
+        """Return the sum of `term(score)` over the candidates that are not banned."""
+        total = Var(constant(0, f32, LANES))
+        for _, scores in self.vectors():
+            total += select(scores >= _LOWEST, term(scores), 0.0)
+        return lane_sum(total.get())
+
+    def compute_masses(self, top: Value) -> Value:
+        """Store each candidate's unnormalised probability, exp(score - top). Return their sum."""
         total = Var(constant(0, f32, LANES))
         for at, scores in self.vectors():
-            self._spare[at] = mass = exp(scores - top)
+            mass = exp(scores - top)
+            self._spare[at] = mass
             total += mass
         return lane_sum(total.get())
 
-    def keep_from(self, bound: Value) -> None:
+    def bound_by_mass(self, goal: Value, rank: Ranking = _by_score) -> Value:
+        """Return the highest bound that keeps this much of the masses that were last computed."""
+        return _threshold(self.scores, self._spare, self.count, goal, rank)
+
+    def keep(self, passes: Callable[[Value], Value]) -> None:
+        """Compact the list to the scores that pass a test, which -inf must fail."""
         kept = Var(0)
         for at, scores in self.vectors():
-            with when(any_lane(scores >= bound)):
+            with when(any_lane(passes(scores))):
                 for i in loop(at, at + LANES):
                     score = self.scores[i]
-                    self.scores[kept], self.tokens[kept] = score, self.tokens[i]
-                    kept += (score >= bound).to(i64)
+                    token = self.tokens[i]
+                    self.scores[kept] = score
+                    self.tokens[kept] = token
+                    kept += passes(score).to(i64)
         self._truncate(kept.get())
 
+    def keep_from(self, bound: Value, rank: Ranking = _by_score) -> None:
+        self.keep(lambda scores: rank(scores) >= bound)
+
+    def keep_at_least(self, min_keep: Value, bound: Value, rank: Ranking = _by_score) -> None:
+        """Keep the candidates from `bound` up, or the `min_keep` first if those are more."""
+        lowered = Var(bound)
+        with when(min_keep > 1):
+            goal = minimum(min_keep, self.count).to(f32)
+            lowered.set(minimum(bound, _threshold(self.scores, None, self.count, goal, rank)))
+        self.keep_from(lowered.get(), rank)
+
     def keep_best(self, k: Value) -> None:
+        """Keep the k best. For a small k, one pass over buckets first shortens a long list."""
         with when((k <= _BUCKETS // 2) & (self.count > 2 * _BUCKETS)):
             for at in loop(0, _BUCKETS, LANES):
                 self._spare[at] = constant(-math.inf, f32, LANES)
@@ -127,66 +161,147 @@ class _Candidates:
         with when(k < self.count):
             self.keep_from(_threshold(self.scores, None, self.count, k.to(f32)))
 
-    def nucleus_bound(self, top: Value, p: Value) -> Value:
-        goal = maximum(self.masses(top) * p, 1.0)  # the best token weighs 1
-        return _threshold(self.scores, self._spare, self.count, goal)
+
+class _Record:
+    """One row's record in the table that backends/layout/sampling.py describes."""
+
+    def __init__(self, table: Pointer, row: Value) -> None:
+        self.table = table
+        self._words = table + row * len(Param)
+
+    def integer(self, param: Param) -> Value:
+        return self._words[param].to(i64)
+
+    def real(self, param: Param) -> Value:
+        return self._words[param].view(f32)
 
 
 @dataclass(frozen=True)
 class SampleRow:
-    width: int
+    """Samples a token from each row of logits, and writes the columns that `Slot` names."""
+
+    vocab_size: int
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        logits = row_of(frame, "logits", tile, self.width).cast(f32)
+        logits = row_of(frame, "logits", tile, self.vocab_size).cast(f32)
         out = row_of(frame, "out", tile, Slot.WIDTH).cast(f32)
-        draw = frame.pointer("draws", f64) + tile * Field.SIZE
-        candidates = _Candidates(frame, self.width)
+        record = _Record(frame.pointer("sampling", i32), tile)
+        candidates = _Candidates(frame, self.vocab_size)
 
-        check = candidates.reset(logits)
-        for i in loop(draw[Field.FIRST_ADJUSTMENT].to(i64), draw[Field.END_ADJUSTMENT].to(i64)):
-            token, penalty, shift = frame.pointer("adjustments", f32).load(3 * i, 3).split(1)
+        nan_unless_finite = candidates.reset(logits)
+        _adjust(candidates, logits, record)
+        top, best_token = candidates.best()
+
+        out[Slot.TOKEN] = -1.0
+        with when((nan_unless_finite + top * 0.0).equals(0.0)):
+            out[Slot.TOKEN] = best_token.to(f32)
+            is_random = record.integer(Param.IS_GREEDY).equals(0)
+            with when(is_random | (record.integer(Param.FILTERS) > 0)):
+                out[Slot.TOKEN] = _filter_and_choose(candidates, record, top).to(f32)
+            alternatives = record.integer(Param.ALTERNATIVES)
+            with when(alternatives >= 0):
+                _log_probabilities(candidates, logits, alternatives, out)
+
+
+def _adjust(candidates: _Candidates, logits: Pointer, record: _Record) -> None:
+    """Apply the biases, the penalties and the mask to the full list of candidates."""
+    lists = ((Param.BIASES, Param.BIASES_END), (Param.ADJUSTMENTS, Param.ADJUSTMENTS_END))
+    for start, end in lists:
+        for at in loop(record.integer(start), record.integer(end), ADJUSTMENT_WORDS):
+            token, penalty, shift = record.table.cast(f32).load(at, ADJUSTMENT_WORDS).split(1)
             logit = logits[token.to(i64)]
             penalised = select(logit > 0.0, logit / penalty, logit * penalty)
             candidates.scores[token.to(i64)] = penalised + shift
-        with when(draw[Field.IS_MASKED] > 0.0):
-            mask = frame.pointer("masks", u32) + tile * mask_words(self.width)
+    with when(record.integer(Param.MASK) >= 0):
+        mask = record.table.cast(u32) + record.integer(Param.MASK)
+        lane_bits = vector([1 << lane for lane in range(LANES)], u32)
+        for at, scores in candidates.vectors():
+            candidates.scores[at] = select((mask[at // LANES] & lane_bits) > 0, scores, -math.inf)
+
+
+def _filter_and_choose(candidates: _Candidates, record: _Record, best_score: Value) -> Value:
+    """Apply the row's filters in their order, and return the token that wins among the rest."""
+    top = Var(best_score)
+    scale = Var(record.real(Param.INVERSE_TEMPERATURE))  # 1 once the temperature is applied
+    min_keep = record.integer(Param.MIN_KEEP)
+    for place in loop(len(Filter)):
+        stage = record.integer(Param.FILTERS) >> place * FILTER_BITS & (1 << FILTER_BITS) - 1
+        with when(stage.equals(Filter.TOP_N_SIGMA)):
+            _top_n_sigma(candidates, top.get(), record.real(Param.TOP_N_SIGMA))
+        with when(stage.equals(Filter.TOP_K)):
+            candidates.keep_best(record.integer(Param.TOP_K))
+        with when(stage.equals(Filter.TYPICAL_P)):
+            _typical_p(candidates, top.get(), record.real(Param.TYPICAL_P), min_keep)
+            top.set(candidates.best()[0])
+        with when(stage.equals(Filter.TOP_P)):
+            mass = candidates.compute_masses(top.get()) * record.real(Param.TOP_P)
+            at_least_best = maximum(mass, 1.0)  # The best token's mass is 1.
+            candidates.keep_at_least(min_keep, candidates.bound_by_mass(at_least_best))
+        with when(stage.equals(Filter.MIN_P)):
+            candidates.keep_at_least(min_keep, top + record.real(Param.LOG_MIN_P))
+        with when(stage.equals(Filter.XTC)):
+            _xtc(candidates, top.get(), record.real(Param.XTC_THRESHOLD), min_keep)
+            top.set(candidates.best()[0])
+        with when(stage.equals(Filter.TEMPERATURE)):
             for at, scores in candidates.vectors():
-                allowed = (mask[at // LANES] & vector([1 << n for n in range(LANES)], u32)) > 0
-                candidates.scores[at] = select(allowed, scores, -math.inf)
-        top, place = candidates.best()
+                candidates.scores[at] = (scores - top) * scale
+            top.set(0.0)
+            scale.set(1.0)
 
-        out[Slot.TOKEN] = -1.0
-        with when((check + top * 0.0).equals(0.0)):
-            out[Slot.TOKEN] = place.to(f32)
-            with when(draw[Field.INVERSE_TEMPERATURE] > 0.0):
-                out[Slot.TOKEN] = _draw(candidates, draw, top).to(f32)
-            with when(draw[Field.ALTERNATIVES] >= 0.0):
-                _log_probabilities(candidates, logits, draw[Field.ALTERNATIVES].to(i64), out)
+    with when(record.integer(Param.IS_GREEDY).equals(0)):
+        key_low = record.integer(Param.KEY_LOW).to(u32)
+        key_high = record.integer(Param.KEY_HIGH).to(u32)
+        for at, scores in candidates.vectors():
+            bits = noise_bits(candidates.tokens.load(at, LANES).to(u32), key_low, key_high)
+            uniform = (bits.to(i32).to(f32) + 0.5) * 2.0**-23
+            candidates.scores[at] = (scores - top) * scale - log(-log(uniform))
+    _, winner = candidates.best()
+    return candidates.tokens[winner]
 
 
-def _draw(candidates: _Candidates, draw: Pointer, top: Value) -> Value:
-    with when(draw[Field.TOP_K] > 0.0):
-        candidates.keep_best(draw[Field.TOP_K].to(i64))
-    bound = Var(top + draw[Field.LOG_MIN_P].to(f32))
-    with when(draw[Field.TOP_P] < 1.0):
-        bound.set(maximum(bound, candidates.nucleus_bound(top, draw[Field.TOP_P].to(f32))))
-    with when(bound > _LOWEST):
-        candidates.keep_from(bound.get())
-    low, high = (draw[half].to(i64).to(u32) for half in (Field.KEY_LOW, Field.KEY_HIGH))
-    for at, scores in candidates.vectors():
-        bits = noise_bits(candidates.tokens.load(at, LANES).to(u32), low, high)
-        uniform = (bits.to(i32).to(f32) + 0.5) * 2.0**-23
-        tempered = (scores - top) * draw[Field.INVERSE_TEMPERATURE].to(f32)
-        candidates.scores[at] = tempered - log(-log(uniform))
-    return candidates.tokens[candidates.best()[1]]
+def _top_n_sigma(candidates: _Candidates, top: Value, n: Value) -> None:
+    def gap(scores: Value) -> Value:
+        return minimum(top - scores, MAX_SIGMA_GAP)
+
+    count = candidates.total(lambda _: constant(1, f32, LANES))
+    mean = candidates.total(gap) / count
+    variance = candidates.total(lambda scores: (gap(scores) - mean) * (gap(scores) - mean)) / count
+    candidates.keep_from(maximum(top - n * sqrt(variance), _LOWEST))
+
+
+def _typical_p(candidates: _Candidates, top: Value, p: Value, min_keep: Value) -> None:
+    mass = candidates.compute_masses(top)
+    expected = candidates.total(lambda scores: exp(scores - top) * (scores - top)) / mass
+
+    def nearness(scores: Value) -> Value:
+        return -absolute(scores - top - expected)
+
+    bound = candidates.bound_by_mass(maximum(mass * p, _LEAST_MASS), nearness)
+    candidates.keep_at_least(min_keep, bound, nearness)
+
+
+def _xtc(candidates: _Candidates, top: Value, threshold: Value, min_keep: Value) -> None:
+    least_mass = candidates.compute_masses(top) * threshold
+    lowest = Var(top.broadcast(LANES))
+    for _, scores in candidates.vectors():
+        reaches_threshold = (scores >= _LOWEST) & (exp(scores - top) >= least_mass)
+        lowest.set(minimum(select(reaches_threshold, scores, top), lowest))
+    ceiling = reduce(lowest.get(), minimum)
+
+    def passes(scores: Value) -> Value:
+        return (scores >= _LOWEST) & (scores <= ceiling)
+
+    with when(candidates.total(lambda scores: passes(scores).to(i32).to(f32)) >= min_keep.to(f32)):
+        candidates.keep(passes)
 
 
 def _log_probabilities(
     candidates: _Candidates, logits: Pointer, count: Value, out: Pointer
 ) -> None:
+    """Write the log-probabilities of the sampled token and of the `count` best, from raw logits."""
     candidates.reset(logits)
     top, _ = candidates.best()
-    log_total = log(candidates.masses(top))
+    log_total = log(candidates.compute_masses(top))
     out[Slot.LOGPROB] = logits[out[Slot.TOKEN].to(i64)] - top - log_total
     candidates.keep_best(maximum(count, 1))
     for rank in loop(minimum(count, candidates.count)):

@@ -74,12 +74,8 @@ def lower(builder: Builder, op: Op, form: RowLayout) -> list[Job]:
                 Job(rows.PlaceRow(op.width), arguments, out, tables.count(True)),
             ]
         case ops.Sample():
-            draws = {
-                "draws": tables.draws,
-                "adjustments": tables.adjustments,
-                "masks": tables.masks,
-            }
-            return by_row(SampleRow(op.logits.width), logits=buffer(op.logits), **draws)
+            sample = SampleRow(op.logits.width)
+            return by_row(sample, logits=buffer(op.logits), sampling=tables.sampling)
     raise NotImplementedError(f"the CPU back end lacks {op!r}")
 
 
