@@ -84,7 +84,7 @@ def main() -> None:
             raise
         if isinstance(error, StrettoError | OSError):
             _fail(str(error))
-        _fail(f"{error!r} (--verbose shows the traceback)")
+        _fail(f"{error!r} (--verbose shows where)")
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
