@@ -1,10 +1,17 @@
-"""Execution rules: ordered tables in Doppler's JSON form. The first entry that matches decides."""
+"""Execution rules in Doppler's JSON form, which decide how work is submitted to a GPU.
+
+A rule is a list of entries, and the first entry whose tests all hold gives the rule's value:
+
+    {"maxBatchDecodeTokens": [{"match": {"numLayers": {"gte": 48}}, "value": 2}, {"value": null}]}
+
+A test compares a fact, such as numLayers, with an operand. submit_rules.py supplies the facts.
+"""
 
 import json
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,34 +21,34 @@ from stretto.base.errors import InputError
 
 MAX_BYTES = 1 << 20
 
+Facts = Mapping[str, Any]
+
 FACTS: Mapping[str, type] = {
-    **dict.fromkeys(("hasDevice", "useGPU", "debug", "disableCommandBatching"), bool),
-    **dict.fromkeys(("gpuSamplingAvailable", "disableMultiTokenDecode", "isBdpaPagedLayout"), bool),
-    **dict.fromkeys(("finitenessFallbackWindowOpen", "selfSpeculationEnabled"), bool),
-    **dict.fromkeys(("hasLinearAttentionLayers", "hasHotVocabularyBatchDecode"), bool),
-    **dict.fromkeys(("hasRangeBackedPerLayerInputs", "hasGpuSplitPerLayerInputs"), bool),
-    **dict.fromkeys(("kvLayout", "modelId", "activationDtype"), str),
-    **dict.fromkeys(("batchSize", "numLayers", "hiddenSize"), int),
-    **dict.fromkeys(("currentSeqLen", "maxDecodeTokens", "numTokens"), int),
+    "hasDevice": bool,
+    "useGPU": bool,
+    "debug": bool,
+    "disableCommandBatching": bool,
+    "gpuSamplingAvailable": bool,
+    "disableMultiTokenDecode": bool,
+    "isBdpaPagedLayout": bool,
+    "finitenessFallbackWindowOpen": bool,
+    "selfSpeculationEnabled": bool,
+    "hasLinearAttentionLayers": bool,
+    "hasHotVocabularyBatchDecode": bool,
+    "hasRangeBackedPerLayerInputs": bool,
+    "hasGpuSplitPerLayerInputs": bool,
+    "kvLayout": str,
+    "modelId": str,
+    "activationDtype": str,
+    "batchSize": int,
+    "numLayers": int,
+    "hiddenSize": int,
+    "currentSeqLen": int,
+    "maxDecodeTokens": int,
+    "numTokens": int,
 }
 
-
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-_FLAG = ("true or false", lambda value: type(value) is bool)
-_VALUES: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
-    "decodeRecorderEnabled": _FLAG,
-    "profileDecodeRecorderEnabled": _FLAG,
-    "batchDecodeEnabled": _FLAG,
-    "maxBatchDecodeTokens": (
-        "a positive whole number or null",
-        lambda v: v is None or _is_count(v),
-    ),
-    "prefillRecorderChunkLayers": ("a positive whole number", _is_count),
-    "finitenessFallbackActivationDtype": ('"f32" or "f16"', lambda value: value in ("f32", "f16")),
-}
+# The decisions of the built-in SubmitPolicy, as tables. A file replaces them by name.
 DEFAULTS: Mapping[str, list[dict[str, Any]]] = {
     "decodeRecorderEnabled": [
         {"match": {"hasDevice": True, "disableCommandBatching": False}, "value": True},
@@ -68,13 +75,31 @@ DEFAULTS: Mapping[str, list[dict[str, Any]]] = {
 }
 
 
-def _equals(a: Any, b: Any) -> bool:
-    return isinstance(a, bool) == isinstance(b, bool) and bool(a == b)
+@dataclass(frozen=True)
+class _ValueKind:
+    """The values that a rule may have."""
+
+    description: str
+    accepts: Callable[[Any], bool]
 
 
-def _alternatives(operand: Any) -> list[Any]:
-    return operand if isinstance(operand, list) else [operand]
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
 
+
+_BOOLEAN = _ValueKind("true or false", lambda value: type(value) is bool)
+_VALUE_KINDS = {
+    "decodeRecorderEnabled": _BOOLEAN,
+    "profileDecodeRecorderEnabled": _BOOLEAN,
+    "batchDecodeEnabled": _BOOLEAN,
+    "maxBatchDecodeTokens": _ValueKind(
+        "a positive whole number or null", lambda value: value is None or _is_count(value)
+    ),
+    "prefillRecorderChunkLayers": _ValueKind("a positive whole number", _is_count),
+    "finitenessFallbackActivationDtype": _ValueKind(
+        '"f32" or "f16"', lambda value: value in ("f32", "f16")
+    ),
+}
 
 _COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 _TEXT_TESTS: Mapping[str, Callable[[str, str], bool]] = {
@@ -83,131 +108,166 @@ _TEXT_TESTS: Mapping[str, Callable[[str, str], bool]] = {
     "endsWith": str.endswith,
 }
 _OPERATORS = ("eq", "neq", "in", *_COMPARISONS, *_TEXT_TESTS)
+_FACT_IN_TEMPLATE = re.compile(r"\{(\w+)\}")
 
 
-def _holds(fact: Any, name: str, operand: Any) -> bool:
-    if name in _COMPARISONS:
-        return bool(_COMPARISONS[name](fact, operand))
-    if name in _TEXT_TESTS:
-        return any(_TEXT_TESTS[name](fact, each) for each in _alternatives(operand))
-    if name == "in":
-        return any(_equals(fact, each) for each in operand)
-    return _equals(fact, operand) == (name == "eq")
+@dataclass(frozen=True)
+class _Test:
+    """One comparison of a fact with an operand."""
+
+    fact: str
+    operator: str
+    operand: Any
+
+    @property
+    def _alternatives(self) -> list[Any]:
+        return self.operand if isinstance(self.operand, list) else [self.operand]
+
+    def is_well_typed(self) -> bool:
+        if self.operator in _COMPARISONS:
+            return FACTS[self.fact] is int and type(self.operand) in (int, float)
+        if self.operator in _TEXT_TESTS:
+            return FACTS[self.fact] is str and all(type(each) is str for each in self._alternatives)
+        if self.operator == "in":
+            return isinstance(self.operand, list)
+        return not isinstance(self.operand, list | dict)
+
+    def holds(self, facts: Facts) -> bool:
+        value = facts[self.fact]
+        if self.operator in _COMPARISONS:
+            return bool(_COMPARISONS[self.operator](value, self.operand))
+        if self.operator in _TEXT_TESTS:
+            return any(_TEXT_TESTS[self.operator](value, each) for each in self._alternatives)
+        is_equal = any(_strictly_equal(value, each) for each in self._alternatives)
+        return not is_equal if self.operator == "neq" else is_equal
 
 
-def _tests(entry: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
-    """(fact, operator, operand)"""
-    wishes = ((f, w) for f, w in entry.get("match", {}).items() if not _is_remark(f))
-    return [
-        (f, *test)
-        for f, w in wishes
-        for test in (w.items() if isinstance(w, dict) else [("eq", w)])
-    ]
+def _strictly_equal(one: Any, other: Any) -> bool:
+    """Equality as in JSON, where true is not 1."""
+    return isinstance(one, bool) == isinstance(other, bool) and bool(one == other)
 
 
-def _is_remark(key: str) -> bool:
-    return key.startswith(("_", "$"))
+@dataclass(frozen=True)
+class _Entry:
+    """An entry of a rule. Its value is a constant, {"context": FACT} or {"template": TEXT}."""
+
+    tests: list[_Test]
+    value: Any
+
+    def facts_in_value(self) -> list[Any] | None:
+        """The facts that the value is made of, or None if it is a constant."""
+        match self.value:
+            case {"context": fact} if len(self.value) == 1:
+                return [fact]
+            case {"template": str(text)} if len(self.value) == 1:
+                return _FACT_IN_TEMPLATE.findall(text)
+        return None
+
+    def evaluate(self, facts: Facts) -> Any:
+        if self.facts_in_value() is None:
+            return self.value
+        if "context" in self.value:
+            return facts[self.value["context"]]
+        return _FACT_IN_TEMPLATE.sub(lambda found: str(facts[found[1]]), self.value["template"])
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A rule's value, and for `stretto inspect` how it came about."""
+
     value: Any
-    entry: int  # counted from 0
+    entry: int  # the index of the entry that matched
     reason: str
 
 
 class Rules:
+    """All rules, checked. `tables` replace the defaults by name, and `source` names their file."""
+
     def __init__(self, tables: Mapping[str, Any], source: str = "the rules") -> None:
-        """They replace the defaults by name."""
-        self._source, self.replaced = source, [name for name in tables if not _is_remark(name)]
-        for name in self.replaced:
-            self._check(name, tables[name])
-        tables = {name: tables.get(name, default) for name, default in DEFAULTS.items()}
-        self._tables = {n: [(_tests(e), e["value"]) for e in table] for n, table in tables.items()}
+        self._source = source
+        given = _without_remarks(tables)
+        self.replaced = list(given)
+        for name in given:
+            self._require_known("the file", "rule", name, DEFAULTS)
+        self._entries = {
+            name: self._parse_rule(name, table) for name, table in {**DEFAULTS, **given}.items()
+        }
 
     @staticmethod
-    def load(path: str | os.PathLike[str] | None) -> "Rules":
-        if path is None:
-            return Rules({})
+    def load(path: str | os.PathLike[str]) -> "Rules":
         from stretto.base import documents  # pydantic is slow to import.
 
         tables = documents.load(Path(path).expanduser(), dict[str, Any], max_bytes=MAX_BYTES)
         return Rules(tables, str(path))
 
+    def decide(self, name: str, facts: Facts) -> Decision:
+        def stated(fact: str) -> str:
+            return f"{fact} is {json.dumps(facts[fact])}"
+
+        misses: list[str] = []
+        for index, entry in enumerate(self._entries[name]):
+            failed = next((test for test in entry.tests if not test.holds(facts)), None)
+            if failed:
+                misses.append(f"not {index}, as {stated(failed.fact)}")
+                continue
+            value = entry.evaluate(facts)
+            self._check_value(name, f"{name}[{index}]", value)
+            held = ", ".join(dict.fromkeys(stated(test.fact) for test in entry.tests))
+            return Decision(value, index, "; ".join([held or "it always matches", *misses]))
+        fault = f"has no entry that matches ({'; '.join(misses):.200}); end it with an empty match"
+        raise self._error(name, fault)
+
+    def _parse_rule(self, name: str, table: Any) -> list[_Entry]:
+        if not (isinstance(table, list) and table):
+            raise self._error(name, "must be a list of entries")
+        return [self._parse_entry(name, f"{name}[{i}]", data) for i, data in enumerate(table)]
+
+    def _parse_entry(self, rule: str, where: str, data: Any) -> _Entry:
+        has_value = isinstance(data, dict) and "value" in data
+        if not (has_value and isinstance(data.get("match", {}), dict)):
+            raise self._error(where, 'must be an object with a "value", and any "match" an object')
+        for key in _without_remarks(data):
+            self._require_known(where, "key", key, ("match", "value"))
+
+        tests = []
+        for fact, condition in _without_remarks(data.get("match", {})).items():
+            self._require_known(where, "fact", fact, FACTS)
+            tests += self._parse_condition(f"{where}.{fact}", fact, condition)
+        entry = _Entry(tests, data["value"])
+        used_facts = entry.facts_in_value()
+        if used_facts is None:
+            self._check_value(rule, where, entry.value)
+        for fact in used_facts or ():
+            self._require_known(f"{where}.value", "fact", fact, FACTS)
+        return entry
+
+    def _parse_condition(self, where: str, fact: str, condition: Any) -> list[_Test]:
+        """A condition is an object of operators and operands, or a value that the fact equals."""
+        operands = condition if isinstance(condition, dict) else {"eq": condition}
+        tests = [_Test(fact, name, operand) for name, operand in operands.items()]
+        for test in tests:
+            self._require_known(where, "operator", test.operator, _OPERATORS)
+            if not test.is_well_typed():
+                fault = f"cannot be tested with {test.operator} {test.operand!r:.60}"
+                raise self._error(where, fault)
+        return tests
+
+    def _check_value(self, rule: str, where: str, value: Any) -> None:
+        kind = _VALUE_KINDS[rule]
+        if not kind.accepts(value):
+            fault = f"must be {kind.description}, not {json.dumps(value):.60}"
+            raise self._error(f"{where}.value", fault)
+
+    def _require_known(self, where: str, noun: str, name: Any, known: Collection[str]) -> None:
+        if not isinstance(name, str) or name not in known:
+            close = get_close_matches(str(name), list(known), n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+            raise self._error(where, f"has the unknown {noun} {name!r:.60}; {hint}")
+
     def _error(self, where: str, fault: str) -> InputError:
         return InputError(f"{self._source}: {where} {fault}", "rules")
 
-    def _require(self, where: str, what: str, name: Any, known: Any) -> None:
-        if not isinstance(name, str) or name not in known:
-            close = get_close_matches(str(name), list(known), n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"there are {', '.join(known)}"
-            raise self._error(where, f"has the unknown {what} {name!r:.60}; {hint}")
 
-    def _check(self, name: str, table: Any) -> None:
-        self._require("the file", "rule", name, DEFAULTS)
-        if not (isinstance(table, list) and table):
-            raise self._error(name, "must be a list of entries")
-        for number, entry in enumerate(table):
-            where = f"{name}[{number}]"
-            if not (
-                isinstance(entry, dict)
-                and "value" in entry
-                and isinstance(entry.get("match", {}), dict)
-            ):
-                raise self._error(
-                    where, 'must be an object with a "value", and any "match" an object'
-                )
-            for key in (key for key in entry if not _is_remark(key)):
-                self._require(where, "key", key, ("match", "value"))
-            for fact in (key for key in entry.get("match", {}) if not _is_remark(key)):
-                self._require(where, "fact", fact, FACTS)
-            for test in _tests(entry):
-                self._check_test(where, *test)
-            self._value(name, number, entry["value"], None)
-
-    def _check_test(self, where: str, fact: str, name: str, operand: Any) -> None:
-        self._require(f"{where}.{fact}", "operator", name, _OPERATORS)
-        if name in _COMPARISONS:
-            is_sound = FACTS[fact] is int and type(operand) in (int, float)
-        elif name in _TEXT_TESTS:
-            is_sound = FACTS[fact] is str and all(type(x) is str for x in _alternatives(operand))
-        else:
-            is_sound = isinstance(operand, list) == (name == "in") and not isinstance(operand, dict)
-        if not is_sound:
-            raise self._error(f"{where}.{fact}", f"cannot be tested with {name} {operand!r:.60}")
-
-    def _value(self, name: str, number: int, value: Any, facts: Mapping[str, Any] | None) -> Any:
-        """Without facts, it is only checked."""
-        where = f"{name}[{number}].value"
-        match value:
-            case {"context": fact} if len(value) == 1:
-                self._require(where, "fact", fact, FACTS)
-                if facts is None:
-                    return None
-                value = facts[fact]
-            case {"template": str(text)} if len(value) == 1:
-                for fact in re.findall(r"\{(\w+)\}", text):
-                    self._require(where, "fact", fact, FACTS)
-                if facts is None:
-                    return None
-                value = re.sub(r"\{(\w+)\}", lambda found: str(facts[found[1]]), text)
-        meaning, is_valid = _VALUES[name]
-        if not is_valid(value):
-            raise self._error(where, f"must be {meaning}, not {json.dumps(value):.60}")
-        return value
-
-    def decide(self, name: str, facts: Mapping[str, Any]) -> Decision:
-        failures: list[str] = []
-        for number, (tests, value) in enumerate(self._tables[name]):
-            failed = next((fact for fact, *test in tests if not _holds(facts[fact], *test)), None)
-            if failed is None:
-                held = ", ".join(
-                    dict.fromkeys(f"{fact} is {json.dumps(facts[fact])}" for fact, *_ in tests)
-                )
-                reason = "; ".join([held or "it always matches", *failures])
-                return Decision(self._value(name, number, value, facts), number, reason)
-            failures.append(f"not {number}, as {failed} is {json.dumps(facts[failed])}")
-        raise self._error(
-            name,
-            f"has no entry that matches ({'; '.join(failures):.200}); end it with an empty match",
-        )
+def _without_remarks(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the keys that are comments or name a schema, such as _note and $schema."""
+    return {key: value for key, value in data.items() if not key.startswith(("_", "$"))}
