@@ -12,7 +12,8 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.formats.model_file import open_model
 from stretto.jit.pool import ThreadPool
-from stretto.models import FAMILIES, architecture, build_graph
+from stretto.models import architecture, build_graph
+from stretto.models.family import families
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.resolve import resolve
 from stretto.store.stored_forms import with_scales
@@ -59,8 +60,8 @@ def test_every_family_has_a_fixture():
     ours, peers = (
         {architecture(open_model(resolve(FIXTURES / n))) for n in s} for s in (OURS, PEERS)
     )
-    assert ours == set(FAMILIES)
-    assert set(map(FAMILIES.get, peers)) == set(FAMILIES.values())
+    assert ours == set(families())
+    assert {families()[name].forward for name in peers} == {f.forward for f in families().values()}
 
 
 def test_deepseeks_older_files_have_one_matrix_for_keys_and_values(tmp_path):

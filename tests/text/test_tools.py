@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from stretto.engine.constraints import Constraints, ConstraintState
 from stretto.formats.metadata import Metadata
+from stretto.models.checkpoints import recipe_for
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.recipes import RECIPES
 from stretto.text.chat import ChatFormat
 from stretto.text.grammar import Grammars, Lark, json_grammar
 from stretto.text.reply import Kind, Markers, Reply
@@ -295,7 +295,7 @@ def test_real_templates_write_calls_that_we_read(name, form):
 
 def test_deepseek4_is_given_a_template():
     config = Checkpoint.in_folder(tiny.FIXTURES / "deepseek4").json("config.json")
-    chat = chat_format(RECIPES["deepseek_v4"](config).template)
+    chat = chat_format(recipe_for(config, "deepseek4").template)
     assert (
         f"QUESTION<｜Assistant｜></think>\n\n{DSML}<｜end▁of▁sentence｜>"
         in check_nothing_is_lost(chat)

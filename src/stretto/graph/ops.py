@@ -37,6 +37,7 @@ class Context:
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     serial: int = field(default_factory=lambda: next(_serials), init=False)  # inputs come first
+    enters_layer: int | None = field(default=None, kw_only=True)  # see `mark_layer_input`
 
     @property
     def inputs(self) -> list[Op]:
@@ -70,6 +71,10 @@ class Op:
 
     def commit(self, context: Context, kept: Kept) -> None:
         """Leave what it stores as if the kept paths of the step's trees had been run as chains."""
+
+    def mark_layer_input(self, layer: int) -> None:
+        """Record that a layer starts from this op. Copies made by `with_inputs` keep the mark."""
+        object.__setattr__(self, "enters_layer", layer)
 
     def with_inputs(self, change: Callable[[Op], Op]) -> Self:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
@@ -221,7 +226,6 @@ class Norm(Op):
     x: Op
     weight: NDArray[np.float32]
     epsilon: float
-    name: str = ""  # of its weight, by which a layer's input is found
     is_centred: bool = False  # whether a whole row first loses its mean
 
     def is_well_formed(self) -> bool:

@@ -3,16 +3,21 @@
 from collections.abc import Iterable, Sequence
 
 from stretto.graph.attention import KeyValues, Rotations
-from stretto.graph.ops import Norm, Op
+from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 
 
 def layer_inputs(graph: Graph) -> list[Op]:
-    """What enters each layer, and last what enters the output layer."""
-    norms = [op for op in graph.ops if isinstance(op, Norm)]
-    entering = {op.name: op.x for op in norms[::-1] if op.name.endswith(".attn_norm")}
-    layers = sorted(entering, key=lambda name: int(name.split(".")[-2]))
-    return [*map(entering.__getitem__, layers), *(op.x for op in norms if op.name == "output_norm")]
+    """The input of each layer that the graph runs. The output layer counts as the last layer."""
+    marked = {
+        op.enters_layer: op
+        for op in (*graph.inputs.values(), *graph.ops)
+        if op.enters_layer is not None
+    }
+    computed = {op.enters_layer for op in graph.ops}
+    # A stage runs a layer if it computes the next layer's input, or in the end the logits.
+    last = max(marked, default=None) if "logits" in graph.outputs else None
+    return [marked[layer] for layer in sorted(marked) if layer + 1 in computed or layer == last]
 
 
 def _leading_to(graph: Graph, ends: Iterable[Op]) -> set[Op]:

@@ -1,100 +1,82 @@
-"""Model families. Each `forward` runs once, at load, and records the model's ops."""
+"""From a GGUF file to the graph of its model. Each family is a record in `families/`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import reduce
 
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
-from stretto.graph.ops import Concat, Linear, Norm, Op, Sample
+from stretto.graph.ops import Concat, Linear, Op, Sample
 from stretto.graph.program import Graph, wanted
-from stretto.models import (
-    deepseek2,
-    deepseek4,
-    gemma3,
-    gemma4,
-    gpt_oss,
-    granite,
-    laguna,
-    llama,
-    nemotron_h,
-    qwen4exp,
-    qwen35,
-)
+from stretto.graph.split import layer_inputs
 from stretto.models.config import Config
+from stretto.models.family import DEFAULT_LONGEST_ANSWER, Family, families
+from stretto.models.known_keys import GGUF_KEYS, check_gguf_keys
 from stretto.models.lossy import LOSSLESS, Lossy
+from stretto.models.module import Model
 from stretto.models.weights import Weights
 
-_QWEN3 = partial(llama.forward, interleaved=False, head_norms=True)
-FAMILIES: Mapping[str, Callable[[Config, Weights], Op]] = {
-    "deepseek2": deepseek2.forward,
-    "deepseek4": deepseek4.forward,
-    "gemma3": gemma3.forward,
-    "gemma4": gemma4.forward,
-    "gpt-oss": gpt_oss.forward,
-    "granite": granite.forward,
-    "granitemoe": granite.forward,
-    "laguna": laguna.forward,
-    "llama": llama.forward,
-    "mistral3": llama.forward,
-    "nemotron_h": nemotron_h.forward,
-    "nemotron_h_moe": nemotron_h.forward,
-    "phi3": partial(llama.forward, interleaved=False),
-    "qwen2": partial(llama.forward, interleaved=False),
-    "qwen3": _QWEN3,
-    "qwen35": qwen35.forward,
-    "qwen35moe": qwen35.forward,
-    "qwen3moe": _QWEN3,
-    "qwen4exp": qwen4exp.forward,
-}
-ASSISTANT = "gemma4-assistant"
-DIVISIBLE = ("gemma3", "granite", "llama", "mistral3", "phi3", "qwen2", "qwen3")  # by tensors
-_LONGEST_ANSWERS = {"qwen": 32_768, "laguna": 32_768, "gemma4": 16_384}
+ASSISTANT = "gemma4-assistant"  # the architecture of Gemma 4's drafter
+DIVISIBLE = tuple(name for name, family in families().items() if family.tensor_parallel)
 
 
 def architecture(file: ModelFile) -> str:
+    """The file's architecture, which must be that of a family."""
     name = file.metadata.text("general.architecture")
     if name == ASSISTANT or "dflash" in name:
         raise ModelError(f"{file.path} is a drafter; name it with -md, beside the model it serves")
-    if name not in FAMILIES:
-        known = ", ".join(sorted(FAMILIES))
+    if name not in families():
+        known = ", ".join(families())
         raise ModelError(
             f"{file.path} has the unknown architecture {name[:40]!r}; Stretto runs {known}"
         )
     return name
 
 
-def longest_answer(family: str) -> int:
-    """In tokens, reasoning included, as its makers advise."""
-    return next((n for name, n in _LONGEST_ANSWERS.items() if family.startswith(name)), 16_000)
+def family_of(file: ModelFile) -> Family:
+    return families()[architecture(file)]
 
 
-def _settings(file: ModelFile) -> Metadata:
-    return file.metadata.under(architecture(file))
+def longest_answer(architecture: str) -> int:
+    """The tokens that an answer may need, reasoning included, as the family's makers advise."""
+    family = families().get(architecture)
+    return family.longest_answer if family else DEFAULT_LONGEST_ANSWER
+
+
+def model_metadata(file: ModelFile) -> Metadata:
+    """The keys under the architecture's name, in their usual spellings."""
+    family = family_of(file)
+    return (GGUF_KEYS | family.keys).respelled(file.metadata.under(family.architecture))
 
 
 def trained_context(file: ModelFile) -> int:
-    return _settings(file).integer("context_length")
+    return model_metadata(file).integer("context_length")
 
 
 def short_rope_context(file: ModelFile) -> int:
-    """The context beyond which LongRoPE changes its factors; 0 for any other model."""
-    has_two = "rope_factors_short.weight" in file.tensors
-    return _settings(file).integer("rope.scaling.original_context_length", 0) if has_two else 0
+    """The context beyond which LongRoPE changes its factors, or 0 for any other model."""
+    if "rope_factors_short.weight" not in file.tensors:
+        return 0
+    return model_metadata(file).integer("rope.scaling.original_context_length", 0)
 
 
 def read_config(file: ModelFile, context: int, lossy: Lossy = LOSSLESS) -> Config:
-    c = Config.read(_settings(file), context, lossy.pruning)
-    last = f"blk.{c.layers}."
-    if f"{last}attn_norm.weight" in file.tensors and not any(
-        name.startswith(f"{last}nextn.") for name in file.tensors
-    ):  # Some files count a drafter that they have left out, so that block is the model's own.
-        return c.with_keys({"nextn_predict_layers": 0})
-    return c
+    config = Config.read(model_metadata(file), context, lossy.pruning)
+    prefix = f"blk.{config.layers}."
+    next_block = [name.removeprefix(prefix) for name in file.tensors if name.startswith(prefix)]
+    if next_block and not any(name.startswith("nextn.") for name in next_block):
+        # Some files count an MTP block that they have left out, so this one is the model's own.
+        return config.with_keys({"nextn_predict_layers": 0})
+    return config
+
+
+def check_keys(file: ModelFile, config: Config) -> None:
+    """Refuse a file with a key that may matter and that was not read through `config`."""
+    check_gguf_keys(config.metadata, GGUF_KEYS | family_of(file).keys)
 
 
 def describe(file: ModelFile) -> str:
-    """Such as "llama 1.7B Q4_0"."""
+    """A short description, such as "llama 1.7B Q4_0"."""
     count = file.parameters
     size = f"{count / 1e9:.1f}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
     return f"{architecture(file)} {size} {file.quantisation}"
@@ -103,21 +85,27 @@ def describe(file: ModelFile) -> str:
 def build_graph(
     file: ModelFile, context: int, lossy: Lossy = LOSSLESS, taps: Sequence[int] = ()
 ) -> Graph:
-    """The whole model. Its outputs are `hidden`, which the last layer reads, `logits`, `sample`.
+    """The whole model, with the outputs `hidden` (the output layer's input), `logits`, `sample`.
 
-    With `taps`, `features` has for every row what enters those layers, side by side. The layer
-    after the last is the closing norm, and the one after that is the output layer.
+    With `taps`, the output `features` has the inputs of those layers side by side, for every row.
+    The final norm counts as the layer after the last, and the output layer as the one after that.
     """
-    c, weights = read_config(file, context, lossy), Weights(file)
-    logits = lossy.applied(FAMILIES[architecture(file)](c, weights))
-    weights.skip(
-        *(f"blk.{n}." for n in range(c.layers, c.meta.integer("block_count")))
-    )  # a drafter
+    config = read_config(file, context, lossy)
+    weights = Weights(file)
+    logits = lossy.applied(family_of(file).forward(Model(config, weights)))
+    mtp_blocks = range(config.layers, config.metadata.integer("block_count"))
+    weights.skip(*(f"blk.{block}." for block in mtp_blocks))
     weights.check_all_used()
-    norms = {op.name: op for op in Graph({"logits": logits}).ops if isinstance(op, Norm)}
-    closing = norms["output_norm"]
-    entering = [*(norms[f"blk.{n}.attn_norm"].x for n in range(c.layers)), closing.x, closing]
-    features = {"features": reduce(Concat, (entering[n] for n in taps))} if taps else {}
+    check_keys(file, config)
+
+    features = {}
+    if taps:
+        inputs = [*layer_inputs(Graph({"logits": logits})), _output_layer(logits).x]
+        features["features"] = reduce(Concat, (inputs[layer] for layer in taps))
     logits = wanted(logits, *features.values())
-    head = next(op for op in reversed(Graph({"logits": logits}).ops) if isinstance(op, Linear))
-    return Graph({"hidden": head.x, "logits": logits, "sample": Sample(logits), **features})
+    hidden = _output_layer(logits).x
+    return Graph({"hidden": hidden, "logits": logits, "sample": Sample(logits), **features})
+
+
+def _output_layer(logits: Op) -> Linear:
+    return next(op for op in reversed(Graph({"logits": logits}).ops) if isinstance(op, Linear))

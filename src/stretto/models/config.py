@@ -1,91 +1,123 @@
-"""A model's sizes, read from its metadata."""
+"""A model's sizes, read from its GGUF metadata."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from stretto.formats.metadata import Metadata
 from stretto.graph.experts import ExpertPruning
-from stretto.graph.step import Window
+
+MAX_LAYERS = 1024
+MAX_HEADS = 1024
+MAX_HEAD_SIZE = 4096
 
 # A file may list these layer by layer, with 0 for a layer that has no such part.
-_BY_LAYER = ("head_count", "head_count_kv", "feed_forward_length", "expert_used_count")
+_PER_LAYER_KEYS = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "expert_used_count",
+    "feed_forward_length",
+)
 
 
 @dataclass(frozen=True)
 class Config:
-    listed: Metadata  # under the architecture's name, as the file has it
-    meta: Metadata  # the same with one value for each size: a layer's own, or else the largest
-    context: int  # that the user asked for
+    """The sizes of a whole model or of one layer, and the metadata that they come from."""
+
+    file_metadata: Metadata  # the keys under the architecture's name, as the file has them
+    metadata: Metadata  # the same with one value for each size: the layer's own, or the largest
+    context: int  # the context length that the user asked for
     pruning: ExpertPruning
-    layers: int  # without those of a drafter that the file carries
+    layers: int  # not counting the MTP blocks that the file carries
     hidden_size: int
-    intermediate_size: int  # of the feed-forward network
+    intermediate_size: int  # of the dense feed-forward network, or 0 if the file does not say
     heads: int
     kv_heads: int
     key_size: int
     value_size: int
-    rotated: int  # values of a head that RoPE turns
-    epsilon: float
+    rotary_size: int  # how many of a head's values RoPE rotates
+    norm_epsilon: float
 
     @staticmethod
     def read(
-        listed: Metadata, context: int, pruning: ExpertPruning, layer: int | None = None
+        file_metadata: Metadata, context: int, pruning: ExpertPruning, layer: int | None = None
     ) -> "Config":
-        blocks = listed.integer("block_count", most=1024)
-        sizes = {}
-        for key, values in listed.values.items():
-            if key.startswith(listed.prefix) and key.endswith(_BY_LAYER) and type(values) is list:
-                name = key.removeprefix(listed.prefix)
-                if len(listed.items(name, int)) != blocks:
-                    raise listed.error(name, f"does not cover the {blocks} layers")
-                sizes[key] = (0 if layer is None else values[layer]) or max(values)
-        meta = replace(listed, values={**listed.values, **sizes})
-        width, attention = meta.integer("embedding_length"), meta.under("attention")
-        heads = attention.integer("head_count", most=1024)
+        blocks = file_metadata.integer("block_count", most=MAX_LAYERS)
+        metadata = file_metadata.with_values(_sizes_of_layer(file_metadata, blocks, layer))
+        attention = metadata.under("attention")
+        hidden_size = metadata.integer("embedding_length")
+        heads = attention.integer("head_count", most=MAX_HEADS)
         kv_heads = attention.integer("head_count_kv", heads)
-        key_size = attention.integer("key_length", width // heads, most=4096)
-        rotated = meta.integer("rope.dimension_count", key_size)
+        key_size = attention.integer("key_length", hidden_size // heads, most=MAX_HEAD_SIZE)
         if heads % kv_heads:
             raise attention.error("head_count_kv", f"does not divide the {heads} heads")
-        if not 0 < key_size <= 4096:
-            raise attention.error("key_length", f"is {key_size}")
+        if not 0 < key_size <= MAX_HEAD_SIZE:
+            raise attention.error("key_length", f"is {key_size}, outside 1 to {MAX_HEAD_SIZE}")
         if not attention.flag("causal", True):
-            raise attention.error("causal", "is false: this model does not generate text")
-        has_rms = "layer_norm_rms_epsilon" in attention or "layer_norm_epsilon" not in attention
+            raise attention.error("causal", "is false, so this model does not generate text")
+
+        epsilon_key = "layer_norm_rms_epsilon"
+        if epsilon_key not in attention and "layer_norm_epsilon" in attention:
+            epsilon_key = "layer_norm_epsilon"
+        mtp_blocks = metadata.integer("nextn_predict_layers", 0, least=0, most=blocks)
+        is_drafter = mtp_blocks == blocks  # Gemma 4's assistant counts all its layers there.
+        default_intermediate_size = 0 if "expert_count" in metadata else None
         return Config(
-            listed=listed,
-            meta=meta,
+            file_metadata=file_metadata,
+            metadata=metadata,
             context=context,
             pruning=pruning,
-            layers=blocks - meta.integer("nextn_predict_layers", 0, least=0, most=blocks) % blocks,
-            hidden_size=width,
-            intermediate_size=meta.integer(
-                "feed_forward_length", 0 if "expert_count" in meta else None, least=0
+            layers=blocks if is_drafter else blocks - mtp_blocks,
+            hidden_size=hidden_size,
+            intermediate_size=metadata.integer(
+                "feed_forward_length", default_intermediate_size, least=0
             ),
             heads=heads,
             kv_heads=kv_heads,
             key_size=key_size,
-            value_size=attention.integer("value_length", width // heads, most=4096),
-            rotated=rotated,
-            epsilon=attention.number(f"layer_norm{'_rms' * has_rms}_epsilon", least=0),
+            value_size=attention.integer("value_length", hidden_size // heads, most=MAX_HEAD_SIZE),
+            rotary_size=metadata.integer("rope.dimension_count", key_size),
+            norm_epsilon=attention.number(epsilon_key, least=0),
         )
 
     def of_layer(self, layer: int) -> "Config":
-        return Config.read(self.listed, self.context, self.pruning, layer)
+        return Config.read(self.file_metadata, self.context, self.pruning, layer)
 
     def with_keys(self, changes: dict[str, Any]) -> "Config":
-        values = {**self.listed.values, **{self.listed.prefix + k: v for k, v in changes.items()}}
-        return Config.read(replace(self.listed, values=values), self.context, self.pruning)
+        """The config that the file would have if these keys had these values."""
+        return Config.read(self.file_metadata.with_values(changes), self.context, self.pruning)
 
-    def windows(self, period: int = 0, first_full: int = -1) -> list[Window]:
-        """Each layer's window. Unless the file says otherwise, each `period`-th layer has none."""
-        attention, key = self.meta.under("attention"), "sliding_window_pattern"
-        window = attention.integer("sliding_window", 0, least=0) or None
-        if isinstance(attention.get(key), list):
-            pattern = attention.get(key)
-            if len(pattern) != self.layers:
-                raise attention.error(key, f"does not cover the {self.layers} layers")
-        else:
-            period = attention.integer(key, period, least=0)
-            pattern = [not period or (layer - first_full) % period for layer in range(self.layers)]
-        return [window if windowed else None for windowed in pattern]
+    def layer_pattern(self, key: str, period: int, first_exception: int = -1) -> list[bool]:
+        """Which layers have a feature. The key holds a list of flags, or a period.
+
+        With a period, every layer has the feature except `first_exception` and each `period`-th
+        layer from it. A period of 0 means that there is no exception.
+        """
+        listed = self.metadata.get(key)
+        if isinstance(listed, list):
+            if len(listed) != self.layers:
+                raise self.metadata.error(key, f"does not cover the {self.layers} layers")
+            return [bool(flag) for flag in listed]
+        period = self.metadata.integer(key, period, least=0)
+        if period == 0:
+            return [True] * self.layers
+        return [(layer - first_exception) % period != 0 for layer in range(self.layers)]
+
+    def sliding_windows(self, period: int = 0, first_full: int = -1) -> list[int | None]:
+        """Each layer's window, or None for full attention. The arguments are defaults."""
+        window = self.metadata.integer("attention.sliding_window", 0, least=0) or None
+        pattern = self.layer_pattern("attention.sliding_window_pattern", period, first_full)
+        return [window if is_windowed else None for is_windowed in pattern]
+
+
+def _sizes_of_layer(metadata: Metadata, blocks: int, layer: int | None) -> dict[str, int]:
+    """One value for each size that the file lists by layer: the layer's own, or the largest."""
+    sizes = {}
+    for key in _PER_LAYER_KEYS:
+        if not isinstance(metadata.get(key), list):
+            continue
+        listed = metadata.items(key, int)
+        if len(listed) != blocks:
+            raise metadata.error(key, f"does not cover the {blocks} layers")
+        own = 0 if layer is None else listed[layer]
+        sizes[key] = own or max(listed)
+    return sizes

@@ -1,50 +1,40 @@
-"""The layers that families share."""
+"""The building blocks that families share: embeddings, norms, matmuls, attention and the MLP."""
 
 import numpy as np
 
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.functions import LIMITS
 from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Op
-from stretto.graph.step import Window
-from stretto.models.config import Config
-from stretto.models.rope import plain_frequencies, scaled_rotations
-from stretto.models.weights import Weights
+from stretto.models.module import Model, Module
 
-MAX_VOCABULARY = 1 << 24  # an f32 holds every id
+MAX_VOCABULARY = 1 << 24  # Token ids travel as f32, which is exact up to here.
 
 
-def embed(c: Config, w: Weights) -> Op:
-    table = w.tensor("token_embd.weight", None, c.hidden_size)
+def embed(model: Model) -> Op:
+    table = model.weights.tensor("token_embd.weight", None, model.config.hidden_size)
     if table.rows > MAX_VOCABULARY:
-        raise c.meta.error("vocab_size", f"is over {MAX_VOCABULARY}")
+        raise model.metadata.error("vocab_size", f"is over the limit of {MAX_VOCABULARY}")
     return Embed(table)
 
 
-def rotations(c: Config, w: Weights) -> Rotations:
-    if c.rotated % 2 or c.rotated > c.key_size:
-        raise c.meta.error("rope.dimension_count", f"is {c.rotated}, for heads of {c.key_size}")
-    return scaled_rotations(c.meta, w, c.rotated, c.context)
+def norm(module: Module, name: str, x: Op, size: int | None = None) -> Op:
+    """RMSNorm with a learned weight, over the whole row or over each head of `size` values."""
+    weight = module.weights.vector(f"{name}.weight", size or x.width)
+    return Norm(x, weight, module.config.norm_epsilon)
 
 
-def window_rotations(c: Config, size: int) -> Rotations:
-    """Those of windowed layers with heads of this size, which are never stretched."""
-    turned = c.meta.integer("rope.dimension_count_swa", size, least=2, most=size) // 2 * 2
-    return Rotations(plain_frequencies(c.meta.number("rope.freq_base_swa", 1e4, least=1), turned))
+def unweighted_norm(module: Module, x: Op, size: int) -> Op:
+    """RMSNorm without a learned weight, over each group of `size` values."""
+    return Norm(x, np.ones(size, np.float32), module.config.norm_epsilon)
 
 
-def norm(c: Config, w: Weights, name: str, x: Op, size: int | None = None) -> Op:
-    return Norm(x, w.vector(f"{name}.weight", size or x.width), c.epsilon, w.prefix + name)
-
-
-def plain_norm(c: Config, x: Op, size: int) -> Op:
-    return Norm(x, np.ones(size, np.float32), c.epsilon)
-
-
-def linear(w: Weights, name: str, x: Op, *widths: int) -> list[Op]:
-    """The products of `x` with a matrix that stacks outputs of these widths, with any bias."""
-    matrix, total = w.tensor(f"{name}.weight", sum(widths), x.width), sum(widths)
-    bias = w.vector(f"{name}.bias", total) if f"{name}.bias" in w else None
-    results, first = [], 0
+def fused_linear(module: Module, name: str, x: Op, *widths: int) -> list[Op]:
+    """Matmuls with a matrix that stacks several projections of these widths, with any bias."""
+    weights = module.weights
+    matrix = weights.tensor(f"{name}.weight", sum(widths), x.width)
+    bias = weights.vector(f"{name}.bias", sum(widths)) if f"{name}.bias" in weights else None
+    results = []
+    first = 0
     for width in widths:
         y: Op = Linear(x, matrix.slice(first, width))
         results.append(y if bias is None else y + bias[first : first + width])
@@ -52,78 +42,98 @@ def linear(w: Weights, name: str, x: Op, *widths: int) -> list[Op]:
     return results
 
 
-def project_heads(c: Config, w: Weights, x: Op, query_size: int = 0) -> list[Op]:
-    """Queries, keys and values."""
-    queries = c.heads * (query_size or c.key_size)
-    widths = (queries, c.kv_heads * c.key_size, c.kv_heads * c.value_size)
-    if "attn_qkv.weight" in w:
-        return linear(w, "attn_qkv", x, *widths)
-    return [linear(w, f"attn_{n}", x, size)[0] for n, size in zip("qkv", widths, strict=True)]
+def linear(module: Module, name: str, x: Op, width: int) -> Op:
+    """A matmul with `width` outputs, and its bias if the file has one."""
+    return fused_linear(module, name, x, width)[0]
 
 
-def cached(c: Config, keys: Op, values: Op, window: Window = None) -> KeyValues:
-    return KeyValues(keys, values, c.kv_heads, window if window and window < c.context else None)
+def project_qkv(layer: Module, x: Op, query_size: int = 0) -> list[Op]:
+    """Queries, keys and values, from one fused matrix or from three."""
+    config = layer.config
+    widths = {
+        "attn_q": config.heads * (query_size or config.key_size),
+        "attn_k": config.kv_heads * config.key_size,
+        "attn_v": config.kv_heads * config.value_size,
+    }
+    if "attn_qkv.weight" in layer.weights:
+        return fused_linear(layer, "attn_qkv", x, *widths.values())
+    return [linear(layer, name, x, width) for name, width in widths.items()]
+
+
+def norm_and_rope(layer: Module, name: str, x: Op, rotations: Op, head_size: int) -> Op:
+    """RMSNorm of each head, and then RoPE that pairs a head's first half with its second."""
+    return Rope(norm(layer, name, x, head_size), rotations, head_size, interleaved=False)
+
+
+def kv_cache(layer: Module, keys: Op, values: Op, window: int | None = None) -> KeyValues:
+    """The layer's KV cache. A window that covers the whole context is no window."""
+    if window is not None and window >= layer.config.context:
+        window = None
+    return KeyValues(keys, values, layer.config.kv_heads, window)
 
 
 def attention(
-    c: Config,
-    w: Weights,
+    layer: Module,
     x: Op,
-    angles: Rotations | None,
+    rotations: Rotations | None,
     *,
-    interleaved: bool = False,
-    head_norms: bool = False,
+    interleaved_rope: bool = False,
+    qk_norm: bool = False,
     has_sinks: bool = False,
-    window: Window = None,
+    window: int | None = None,
     scale: float | None = None,
-    query_angles: Rotations | None = None,
+    query_rotations: Rotations | None = None,
 ) -> Op:
-    q, k, v = project_heads(c, w, x)
-    if head_norms:
-        q, k = norm(c, w, "attn_q_norm", q, c.key_size), norm(c, w, "attn_k_norm", k, c.key_size)
-    if angles:
-        q = Rope(q, query_angles or angles, c.key_size, interleaved)
-        k = Rope(k, angles, c.key_size, interleaved)
-    sinks = w.vector("attn_sinks.weight", c.heads) if has_sinks else None
-    heads = Attention(q, cached(c, k, v, window), scale or c.key_size**-0.5, sinks)
-    return linear(w, "attn_output", heads, c.hidden_size)[0]
+    """Grouped-query self-attention, with its projections. Without `rotations` it has no RoPE."""
+    config = layer.config
+    q, k, v = project_qkv(layer, x)
+    if qk_norm:
+        q = norm(layer, "attn_q_norm", q, config.key_size)
+        k = norm(layer, "attn_k_norm", k, config.key_size)
+    if rotations:
+        q = Rope(q, query_rotations or rotations, config.key_size, interleaved_rope)
+        k = Rope(k, rotations, config.key_size, interleaved_rope)
+    sinks = layer.weights.vector("attn_sinks.weight", config.heads) if has_sinks else None
+    heads = Attention(q, kv_cache(layer, k, v, window), scale or config.key_size**-0.5, sinks)
+    return linear(layer, "attn_output", heads, config.hidden_size)
 
 
 def feed_forward(
-    c: Config,
-    w: Weights,
-    x: Op,
-    function: str = "swiglu",
-    suffix: str = "",
-    limit: float | None = None,
+    layer: Module, x: Op, activation: str = "swiglu", suffix: str = "", limit: float | None = None
 ) -> Op:
-    """down(function(gate(x), up(x))); relu2 has no gate. A shared expert has a suffix."""
+    """The MLP, down(activation(gate(x), up(x))). The activation "relu2" has no gate.
+
+    The tensors of a shared expert have a `suffix`. `limit` clamps the activation's arguments.
+    """
+    config = layer.config
     gate, up, down = (f"ffn_{name}{suffix}" for name in ("gate", "up", "down"))
-    hidden = w.tensor(
-        f"{down}.weight", c.hidden_size, None if suffix else c.intermediate_size or None
-    ).columns
-    if function == "relu2":
-        arguments = linear(w, up, x, hidden)
-    elif f"{gate}.weight" in w:
-        arguments = linear(w, gate, x, hidden) + linear(w, up, x, hidden)
+    stated_size = None if suffix else config.intermediate_size or None
+    size = layer.weights.tensor(f"{down}.weight", config.hidden_size, stated_size).columns
+    if activation == "relu2":
+        arguments = [linear(layer, up, x, size)]
+    elif f"{gate}.weight" in layer.weights:
+        arguments = [linear(layer, gate, x, size), linear(layer, up, x, size)]
     else:
-        arguments = linear(w, up, x, hidden, hidden)
+        arguments = fused_linear(layer, up, x, size, size)
     if limit:
-        arguments = [
-            Elementwise(name, y, limit) for name, y in zip(LIMITS, arguments, strict=False)
-        ]
-    return linear(w, down, Elementwise(function, *arguments), c.hidden_size)[0]
+        clamps = zip(LIMITS, arguments, strict=False)
+        arguments = [Elementwise(clamp, argument, limit) for clamp, argument in clamps]
+    return linear(layer, down, Elementwise(activation, *arguments), config.hidden_size)
 
 
-def output_layer(c: Config, w: Weights, x: Op) -> Op:
-    vocabulary = w.tensor("token_embd.weight", None, c.hidden_size).rows
-    return linear(w, "output" if "output.weight" in w else "token_embd", x, vocabulary)[0]
+def output_layer(model: Model, x: Op) -> Op:
+    """The LM head, which shares the embedding table unless the file has a matrix for it."""
+    name = "output" if "output.weight" in model.weights else "token_embd"
+    return linear(model, name, x, model.vocabulary)
 
 
-def logits(c: Config, w: Weights, x: Op) -> Op:
-    return output_layer(c, w, norm(c, w, "output_norm", x))
+def logits(model: Model, x: Op) -> Op:
+    """The final norm and the LM head, applied to what leaves the last layer."""
+    model.mark_final_state(x)
+    return output_layer(model, norm(model, "output_norm", x))
 
 
-def capped(c: Config, y: Op, kind: str = "final") -> Op:
-    cap = c.meta.number(f"{kind}_logit_softcapping", 0, least=0)
-    return Elementwise("tanh", y * (1 / cap)) * cap if cap else y
+def softcap(module: Module, x: Op, key: str = "final_logit_softcapping") -> Op:
+    """cap * tanh(x / cap), if the file gives a cap under `key`."""
+    cap = module.metadata.number(key, 0, least=0)
+    return Elementwise("tanh", x * (1 / cap)) * cap if cap else x

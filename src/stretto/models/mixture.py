@@ -1,88 +1,108 @@
-"""A feed-forward layer of experts."""
+"""A mixture of experts in place of a layer's MLP: its router, its experts and any shared expert."""
 
-from itertools import accumulate
+from enum import IntEnum
 
 from stretto.formats.model_file import Stack
 from stretto.graph.experts import MAX_EXPERTS, MAX_USED, Experts, Projection, Route, Routing
 from stretto.graph.ops import Elementwise, Linear, Op
-from stretto.models.config import Config
-from stretto.models.layers import capped, feed_forward, linear
-from stretto.models.weights import Weights
-
-SOFTMAX, SIGMOID, ROOT_SOFTPLUS = 1, 2, 4  # as `expert_gating_func` names them
-_SCORINGS = {SOFTMAX: "softmax", SIGMOID: "sigmoid", ROOT_SOFTPLUS: "root_softplus"}
+from stretto.models.layers import feed_forward, linear, softcap
+from stretto.models.module import Module
 
 
-def has_experts(w: Weights) -> bool:
-    return "ffn_gate_inp.weight" in w
+class Gating(IntEnum):
+    """The function of a router's logits, numbered as in GGUF's `expert_gating_func`."""
+
+    SOFTMAX = 1
+    SIGMOID = 2
+    ROOT_SOFTPLUS = 4
 
 
-def route(c: Config, w: Weights, x: Op, *, gating: int = SOFTMAX, normalises: bool = True) -> Route:
-    """The keywords hold where the file is silent."""
-    meta, most = c.meta, c.meta.integer("expert_count", most=MAX_EXPERTS)
-    count = min(w.tensor("ffn_gate_inp.weight", None, x.width).rows, most)
-    groups = meta.integer("expert_group_count", 1, least=0) or 1
-    gating = meta.integer("expert_gating_func", 0, least=0) or gating
-    if gating not in _SCORINGS:
-        raise meta.error("expert_gating_func", f"is {gating}, which Stretto does not know")
+def has_experts(layer: Module) -> bool:
+    return "ffn_gate_inp.weight" in layer.weights
+
+
+def route(
+    layer: Module, x: Op, *, gating: Gating = Gating.SOFTMAX, normalises: bool = True
+) -> Route:
+    """The experts that each row uses, with their weights. The keywords are defaults."""
+    metadata = layer.metadata
+    weights = layer.weights
+    stated_count = metadata.integer("expert_count", most=MAX_EXPERTS)
+    count = min(weights.tensor("ffn_gate_inp.weight", None, x.width).rows, stated_count)
+    groups = metadata.integer("expert_group_count", 1, least=0) or 1
+    function = metadata.integer("expert_gating_func", 0, least=0) or gating
+    if function not in list(Gating):
+        raise metadata.error("expert_gating_func", f"is {function}, which Stretto does not know")
     routing = Routing(
         experts=count,
-        used=meta.integer("expert_used_count", most=MAX_USED),
-        scoring=_SCORINGS[gating],
-        normalises=meta.flag("expert_weights_norm", normalises),
-        scale=meta.number("expert_weights_scale", 0, least=0) or 1.0,
+        used=metadata.integer("expert_used_count", most=MAX_USED),
+        scoring=Gating(function).name.lower(),
+        normalises=metadata.flag("expert_weights_norm", normalises),
+        scale=metadata.number("expert_weights_scale", 0, least=0) or 1.0,
         groups=groups,
-        groups_used=meta.integer("expert_group_used_count", 0, least=0) or groups,
-        pruning=c.pruning,
+        groups_used=metadata.integer("expert_group_used_count", 0, least=0) or groups,
+        pruning=layer.config.pruning,
     )
     if not routing.is_sound:
-        raise meta.error("expert_used_count", f"does not suit {count} experts in {groups} groups")
-    bias = w.vector("exp_probs_b.bias", count, otherwise=0.0)
-    factors = w.vector("ffn_down_exps.scale", count, otherwise=1.0)
-    return Route(
-        capped(c, linear(w, "ffn_gate_inp", x, count)[0], "router"), routing, bias, factors
-    )
+        problem = f"does not suit {count} experts in {groups} groups"
+        raise metadata.error("expert_used_count", problem)
+    bias = weights.vector("exp_probs_b.bias", count, otherwise=0.0)
+    factors = weights.vector("ffn_down_exps.scale", count, otherwise=1.0)
+    logits = softcap(layer, linear(layer, "ffn_gate_inp", x, count), "router_logit_softcapping")
+    return Route(logits, routing, bias, factors)
 
 
 def _projections(
-    w: Weights, name: str, count: int, columns: int, *heights: int
+    layer: Module, name: str, count: int, columns: int, *heights: int
 ) -> list[Projection]:
-    """Of a tensor that stacks matrices of these heights for each expert."""
-    tensor, total = w.tensor(f"{name}.weight", count, sum(heights), columns), sum(heights)
-    bias = w.tensor(f"{name}.bias", count, total).values() if f"{name}.bias" in w else None
-    return [
-        Projection(
-            Stack(tensor, count, first, height),
-            None if bias is None else bias[:, first : first + height],
-        )
-        for first, height in zip(accumulate(heights, initial=0), heights, strict=False)
-    ]
+    """The projections in a tensor that stacks, for each expert, matrices of these heights."""
+    weights = layer.weights
+    tensor = weights.tensor(f"{name}.weight", count, sum(heights), columns)
+    bias = None
+    if f"{name}.bias" in weights:
+        bias = weights.tensor(f"{name}.bias", count, sum(heights)).values()
+    projections = []
+    first = 0
+    for height in heights:
+        own_bias = None if bias is None else bias[:, first : first + height]
+        projections.append(Projection(Stack(tensor, count, first, height), own_bias))
+        first += height
+    return projections
 
 
 def experts(
-    w: Weights, x: Op, chosen: Route, function: str = "swiglu", limit: float | None = None
+    layer: Module, x: Op, chosen: Route, activation: str = "swiglu", limit: float | None = None
 ) -> Op:
+    """The weighted sum of the chosen experts' MLPs."""
     count = chosen.routing.experts
-    hidden = w.tensor("ffn_down_exps.weight", count, x.width, None).columns
-    if "ffn_gate_up_exps.weight" in w and function != "relu2":
-        ups = _projections(w, "ffn_gate_up_exps", count, x.width, hidden, hidden)
+    size = layer.weights.tensor("ffn_down_exps.weight", count, x.width, None).columns
+    if activation == "relu2":
+        ups = _projections(layer, "ffn_up_exps", count, x.width, size)
+    elif "ffn_gate_up_exps.weight" in layer.weights:
+        ups = _projections(layer, "ffn_gate_up_exps", count, x.width, size, size)
     else:
-        names = ["ffn_up_exps"] if function == "relu2" else ["ffn_gate_exps", "ffn_up_exps"]
-        ups = [_projections(w, name, count, x.width, hidden)[0] for name in names]
-    (down,) = _projections(w, "ffn_down_exps", count, hidden, x.width)
-    return Experts(x, chosen, function, tuple(ups), down, limit)
+        ups = _projections(layer, "ffn_gate_exps", count, x.width, size)
+        ups += _projections(layer, "ffn_up_exps", count, x.width, size)
+    (down,) = _projections(layer, "ffn_down_exps", count, size, x.width)
+    return Experts(x, chosen, activation, tuple(ups), down, limit)
 
 
 def dense_or_experts(
-    c: Config, w: Weights, x: Op, *, gating: int = SOFTMAX, normalises: bool = True
+    layer: Module,
+    x: Op,
+    activation: str = "swiglu",
+    *,
+    gating: Gating = Gating.SOFTMAX,
+    normalises: bool = True,
 ) -> Op:
-    """Gated by SiLU, with any expert that all rows share."""
-    if not has_experts(w):
-        return feed_forward(c, w, x)
-    y = experts(w, x, route(c, w, x, gating=gating, normalises=normalises))
-    if "ffn_down_shexp.weight" not in w:
+    """Whichever the layer's tensors show: a dense MLP, or experts with any shared expert."""
+    if not has_experts(layer):
+        return feed_forward(layer, x, activation)
+    y = experts(layer, x, route(layer, x, gating=gating, normalises=normalises), activation)
+    if "ffn_down_shexp.weight" not in layer.weights:
         return y
-    shared = feed_forward(c, w, x, suffix="_shexp")
-    if "ffn_gate_inp_shexp.weight" in w:
-        shared *= Elementwise("sigmoid", Linear(x, w.row("ffn_gate_inp_shexp.weight", x.width)))
+    shared = feed_forward(layer, x, activation, suffix="_shexp")
+    if "ffn_gate_inp_shexp.weight" in layer.weights:
+        gate = Linear(x, layer.weights.row("ffn_gate_inp_shexp.weight", x.width))
+        shared *= Elementwise("sigmoid", gate)
     return y + shared

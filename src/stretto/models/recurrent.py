@@ -1,88 +1,116 @@
-"""The layers that stand in for attention in hybrid models: Mamba-2, and the gated delta net."""
+"""The layers that stand in for attention in hybrid models: Mamba-2 and the gated delta net.
+
+Both are written as linear attention, with queries, keys and values. Mamba calls them C, B and x.
+"""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 
 from stretto.graph.ops import Elementwise, Norm, Op
 from stretto.graph.recurrent import Convolution, Recurrence
-from stretto.models.config import Config
-from stretto.models.layers import linear, norm, plain_norm
-from stretto.models.weights import Weights
+from stretto.models.config import MAX_HEAD_SIZE
+from stretto.models.layers import fused_linear, linear, norm, unweighted_norm
+from stretto.models.module import Module
+
+MAX_CONV_KERNEL = 16
+_MAX_HEADS = 4096
+_L2_NORM_EPSILON = 1e-6  # fixed in the delta net's reference code
 
 
 @dataclass(frozen=True)
 class _Sizes:
     heads: int
-    groups: int
+    groups: int  # of heads that share a query and a key
     key_size: int
-    values: int  # of all heads
-    taps: int
+    value_width: int  # of all heads together
+    conv_kernel: int
 
     @property
-    def keys(self) -> int:
+    def key_width(self) -> int:
         return self.groups * self.key_size
 
+    @property
+    def value_size(self) -> int:
+        return self.value_width // self.heads
+
     @staticmethod
-    def read(c: Config) -> "_Sizes":
-        meta = c.meta.under("ssm")
+    def read(layer: Module) -> "_Sizes":
+        ssm = layer.metadata.under("ssm")
         sizes = _Sizes(
-            heads=meta.integer("time_step_rank", most=4096),
-            groups=meta.integer("group_count"),
-            key_size=meta.integer("state_size", most=4096),
-            values=meta.integer("inner_size"),
-            taps=meta.integer("conv_kernel", least=2, most=16),
+            heads=ssm.integer("time_step_rank", most=_MAX_HEADS),
+            groups=ssm.integer("group_count"),
+            key_size=ssm.integer("state_size", most=MAX_HEAD_SIZE),
+            value_width=ssm.integer("inner_size"),
+            conv_kernel=ssm.integer("conv_kernel", least=2, most=MAX_CONV_KERNEL),
         )
-        if sizes.heads % sizes.groups or sizes.values % sizes.heads:
-            raise meta.error("time_step_rank", "does not suit the groups or the inner size")
+        if sizes.heads % sizes.groups or sizes.value_width % sizes.heads:
+            raise ssm.error("time_step_rank", "does not suit the groups or the inner size")
         return sizes
 
 
-def _convolved(w: Weights, count: int, *parts: Op) -> list[Op]:
-    edges = [0, *accumulate(part.width for part in parts)]
-    taps = w.tensor("ssm_conv1d.weight", edges[-1], count).values().T
-    bias = w.vector("ssm_conv1d.bias", edges[-1], otherwise=0.0)
-    columns = map(slice, edges, edges[1:])
-    return [Convolution(x, taps[:, own], bias[own]) for x, own in zip(parts, columns, strict=True)]
+def is_recurrent(layer: Module) -> bool:
+    return "ssm_out.weight" in layer.weights
 
 
-def mamba2(c: Config, w: Weights, x: Op) -> Op:
-    n = _Sizes.read(c)
-    gate, v, k, q, step = linear(w, "ssm_in", x, n.values, n.values, n.keys, n.keys, n.heads)
-    step = Elementwise("softplus", step + w.vector("ssm_dt.bias", n.heads))
-    decay = Elementwise("exp", step * w.vector("ssm_a", n.heads))
-    v, k, q = _convolved(w, n.taps, v, k, q)
-    y: Op = Recurrence(q, k, v, decay, step, n.groups, is_delta=False, is_tiled=False)
-    y += v * np.repeat(w.vector("ssm_d", n.heads), n.values // n.heads)
-    weight = w.tensor("ssm_norm.weight", n.groups, n.values // n.groups).values().reshape(-1)
-    y = plain_norm(c, Elementwise("swiglu", gate, y), n.values // n.groups) * weight
-    return linear(w, "ssm_out", y, c.hidden_size)[0]
+def _convolve(layer: Module, kernel_size: int, *parts: Op) -> list[Op]:
+    """The causal convolution of each part. The file has one kernel for all their channels."""
+    channels = sum(part.width for part in parts)
+    taps = layer.weights.tensor("ssm_conv1d.weight", channels, kernel_size).values().T
+    bias = layer.weights.vector("ssm_conv1d.bias", channels, otherwise=0.0)
+    results: list[Op] = []
+    first = 0
+    for part in parts:
+        own = slice(first, first + part.width)
+        results.append(Convolution(part, taps[:, own], bias[own]))
+        first = own.stop
+    return results
 
 
-def gated_delta_net(c: Config, w: Weights, x: Op, gating: str = "silu") -> Op:
-    n = _Sizes.read(c)
-    if "attn_qkv_gate.weight" in w:
-        q, k, v, gate = linear(w, "attn_qkv_gate", x, n.keys, n.keys, n.values, n.values)
+def _step_and_decay(layer: Module, x: Op) -> tuple[Op, Op]:
+    """For each head, its time step and the factor by which its state decays over that step."""
+    step = Elementwise("softplus", x + layer.weights.vector("ssm_dt.bias", x.width))
+    return step, Elementwise("exp", step * layer.weights.vector("ssm_a", x.width))
+
+
+def mamba2(layer: Module, x: Op) -> Op:
+    sizes = _Sizes.read(layer)
+    widths = (sizes.value_width, sizes.value_width, sizes.key_width, sizes.key_width, sizes.heads)
+    gate, v, k, q, step = fused_linear(layer, "ssm_in", x, *widths)
+    step, decay = _step_and_decay(layer, step)
+    v, k, q = _convolve(layer, sizes.conv_kernel, v, k, q)
+    y: Op = Recurrence(q, k, v, decay, step, sizes.groups, is_delta=False, is_tiled=False)
+    y += v * np.repeat(layer.weights.vector("ssm_d", sizes.heads), sizes.value_size)
+    group_width = sizes.value_width // sizes.groups
+    weight = layer.weights.tensor("ssm_norm.weight", sizes.groups, group_width).values()
+    y = unweighted_norm(layer, Elementwise("swiglu", gate, y), group_width) * weight.reshape(-1)
+    return linear(layer, "ssm_out", y, layer.config.hidden_size)
+
+
+def _l2_norm(x: Op, head_size: int, length: float) -> Op:
+    """Each head scaled to a Euclidean `length`, written as an RMSNorm."""
+    weight = np.full(head_size, length / np.sqrt(head_size), np.float32)
+    return Norm(x, weight, _L2_NORM_EPSILON / head_size)
+
+
+def gated_delta_net(layer: Module, x: Op, output_gate: str = "silu") -> Op:
+    sizes = _Sizes.read(layer)
+    qkv_widths = (sizes.key_width, sizes.key_width, sizes.value_width)
+    if "attn_qkv_gate.weight" in layer.weights:
+        q, k, v, gate = fused_linear(layer, "attn_qkv_gate", x, *qkv_widths, sizes.value_width)
     else:
-        q, k, v = linear(w, "attn_qkv", x, n.keys, n.keys, n.values)
-        (gate,) = linear(w, "attn_gate", x, n.values)
-    if "ssm_beta_alpha.weight" in w:
-        beta, alpha = linear(w, "ssm_beta_alpha", x, n.heads, n.heads)
+        q, k, v = fused_linear(layer, "attn_qkv", x, *qkv_widths)
+        gate = linear(layer, "attn_gate", x, sizes.value_width)
+    if "ssm_beta_alpha.weight" in layer.weights:
+        beta, alpha = fused_linear(layer, "ssm_beta_alpha", x, sizes.heads, sizes.heads)
     else:
-        beta, alpha = linear(w, "ssm_beta", x, n.heads) + linear(w, "ssm_alpha", x, n.heads)
-    step = Elementwise("softplus", alpha + w.vector("ssm_dt.bias", n.heads))
-    decay, strength = (
-        Elementwise("exp", step * w.vector("ssm_a", n.heads)),
-        Elementwise("sigmoid", beta),
-    )
-    q, k, v = _convolved(w, n.taps, q, k, v)
-
-    def of_length(length: float, y: Op) -> Op:
-        weight = np.full(n.key_size, length / np.sqrt(n.key_size), np.float32)
-        return Norm(y, weight, 1e-6 / n.key_size)
-
-    q, k = of_length(n.key_size**-0.5, q), of_length(1, k)
-    y = Recurrence(q, k, v, decay, strength, n.groups, is_delta=True, is_tiled=True)
-    gated = Elementwise(gating, gate) * norm(c, w, "ssm_norm", y, n.values // n.heads)
-    return linear(w, "ssm_out", gated, c.hidden_size)[0]
+        beta = linear(layer, "ssm_beta", x, sizes.heads)
+        alpha = linear(layer, "ssm_alpha", x, sizes.heads)
+    _, decay = _step_and_decay(layer, alpha)
+    strength = Elementwise("sigmoid", beta)
+    q, k, v = _convolve(layer, sizes.conv_kernel, q, k, v)
+    q = _l2_norm(q, sizes.key_size, length=sizes.key_size**-0.5)
+    k = _l2_norm(k, sizes.key_size, length=1)
+    y = Recurrence(q, k, v, decay, strength, sizes.groups, is_delta=True, is_tiled=True)
+    gated = Elementwise(output_gate, gate) * norm(layer, "ssm_norm", y, sizes.value_size)
+    return linear(layer, "ssm_out", gated, layer.config.hidden_size)

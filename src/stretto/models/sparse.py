@@ -4,39 +4,53 @@ from dataclasses import dataclass
 
 from stretto.graph.ops import Op
 from stretto.graph.sparse import Entries, TopKIndexer
-from stretto.models.config import Config
+from stretto.models.config import MAX_HEAD_SIZE, MAX_HEADS
+from stretto.models.module import Module
 
-_MOST_GROUPS = 1 << 24  # an f32 holds each one's number
+_MAX_GROUPS = 1 << 24  # A group's index travels as f32, which is exact up to here.
+_MAX_STREAMS = 16
+_MAX_COMPRESS_RATIO = 4096
 
 
-def streams(c: Config) -> int:
-    return c.meta.integer("hyper_connection.count", most=16)
+def stream_count(module: Module) -> int:
+    """How many residual streams the hyper-connections mix."""
+    return module.metadata.integer("hyper_connection.count", most=_MAX_STREAMS)
 
 
-def ratios(c: Config) -> list[int]:
-    """For each layer, the positions in a group; 0 where it has no groups."""
-    listed = c.meta.items("attention.compress_ratios", int)
-    if len(listed) < c.layers or not 0 <= min(listed) <= max(listed) <= 4096:
-        raise c.meta.error("attention.compress_ratios", f"does not suit the {c.layers} layers")
-    return listed
+def compress_ratios(module: Module) -> list[int]:
+    """For each layer, how many positions one compressed entry sums up; 0 where it has none."""
+    key = "attention.compress_ratios"
+    layers = module.config.layers
+    ratios = module.metadata.items(key, int)
+    if len(ratios) < layers or not 0 <= min(ratios) <= max(ratios) <= _MAX_COMPRESS_RATIO:
+        raise module.metadata.error(key, f"does not suit the {layers} layers")
+    return ratios
 
 
 @dataclass(frozen=True)
 class Indexer:
+    """The sizes of the small attention that picks the entries for the real one."""
+
     heads: int
-    size: int
-    budget: int
+    head_size: int
+    top_k: int
 
     @staticmethod
-    def read(c: Config) -> "Indexer":
-        meta = c.meta.under("attention.indexer")
-        size = meta.integer("key_length", least=c.rotated, most=4096)
-        return Indexer(meta.integer("head_count", most=1024), size, meta.integer("top_k"))
+    def read(layer: Module) -> "Indexer":
+        keys = layer.metadata.under("attention.indexer")
+        rotary_size = layer.config.rotary_size
+        return Indexer(
+            heads=keys.integer("head_count", most=MAX_HEADS),
+            head_size=keys.integer("key_length", least=rotary_size, most=MAX_HEAD_SIZE),
+            top_k=keys.integer("top_k"),
+        )
 
-    def choice(
-        self, c: Config, queries: Op, keys: Entries, weights: Op | None = None
+    def select(
+        self, layer: Module, queries: Op, keys: Entries, head_weights: Op | None = None
     ) -> TopKIndexer:
-        groups = c.context // keys.period
-        if groups > _MOST_GROUPS:
-            raise c.meta.error("attention.compress_ratios", "is too small for so long a context")
-        return TopKIndexer(queries, keys, min(self.budget, groups + 1), weights)
+        """The op that picks, for each row, the `top_k` entries whose keys score highest."""
+        groups = layer.config.context // keys.period
+        if groups > _MAX_GROUPS:
+            problem = "is too small for so long a context; choose a smaller --ctx-size"
+            raise layer.metadata.error("attention.compress_ratios", problem)
+        return TopKIndexer(queries, keys, min(self.top_k, groups + 1), head_weights)

@@ -26,6 +26,8 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "1_Pooling/config.json",
     INDEX,
 )
 # The types of packed weights and indices. Only their sizes count: they are never read as floats.

@@ -1,5 +1,7 @@
-"""Safetensors to GGUF, a slice of a tensor at a time."""
+"""Converts a safetensors checkpoint to a GGUF file, a slice of a tensor at a time."""
 
+import logging
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,27 +15,26 @@ from stretto.base import machine
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import INDICES, open_model
+from stretto.formats.model_file import INDICES, open_model, read_metadata
 from stretto.formats.weights import FORMATS
 from stretto.models import build_graph
+from stretto.models.checkpoints import recipe_for, text_config
+from stretto.models.conversion.recipe import Recipe
 from stretto.store.checkpoint import Checkpoint
+from stretto.store.convert_pooling import pooling_type
 from stretto.store.convert_tensors import Output, constants_of, outputs_of
 from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.progress import progress
-from stretto.store.recipes import RECIPES
-from stretto.store.recipes.recipe import Recipe
+
+log = logging.getLogger(__name__)
 
 CONVERSION_VERSION = 1  # of the `stretto.*` keys
 DEFAULT_TYPE = "Q8_0"
 TYPES = ("Q8_0", "Q4_0", "F16", "BF16", "F32")
 
-_TEMPLATE = "tokenizer.chat_template"
-_PUBLISHED_QUANTISED = (("gpt_oss", "mxfp4"), ("deepseek_v4", "fp8"))
-_BY_LAYER = (
-    *("feed_forward_length", "attention.head_count_kv"),
-    *("attention.recurrent_layers", "attention.compress_ratios"),
-)
-_SAMPLING = {
+_TEMPLATE_KEY = "tokenizer.chat_template"
+# The names in generation_config.json, and those under `general.sampling`.
+_SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -43,54 +44,51 @@ _SAMPLING = {
 
 
 def check_type(type: str) -> str:
+    """The name of a weight type that conversion can write, in upper case."""
     if type.upper() not in TYPES:
         raise InputError(f"safetensors convert to {', '.join(TYPES)}, not to {type}", "type")
     return type.upper()
 
 
-def inspect_checkpoint(checkpoint: Checkpoint) -> tuple[Metadata, Recipe]:
-    """The config of the text model, and its recipe."""
-    whole = checkpoint.json("config.json", required=True)
-    config, kind = whole, whole.text("model_type", "")
-    if "text_config" in whole:
-        inherited = {
-            key: whole.get(key) for key in ("bos_token_id", "eos_token_id", "backbone_hidden_size")
-        }
-        config = Metadata(whole.source, {**inherited, **whole.mapping("text_config").values})
-        kind = kind if kind.endswith("assistant") else config.text("model_type", f"{kind}_text")
-    if "dflash_config" in whole:
-        kind = "dflash"
-    if kind not in RECIPES:
-        known = ", ".join(sorted(RECIPES))
-        raise ModelError(
-            f"{checkpoint.name} has the unknown architecture {kind!r:.40}; Stretto converts {known}"
-        )
-    method = whole.mapping("quantization_config").get("quant_method")
-    if "quantization_config" in whole and (kind, method) not in _PUBLISHED_QUANTISED:
-        raise whole.error("quantization_config", "is set: convert the unquantised checkpoint")
-    recipe = RECIPES[kind](config)
-    checkpoint.json("tokenizer.json", required=not recipe.drafts_like)
-    return config, recipe
+def inspect_checkpoint(checkpoint: Checkpoint) -> Recipe:
+    """The checkpoint's recipe. It needs only the small files, so it can precede a download."""
+    recipe = recipe_for(checkpoint.json("config.json", required=True), checkpoint.name)
+    if not recipe.is_drafter and "tokenizer.json" not in checkpoint.files:
+        raise ModelError(f"{checkpoint.name} has no tokenizer.json, which conversion needs")
+    if (pooling := pooling_type(checkpoint)) is not None:
+        recipe.metadata["pooling_type"] = pooling
+    return recipe
 
 
 def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
-    config, recipe = inspect_checkpoint(checkpoint)
+    """Write the checkpoint to `path` with weights of this type, whole or not at all."""
+    recipe = inspect_checkpoint(checkpoint)
+    if recipe.ignored_keys:
+        log.warning(
+            "%s: config.json has keys that neither Stretto nor transformers uses for this "
+            "architecture, so the model converts without them: %.300s",
+            checkpoint.name,
+            ", ".join(recipe.ignored_keys),
+        )
     outputs = outputs_of(checkpoint, recipe, check_type(type))
-    _count_drafter(recipe, outputs)
+    if not recipe.is_drafter:
+        _check_embeddings(checkpoint, recipe, outputs)
+    if f"blk.{recipe.metadata['block_count']}.nextn.eh_proj.weight" in outputs:
+        _count_mtp_block(recipe)
     recipe.metadata |= constants_of(checkpoint, recipe)
     tokenizer = {}
     if "token_embd.weight" in outputs:
-        recipe.metadata["vocab_size"] = rows = outputs["token_embd.weight"].shape[0]
+        vocabulary = outputs["token_embd.weight"].shape[0]
+        recipe.metadata["vocab_size"] = vocabulary
         if "tokenizer.json" in checkpoint.files:
-            tokenizer = tokenizer_metadata(checkpoint, config, rows)
-            tokenizer[_TEMPLATE] = tokenizer[_TEMPLATE] or recipe.template
-    elif not recipe.drafts_like:
-        raise ModelError(f"{checkpoint.name} has no embedding table")
+            config = text_config(checkpoint.json("config.json"))
+            tokenizer = tokenizer_metadata(checkpoint, config, vocabulary)
+            tokenizer[_TEMPLATE_KEY] = tokenizer[_TEMPLATE_KEY] or recipe.template
     metadata = {
         "general.name": Path(checkpoint.name).name,
-        "general.file_type": int(
-            gguf.LlamaFileType["ALL_F32" if type == "F32" else f"MOSTLY_{type}"]
-        ),
+        "general.file_type": gguf.LlamaFileType[
+            "ALL_F32" if type == "F32" else f"MOSTLY_{type}"
+        ].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **_recommended_sampling(checkpoint.json("generation_config.json")),
         "stretto.conversion.version": CONVERSION_VERSION,
@@ -98,9 +96,50 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
         **tokenizer,
     }
     with atomic_path(path) as temporary:
-        _write(temporary, recipe.architecture, metadata, outputs, f"converting {checkpoint.name}")
-        if not recipe.drafts_like:  # which is checked beside its target
+        _write_header(temporary, recipe.architecture, metadata, outputs)
+        _append_tensors(temporary, outputs, f"converting {checkpoint.name}")
+        if not recipe.is_drafter:  # A drafter is checked when it is loaded beside its target.
             _check_runs(temporary, checkpoint.name)
+
+
+def is_up_to_date(checkpoint: Checkpoint, path: Path) -> bool:
+    """Whether the file that was converted from the checkpoint has the keys that its recipe gives.
+
+    It has not if an earlier version of the recipe read the config differently.
+    """
+    recipe = inspect_checkpoint(checkpoint)
+    stored = read_metadata(path).under(recipe.architecture)
+    if "nextn_predict_layers" in stored and not recipe.is_drafter:
+        _count_mtp_block(recipe)
+    return all(_is_stored_as(value, stored.get(key)) for key, value in recipe.metadata.items())
+
+
+def _is_stored_as(value: Any, stored: Any) -> bool:
+    if stored is None:
+        return not _can_store(value)
+    if isinstance(value, list):
+        is_as_long = isinstance(stored, list) and len(stored) == len(value)
+        return is_as_long and all(map(_is_stored_as, value, stored))
+    return bool(stored == (float(np.float32(value)) if isinstance(value, float) else value))
+
+
+def _can_store(value: Any) -> bool:
+    """The gguf package cannot write an empty string or list."""
+    return value not in ("", [])
+
+
+def _check_embeddings(
+    checkpoint: Checkpoint, recipe: Recipe, outputs: Mapping[str, Output]
+) -> None:
+    """Without an LM head, the embedding table serves as one. The config must not deny that."""
+    if "token_embd.weight" not in outputs:
+        raise ModelError(f"{checkpoint.name} has no embedding table")
+    config = checkpoint.json("config.json")
+    classes = config.items("architectures", str, [])
+    generates = any(name.endswith("ForCausalLM") for name in classes)
+    needs_head = generates and "pooling_type" not in recipe.metadata
+    if needs_head and config.get("tie_word_embeddings") is False and "output.weight" not in outputs:
+        raise config.error("tie_word_embeddings", "is false, but the checkpoint has no lm_head")
 
 
 def _check_runs(path: Path, name: str) -> None:
@@ -110,63 +149,69 @@ def _check_runs(path: Path, name: str) -> None:
         raise ModelError(str(error).replace(str(path), name)) from error
 
 
-def _recommended_sampling(generation: Metadata) -> dict[str, Any]:
-    found = {key: generation.get(name) for name, key in _SAMPLING.items()}
-    return {
-        f"general.sampling.{key}": int(value) if key == "top_k" else float(value)
-        for key, value in found.items()
-        if type(value) in (int, float) and 0 <= value < 2**31
-    }
+def _recommended_sampling(generation_config: Metadata) -> dict[str, Any]:
+    found = {}
+    for name, key in _SAMPLING_KEYS.items():
+        value = generation_config.get(name)
+        if type(value) in (int, float) and 0 <= value < 2**31:
+            found[f"general.sampling.{key}"] = int(value) if key == "top_k" else float(value)
+    return found
 
 
-def _count_drafter(recipe: Recipe, outputs: Mapping[str, Output]) -> None:
-    """A drafter that the checkpoint carries is one more block, with attention."""
-    meta = recipe.metadata
-    if f"blk.{meta['block_count']}.nextn.eh_proj.weight" in outputs:
-        meta |= {"block_count": meta["block_count"] + 1, "nextn_predict_layers": 1}
-        for key in _BY_LAYER:
-            if isinstance(listed := meta.get(key), list) and listed:
-                listed.append(False if "recurrent" in key else max(listed))
+def _count_mtp_block(recipe: Recipe) -> None:
+    """An MTP block counts as one more layer, with attention, in the keys that list layers."""
+    metadata = recipe.metadata
+    metadata["block_count"] += 1
+    metadata["nextn_predict_layers"] = 1
+    for key in ("feed_forward_length", "attention.head_count_kv", "attention.compress_ratios"):
+        if isinstance(metadata.get(key), list):
+            metadata[key].append(max(metadata[key]))
+    if "attention.recurrent_layers" in metadata:
+        metadata["attention.recurrent_layers"].append(False)
 
 
-def _write(
-    path: Path,
-    architecture: str,
-    metadata: Mapping[str, Any],
-    outputs: Mapping[str, Output],
-    label: str,
+def _stored_bytes(output: Output) -> int:
+    format = FORMATS.get(output.type, INDICES)
+    return math.prod(output.shape) // format.length * format.size
+
+
+def _write_header(
+    path: Path, architecture: str, metadata: Mapping[str, Any], outputs: Mapping[str, Output]
 ) -> None:
-    writer, sizes = gguf.GGUFWriter(path, architecture), []
+    writer = gguf.GGUFWriter(path, architecture)
+    types = gguf.GGUFValueType
     for key, value in metadata.items():
         if isinstance(value, np.ndarray):
-            kinds = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
-            writer.add_key_value(key, value.tolist() or [0], *kinds)
-        elif value not in ("", []):
-            is_count = type(value) is int and not key.endswith("sampling.top_k")
-            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
+            writer.add_key_value(key, value.tolist() or [0], types.ARRAY, types.UINT64)
+        elif _can_store(value):
+            # llama.cpp reads every integer as unsigned, except the recommended top_k.
+            is_unsigned = type(value) is int and not key.endswith("sampling.top_k")
+            writer.add_key_value(key, value, types.UINT32 if is_unsigned else types.get_type(value))
     for name, output in outputs.items():
-        format, shape = FORMATS.get(output.type, INDICES), output.shape
-        sizes.append(int(np.prod(shape)) // format.length * format.size)
-        stored = gguf.GGMLQuantizationType[output.type]
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), sizes[-1], stored)
+        stored_type = gguf.GGMLQuantizationType[output.type]
+        size = _stored_bytes(output)
+        writer.add_tensor_info(name, output.shape, np.dtype(np.float32), size, stored_type)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    with path.open("ab") as file, progress(label, sum(sizes)) as show:
+
+
+def _append_tensors(path: Path, outputs: Mapping[str, Output], label: str) -> None:
+    total = sum(map(_stored_bytes, outputs.values()))
+    with path.open("ab") as file, progress(label, total) as show:
         start = file.tell()
         for output in outputs.values():
-            file.write(bytes(-file.tell() % writer.data_alignment))
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
             file.writelines(_encoded(output))
-            show(min(file.tell() - start, sum(sizes)))
-        file.write(bytes(-file.tell() % writer.data_alignment))
+            show(min(file.tell() - start, total))
+        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
 def _encoded(output: Output) -> Iterator[bytes]:
-    """Its pieces in order, encoded on all cores with only a few in memory."""
+    """The tensor's pieces in order, encoded on all cores with only a few in memory."""
     threads = machine.default_threads()
     pending: deque[Future[bytes]] = deque()
     with ThreadPoolExecutor(threads) as executor:

@@ -2,9 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import gguf
 import numpy as np
@@ -13,55 +13,76 @@ from numpy.typing import NDArray
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.weights import FORMATS
+from stretto.models.conversion.recipe import Recipe, Transform, Values
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.recipes.recipe import Change, Recipe, Values
 from stretto.store.stored_forms import FLOATS, Fp8, Indices, Joined, Mxfp4, read_bytes, with_scales
 
-_VALUES_AT_A_TIME = 1 << 18  # which fit a core's cache
-_NOT_TEXT = re.compile(
+T = TypeVar("T")
+
+_VALUES_PER_PIECE = 1 << 18  # So many floats fit a core's cache.
+_NOT_TEXT_MODEL = re.compile(
     r"(model\.)?(vision_|visual|audio_|multi_modal_projector|embed_(vision|audio))"
 )
-_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
-_KEPT_EXACT = re.compile(r"_inp\b|_inp_shexp|conv1d|norm|_ape\b|hc_\w*fn|(?<!\.weight)$")
-
+# The types that a checkpoint may give the tensors with these endings. All others are floats.
+_INTEGER_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
+# Routers, convolutions, norms and whatever is no weight matrix are never quantised.
+_KEPT_AS_F32 = re.compile(r"_inp\b|_inp_shexp|conv1d|norm|_ape\b|hc_\w*fn|(?<!\.weight)$")
+_MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
 Piece: TypeAlias = Tensor | Mxfp4 | Fp8 | Indices | Joined | Values
-Source: TypeAlias = Piece | list[Piece]
+Source: TypeAlias = Piece | list[Piece]  # A list has one matrix for each expert.
 
 
 @dataclass(frozen=True)
 class Output:
+    """One tensor of the GGUF file. Its bytes are those of its encoded pieces, in order."""
+
     pieces: Sequence[Piece]
     shape: tuple[int, ...]
     type: str
-    change: Change | None = None  # of each piece
+    transform: Transform | None = None  # applies to each piece
 
     def encode(self, piece: Piece) -> bytes:
         values = piece if isinstance(piece, np.ndarray) else piece.values()
-        values = self.change(values) if self.change else values
-        if isinstance(piece, Mxfp4 | Indices):
+        if self.transform:
+            values = self.transform(values)
+        if isinstance(piece, Mxfp4 | Indices):  # These are in their stored form already.
             return values.tobytes()
         with np.errstate(all="ignore"):
             floats = np.ascontiguousarray(values, np.float32)
             return gguf.quantize(floats, gguf.GGMLQuantizationType[self.type]).tobytes()
 
 
+def _by_ending(table: Mapping[str, T], name: str) -> T | None:
+    """The first entry whose key is an ending of the name."""
+    return next((value for ending, value in table.items() if name.endswith(ending)), None)
+
+
 def outputs_of(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, Output]:
-    outputs = {name: Output([values], values.shape, "F32") for name, values in recipe.extra.items()}
+    """All tensors of the GGUF file, with matrices of this type. No weights are read yet."""
+    outputs = {
+        name: Output([values], values.shape, "F32") for name, values in recipe.extra_tensors.items()
+    }
     for name, source in _sources(checkpoint, recipe).items():
-        ending = next((ending for ending in recipe.splits if name.endswith(ending)), "")
-        own = next((c for ending, c in recipe.changes.items() if name.endswith(ending)), None)
-        for new, change in recipe.splits.get(ending, {"": own}).items():
-            whole = name.removesuffix(ending) + new
+        for output_name, transform in _transforms(recipe, name).items():
             try:
-                outputs[whole] = _output(whole, source, type, change)
+                outputs[output_name] = _output(output_name, source, type, transform)
             except (ValueError, IndexError):
                 raise ModelError(f"{checkpoint.name}: {name} does not fit config.json") from None
     return outputs
 
 
+def _transforms(recipe: Recipe, name: str) -> dict[str, Transform | None]:
+    """The GGUF tensors that one source becomes, each with its transform."""
+    for ending, parts in recipe.splits.items():
+        if name.endswith(ending):
+            stem = name.removesuffix(ending)
+            return {stem + new_ending: transform for new_ending, transform in parts.items()}
+    return {name: _by_ending(recipe.transforms, name)}
+
+
 def constants_of(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, NDArray[np.uint64]]:
-    """The tensors that become metadata, since a float would round them."""
+    """The integer tensors that become metadata, since a float would round them."""
     return {
         key: read_bytes(tensor).view("<u8")
         for name, tensor in checkpoint.tensors().items()
@@ -70,106 +91,126 @@ def constants_of(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, NDArray[np
     }
 
 
-def _named(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piece]]:
-    """Each tensor of the text model under its GGUF name, where a number may follow a "#"."""
+def _renamed(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piece]]:
+    """Each tensor of the text model under its GGUF name. "#" and a number mark one part."""
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
-    blocks = recipe.metadata["block_count"] + 1  # The last may be a drafter's.
-    like = recipe.drafts_like or recipe.named_like or recipe.architecture
-    names = gguf.get_tensor_name_map(architectures[like], blocks)
-    for stored, tensor in with_scales(checkpoint.tensors()).items():
-        if _NOT_TEXT.match(stored) or stored.endswith(("rotary_emb.inv_freq", *recipe.constants)):
+    architecture = architectures[recipe.named_like or recipe.architecture]
+    blocks = recipe.metadata["block_count"] + 1  # The last may be an MTP block.
+    usual_names = gguf.get_tensor_name_map(architecture, blocks)
+    skipped_endings = ("rotary_emb.inv_freq", *recipe.constants)
+    for stored_name, tensor in with_scales(checkpoint.tensors()).items():
+        if _NOT_TEXT_MODEL.match(stored_name) or stored_name.endswith(skipped_endings):
             continue
-        name: str | None = stored.replace("language_model.", "")
+        name = stored_name.replace("language_model.", "")
         for pattern, replacement in recipe.renames.items():
-            name = re.sub(pattern, replacement, name or "")
+            name = re.sub(pattern, replacement, name)
         if not name:
             continue
         if not name.startswith(("blk.", "=")):
-            name = names.get_name(name, (".weight", ".bias"))
-        if not (name and all(tensor.shape)):
+            name = usual_names.get_name(name, (".weight", ".bias")) or ""
+        if not name or 0 in tensor.shape:
             raise ModelError(
-                f"{checkpoint.name} has the tensor {stored!r:.80}, which its family lacks"
+                f"{checkpoint.name} has the tensor {stored_name!r:.80}, which its family lacks"
             )
-        kinds = next((k for ending, k in _TYPES.items() if name.endswith(ending)), FLOATS)
-        if isinstance(tensor, Tensor) and tensor.format.name not in kinds:
-            raise ModelError(
-                f"{tensor.path}: {stored} is {tensor.format.name}, not {' or '.join(kinds)}"
-            )
-        piece = Indices(tensor) if isinstance(tensor, Tensor) and "I32" in kinds else tensor
+        piece: Piece = tensor
+        if isinstance(tensor, Tensor):
+            types = _by_ending(_INTEGER_TYPES, name) or FLOATS
+            if tensor.format.name not in types:
+                raise ModelError(
+                    f"{checkpoint.name}: {stored_name} is {tensor.format.name}, "
+                    f"not {' or '.join(types)}"
+                )
+            piece = Indices(tensor) if "I32" in types else tensor
         yield name.removeprefix("="), piece
 
 
 def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
-    """By GGUF name: a tensor, or one matrix for each expert."""
-    found: dict[str, Piece] = {}
+    """What each GGUF name is made from, with numbered parts and scales brought together."""
+    whole: dict[str, Piece] = {}
     numbered: dict[str, dict[int, Piece]] = defaultdict(dict)
-    for whole, piece in _named(checkpoint, recipe):
-        name, _, number = whole.partition("#")
+    for marked_name, piece in _renamed(checkpoint, recipe):
+        name, _, number = marked_name.partition("#")
         if number:
             numbered[name][int(number)] = piece
         else:
-            found[name] = piece
+            whole[name] = piece
 
-    sources: dict[str, Source] = {}
-    for name, parts in numbered.items():
-        axis = next((axis for ending, axis in recipe.joins.items() if name.endswith(ending)), None)
-        kinds = {(type(each), each.shape[axis == 0 :]) for each in parts.values()}
-        if max(parts) >= len(parts) or len(kinds) > 1:
-            what = "an expert" if axis is None else "a part"
-            raise ModelError(f"{checkpoint.name} lacks {what} of {name}, or their shapes differ")
-        listed = [parts[number] for number in range(len(parts))]
-        plain = [each for each in listed if isinstance(each, Tensor)]
-        sources[name] = Joined(plain, axis) if axis is not None and plain else listed
-    for name, tensor in found.items():
-        if not isinstance(tensor, Tensor):
-            sources[name] = tensor
+    sources = {
+        name: _from_parts(checkpoint, name, parts, _by_ending(recipe.joins, name))
+        for name, parts in numbered.items()
+    }
+    for name, piece in whole.items():
+        if not isinstance(piece, Tensor):
+            sources[name] = piece
         elif name.endswith(".blocks"):
-            scales = found.get(name.replace(".blocks", ".scales"))
+            scales = whole.get(name.replace(".blocks", ".scales"))
             if not (
                 isinstance(scales, Tensor)
                 and len(scales.shape) == 3
-                and tensor.shape == (*scales.shape, 16)
+                and piece.shape == (*scales.shape, _MXFP4_CODE_BYTES)
             ):
                 raise ModelError(f"{checkpoint.name} lacks the scales that fit {name}")
-            sources[name] = list(map(Mxfp4, _matrices(tensor), _matrices(scales)))
+            sources[name] = list(map(Mxfp4, _matrices(piece), _matrices(scales)))
+        elif name.endswith("_exps.weight") and len(piece.shape) == 3:
+            sources[name] = [*_matrices(piece)]
         elif not name.endswith(".scales"):
-            is_stack = name.endswith("_exps.weight") and len(tensor.shape) == 3
-            sources[name] = [*_matrices(tensor)] if is_stack else tensor
+            sources[name] = piece
     return sources
 
 
+def _from_parts(
+    checkpoint: Checkpoint, name: str, parts: Mapping[int, Piece], axis: int | None
+) -> Source:
+    """Numbered parts as one matrix joined along `axis`, or without one as a list of experts."""
+    # Parts that lie one above the other may differ in their number of rows.
+    forms = {(type(part), part.shape[1:] if axis == 0 else part.shape) for part in parts.values()}
+    if max(parts) >= len(parts) or len(forms) > 1:
+        what = "an expert" if axis is None else "a part"
+        raise ModelError(f"{checkpoint.name} lacks {what} of {name}, or their shapes differ")
+    in_order = [parts[number] for number in range(len(parts))]
+    tensors = [part for part in in_order if isinstance(part, Tensor)]
+    return Joined(tensors, axis) if axis is not None and tensors else in_order
+
+
 def _matrices(tensor: Tensor) -> list[Tensor]:
-    return list(Stack(tensor, tensor.shape[0], 0, tensor.rows // tensor.shape[0]))
+    """The matrices along a tensor's first axis."""
+    count = tensor.shape[0]
+    return list(Stack(tensor, count, 0, tensor.rows // count))
 
 
-def _slices(tensor: Tensor) -> list[Piece]:
-    rows, total = max(1, _VALUES_AT_A_TIME // tensor.columns), tensor.rows
-    return [tensor.slice(at, min(rows, total - at)) for at in range(0, total, rows)]
+def _row_slices(tensor: Tensor) -> list[Piece]:
+    rows = max(1, _VALUES_PER_PIECE // tensor.columns)
+    starts = range(0, tensor.rows, rows)
+    return [tensor.slice(start, min(rows, tensor.rows - start)) for start in starts]
 
 
-def _output(name: str, source: Source, type: str, change: Change | None) -> Output:
+def _output(name: str, source: Source, type: str, transform: Transform | None) -> Output:
     pieces = source if isinstance(source, list) else [source]
-    shape = change(np.zeros(pieces[0].shape, np.float32)).shape if change else pieces[0].shape
+    shape = pieces[0].shape
+    if transform:
+        shape = transform(np.zeros(shape, np.float32)).shape
+    # A transform needs a whole matrix. Any other source is cut up, to bound the memory.
     if isinstance(source, list):
         shape = (len(pieces), *shape)
-    elif isinstance(source, Tensor) and not change:
-        pieces = _slices(source)
-    elif isinstance(source, Joined) and not (change or source.axis):
-        pieces = [piece for part in source.parts for piece in _slices(part)]
+    elif isinstance(source, Tensor) and not transform:
+        pieces = _row_slices(source)
+    elif isinstance(source, Joined) and source.axis == 0 and not transform:
+        pieces = [piece for part in source.parts for piece in _row_slices(part)]
     if isinstance(source, Indices):
         return Output(pieces, shape, "I32")
-    if isinstance(pieces[0], Mxfp4):
+    if isinstance(pieces[0], Mxfp4):  # Its shape counts bytes.
         format = FORMATS["MXFP4"]
-        return Output(
-            pieces, (*shape[:-1], shape[-1] // format.size * format.length), "MXFP4", change
-        )
-    return Output(pieces, shape, _stored_type(name, shape, type), change)
+        columns = shape[-1] // format.size * format.length
+        return Output(pieces, (*shape[:-1], columns), "MXFP4", transform)
+    return Output(pieces, shape, _stored_type(name, shape, type), transform)
 
 
 def _stored_type(name: str, shape: tuple[int, ...], type: str) -> str:
-    if len(shape) == 1 or _KEPT_EXACT.search(name):
+    if len(shape) == 1 or _KEPT_AS_F32.search(name):
         return "F32"
     if shape[-1] % FORMATS[type].length:
         return "F16"
     # Four bits cost the output layer far more accuracy than they cost any other.
-    return "Q8_0" if type == "Q4_0" and name in ("token_embd.weight", "output.weight") else type
+    if type == "Q4_0" and name in ("token_embd.weight", "output.weight"):
+        return "Q8_0"
+    return type

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Tensor
 from stretto.formats.weights import FORMATS
-from stretto.store.recipes.recipe import Values
+from stretto.models.conversion.recipe import Values
 
 FLOATS = ("F32", "F16", "BF16")
 _SQUARE = 128  # rows and columns that share a scale in FP8

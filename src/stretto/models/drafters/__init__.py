@@ -1,8 +1,8 @@
-"""Networks that guess a model's next tokens, each checked against the model that it serves."""
+"""Networks that draft a model's next tokens, each checked against the model that it serves."""
 
 from stretto.formats.model_file import ModelFile
 from stretto.models import ASSISTANT, build_graph
-from stretto.models.drafters import dflash, heads
+from stretto.models.drafters import assistant, dflash, heads
 from stretto.models.drafters.network import Kind, Network, check_vocabulary
 
 
@@ -10,12 +10,13 @@ def network_for(
     target: ModelFile, file: ModelFile, window: int = 0, *, wants_head: bool = False
 ) -> Network:
     """The drafter in `file`. `window` is `--draft-swa`."""
-    name = file.metadata.text("general.architecture")
+    architecture = file.metadata.text("general.architecture")
     check_vocabulary(target, file)
-    if "dflash" in name:
+    if "dflash" in architecture:
         return dflash.network(target, file, window)
-    if name == ASSISTANT:
-        return heads.assistant(target, file)
-    if wants_head or not any(tensor.startswith("blk.0.") for tensor in file.tensors):
+    if architecture == ASSISTANT:
+        return assistant.network(target, file)
+    has_layers = any(name.startswith("blk.0.") for name in file.tensors)
+    if wants_head or not has_layers:
         return heads.next_token(target, file)
-    return Network(Kind.SIMPLE, file, lambda _, context: build_graph(file, context))
+    return Network(Kind.SIMPLE, file, lambda target_graph, context: build_graph(file, context))

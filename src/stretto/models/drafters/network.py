@@ -1,4 +1,4 @@
-"""What a drafter's network is to the engine."""
+"""A drafter's network as the engine sees it, and the checks that it suits its target."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,31 +13,35 @@ from stretto.graph.program import Graph
 
 
 class Kind(Enum):
-    SIMPLE = auto()  # a model of its own
-    HEAD = auto()  # takes a token and the features before it, and yields features for the next
-    ASSISTANT = auto()  # the same, on the target's cache
-    BLOCK = auto()  # takes each position's features, and fills in a block of masks
+    """How a drafter's network is run."""
+
+    SIMPLE = auto()  # a whole model of its own
+    HEAD = auto()  # takes a token and the features before it, and yields the next features
+    ASSISTANT = auto()  # the same, but it attends to the target's KV cache
+    BLOCK = auto()  # takes each position's features, and fills in a block of mask tokens
 
     @property
     def spec_type(self) -> str:
+        """The value of `--spec-type` that asks for this kind."""
         return {Kind.SIMPLE: "draft-simple", Kind.BLOCK: "draft-dflash"}.get(self, "draft-mtp")
 
 
 @dataclass(frozen=True)
 class Network:
-    """Its graph has the output `sample`, and unless it is simple the input `features`."""
+    """A drafter, whose graph has the output `sample` and, unless simple, the input `features`."""
 
     kind: Kind
     file: ModelFile
     build: Callable[[Graph, int], Graph]  # from the target's graph and the context
     taps: tuple[int, ...] = ()  # the target's layers whose inputs are its features
-    block: int = 0
-    mask: int = 0
+    block: int = 0  # the rows of a block drafter's block
+    mask: int = 0  # the id of its mask token
 
 
 def mismatch(
     target: ModelFile, file: ModelFile, what: str, own: object, needed: object
 ) -> InputError:
+    """The error for a drafter that was made for another model."""
     message = (
         f"the drafter {file.path.name} has {what} {own}, and {target.path.name} needs {needed}"
     )
@@ -45,16 +49,18 @@ def mismatch(
 
 
 def _tokens(file: ModelFile) -> list[str | None]:
-    """None for padding."""
-    meta = file.metadata.under("tokenizer.ggml")
-    pairs = zip_longest(meta.items("tokens", str, []), meta.items("token_type", int, []))
+    """The vocabulary, with None for each token that only pads it."""
+    tokenizer = file.metadata.under("tokenizer.ggml")
+    pairs = zip_longest(tokenizer.items("tokens", str, []), tokenizer.items("token_type", int, []))
     return [None if kind == TokenType.UNUSED else token for token, kind in pairs]
 
 
 def check_vocabulary(target: ModelFile, file: ModelFile) -> None:
-    """A drafter that borrows the target's embeddings may come without one."""
+    """Refuse other tokens. A drafter that borrows the target's embeddings may have none."""
     own = _tokens(file)
-    for number, (token, needed) in enumerate(zip_longest(own, _tokens(target)) if own else ()):
+    if not own:
+        return
+    for number, (token, needed) in enumerate(zip_longest(own, _tokens(target))):
         if token != needed:
             what = f"another vocabulary: its token {number} is"
             raise mismatch(target, file, what, f"{token!r:.40}", f"{needed!r:.40}")

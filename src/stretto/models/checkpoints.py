@@ -1,0 +1,60 @@
+"""Finds the recipe for a Hugging Face config.json, among the families and the drafters."""
+
+from stretto.base.errors import ModelError
+from stretto.formats.metadata import Metadata
+from stretto.models import ASSISTANT
+from stretto.models.conversion.recipe import CheckpointType, Recipe
+from stretto.models.drafters import assistant, dflash
+from stretto.models.family import families
+
+# The text model may leave these keys to the multimodal or drafter config around it.
+_INHERITED_KEYS = ("bos_token_id", "eos_token_id", "backbone_hidden_size")
+# Without a `model_type` of its own, a text model has that of its parent with "_text", or this.
+_TEXT_TYPES = {"mistral3": "mistral"}
+# These checkpoints are published only in a quantised form, which the converter reads.
+_PUBLISHED_QUANTISED = (("gpt_oss", "mxfp4"), ("deepseek_v4", "fp8"))
+
+
+def checkpoint_types() -> dict[str, tuple[str, CheckpointType]]:
+    """By `model_type`, the GGUF architecture that it converts to, and how."""
+    found = {
+        model_type: (architecture, checkpoint)
+        for architecture, family in families().items()
+        for model_type, checkpoint in family.checkpoints.items()
+    }
+    found |= {name: (ASSISTANT, checkpoint) for name, checkpoint in assistant.CHECKPOINTS.items()}
+    found["dflash"] = (dflash.ARCHITECTURE, dflash.CHECKPOINT)
+    return found
+
+
+def text_config(whole: Metadata) -> Metadata:
+    """The config of the language model, which a multimodal checkpoint nests."""
+    if "text_config" not in whole:
+        return whole
+    inherited = {key: whole.get(key) for key in _INHERITED_KEYS if key in whole}
+    return Metadata(whole.source, {**inherited, **whole.mapping("text_config").values})
+
+
+def _model_type(whole: Metadata) -> str:
+    outer = whole.text("model_type", "")
+    if "dflash_config" in whole:  # Its `model_type` is that of the layers that it borrows.
+        return "dflash"
+    if "text_config" not in whole or outer in assistant.CHECKPOINTS:
+        return outer
+    return text_config(whole).text("model_type", _TEXT_TYPES.get(outer, f"{outer}_text"))
+
+
+def recipe_for(whole: Metadata, name: str) -> Recipe:
+    """The recipe for a checkpoint's config.json. `name` stands for the checkpoint in messages."""
+    model_type = _model_type(whole)
+    known = checkpoint_types()
+    if model_type not in known:
+        raise ModelError(
+            f"{name} has the unknown architecture {model_type!r:.40}; "
+            f"Stretto converts {', '.join(sorted(known))}"
+        )
+    method = whole.mapping("quantization_config").get("quant_method")
+    if "quantization_config" in whole and (model_type, method) not in _PUBLISHED_QUANTISED:
+        raise whole.error("quantization_config", "is set; convert the unquantised checkpoint")
+    architecture, checkpoint = known[model_type]
+    return checkpoint.recipe_for(architecture, text_config(whole))
