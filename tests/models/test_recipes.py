@@ -15,6 +15,7 @@ from stretto.formats.model_file import read_metadata
 from stretto.models.checkpoints import checkpoint_types, recipe_for
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import convert, is_up_to_date
+from stretto.store.resolve import resolve
 from tests.support import tiny
 
 RECORDED = json.loads((tiny.FIXTURES / "defaults.json").read_text())
@@ -164,3 +165,10 @@ def test_a_conversion_with_another_reading_of_the_config_is_out_of_date(fixture,
     assert is_up_to_date(checkpoint, path)
     key = f"{read_metadata(path).get('general.architecture')}.rope.dimension_count"
     assert not is_up_to_date(checkpoint, tiny.rewrite(path, tmp_path / "old.gguf", {key: 2}))
+
+
+def test_a_folder_whose_cached_conversion_has_a_wrong_guess_is_converted_again(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "source", model_type="ministral3", head_dim=16)
+    path, key = resolve(folder), "mistral3.attention.layer_norm_rms_epsilon"
+    tiny.rewrite(path, tmp_path / "guessed.gguf", {key: 1e-6}).replace(path)
+    assert read_metadata(resolve(folder)).get(key) == np.float32(1e-5)

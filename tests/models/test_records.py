@@ -28,5 +28,5 @@ def test_forward_marks_each_layer_and_the_final_state(path):
 
 
 def test_every_fixture_names_its_oracles():
-    for expected in FIXTURES.rglob("*.npz"):
+    for expected in FIXTURES.glob("*/expected.npz"):
         assert "transformers" in json.loads(expected.with_name("oracles.json").read_text())

@@ -22,6 +22,7 @@ from stretto.graph.step import PAGE
 from stretto.memory.disk import DiskTier
 from stretto.memory.pool import PagePool
 from stretto.memory.sequence import NO_PAGE, Sequence
+from stretto.models import model_metadata
 from stretto.planning.plan import Plan
 
 # The version of a saved page's bytes. Raise it when their layout or their arithmetic changes.
@@ -58,7 +59,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     def add(facts: object) -> None:
         digest.update(repr(facts).encode())
 
-    add(sorted(file.metadata.values.items()))
+    # With each key in its usual spelling, so that no page from a misreading of one is found.
+    add(sorted(model_metadata(file).values.items()))
     for tensor in file.tensors.values():
         add((tensor.name, tensor.shape, tensor.format.name, tensor.file.modified_ns))
         first_row = np.empty(tensor.row_bytes, np.uint8)

@@ -15,7 +15,7 @@ from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import read_metadata, shard_paths
 from stretto.store import checkpoint, gguf_names, library
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.convert import DEFAULT_TYPE, check_type, convert
+from stretto.store.convert import DEFAULT_TYPE, check_type, convert, is_up_to_date
 from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.library import QUANT_NAME, REPOSITORY_NAME, Entry
 
@@ -141,10 +141,15 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
         return folder / name
     quant = check_type(quant or DEFAULT_TYPE)
     entry = Entry(source, quant, "model.gguf", _fingerprint(files), quant == DEFAULT_TYPE)
-    if library.find(source, quant) != entry:
+    original = Checkpoint.in_folder(folder)
+
+    def is_converted() -> bool:
+        return library.find(source, quant) == entry and is_up_to_date(original, entry.path)
+
+    if not is_converted():
         with library.locked(source):
-            if library.find(source, quant) != entry:  # Another process may have been quicker.
-                convert(Checkpoint.in_folder(folder), entry.path, quant)
+            if not is_converted():  # Another process may have been quicker.
+                convert(original, entry.path, quant)
                 entry.save()
     return entry.path
 
