@@ -1,4 +1,4 @@
-"""What `stretto bench` cannot see: time to the first token, memory, and decoding over HTTP.
+"""Measure what `stretto bench` cannot: time to the first token, memory, and decode over HTTP.
 
 python whole_process.py MODEL.gguf    (needs the openai package)
 """
@@ -14,11 +14,15 @@ from pathlib import Path
 
 import openai
 import psutil
+from servers import STRETTO, serving
 
-STRETTO, THREADS, ROUNDS, TOKENS = [sys.executable, "-m", "stretto"], ["-t", "2"], 7, 128
+THREADS = ["-t", "2"]
+ROUNDS = 7
+DECODED_TOKENS = 128
 
 
-def first_token(model, cache):
+def seconds_to_first_token(model, cache):
+    """Time `stretto run` from the start of its process to its first byte of output."""
     start = time.perf_counter()
     with subprocess.Popen(
         [*STRETTO, "run", model, "Why is the sky blue?", "-n", "2", *THREADS],
@@ -34,36 +38,35 @@ def first_token(model, cache):
 
 
 def streamed_speed(client):
-    messages, extra = [{"role": "user", "content": "Hi"}], {"ignore_eos": True}
+    """The decode speed that a streaming client sees, from its first chunk to its last."""
     chunks = client.chat.completions.create(
-        model="", messages=messages, max_tokens=TOKENS + 1, stream=True, extra_body=extra
+        model="",
+        messages=[{"role": "user", "content": "Hi"}],
+        max_tokens=DECODED_TOKENS + 1,
+        stream=True,
+        extra_body={"ignore_eos": True},
     )
-    times = [time.perf_counter() for _ in chunks]
-    return TOKENS / (times[-1] - times[0])
+    arrivals = [time.perf_counter() for _ in chunks]
+    return DECODED_TOKENS / (arrivals[-1] - arrivals[0])
 
 
 def bench_speed(model):
-    flags = ["-m", model, "-p", "0", "-n", str(TOKENS), "-r", "1", "-o", "json", *THREADS]
-    return json.loads(subprocess.check_output([*STRETTO, "bench", *flags]))[0]["avg_ts"]
+    flags = ["-m", model, "-p", "0", "-n", str(DECODED_TOKENS), "-r", "1", "-o", "json", *THREADS]
+    (result,) = json.loads(subprocess.check_output([*STRETTO, "bench", *flags]))
+    return result["avg_ts"]
 
 
 def main(model):
     with tempfile.TemporaryDirectory() as cache:
-        cold, *warm = (first_token(model, cache) for _ in range(1 + ROUNDS))
-    print(
-        f"first token: {cold:.2f} s compiling, {statistics.median(warm):.2f} s with kernels cached"
-    )
-    command = [*STRETTO, "serve", model, "--port", "0", *THREADS]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(line for line in server.stderr if "http://" in line).split()[-1]
-            client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
-            pairs = [(streamed_speed(client), bench_speed(model)) for _ in range(ROUNDS)]
-            resident = psutil.Process(server.pid).memory_info().rss
-        finally:
-            server.terminate()
-    http, bench = map(statistics.median, zip(*pairs, strict=True))
-    print(f"decoding: {http:.1f} tok/s over HTTP, {bench:.1f} in bench ({http / bench:.2f}x)")
+        cold = seconds_to_first_token(model, cache)
+        warm = statistics.median(seconds_to_first_token(model, cache) for _ in range(ROUNDS))
+    print(f"first token: {cold:.2f} s compiling, {warm:.2f} s with kernels cached")
+    with serving(*STRETTO, "serve", model, *THREADS) as (url, server):
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        rounds = [(streamed_speed(client), bench_speed(model)) for _ in range(ROUNDS)]
+        resident = psutil.Process(server.pid).memory_info().rss
+    http, bench = map(statistics.median, zip(*rounds, strict=True))
+    print(f"decode: {http:.1f} tok/s over HTTP, {bench:.1f} in bench ({http / bench:.2f}x)")
     print(f"server: {resident / 1e6:.0f} MB resident for {Path(model).stat().st_size / 1e6:.0f} MB")
 
 
