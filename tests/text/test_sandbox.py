@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from stretto import StrettoError
-from stretto.text import sandbox
+from stretto.text import sandbox_meter
 from tests.text.test_text import render
 
 
@@ -76,9 +76,9 @@ HOSTILE = {
     ids=lambda text: text[:60],
 )
 def test_a_template_is_stopped_before_it_takes_much_memory(said, source, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 1 << 20)
-    monkeypatch.setattr(sandbox, "MAX_BYTES", 4 << 20)
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05 if said == "ran for" else 60)
+    monkeypatch.setattr(sandbox_meter, "MAX_CHARACTERS", 1 << 20)
+    monkeypatch.setattr(sandbox_meter, "MAX_BYTES", 4 << 20)
+    monkeypatch.setattr(sandbox_meter, "MAX_SECONDS", 0.05 if said == "ran for" else 60)
     tracemalloc.start()
     try:
         with pytest.raises(StrettoError, match=said):
@@ -89,7 +89,7 @@ def test_a_template_is_stopped_before_it_takes_much_memory(said, source, monkeyp
 
 
 def test_what_a_template_has_dropped_is_not_held_against_it(monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_BYTES", 4 << 20)
+    monkeypatch.setattr(sandbox_meter, "MAX_BYTES", 4 << 20)
     loop = "{% for _ in range(999) %}{% set n.x = [n.x[0] ~ 'a' * 99] %}{% endfor %}"
     assert render("{{ cycler(1, 2).next() }}{{ '%s|%03d' % ('a', 7) }}") == "1a|007"
     assert render("{% set n = namespace(x=['']) %}" + loop + "{{ n.x[0] | length }}") == "98901"

@@ -1,4 +1,9 @@
-"""Parsing text that is still arriving. A parser is a generator that yields to wait for more."""
+"""Parsing text that is still arriving.
+
+A parser is a generator. It reads with `yield from reader.method()`, and the method yields whenever
+it needs more text. The owner feeds the reader and resumes the parser, so the result does not depend
+on how the text was cut into pieces.
+"""
 
 import re
 from collections.abc import Callable, Generator, Sequence
@@ -7,94 +12,118 @@ from typing import TypeAlias, TypeVar
 from stretto.text.stream import unfinished
 
 T = TypeVar("T")
-Parsing: TypeAlias = Generator[None, None, T]
-Emit: TypeAlias = Callable[[str], object]
+Parsing: TypeAlias = Generator[None, None, T]  # a parser whose result is a T
+Emit: TypeAlias = Callable[[str], object]  # receives text as soon as it is certain
 
 _JSON_SYNTAX = re.compile(r'["\\{}\[\],\s]')
+_NEVER = "(?!)"
 
 
 class Reader:
+    """The text that has arrived, and a parser's position in it."""
+
     def __init__(self) -> None:
-        self._text, self._at, self.ended = "", 0, False
-        self.consumed: list[str] | None = None  # while set, it records what is read
+        self.consumed: list[str] | None = None  # While this is a list, it records what is read.
+        self._text = ""
+        self._position = 0
+        self._has_ended = False
 
     def feed(self, text: str, *, last: bool) -> None:
-        self._text, self._at, self.ended = self._text[self._at :] + text, 0, last
+        """Add text. After the `last` piece, no method waits for more."""
+        self._text = self._text[self._position :] + text
+        self._position = 0
+        self._has_ended = last
 
-    def _take(self, end: int) -> str:
-        taken, self._at = self._text[self._at : end], end
+    def _take(self, count: int) -> str:
+        return self._take_to(self._position + count)
+
+    def _take_to(self, end: int) -> str:
+        taken = self._text[self._position : end]
+        self._position = end
         if self.consumed is not None:
             self.consumed.append(taken)
         return taken
 
     def peek(self) -> Parsing[str]:
-        """The next character; none at the end."""
-        while self._at == len(self._text) and not self.ended:
+        """Return the next character without reading it, or an empty string at the end."""
+        while self._position == len(self._text) and not self._has_ended:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._position : self._position + 1]
 
     def sees(self, literal: str) -> Parsing[bool]:
+        """Tell whether this text comes next, without reading it."""
         while True:
-            ahead = self._text[self._at : self._at + len(literal)]
-            if self.ended or ahead == literal or not literal.startswith(ahead):
+            ahead = self._text[self._position : self._position + len(literal)]
+            if self._has_ended or ahead == literal or not literal.startswith(ahead):
                 return ahead == literal
             yield
 
     def accept(self, literal: str) -> Parsing[bool]:
-        found = yield from self.sees(literal)
-        self._take(self._at + len(literal) * found)
-        return found
+        """Read this text if it comes next, and tell whether it did."""
+        is_next = yield from self.sees(literal)
+        if is_next:
+            self._take(len(literal))
+        return is_next
 
     def space(self) -> Parsing[str]:
+        """Read any white space, and return it."""
         skipped = []
         while (yield from self.peek()).isspace():
-            skipped.append(self._take(self._at + 1))
+            skipped.append(self._take(1))
         return "".join(skipped)
 
     def token(self, literal: str) -> Parsing[bool]:
-        """`accept`, after any white space."""
+        """Read any white space, and then `accept` this text."""
         yield from self.space()
         return (yield from self.accept(literal))
 
     def until(self, markers: Sequence[str], emit: Emit) -> Parsing[str | None]:
-        """Emit the text before the first marker, and return that marker without reading it."""
-        pattern = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        """Emit the text before the first marker. Return that marker unread, or None at the end."""
+        pattern = re.compile("|".join(map(re.escape, markers)) or _NEVER)
         while True:
-            if found := pattern.search(self._text, self._at):
-                emit(self._take(found.start()))
+            found = pattern.search(self._text, self._position)
+            if found:
+                emit(self._take_to(found.start()))
                 return found[0]
-            held = 0 if self.ended else unfinished(self._text[self._at :], markers)
-            emit(self._take(len(self._text) - held))
-            if self.ended:
+            held = 0 if self._has_ended else unfinished(self._text[self._position :], markers)
+            emit(self._take_to(len(self._text) - held))
+            if self._has_ended:
                 return None
             yield
 
     def text_before(self, *markers: str) -> Parsing[str]:
+        """Read and return the text before the first marker."""
         parts: list[str] = []
         yield from self.until(markers, parts.append)
         return "".join(parts)
 
     def json_value(self, emit: Emit) -> Parsing[None]:
         """Emit one JSON value as it is written. Only its brackets and quotes are looked at."""
-        depth, in_string = 0, False
+        depth = 0
+        in_string = False
         while (yield from self.peek()):
-            found = _JSON_SYNTAX.search(self._text, self._at)
-            emit(self._take(found.start() if found else len(self._text)))
+            found = _JSON_SYNTAX.search(self._text, self._position)
+            emit(self._take_to(found.start() if found else len(self._text)))
             if not found:
                 continue
-            if not (depth or in_string or found[0] in '"{['):
+            mark = found[0]
+            if not (depth or in_string or mark in '"{['):  # It ends a number or a word.
                 return
-            emit(mark := self._take(self._at + 1))
-            if mark == "\\" and (yield from self.peek()):
-                emit(self._take(self._at + 1))
+            emit(self._take(1))
+            if mark == "\\":
+                if (yield from self.peek()):
+                    emit(self._take(1))
             elif mark == '"':
                 in_string = not in_string
-            elif not in_string:
-                depth += (mark in "{[") - (mark in "}]")
+            elif mark in "{[" and not in_string:
+                depth += 1
+            elif mark in "}]" and not in_string:
+                depth -= 1
             if not (depth or in_string):
                 return
 
     def json_text(self) -> Parsing[str]:
+        """Read one JSON value, and return its text."""
         parts: list[str] = []
         yield from self.json_value(parts.append)
         return "".join(parts)
