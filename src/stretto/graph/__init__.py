@@ -1,1 +1,1 @@
-"""Ops with their NumPy meaning, the step record and the program contract."""
+"""The ops with their NumPy definitions, the input of a step, and the interface of a program."""

@@ -1,4 +1,4 @@
-"""The ops of attention: positions, the cache, and what a row makes of it."""
+"""The ops of attention: RoPE, the paged KV cache, and attention over that cache."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,25 +23,25 @@ from stretto.graph.step import (
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rotations(Op):
-    """For each row's position, the cosines and then the sines of its angles."""
+    """For each row's position, the cosines and then the sines of RoPE's angles."""
 
-    frequencies: NDArray[np.float64]
+    frequencies: NDArray[np.float64]  # the angle per position, for each pair of values
     magnitude: float = 1.0
-    growth: float = 0.0  # the magnitude is times 1 + growth * ln(1 + position // period)
+    growth: float = 0.0  # multiplies the magnitude by 1 + growth * ln(1 + position // period)
     period: int = 1
-    group: int = 1  # positions are rounded down to a multiple of it
+    group: int = 1  # Positions are rounded down to a multiple of this.
 
     @cached_property
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        positions = [at - at % self.group for span in context.step for at in span.positions()]
+        positions = np.array([position for span in context.step for position in span.positions()])
+        positions -= positions % self.group
         angles = np.outer(positions, self.frequencies)
-        grown = 1 + self.growth * np.log1p(np.array(positions)[:, None] // self.period)
-        return np.asarray(
-            np.hstack([np.cos(angles), np.sin(angles)]) * self.magnitude * grown, "f4"
-        )
+        gain = 1 + self.growth * np.log1p(positions[:, None] // self.period)
+        cos_and_sin = np.hstack([np.cos(angles), np.sin(angles)])
+        return np.asarray(cos_and_sin * self.magnitude * gain, np.float32)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +51,7 @@ class Rope(Op):
     x: Op
     rotations: Op
     head_size: int
-    interleaved: bool  # value 2i pairs with 2i + 1; otherwise value i with the one half-way on
+    interleaved: bool  # Value 2i pairs with 2i + 1. Otherwise the first half pairs with the second.
 
     def is_well_formed(self) -> bool:
         return self.x.width % self.head_size == 0 and self.rotations.width <= self.head_size
@@ -59,22 +59,25 @@ class Rope(Op):
     def define(self, context: Context, *inputs: Rows) -> Rows:
         heads = inputs[0].reshape(len(inputs[0]), -1, self.head_size).copy()
         cos, sin = np.split(inputs[1][:, None], 2, axis=2)
-        turned = heads[..., : self.rotations.width]
-        a, b = (turned[..., ::2], turned[..., 1::2]) if self.interleaved else np.split(turned, 2, 2)
+        rotated = heads[..., : self.rotations.width]
+        if self.interleaved:
+            a, b = rotated[..., ::2], rotated[..., 1::2]
+        else:
+            a, b = np.split(rotated, 2, axis=2)
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
         return heads.reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KeyValues(Op):
-    """Store each row's keys and values as f16 in its page, and in other formats pack full pages.
+    """A layer's KV cache. It stores each row's keys and values in the row's page, as f16.
 
-    The result is the cache itself: [page, position, head, key and value], with the packed pages
-    behind the f16 ones.
+    A quantised cache also quantises each page once that is full. The op's result is the cache
+    itself, as [page][position][head][key and value], with the f16 pages before the quantised ones.
     """
 
     keys: Op
-    values: Op | int  # a number: so many last values of each key are its value too
+    values: Op | int  # In latent attention, a number: each key's last values are its value too.
     heads: int
     window: Window = None
     key_format: CacheFormat = F16
@@ -90,6 +93,7 @@ class KeyValues(Op):
 
     @property
     def is_packed(self) -> bool:
+        """Whether full pages are quantised."""
         return not (self.key_format.is_float and self.value_format.is_float)
 
     @cached_property
@@ -104,8 +108,9 @@ class KeyValues(Op):
 
     @cached_property
     def bases(self) -> tuple[Basis | None, Basis | None]:
-        """In which keys and values are stored."""
-        sizes = (self.key_size, self.value_size) * isinstance(self.values, int)
+        """The rotated bases in which keys and values are stored, where their formats have one."""
+        # A latent key's basis must not mix the part that serves as its value with the rest.
+        sizes = (self.key_size, self.value_size) if isinstance(self.values, int) else ()
         return (
             basis_for(self.key_format, self.key_size, *sizes),
             basis_for(self.value_format, self.value_size, *sizes),
@@ -113,8 +118,11 @@ class KeyValues(Op):
 
     @property
     def stored_sizes(self) -> tuple[int, int]:
-        keys, values = self.bases
-        return keys.width if keys else self.key_size, values.width if values else self.value_size
+        """The sizes of a stored key and a stored value, which a basis may pad."""
+        key_basis, value_basis = self.bases
+        key_size = key_basis.width if key_basis else self.key_size
+        value_size = value_basis.width if value_basis else self.value_size
+        return key_size, value_size
 
     def is_well_formed(self) -> bool:
         if isinstance(self.values, int) and not (
@@ -132,19 +140,23 @@ class KeyValues(Op):
             context.state[self] = np.zeros((pages, PAGE, self.heads, sum(self.stored_sizes)), "f4")
         cache: Rows = context.state[self]
         heads = [x.reshape(len(x), self.heads, -1) for x in inputs]
-        both = np.concatenate([turned(*pair) for pair in zip(heads, self.bases, strict=False)], 2)
+        stored = [turned(x, basis) for x, basis in zip(heads, self.bases, strict=False)]
+        both = np.concatenate(stored, axis=2)
         if isinstance(self.values, int):
             both = np.concatenate([both, both[..., -self.values :]], axis=2)
         rows = iter(as_half(both))
         for span in context.step:
             for index in range(span.start, span.start + len(span.tokens)):
                 cache[span.pages[self.f16_kind][index // PAGE], index % PAGE] = next(rows)
-            self._pack(context, span, 0 if span.parents else len(span.tokens))
+            if not span.parents:  # A draft tree's pages are quantised when it is committed.
+                self._quantise_full_pages(context, span, len(span.tokens))
         return cache
 
-    def _pack(self, context: Context, span: Span, rows: int) -> None:
+    def _quantise_full_pages(self, context: Context, span: Span, rows: int) -> None:
+        if not self.is_packed:
+            return
         cache = context.state[self]
-        for page, entry in TAIL.filled_pages(span, rows) if self.is_packed else ():
+        for page, entry in TAIL.filled_pages(span, rows):
             for head in range(self.heads):
                 keys, values = np.split(cache[page, :, head], [self.stored_sizes[0]], axis=1)
                 keys = packed(self.key_format, keys, is_keys=True)
@@ -156,38 +168,41 @@ class KeyValues(Op):
                 cache[place, :, head] = np.hstack([keys, values])
 
     def pages_of(self, limits: Limits, span: Span, position: int, indices: Rows) -> Rows:
-        """Where a row at this position finds those indices."""
+        """The page from which a row at `position` reads each of these indices of its sequence."""
         entries = indices // PAGE
         pages: Rows = np.array(span.pages[self.kind])[entries]
         if not self.is_packed:
             return pages
-        is_exact = (entries == 0) | (entries >= TAIL.first_entry(position))
-        exact: Rows = np.array(span.pages[TAIL])[entries]
-        return np.where(is_exact, exact, limits.pages[TAIL] + pages)
+        is_f16 = (entries == 0) | (entries >= TAIL.first_entry(position))
+        f16_pages: Rows = np.array(span.pages[TAIL])[entries]
+        return np.where(is_f16, f16_pages, limits.pages[TAIL] + pages)
 
     def commit(self, context: Context, kept: Kept) -> None:
         cache = context.state[self]
         for _, span, path in kept_paths(context.step, kept):
             table = np.array(span.pages[self.f16_kind])
-            old, new = span.start + np.array(path), span.start + np.arange(len(path))
+            old = span.start + np.array(path)
+            new = span.start + np.arange(len(path))
             cache[table[new // PAGE], new % PAGE] = cache[table[old // PAGE], old % PAGE]
-            self._pack(context, span, len(path))
+            self._quantise_full_pages(context, span, len(path))
 
 
 def turned(heads: Rows, basis: Basis | None) -> Rows:
+    """The heads in the basis in which the cache stores them."""
     return heads @ basis.matrix if basis else heads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Attention(Op):
-    """softmax(scale * q . k) v. Consecutive query heads share a head of the cache."""
+    """softmax(scale * q . k) v. Consecutive query heads share a KV head (GQA)."""
 
     queries: Op
     cache: KeyValues
     scale: float
     sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
     sight: AttentionMask = AttentionMask.CAUSAL
-    reach: int | None = None  # a window for a cache that has none; pinned positions stay in view
+    # The window of `--fa-window`, for a cache that has none. Pinned positions stay visible.
+    reach: int | None = None
 
     @property
     def heads(self) -> int:
@@ -202,35 +217,48 @@ class Attention(Op):
         return [self.queries]
 
     def is_well_formed(self) -> bool:
-        if (self.reach and self.cache.window) or (self.cache.is_packed and self.sight.has_stairs):
+        if self.reach and self.cache.window:
             return False
-        has_sinks = self.sinks is None or len(self.sinks) == self.heads
-        return has_sinks and self.queries.width % self.cache.keys.width == 0
+        if self.cache.is_packed and self.sight.has_stairs:
+            return False
+        sinks_fit = self.sinks is None or len(self.sinks) == self.heads
+        return sinks_fit and self.queries.width % self.cache.keys.width == 0
 
-    def _seen(self, context: Context, span: Span, row: int, cache: Rows) -> Rows:
-        origin, last = self.sight.reach(span)
-        indices = np.r_[: last + 1]
+    def _visible(self, context: Context, span: Span, row: int, cache: Rows) -> Rows:
+        """The keys and values that a row attends to, as [position][head][key and value]."""
+        window_end, last = self.sight.reach(span)
+        indices = np.arange(last + 1)
         if self.sight.is_causal:
             indices = np.r_[: span.start, span.start + np.array(span.path(row))]
-        origin = len(indices) - 1 if self.sight is AttentionMask.CAUSAL else origin
-        first = first_visible(origin, self.reach or self.cache.window)
-        indices = np.r_[indices[: min(first, span.pinned if self.reach else 0)], indices[first:]]
-        return np.asarray(
-            cache[self.cache.pages_of(context.limits, span, origin, indices), indices % PAGE]
-        )
+        if self.sight is AttentionMask.CAUSAL:
+            window_end = len(indices) - 1
+        first = first_visible(window_end, self.reach or self.cache.window)
+        pinned = min(first, span.pinned) if self.reach else 0
+        indices = np.r_[indices[:pinned], indices[first:]]
+        pages = self.cache.pages_of(context.limits, span, window_end, indices)
+        return np.asarray(cache[pages, indices % PAGE])
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        queries, (key_basis, value_basis), results = iter(inputs[0]), self.cache.bases, []
-        sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
+        queries = iter(inputs[0])
+        results = []
         for span in context.step:
-            for row in span.logits_indices if self.only_logits_rows else range(len(span.tokens)):
-                seen = self._seen(context, span, row, inputs[1])
-                k, v = np.split(seen, [self.cache.stored_sizes[0]], axis=2)
-                q = next(queries).reshape(self.cache.heads, -1, self.cache.key_size)
-                scores = np.einsum("hgd,phd->hgp", turned(q, key_basis), k) * self.scale
-                top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
-                weights = np.exp(scores - top)
-                weights /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
-                heads = np.einsum("hgp,phd->hgd", weights, v)
-                results.append((heads @ value_basis.matrix.T if value_basis else heads).ravel())
+            rows = span.logits_indices if self.only_logits_rows else range(len(span.tokens))
+            for row in rows:
+                visible = self._visible(context, span, row, inputs[1])
+                results.append(self._attend(next(queries), visible))
         return np.array(results, np.float32).reshape(-1, self.width)
+
+    def _attend(self, query: Rows, visible: Rows) -> Rows:
+        # The axes are h for a KV head, g for a query in its group, p for a position, d for a value.
+        key_basis, value_basis = self.cache.bases
+        k, v = np.split(visible, [self.cache.stored_sizes[0]], axis=2)
+        q = turned(query.reshape(self.cache.heads, -1, self.cache.key_size), key_basis)
+        sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
+        scores = np.einsum("hgd,phd->hgp", q, k) * self.scale
+        top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
+        weights = np.exp(scores - top)
+        weights /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
+        heads = np.einsum("hgp,phd->hgd", weights, v)
+        if value_basis:
+            heads = heads @ value_basis.matrix.T
+        return np.asarray(heads).ravel()

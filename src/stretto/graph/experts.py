@@ -1,4 +1,7 @@
-"""A mixture of experts: a route picks a few for each row, and their results are weighed."""
+"""The ops of a mixture of experts (MoE): the router's top-k choice, and the experts' MLPs.
+
+An expert's place among those that a row chose is called its rank.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,17 +13,18 @@ from stretto.formats.model_file import Stack
 from stretto.graph.functions import FUNCTIONS, LIMITS
 from stretto.graph.ops import Context, Linear, Norm, Op, Rows, wanted_rows
 
-MAX_EXPERTS, MAX_USED = 4096, 64
-SKIPPED = -1  # in place of an expert
+MAX_EXPERTS = 4096  # in one layer
+MAX_USED = 64  # by one row
+SKIPPED = -1  # stands in a route for an expert that was pruned
 
 
 @dataclass
 class Traffic:
-    """Of an expert cache. A step needs each expert once, however many of its rows chose it."""
+    """The counters of an expert cache. A step needs an expert once, however many rows chose it."""
 
     hits: int = 0
     misses: int = 0
-    prefetched: int = 0  # among the misses: already read, or under way, when they were needed
+    prefetched: int = 0  # the misses whose read was done or under way when they were needed
     bytes_read: int = 0
 
     @property
@@ -30,20 +34,23 @@ class Traffic:
 
 @dataclass(frozen=True)
 class ExpertPruning:
-    """Lossy: a row drops its least experts, and the others grow to the weight that all had."""
+    """A lossy option: a row drops its lightest experts, and the rest are renormalised."""
 
-    most: int = MAX_USED
-    share: float = 1.0  # the heaviest are kept until they have this share of the weight
+    most: int = MAX_USED  # the most experts that a row keeps
+    share: float = 1.0  # The heaviest experts are kept until they have this share of the weight.
 
 
 @dataclass(frozen=True)
 class Routing:
+    """How a router turns its logits into a choice of experts and their weights."""
+
     experts: int
-    used: int
-    scoring: str = "softmax"  # or one of `FUNCTIONS`, of each logit by itself
+    used: int  # the k of top-k
+    scoring: str = "softmax"  # or the name of one of `FUNCTIONS`, applied to each logit
     normalises: bool = True  # whether the chosen scores are divided by their sum
     scale: float = 1.0
-    # Only the best groups take part. A group counts as its best score, or two after a sigmoid.
+    # Experts are chosen only from the best groups. A group's score is that of its best expert, or
+    # with sigmoid scoring the sum of its best two.
     groups: int = 1
     groups_used: int = 1
     pruning: ExpertPruning = ExpertPruning()
@@ -54,6 +61,7 @@ class Routing:
 
     @property
     def ranks(self) -> int:
+        """How many experts a row's route has room for."""
         return min(self.used, self.pruning.most)
 
     @property
@@ -62,6 +70,7 @@ class Routing:
 
     @property
     def is_sound(self) -> bool:
+        """Whether the numbers of experts and groups agree."""
         return (
             self.experts % self.groups == 0
             and self.groups_used <= self.groups
@@ -69,19 +78,21 @@ class Routing:
         )
 
 
-def _best(scores: Rows, count: int) -> Rows:
+def _top_k(scores: Rows, count: int) -> Rows:
+    """The indices of the highest scores, best first. A tie goes to the lower index."""
     return np.argsort(-scores, kind="stable")[:count]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Route(Op):
-    """For each rank an expert, and then for each its weight. Ties go to the lowest id."""
+    """A row's chosen experts by rank, followed by their weights. A tie goes to the lowest id."""
 
     logits: Op
     routing: Routing
-    bias: NDArray[np.float32]  # added to the scores for choosing, and not for weighing
-    factors: NDArray[np.float32]  # of each expert's weight
-    table: NDArray[np.int32] | None = None  # for each token, its experts: scores only rank them
+    bias: NDArray[np.float32]  # added to the scores for the choice, but not for the weights
+    factors: NDArray[np.float32]  # multiply each expert's weight
+    # With hash routing, the experts of each token id. The scores then only rank and weigh them.
+    table: NDArray[np.int32] | None = None
 
     @cached_property
     def width(self) -> int:
@@ -98,40 +109,47 @@ class Route(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         tokens = np.array([token for span in context.step for token in span.tokens])
-        tokens = tokens[wanted_rows(context.step)] if self.only_logits_rows else tokens
+        if self.only_logits_rows:
+            tokens = tokens[wanted_rows(context.step)]
         routes = list(map(self._route, inputs[0], tokens))
         return np.array(routes, np.float32).reshape(-1, self.width)
 
     def _choose(self, scores: Rows, token: int) -> Rows:
-        r = self.routing
+        routing = self.routing
         if self.table is not None:
-            return np.asarray(self.table[token][_best(scores[self.table[token]], r.used)])
-        groups = (scores + self.bias).reshape(r.groups, -1)
-        merits = np.sort(groups, axis=1)[:, -1 - r.is_sigmoid :].sum(axis=1)
-        groups[_best(merits, r.groups)[r.groups_used :]] = -np.inf
-        return _best(groups.reshape(-1), r.used)
+            listed = self.table[token]
+            return np.asarray(listed[_top_k(scores[listed], routing.used)])
+        groups = (scores + self.bias).reshape(routing.groups, -1)
+        counted = 2 if routing.is_sigmoid else 1
+        group_scores = np.sort(groups, axis=1)[:, -counted:].sum(axis=1)
+        unused_groups = _top_k(group_scores, routing.groups)[routing.groups_used :]
+        groups[unused_groups] = -np.inf
+        return _top_k(groups.reshape(-1), routing.used)
 
     def _route(self, logits: Rows, token: int) -> Rows:
-        r = self.routing
-        if r.scoring == "softmax":
+        routing = self.routing
+        if routing.scoring == "softmax":
             scores = np.exp(logits - np.logaddexp.reduce(logits))
         else:
-            scores = FUNCTIONS[r.scoring](logits)
+            scores = FUNCTIONS[routing.scoring](logits)
         chosen = self._choose(scores, token)
-        total = 1.0 if r.normalises else scores[chosen].sum()
+        total = 1.0 if routing.normalises else scores[chosen].sum()
 
-        chosen = chosen[: r.ranks]
-        weights, order = scores[chosen], _best(scores[chosen], r.ranks)
-        if r.pruning.share < 1:
+        # After pruning, the experts that remain share the weight that all of them had.
+        chosen = chosen[: routing.ranks]
+        weights = scores[chosen]
+        if routing.pruning.share < 1:
+            order = _top_k(weights, routing.ranks)
             heavier = np.cumsum(weights[order]) - weights[order]
-            dropped = order[1:][heavier[1:] >= r.pruning.share * weights.sum()]
-            chosen[dropped], weights[dropped] = SKIPPED, 0
-        weights *= r.scale * total / (weights.sum() + 1e-20) * self.factors[chosen]
+            dropped = order[1:][heavier[1:] >= routing.pruning.share * weights.sum()]
+            chosen[dropped] = SKIPPED
+            weights[dropped] = 0
+        weights *= routing.scale * total / (weights.sum() + 1e-20) * self.factors[chosen]
         return np.concatenate([chosen, weights])
 
     @property
     def chain(self) -> list[Op]:
-        """The ops from the layer's input on, this one last. A norm is the first, if it has one."""
+        """The ops that lead from the residual stream to this one, with any norm first."""
         chain: list[Op] = [self]
         while not isinstance(chain[0], Norm) and len(chain[0].inputs[0].inputs) == 1:
             chain.insert(0, chain[0].inputs[0])
@@ -139,10 +157,11 @@ class Route(Op):
 
     @property
     def router(self) -> Linear:
+        """The matmul that gives the router's logits."""
         return next(op for op in self.chain if isinstance(op, Linear))
 
     def forecast(self, earlier: "Route") -> list[Op]:
-        """Its chain on an earlier layer's input: a guess at its choice, made in advance."""
+        """This chain on an earlier layer's input, which predicts the experts to prefetch."""
         ops = earlier.chain[0].inputs[:1]
         for op in self.chain:
             ops.append(op.with_inputs(lambda _: ops[-1]))
@@ -151,7 +170,7 @@ class Route(Op):
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """One matrix for each expert."""
+    """One projection of an MLP, with a matrix and any bias for each expert."""
 
     weights: Stack
     bias: NDArray[np.float32] | None = None  # [expert][output]
@@ -168,9 +187,9 @@ class Experts(Op):
     x: Op
     route: Route
     function: str
-    ups: tuple[Projection, ...]  # its arguments
+    ups: tuple[Projection, ...]  # the activation's arguments: gate and up, or only up
     down: Projection
-    limit: float | None = None  # of those arguments, as `LIMITS` applies it
+    limit: float | None = None  # clamps those arguments, with the functions in `LIMITS`
 
     @cached_property
     def width(self) -> int:
@@ -178,6 +197,7 @@ class Experts(Op):
 
     @property
     def hidden(self) -> int:
+        """The intermediate size of one expert's MLP."""
         return self.down.weights[0].columns
 
     @property
@@ -185,16 +205,21 @@ class Experts(Op):
         return [projection.weights for projection in (*self.ups, self.down)]
 
     def is_well_formed(self) -> bool:
-        experts, both = self.route.routing.experts, (*self.ups, self.down)
+        experts = self.route.routing.experts
+        biases_fit = all(
+            each.bias is None or each.bias.shape == (experts, each.weights[0].rows)
+            for each in (*self.ups, self.down)
+        )
         return (
             self.function in FUNCTIONS
             and {len(stack) for stack in self.stacks} == {experts}
             and {up.weights[0].shape for up in self.ups} == {(self.hidden, self.x.width)}
-            and all(p.bias is None or p.bias.shape == (experts, p.weights[0].rows) for p in both)
+            and biases_fit
         )
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        x, (chosen, weights) = inputs[0], np.split(inputs[1], 2, axis=1)
+        x, route = inputs
+        chosen, weights = np.split(route, 2, axis=1)
         results = np.zeros((*chosen.shape, self.width), np.float32)
         for expert in set(map(int, chosen.flat)) - {SKIPPED}:
             rows, ranks = np.nonzero(chosen == expert)

@@ -1,14 +1,18 @@
-"""What is computed value by value, in NumPy."""
+"""The elementwise functions and activations, as they are defined in NumPy."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-GELU_SLOPE, GELU_CUBIC = float(np.sqrt(2 / np.pi)), 0.044715
-CLAMP, CLAMPED_SLOPE = 7.0, 1.702  # of gpt-oss's gate
-LEAST_SQUARE = 1e-6  # of a signed root that is not 0
-LIMITS = ("minimum", "clip")  # the functions that limit a gate, and what it lets through
+# The constants of GELU's approximation by tanh.
+GELU_SLOPE = float(np.sqrt(2 / np.pi))
+GELU_CUBIC = 0.044715
+# gpt-oss's SwiGLU clamps its arguments, and has a steeper sigmoid.
+CLAMP = 7.0
+CLAMPED_SLOPE = 1.702
+LEAST_SQUARE = 1e-6  # `signed_root` raises any smaller magnitude to this, unless it is 0.
+LIMITS = ("minimum", "clip")  # the functions that clamp a gated activation's gate and its up
 
 
 def sigmoid(x: Any) -> Any:
@@ -38,7 +42,7 @@ FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "gelu": _gelu,
     "relu2": lambda x: np.maximum(x, 0) ** 2,
     "signed_root": lambda x: np.sign(x) * np.sqrt(np.maximum(abs(x), LEAST_SQUARE)),
-    # Of a gate and what it lets through:
+    # The gated activations take the results of the gate and up projections.
     "swiglu": lambda gate, up: gate * sigmoid(gate) * up,
     "geglu": lambda gate, up: _gelu(gate) * up,
     "clamped_swiglu": _clamped_swiglu,

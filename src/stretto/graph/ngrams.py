@@ -8,11 +8,14 @@ from stretto.graph.step import LOOK_BACK, Span, Step
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NgramEmbed(Embed):
-    """Equally many heads for each length from 2 on. Each has a stretch of the table to itself."""
+    """The embeddings of the n-grams that end at each row, with equally many heads for each n >= 2.
 
-    multipliers: tuple[int, ...]  # of the row's token, of the one before it, and so on
-    stretches: tuple[range, ...]
-    boundary: int  # a token that also stands in for all before it, and for those before the start
+    Each head hashes its n-gram into a range of the table's rows that it has to itself.
+    """
+
+    multipliers: tuple[int, ...]  # for the hash: of the row's token, the one before it, and so on
+    stretches: tuple[range, ...]  # each head's rows of the table
+    boundary: int  # N-grams do not cross this token. It stands in for all that lie beyond it.
 
     @property
     def heads(self) -> int:
@@ -20,6 +23,7 @@ class NgramEmbed(Embed):
 
     @property
     def vocabulary(self) -> int:
+        """Any token id is safe, since it is hashed."""
         return 2**31
 
     def is_well_formed(self) -> bool:
@@ -30,26 +34,33 @@ class NgramEmbed(Embed):
         )
 
     def ids(self, step: Step) -> list[int]:
-        share, ids = self.heads // (len(self.multipliers) - 1), list[int]()
-        for newest, *earlier in (ngram for span in step for ngram in self._ngrams(span)):
-            mixed = newest * self.multipliers[0]
-            for n, token in enumerate(earlier):
-                mixed ^= token * self.multipliers[n + 1]
-                ids += (each[mixed % len(each)] for each in self.stretches[n * share :][:share])
+        heads_per_length = self.heads // (len(self.multipliers) - 1)
+        ngrams = [ngram for span in step for ngram in self._ngrams(span)]
+        ids: list[int] = []
+        for newest, *earlier in ngrams:
+            hashed = newest * self.multipliers[0]
+            for distance, token in enumerate(earlier):
+                hashed ^= token * self.multipliers[distance + 1]
+                first = distance * heads_per_length
+                heads = self.stretches[first : first + heads_per_length]
+                ids += (rows[hashed % len(rows)] for rows in heads)
         return ids
 
     def _ngrams(self, span: Span) -> list[list[int]]:
-        """For each row, newest token first."""
+        """The longest n-gram of each row, with its newest token first."""
         if len(span.before) != min(span.start, LOOK_BACK):
             raise ValueError("a span lacks the tokens before it")
         blank = [self.boundary] * len(self.multipliers)
 
-        def after(ngram: list[int], token: int) -> list[int]:
-            return [token, *(blank if ngram[0] == self.boundary else ngram)[:-1]]
+        def extended(ngram: list[int], token: int) -> list[int]:
+            earlier = blank if ngram[0] == self.boundary else ngram
+            return [token, *earlier[:-1]]
 
-        ngrams = {-1: blank}
+        before_span = blank
         for token in span.before:
-            ngrams[-1] = after(ngrams[-1], token)
+            before_span = extended(before_span, token)
+        ngrams: list[list[int]] = []
         for row, token in enumerate(span.tokens):
-            ngrams[row] = after(ngrams[span.parents[row] if span.parents else row - 1], token)
-        return list(ngrams.values())[1:]
+            parent = span.parents[row] if span.parents else row - 1
+            ngrams.append(extended(before_span if parent < 0 else ngrams[parent], token))
+        return ngrams

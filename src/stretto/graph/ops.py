@@ -1,7 +1,10 @@
-"""The ops, each with its meaning in NumPy.
+"""The basic ops, each with its reference definition in NumPy, which every back end must match.
 
-An op stands for its own result: `width` f32 values for each row of a step. Building one records it,
-so a model's `forward` is an ordinary function that runs once.
+An op stands for its own result: `width` f32 values for each row of a step. Building an op records
+it, so a model's `forward` is an ordinary function that runs once.
+
+Most ops have a row for every token of the step. From a `GatherRows` on, ops have rows only for the
+tokens whose logits are needed, which are called the logits rows.
 """
 
 from __future__ import annotations
@@ -21,7 +24,8 @@ from stretto.graph.functions import FUNCTIONS
 from stretto.graph.step import Kept, Limits, Step
 
 Rows: TypeAlias = NDArray[Any]
-Exchange: TypeAlias = Callable[[Rows], Rows]  # waits for the other devices, and returns the sum
+# An all-reduce: it waits for the other shards' rows, and returns the sum.
+Exchange: TypeAlias = Callable[[Rows], Rows]
 _serials = count()
 
 
@@ -36,7 +40,10 @@ class Context:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    serial: int = field(default_factory=lambda: next(_serials), init=False)  # inputs come first
+    """A node of a model's graph. Its inputs are those of its fields that are ops."""
+
+    # Ops are numbered as they are built, so sorting by this puts each after its inputs.
+    serial: int = field(default_factory=lambda: next(_serials), init=False)
     enters_layer: int | None = field(default=None, kw_only=True)  # see `mark_layer_input`
 
     @property
@@ -46,7 +53,7 @@ class Op:
 
     @property
     def row_inputs(self) -> list[Op]:
-        """Those that have a row for each of its own."""
+        """The inputs that have one row for each row of this op."""
         return self.inputs
 
     @cached_property
@@ -55,30 +62,36 @@ class Op:
 
     @cached_property
     def only_logits_rows(self) -> bool:
-        """Whether it has rows only where logits are wanted."""
+        """Whether the op has only the logits rows, instead of a row for every token."""
         return any(op.only_logits_rows for op in self.inputs)
 
     def __post_init__(self) -> None:
         if len({op.only_logits_rows for op in self.row_inputs}) > 1 or not self.is_well_formed():
             raise ValueError(f"malformed {self!r} of {self.inputs}")
-        _ = self.width, self.only_logits_rows  # Known now, they never recurse through a deep model.
+        # Caching these here keeps a later first use from recursing through a whole deep model.
+        _ = self.width, self.only_logits_rows
 
     def is_well_formed(self) -> bool:
+        """Whether the sizes of the op's fields agree. Kernels rely on it and check nothing."""
         return True
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
+        """Compute the op's rows from those of its inputs, in NumPy."""
         raise NotImplementedError
 
     def commit(self, context: Context, kept: Kept) -> None:
-        """Leave what it stores as if the kept paths of the step's trees had been run as chains."""
+        """Update the op's cache as if only the accepted paths of the draft trees had been run."""
 
     def mark_layer_input(self, layer: int) -> None:
         """Record that a layer starts from this op. Copies made by `with_inputs` keep the mark."""
         object.__setattr__(self, "enters_layer", layer)
 
     def with_inputs(self, change: Callable[[Op], Op]) -> Self:
+        """A copy of the op with `change` applied to each input."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        changed: dict[str, Any] = {n: change(v) for n, v in values.items() if isinstance(v, Op)}
+        changed: dict[str, Any] = {
+            name: change(value) for name, value in values.items() if isinstance(value, Op)
+        }
         return replace(self, **changed)
 
     def __repr__(self) -> str:
@@ -88,14 +101,12 @@ class Op:
         return Elementwise("add", self, other)
 
     def __mul__(self, other: Operand) -> Op:
-        return (
-            self
-            if isinstance(other, float) and other == 1
-            else Elementwise("multiply", self, other)
-        )
+        if isinstance(other, float) and other == 1:
+            return self
+        return Elementwise("multiply", self, other)
 
 
-# Beside an op, a number or one value for each column.
+# The second argument of an elementwise op: an op, a number, or one constant for each column.
 Operand: TypeAlias = Op | float | NDArray[np.float32]
 
 
@@ -117,11 +128,13 @@ class Input(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Embed(Op):
+    """Each token's row of an embedding table."""
+
     table: Tensor
 
     @property
     def heads(self) -> int:
-        """Rows of the table that stand side by side in one of its own."""
+        """How many rows of the table stand side by side in one row of the result."""
         return 1
 
     @property
@@ -133,15 +146,18 @@ class Embed(Op):
         return self.heads * self.table.columns
 
     def ids(self, step: Step) -> list[int]:
+        """The table's rows that the step reads, `heads` of them for each token."""
         return [token for span in step for token in span.tokens]
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        rows = [self.table.slice(number, 1).values() for number in self.ids(context.step)]
+        rows = [self.table.slice(row, 1).values() for row in self.ids(context.step)]
         return np.concatenate(rows).reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linear(Op):
+    """A matmul with a weight matrix, x @ weight.T. The matrix has one row for each output."""
+
     x: Op
     weight: Tensor
 
@@ -160,7 +176,7 @@ class Linear(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HeadLinear(Op):
-    """Each head times a matrix of its own."""
+    """A matmul of each head with a weight matrix of its own."""
 
     x: Op
     weights: Stack
@@ -174,12 +190,13 @@ class HeadLinear(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         heads = np.split(inputs[0], len(self.weights), axis=1)
-        return np.hstack([x @ w.values().T for x, w in zip(heads, self.weights, strict=True)])
+        pairs = zip(heads, self.weights, strict=True)
+        return np.hstack([head @ weight.values().T for head, weight in pairs])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Slice(Op):
-    """Of each head, `size` values from `first` on."""
+    """The `size` values of each head that start at `first`."""
 
     x: Op
     first: int
@@ -221,12 +238,12 @@ class Concat(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Norm(Op):
-    """RMS normalisation of each stretch of `len(weight)` columns: a whole row, or each head."""
+    """RMSNorm of each group of `len(weight)` columns, which is a whole row or one head."""
 
     x: Op
     weight: NDArray[np.float32]
     epsilon: float
-    is_centred: bool = False  # whether a whole row first loses its mean
+    is_centred: bool = False  # subtracts the row's mean first, which makes it a LayerNorm
 
     def is_well_formed(self) -> bool:
         is_whole = self.x.width == len(self.weight)
@@ -234,14 +251,15 @@ class Norm(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         x = inputs[0].reshape(-1, len(self.weight))
-        x = x - x.mean(axis=1, keepdims=True) if self.is_centred else x
+        if self.is_centred:
+            x = x - x.mean(axis=1, keepdims=True)
         scaled = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + self.epsilon)
         return np.asarray(scaled * self.weight).reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Elementwise(Op):
-    """One of `FUNCTIONS`, value by value. An op of one column stands beside every column."""
+    """One of `FUNCTIONS`, value by value. A `y` of one column is broadcast along the row."""
 
     function: str
     x: Op
@@ -261,7 +279,7 @@ class Elementwise(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AllReduce(Op):
-    """The sum of `x` over all devices that have a share of the model. By itself, a share is all."""
+    """The sum of `x` over all shards of a tensor-parallel model. On one shard alone it is `x`."""
 
     x: Op
 
@@ -271,7 +289,7 @@ class AllReduce(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GatherRows(Op):
-    """The rows whose logits are wanted."""
+    """The logits rows of `x`."""
 
     x: Op
 
@@ -288,7 +306,7 @@ class GatherRows(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Overlay(Op):
-    """`x`, with `y` in place of its wanted rows."""
+    """`x`, with `y` in place of its logits rows."""
 
     x: Op
     y: Op
@@ -313,7 +331,9 @@ class Overlay(Op):
 
 
 def wanted_rows(step: Step) -> list[int]:
-    first, rows = 0, []
+    """The indices of the step's logits rows, among all its rows."""
+    first = 0
+    rows = []
     for span in step:
         rows += [first + row for row in span.logits_indices]
         first += len(span.tokens)
@@ -322,6 +342,8 @@ def wanted_rows(step: Step) -> list[int]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sample(Op):
+    """For each logits row, the sampled token and the facts about it that `sampling.Slot` lists."""
+
     logits: Op
 
     @cached_property
@@ -332,6 +354,6 @@ class Sample(Op):
         return self.logits.only_logits_rows
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        draws = [draw for span in context.step for draw in span.logits_indices.values()]
-        rows = [sampling.sample(row, draw) for row, draw in zip(inputs[0], draws, strict=True)]
+        params = [each for span in context.step for each in span.logits_indices.values()]
+        rows = [sampling.sample(*pair) for pair in zip(inputs[0], params, strict=True)]
         return np.array(rows, np.float32).reshape(-1, self.width)

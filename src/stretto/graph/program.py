@@ -1,4 +1,4 @@
-"""A graph is a slice of the op list with named ends; a back end turns it into a program."""
+"""A graph is a list of ops with named inputs and outputs. A back end makes a program of it."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -30,6 +30,7 @@ class Graph:
 
     @cached_property
     def ops(self) -> list[Op]:
+        """The ops that the graph computes, each after its inputs."""
         return _ancestry(self.outputs.values(), stop={*self.inputs.values(), *self.borrowed})
 
     @property
@@ -42,7 +43,7 @@ class Graph:
 
     @cached_property
     def hashed(self) -> list[NgramEmbed]:
-        """For these the host must know each token before its step, so there are no bursts."""
+        """The n-gram embeddings. The host hashes their tokens, so they rule out decode bursts."""
         return [op for op in self.ops if isinstance(op, NgramEmbed)]
 
     @property
@@ -55,7 +56,7 @@ class Graph:
 
     @property
     def cache_kinds(self) -> list[CacheKind]:
-        """One for each page table that a sequence needs."""
+        """The kinds of cache in the graph. A sequence needs a page table for each."""
         states: list[CacheKind] = [STATE] if self.recurrent else []
         caches = (*self.caches, *self.borrowed)
         kinds = [kind for cache in caches for kind in (cache.kind, cache.f16_kind)]
@@ -72,10 +73,10 @@ class Graph:
 
 
 class Program(Protocol):
-    """A graph, with its weights and its cache of keys and values, ready to run."""
+    """A graph, with its weights and its KV cache, ready to run."""
 
-    # Spans of the last step, by their place in it, whose weights could not be read. Their rows
-    # and pages mean nothing; the others' are whole.
+    # The spans of the last step whose weights could not be read, by their index in the step.
+    # Their rows and pages mean nothing, but those of the other spans are valid.
     failed: dict[int, StrettoError]
     page_bytes: dict[CacheKind, int]
 
@@ -83,7 +84,7 @@ class Program(Protocol):
     def traffic(self) -> Traffic: ...
 
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
-        """Each output's rows, valid until the next run."""
+        """Run one forward pass. Returns each output's rows, which are valid until the next run."""
         ...
 
     def commit(self, kept: Kept) -> None:
@@ -91,7 +92,7 @@ class Program(Protocol):
         ...
 
     def read_page(self, kind: CacheKind, page: int) -> NDArray[np.uint8]:
-        """A copy of its bytes, between steps."""
+        """A copy of a page's bytes. It may be called only between steps."""
         ...
 
     def write_page(self, kind: CacheKind, page: int, data: NDArray[np.uint8]) -> None: ...
@@ -100,48 +101,56 @@ class Program(Protocol):
 
 
 class Timed(NamedTuple):
-    """One job of a step."""
+    """The time that one job of a step took, as a profile reports it."""
 
     kind: str
-    tiles: int  # that workers or workgroups could take at the same time
+    tiles: int  # the pieces of the job that threads or workgroups can run in parallel
     seconds: float
 
 
 class Sharing(Program, Protocol):
-    """A program whose graph may exchange sums with others."""
+    """The program of one tensor-parallel shard, whose graph has `AllReduce` ops."""
 
     exchange: Exchange
 
 
 class Bursting(Protocol):
-    """A program that can take several decoding steps without the host."""
+    """A program that can run a burst: several decode steps without waiting for the host."""
 
     def burst_length(self, rows: int, position: int, room: int) -> int:
-        """Steps that `launch` may take; 0 if it cannot be used."""
+        """How many steps `launch` may run, or 0 if it cannot be used."""
         ...
 
     def launch(self, steps: Sequence[Step], *, is_fed: bool) -> Callable[[], list[Rows]]:
-        """Start steps of one row a span. The function that it returns waits for their samples.
+        """Start decode steps. Returns a function that waits for their samples.
 
-        A row's token is what its span last drew; in the first step only if `is_fed`.
+        A row's token is the last that its span sampled. In the first step, that is so only if
+        `is_fed`.
         """
         ...
 
 
 def shown(step: Step, outputs: Mapping[str, Rows]) -> dict[str, Rows]:
-    """Lasting copies of a run's outputs, but for logits that only serve to be drawn from."""
-    skips = "sample" in outputs and not any(span.shows_logits for span in step)
-    return {name: np.array(outputs[name]) for name in outputs if not (skips and name == "logits")}
+    """Copies of a run's outputs. Logits are left out if they serve only for sampling."""
+    needs_logits = "sample" not in outputs or any(span.shows_logits for span in step)
+    return {
+        name: np.array(rows) for name, rows in outputs.items() if needs_logits or name != "logits"
+    }
 
 
 def wanted(x: Op, *needed: Op) -> Op:
-    """The wanted rows of `x`. What feeds no cache, state or `needed` op is done for those alone."""
+    """The logits rows of `x`, gathered as early in the graph as possible.
+
+    An op that feeds no KV cache, no recurrent state and no `needed` op is computed for the logits
+    rows alone. In prefill, that saves most of the last layer.
+    """
     ops = _ancestry([x])
     readers = Counter(op.cache for op in ops if isinstance(op, Attention))
-    # Attention to a layer's own cache is not worth a second set of tables; layers that borrow are.
+    # Gathered attention needs a second set of step tables. That pays only for layers that share
+    # a cache, so attention to a layer's own cache keeps all rows.
     own = [op for op in ops if isinstance(op, Attention) and readers[op.cache] == 1]
     stateful = [op for op in ops if isinstance(op, KeyValues | Recurrent | SparseAttention)]
-    whole = set(_ancestry([*own, *needed, *stateful]))
+    with_all_rows = set(_ancestry([*own, *needed, *stateful]))
     narrowed: dict[Op, Op] = {}
 
     def narrow(op: Op) -> Op:
@@ -150,7 +159,7 @@ def wanted(x: Op, *needed: Op) -> Op:
         return narrowed[op]
 
     for op in ops:
-        if op not in whole and op.inputs:
+        if op not in with_all_rows and op.inputs:
             narrowed[op] = op.with_inputs(narrow)
     return narrow(x)
 
@@ -164,6 +173,7 @@ def rewritten(x: Op, change: Callable[[Op], Op]) -> Op:
 
 
 def _ancestry(ends: Iterable[Op], stop: Container[Op] = ()) -> list[Op]:
+    """The ends and all that they depend on, up to the ops in `stop`, each after its inputs."""
     found: set[Op] = set()
     pending = list(ends)
     while pending:

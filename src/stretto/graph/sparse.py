@@ -1,4 +1,7 @@
-"""Attention to a few of many positions, which are taken in groups of consecutive ones."""
+"""Sparse attention: a row attends to a few groups of consecutive positions, and to recent ones.
+
+`Entries` is the cache, `TopKIndexer` selects the groups, and `SparseAttention` attends to them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,9 +24,9 @@ def _rows(step: Step) -> Iterator[tuple[Span, int, int]]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Entries(Op):
-    """Store as f16 the last row of each group of `period` positions, whole, in that row's page.
+    """A cache with one f16 entry for each group of `period` positions: the group's last row.
 
-    A tree's rows lie aside until they are kept.
+    An entry lies in that row's page. A draft tree's rows are held aside until they are committed.
     """
 
     x: Op
@@ -36,17 +39,15 @@ class Entries(Op):
 
     @property
     def slots(self) -> int:
-        """In a page."""
+        """The most entries that one page holds."""
         return -(-PAGE // self.period)
 
     def is_well_formed(self) -> bool:
         return self.period > 0 and not self.only_logits_rows
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        shape, rows = (
-            (context.limits.pages[self.kind], self.slots, self.width),
-            as_half(inputs[0]),
-        )
+        shape = (context.limits.pages[self.kind], self.slots, self.width)
+        rows = as_half(inputs[0])
         pages = context.state[self][0] if self in context.state else np.zeros(shape, np.float32)
         aside: dict[tuple[int, int], Rows] = {}
         context.state[self] = pages, aside
@@ -62,6 +63,7 @@ class Entries(Op):
                 self._store(context, span, row, position)
 
     def _place(self, span: Span, position: int) -> tuple[int, int]:
+        """The page and the slot of the entry that ends at this position."""
         return span.pages[self.kind][position // PAGE], position % PAGE // self.period
 
     def _store(self, context: Context, span: Span, row: int, position: int) -> None:
@@ -70,28 +72,30 @@ class Entries(Op):
             pages[self._place(span, position)] = aside[id(span), row]
 
     def read(self, context: Context, span: Span, row: int, groups: Rows) -> Rows:
-        """The entries of those groups, on the way to a row."""
-        (pages, aside), path = context.state[self], span.path(row)
-        found = [
-            pages[self._place(span, at)]
-            if at < span.start
-            else aside[id(span), path[at - span.start]]
-            for at in ((groups + 1) * self.period - 1).tolist()
-        ]
+        """The entries of these groups, as the row sees them along its path in the span."""
+        pages, aside = context.state[self]
+        path = span.path(row)
+        found = []
+        for group in groups.tolist():
+            last = (group + 1) * self.period - 1
+            if last < span.start:
+                found.append(pages[self._place(span, last)])
+            else:
+                found.append(aside[id(span), path[last - span.start]])
         return np.array(found, np.float32).reshape(-1, self.width)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TopKIndexer(Op):
-    """The numbers of the `budget` best complete groups, ascending, and then zeros.
+    """The indices of the `budget` best complete groups in ascending order, padded with zeros.
 
-    A group scores the sum over heads of weight * relu(query . key). Ties go to the earliest.
+    A group's score is the sum over heads of weight * relu(query . key). A tie goes to the earliest.
     """
 
     queries: Op
     keys: Entries
     budget: int
-    weights: Op | None = None  # of each head; all 1 without them
+    weights: Op | None = None  # one for each head; by default all are 1
 
     @property
     def heads(self) -> int:
@@ -102,27 +106,28 @@ class TopKIndexer(Op):
         return self.budget
 
     def is_well_formed(self) -> bool:
-        has_weights = self.weights is None or self.weights.width == self.heads
-        has_heads = self.queries.width % self.keys.width == 0
-        return has_weights and has_heads and self.budget > 0 and self.keys.window is None
+        weights_fit = self.weights is None or self.weights.width == self.heads
+        heads_fit = self.queries.width % self.keys.width == 0
+        return weights_fit and heads_fit and self.budget > 0 and self.keys.window is None
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         chosen = np.zeros((len(inputs[0]), self.budget), np.float32)
-        for n, (span, row, position) in enumerate(_rows(context.step)):
+        for index, (span, row, position) in enumerate(_rows(context.step)):
             keys = self.keys.read(context, span, row, np.arange((position + 1) // self.keys.period))
-            matches = np.maximum(keys @ inputs[0][n].reshape(self.heads, -1).T, 0)
-            scores = matches @ inputs[2][n] if self.weights else matches.sum(axis=1)
+            matches = np.maximum(keys @ inputs[0][index].reshape(self.heads, -1).T, 0)
+            scores = matches @ inputs[2][index] if self.weights else matches.sum(axis=1)
             best = np.sort(np.argsort(-scores, kind="stable")[: self.budget])
-            chosen[n, : len(best)] = best
+            chosen[index, : len(best)] = best
         return chosen
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SparseAttention(Op):
-    """softmax(scale * q . k) v over the chosen groups, or all, and then the recent positions.
+    """softmax(scale * q . k) v over the selected groups, or all, and then the recent positions.
 
-    With `summaries`, a group is seen as its entry there, and the recent positions are the window of
-    `cache`. Otherwise it is seen position by position, and they are those of the unfinished group.
+    With `summaries`, a row attends to each group's compressed entry there, and the recent positions
+    are the window of `cache`. Without them, it attends to every position of each selected group,
+    and the recent positions are those of the unfinished group.
     """
 
     queries: Op
@@ -140,46 +145,53 @@ class SparseAttention(Op):
 
     @property
     def period(self) -> int:
-        """Of the groups; 0 if there are none."""
+        """The positions in a group, or 0 if there are no groups."""
         groups = self.summaries or (self.choice and self.choice.keys)
         return groups.period if groups else 0
 
     @property
     def opens_groups(self) -> bool:
+        """Whether a row attends to every position of a selected group, and not to a summary."""
         return bool(self.choice and not self.summaries)
 
     def is_well_formed(self) -> bool:
-        keys, far = self.cache_heads * self.size, self.summaries or self.cache
+        key_width = self.cache_heads * self.size
+        grouped = self.summaries or self.cache
         return (
             self.cache.period == 1
-            and self.queries.width % keys == 0
-            and far.width == self.cache.width in (keys, 2 * keys)
-            and not (self.period and far.window)
+            and self.queries.width % key_width == 0
+            and grouped.width == self.cache.width
+            and self.cache.width in (key_width, 2 * key_width)
+            and not (self.period and grouped.window)
             and (self.choice is None or self.choice.keys.period == self.period)
             and (self.sinks is None or len(self.sinks) == self.heads)
         )
 
-    def _seen(self, context: Context, span: Span, row: int, position: int, chosen: Rows) -> Rows:
+    def _visible(
+        self, context: Context, span: Span, row: int, position: int, selected: Rows
+    ) -> Rows:
+        """The cache entries that a row attends to. `selected` is the indexer's row, if any."""
         complete = (position + 1) // self.period if self.period else 0
-        groups = chosen[:complete].astype(int) if self.choice else np.arange(complete)
+        groups = selected[:complete].astype(int) if self.choice else np.arange(complete)
         if self.opens_groups:
-            opened = (groups[:, None] * self.period + np.arange(self.period)).ravel()
-            positions = np.r_[opened, complete * self.period : position + 1]
+            in_groups = (groups[:, None] * self.period + np.arange(self.period)).ravel()
+            positions = np.r_[in_groups, complete * self.period : position + 1]
             return self.cache.read(context, span, row, positions)
         recent = np.arange(first_visible(position, self.cache.window), position + 1)
-        far = (self.summaries or self.cache).read(context, span, row, groups)
-        return np.vstack([far, self.cache.read(context, span, row, recent)])
+        summaries = (self.summaries or self.cache).read(context, span, row, groups)
+        return np.vstack([summaries, self.cache.read(context, span, row, recent)])
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        given, results = dict(zip(self.inputs, inputs, strict=True)), []
+        rows_of = dict(zip(self.inputs, inputs, strict=True))
         sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache_heads, -1, 1)
-        for n, place in enumerate(_rows(context.step)):
-            seen = self._seen(
-                context, *place, given[self.choice][n] if self.choice else np.empty(0)
-            )
-            seen = seen.reshape(len(seen), self.cache_heads, -1, self.size)
-            q = given[self.queries][n].reshape(self.cache_heads, -1, self.size)
-            scores = np.einsum("hgd,phd->hgp", q, seen[:, :, 0]) * self.scale
-            total = np.logaddexp(np.logaddexp.reduce(scores, axis=2, keepdims=True), sinks)
-            results.append(np.einsum("hgp,phd->hgd", np.exp(scores - total), seen[:, :, -1]))
+        results = []
+        for index, (span, row, position) in enumerate(_rows(context.step)):
+            selected = rows_of[self.choice][index] if self.choice else np.empty(0)
+            visible = self._visible(context, span, row, position, selected)
+            visible = visible.reshape(len(visible), self.cache_heads, -1, self.size)
+            k, v = visible[:, :, 0], visible[:, :, -1]
+            q = rows_of[self.queries][index].reshape(self.cache_heads, -1, self.size)
+            scores = np.einsum("hgd,phd->hgp", q, k) * self.scale
+            log_total = np.logaddexp(np.logaddexp.reduce(scores, axis=2, keepdims=True), sinks)
+            results.append(np.einsum("hgp,phd->hgd", np.exp(scores - log_total), v))
         return np.array(results, np.float32).reshape(-1, self.width)

@@ -1,4 +1,4 @@
-"""Cutting a graph into stages that run one after another."""
+"""Cuts a graph into stages that run one after another, as in pipeline parallelism."""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,11 +21,12 @@ def layer_inputs(graph: Graph) -> list[Op]:
 
 
 def _leading_to(graph: Graph, ends: Iterable[Op]) -> set[Op]:
+    """The graph's ops that these ends depend on, the ends included."""
     return set(Graph({str(op.serial): op for op in ends}, graph.inputs, graph.borrowed).ops)
 
 
 def can_cut(graph: Graph, at: Op) -> bool:
-    """Not between layers that share a cache."""
+    """Whether a stage may end at this op. It may not between layers that share a KV cache."""
     before = _leading_to(graph, [at])
     return not any(
         isinstance(x, KeyValues) and x in before
@@ -36,30 +37,36 @@ def can_cut(graph: Graph, at: Op) -> bool:
 
 
 def split(graph: Graph, ends: Sequence[Iterable[Op]]) -> list[Graph]:
-    """A stage for each of `ends`, with the ops that first lead there, and one for the rest.
+    """A stage for each item of `ends`, with the ops that first lead there, and one for the rest.
 
-    What crosses between them is named by its op's number. A stage without ops has no outputs.
+    An op that crosses between stages is named by its serial. A stage without ops has no outputs.
     """
-    owner: dict[Op, int] = dict.fromkeys(graph.inputs.values(), -1)
-    for number, ops in enumerate([*(_leading_to(graph, each) for each in ends), graph.ops]):
-        owner |= {op: number for op in ops if op not in owner and not isinstance(op, Rotations)}
-    names = {op: name for name, op in (*graph.outputs.items(), *graph.inputs.items())}
-    taken: list[set[Op]] = [set() for _ in range(len(ends) + 1)]
+    stage_ops = [*(_leading_to(graph, stage_ends) for stage_ends in ends), set(graph.ops)]
+    stage_of: dict[Op, int] = dict.fromkeys(graph.inputs.values(), -1)
+    for stage, ops in enumerate(stage_ops):
+        for op in ops:
+            if not isinstance(op, Rotations):  # Each stage computes those for itself.
+                stage_of.setdefault(op, stage)
+
+    received: list[set[Op]] = [set() for _ in stage_ops]
     for op in graph.ops:
-        if op in owner:
-            taken[owner[op]] |= {
-                x for x in op.inputs if x in graph.borrowed or owner.get(x, owner[op]) < owner[op]
-            }
-    crossing = {op for ops in taken for op in ops if op in owner}
+        if op in stage_of:
+            stage = stage_of[op]
+            for x in op.inputs:
+                if x in graph.borrowed or stage_of.get(x, stage) < stage:
+                    received[stage].add(x)
+    crossing = {op for ops in received for op in ops if op in stage_of}
+    sent = crossing | set(graph.outputs.values())
+    names = {op: name for name, op in (*graph.outputs.items(), *graph.inputs.items())}
 
     def named(ops: Iterable[Op]) -> dict[str, Op]:
         return {names.get(op, f"#{op.serial}"): op for op in sorted(ops, key=lambda op: op.serial)}
 
     return [
         Graph(
-            named(op for op in crossing | set(graph.outputs.values()) if owner[op] == number),
-            named(inputs & crossing),
-            tuple(cache for cache in graph.borrowed if cache in inputs),
+            outputs=named(op for op in sent if stage_of[op] == stage),
+            inputs=named(inputs & crossing),
+            borrowed=tuple(cache for cache in graph.borrowed if cache in inputs),
         )
-        for number, inputs in enumerate(taken)
+        for stage, inputs in enumerate(received)
     ]

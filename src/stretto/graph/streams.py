@@ -1,4 +1,4 @@
-"""Ops that see a row as a small matrix: the streams of a residual, or the heads of attention."""
+"""Ops that see a row as a small matrix: several residual streams, or the heads of attention."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from stretto.graph.ops import Context, Op, Rows
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Blend(Op):
-    """For each head of each row: weights[result][part] @ x[part][column]."""
+    """Weighted sums of a row's parts: a small matmul whose weights may be computed too.
+
+    For each head of each row, it gives weights[result][part] @ x[part][column].
+    """
 
     weights: Op | NDArray[np.float32]
     x: Op
@@ -20,12 +23,12 @@ class Blend(Op):
     heads: int = 1
 
     @property
-    def _count(self) -> int:
+    def _weight_count(self) -> int:
         return self.weights.width if isinstance(self.weights, Op) else len(self.weights)
 
     @property
     def results(self) -> int:
-        return self._count // (self.heads * self.parts)
+        return self._weight_count // (self.heads * self.parts)
 
     @property
     def columns(self) -> int:
@@ -36,7 +39,9 @@ class Blend(Op):
         return self.heads * self.results * self.columns
 
     def is_well_formed(self) -> bool:
-        return not any(size % (self.heads * self.parts) for size in (self._count, self.x.width))
+        return not any(
+            size % (self.heads * self.parts) for size in (self._weight_count, self.x.width)
+        )
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         weights = inputs[0] if isinstance(self.weights, Op) else self.weights
@@ -47,13 +52,14 @@ class Blend(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sinkhorn(Op):
-    """From logits[part][result], weights[result][part] whose rows and columns add up to about 1.
+    """Sinkhorn normalisation, which makes a square matrix's rows and columns add up to about 1.
 
-    Each part takes a softmax. Then results and parts, in turn, are divided by their sums.
+    It takes logits[part][result] and gives weights[result][part] for a `Blend`. Each part takes a
+    softmax. Then results and parts, in turn, are divided by their sums.
     """
 
     logits: Op
-    rounds: int  # of the results
+    rounds: int  # how often the results are normalised; the parts are once less
     epsilon: float  # added to the softmax, and to each sum
 
     @property
@@ -66,6 +72,8 @@ class Sinkhorn(Op):
     def define(self, context: Context, *inputs: Rows) -> Rows:
         x = inputs[0].reshape(-1, self.size, self.size)
         x = np.exp(x - np.logaddexp.reduce(x, axis=2, keepdims=True)) + self.epsilon
-        for turn in range(2 * self.rounds - 1):
-            x /= x.sum(axis=1 + turn % 2, keepdims=True) + self.epsilon
+        x /= x.sum(axis=1, keepdims=True) + self.epsilon
+        for _ in range(self.rounds - 1):
+            x /= x.sum(axis=2, keepdims=True) + self.epsilon
+            x /= x.sum(axis=1, keepdims=True) + self.epsilon
         return np.asarray(x.swapaxes(1, 2)).reshape(-1, self.width)

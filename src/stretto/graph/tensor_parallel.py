@@ -1,7 +1,8 @@
-"""Dividing a dense model's heads and feed-forward columns among devices.
+"""Tensor parallelism: shards a dense model's attention heads and MLP columns among devices.
 
-Each device runs every layer on its share. A block's last matrix is cut by columns, so its results
-are parts of a sum, which the devices exchange.
+Each device runs every layer on its shard. The first matmuls of attention or of an MLP are split by
+their outputs. The last is split by its inputs, so each device gets a partial sum, and an all-reduce
+adds those up. Everything else is replicated.
 """
 
 import math
@@ -17,80 +18,98 @@ from stretto.graph.attention import Attention, KeyValues, Rope
 from stretto.graph.ops import AllReduce, Elementwise, GatherRows, Linear, Norm, Op
 from stretto.graph.program import Graph
 
-_COLUMNS = 32  # the least share of a feed-forward network
+_MLP_UNIT = 32  # An MLP's columns are given out in multiples of this.
 
 
-def _deal(units: int, weights: Sequence[float], owed: list[float]) -> list[int]:
-    """Whole units for each device. What rounding denies one is owed to it in the next block."""
+def _apportion(units: int, weights: Sequence[float], owed: list[float]) -> list[int]:
+    """Whole units for each device, by its weight. `owed` carries what rounding left over."""
     counts = [0] * len(weights)
-    for n, weight in enumerate(weights):
-        owed[n] += units * weight / sum(weights)
+    for device, weight in enumerate(weights):
+        owed[device] += units * weight / sum(weights)
     for _ in range(units):
-        n = owed.index(max(owed))
-        counts[n], owed[n] = counts[n] + 1, owed[n] - 1
+        device = owed.index(max(owed))
+        counts[device] += 1
+        owed[device] -= 1
     return counts
 
 
-class _Share:
+class _Shard:
+    """Builds the graph of one device."""
+
     def __init__(self) -> None:
-        self.whole: dict[Op, Op] = {}  # what every device computes alike
+        # This shard's copy of each op whose whole result every device has.
+        self.replicas: dict[Op, Op] = {}
 
     def part(self, op: Op, start: Fraction, stop: Fraction) -> Op:
-        """The same share of the columns of an op within a block, and of all that lead to it."""
-        first, end = int(op.width * start), int(op.width * stop)
+        """A fraction of an op's columns, from the same fraction of the ops that lead to it."""
+        first = int(op.width * start)
+        end = int(op.width * stop)
 
-        def inner(x: Op) -> Op:
+        def part_of(x: Op) -> Op:
             return self.part(x, start, stop)
 
         match op:
             case Linear():
-                return Linear(self.whole[op.x], op.weight.slice(first, end - first))
+                return Linear(self.replicas[op.x], op.weight.slice(first, end - first))
             case Elementwise():
+                x = part_of(op.x)
                 y = op.y[first:end] if isinstance(op.y, np.ndarray) else op.y
-                return Elementwise(op.function, inner(op.x), inner(y) if isinstance(y, Op) else y)
+                return Elementwise(op.function, x, part_of(y) if isinstance(y, Op) else y)
             case Norm() if first % len(op.weight) == end % len(op.weight) == 0:
-                return replace(op, x=inner(op.x))
+                return replace(op, x=part_of(op.x))
             case GatherRows():
-                return GatherRows(inner(op.x))
+                return GatherRows(part_of(op.x))
             case Rope():
-                return replace(op, x=inner(op.x), rotations=self.whole[op.rotations])
+                return replace(op, x=part_of(op.x), rotations=self.replicas[op.rotations])
             case KeyValues() if isinstance(op.values, Op):
                 heads = int(op.heads * (stop - start))
-                return replace(op, keys=inner(op.keys), values=inner(op.values), heads=heads)
+                return replace(op, keys=part_of(op.keys), values=part_of(op.values), heads=heads)
             case Attention() if op.sinks is None:
-                return op.with_inputs(inner)
-        raise ValueError(f"{op!r} cannot be divided")
+                return op.with_inputs(part_of)
+        raise ValueError(f"{op!r} cannot be sharded")
 
-    def sum_of(self, op: Linear, first: int, end: int) -> Op:
+    def all_reduce(self, op: Linear, first: int, end: int) -> Op:
+        """The matmul's result, to which this shard adds the inputs from `first` to `end`."""
         if first < end:
             x = self.part(op.x, Fraction(first, op.x.width), Fraction(end, op.x.width))
             return AllReduce(Linear(x, Columns.of(op.weight, first, end)))
-        opening = op.x
-        while not isinstance(opening, Linear):
-            opening = opening.inputs[0]
-        zeros = self.whole[opening.x] * 0.0
-        return AllReduce(
-            zeros if zeros.only_logits_rows == op.only_logits_rows else GatherRows(zeros)
-        )
+        # A shard without columns must still take part, so it sends zeros.
+        first_matmul = op.x
+        while not isinstance(first_matmul, Linear):
+            first_matmul = first_matmul.inputs[0]
+        zeros = self.replicas[first_matmul.x] * 0.0
+        if zeros.only_logits_rows != op.only_logits_rows:
+            zeros = GatherRows(zeros)
+        return AllReduce(zeros)
+
+
+def _sharded_input(op: Linear) -> Attention | Elementwise | None:
+    """The attention or the activation that the matmul projects back, if it ends such a branch."""
+    x = op.x.x if isinstance(op.x, GatherRows) else op.x
+    return x if isinstance(x, Attention | Elementwise) else None
 
 
 def divide(graph: Graph, weights: Sequence[float]) -> list[Graph]:
-    """The first device has the outputs. The others stop after their last exchange."""
-    shares, owed = [_Share() for _ in weights], dict[type, list[float]]()
+    """A graph for each device, whose size goes by the device's weight.
+
+    The first device has the outputs. The others stop after their last all-reduce.
+    """
+    shards = [_Shard() for _ in weights]
+    owed = {kind: [0.0] * len(weights) for kind in (Attention, Elementwise)}
     for op in graph.ops:
-        body = op.x if isinstance(op, Linear) else None
-        body = body.x if isinstance(body, GatherRows) else body
-        if not (isinstance(op, Linear) and isinstance(body, Attention | Elementwise)):
-            for share in shares:
-                share.whole[op] = op.with_inputs(share.whole.__getitem__)
+        source = _sharded_input(op) if isinstance(op, Linear) else None
+        if source is None or not isinstance(op, Linear):
+            for shard in shards:
+                shard.replicas[op] = op.with_inputs(shard.replicas.__getitem__)
             continue
-        least = body.width // body.cache.heads if isinstance(body, Attention) else _COLUMNS
-        unit, last = math.lcm(least, op.weight.format.length), op
-        counts = _deal(
-            -(-body.width // unit), weights, owed.setdefault(type(body), [0.0] * len(weights))
-        )
-        edges = [min(count * unit, body.width) for count in accumulate(counts, initial=0)]
-        for share, (first, end) in zip(shares, pairwise(edges), strict=True):
-            share.whole[op] = share.sum_of(op, first, end)
-    outputs = {name: shares[0].whole[op] for name, op in graph.outputs.items()}
-    return [Graph(outputs), *(Graph({"#last": share.whole[last]}) for share in shares[1:])]
+        # A shard takes whole KV heads with their queries, and whole blocks of quantised weights.
+        least = source.width // source.cache.heads if isinstance(source, Attention) else _MLP_UNIT
+        unit = math.lcm(least, op.weight.format.length)
+        counts = _apportion(math.ceil(source.width / unit), weights, owed[type(source)])
+        edges = [min(count * unit, source.width) for count in accumulate(counts, initial=0)]
+        for shard, (first, end) in zip(shards, pairwise(edges), strict=True):
+            shard.replicas[op] = shard.all_reduce(op, first, end)
+        last_reduced = op
+    outputs = {name: shards[0].replicas[op] for name, op in graph.outputs.items()}
+    others = [Graph({"#last": shard.replicas[last_reduced]}) for shard in shards[1:]]
+    return [Graph(outputs), *others]

@@ -11,71 +11,100 @@ from stretto.store.checkpoint import Checkpoint
 from stretto.text.pretokenizers import DIGIT, DIGITS, GPT2, LINES, PRE_TOKENIZERS
 from stretto.text.vocabulary import BYTE_TOKEN, SPACE
 
+_AFFIX_KEYS = ("continuing_subword_prefix", "end_of_word_suffix")
+_SEQUENCE_KEYS = ("normalizers", "pretokenizers", "processors")
+# The special tokens as Hugging Face names them, and as GGUF does.
+_SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_CASED_LETTERS_PREFIX = "\\s?[A-Za-z\u00b5\u00c0-"  # how DeepSeek's long class of letters begins
+
 
 def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int = 0) -> dict[str, Any]:
-    """`rows` is the height of the embedding table, to which the vocabulary is padded or cut."""
+    """The GGUF keys of the checkpoint's tokenizer and chat template.
+
+    `rows` is the height of the embedding table, to which the vocabulary is padded or cut.
+    """
     pipeline = checkpoint.json("tokenizer.json", required=True)
-    model, added = pipeline.mapping("model"), pipeline.mappings("added_tokens")
-    if model.text("type", "BPE") != "BPE" or any(map(model.get, _AFFIXES)):
-        raise model.error("type", f"is {model.get('type')}: only plain BPE can be converted")
-    vocabulary = model.mapping("vocab")
-    ids = {token: vocabulary.integer(token, least=0) for token in vocabulary.values}
-    ids |= {token.text("content"): token.integer("id", least=0) for token in added}
-    rows = rows or min(max(ids.values(), default=0) + 1, 2 * len(ids))
-    ids = {token: n for token, n in ids.items() if n < rows or token in vocabulary.values}
-    if max(ids.values(), default=rows) >= rows:
-        raise model.error("vocab", f"is empty, or has more tokens than the model's {rows} rows")
+    model = pipeline.mapping("model")
+    if model.text("type", "BPE") != "BPE" or any(map(model.get, _AFFIX_KEYS)):
+        raise model.error("type", f"is {model.get('type')}; only plain BPE can be converted")
+    added = pipeline.mappings("added_tokens")
+    ids, rows = _token_ids(model, added, rows)
+    added = [token for token in added if token.integer("id", least=0) < rows]
 
     steps = _steps(pipeline, "normalizer") + _steps(pipeline, "pre_tokenizer")
-    nfc = any(step.get("type") == "NFC" for step in steps)
+    has_nfc = any(step.get("type") == "NFC" for step in steps)
     steps = [step for step in steps if step.get("type") != "NFC"]
     is_byte_level = any(step.get("type") == "ByteLevel" for step in steps)
-    tokens, kinds = [f"[PAD{n}]" for n in range(rows)], [TokenType.UNUSED] * rows
-    for token, n in ids.items():
-        is_byte = not is_byte_level and BYTE_TOKEN.fullmatch(token)
-        tokens[n], kinds[n] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
-    added = [token for token in added if token.integer("id", least=0) < rows]
-    for entry in added:
-        kinds[entry.get("id")] = (
-            TokenType.CONTROL if entry.get("special") else TokenType.USER_DEFINED
-        )
-
-    for entry in added:
-        if not (is_byte_level or entry.get("special")) and not entry.get("content").strip(SPACE):
-            # Gemma's runs of spaces. Found in raw text, they would never match; they merge instead.
-            kinds[entry.get("id")] = TokenType.NORMAL
+    tokens = [f"[PAD{token_id}]" for token_id in range(rows)]
+    for token, token_id in ids.items():
+        tokens[token_id] = token
 
     listed: list[Any] = model.get("merges") or []
     merges = [" ".join(map(str, pair)) if isinstance(pair, list) else str(pair) for pair in listed]
     whole_words = model.flag("ignore_merges", False)
-    kind = _byte_level(steps, whole_words) if is_byte_level else _pieces(steps, tokens, merges)
+    if is_byte_level:
+        algorithm = _byte_level_keys(steps, whole_words)
+    else:
+        algorithm = _sentencepiece_keys(steps, tokens, merges)
+    lstrip_ids = [token.get("id") for token in added if token.get("lstrip")]
+    rstrip_ids = [token.get("id") for token in added if token.get("rstrip")]
     return {
-        **kind,
+        **algorithm,
         "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [int(kind) for kind in kinds],
+        "tokenizer.ggml.token_type": _token_types(ids, added, rows, is_byte_level),
         "tokenizer.ggml.merges": merges,
-        "stretto.tokenizer.nfc": nfc,
+        "stretto.tokenizer.nfc": has_nfc,
         "stretto.tokenizer.whole_words": whole_words,
-        "stretto.tokenizer.lstrip_token_ids": [t.get("id") for t in added if t.get("lstrip")],
-        # Never empty, which GGUF cannot store: without it a model's name would decide.
-        "stretto.tokenizer.rstrip_token_ids": [t.get("id") for t in added if t.get("rstrip")]
-        or [-1],
-        **_special_tokens(checkpoint, config, pipeline, ids),
+        "stretto.tokenizer.lstrip_token_ids": lstrip_ids,
+        # An empty list cannot be stored, and without this key the model's name would decide.
+        "stretto.tokenizer.rstrip_token_ids": rstrip_ids or [-1],
+        **_special_token_keys(checkpoint, config, pipeline, ids),
         "tokenizer.chat_template": _chat_template(checkpoint),
     }
 
 
-_AFFIXES = ("continuing_subword_prefix", "end_of_word_suffix")
+def _token_ids(model: Metadata, added: list[Metadata], rows: int) -> tuple[dict[str, int], int]:
+    """Each token's id, and the size of the vocabulary. Added tokens beyond `rows` are dropped."""
+    vocabulary = model.mapping("vocab")
+    ids = {token: vocabulary.integer(token, least=0) for token in vocabulary.values}
+    ids |= {token.text("content"): token.integer("id", least=0) for token in added}
+    # The bound keeps one huge id from making a huge vocabulary.
+    rows = rows or min(max(ids.values(), default=0) + 1, 2 * len(ids))
+    ids = {token: row for token, row in ids.items() if row < rows or token in vocabulary.values}
+    if max(ids.values(), default=rows) >= rows:
+        raise model.error("vocab", f"is empty, or has more tokens than the model's {rows} rows")
+    return ids, rows
 
 
-def _steps(parent: Metadata, key: str) -> list[Metadata]:
+def _token_types(
+    ids: dict[str, int], added: list[Metadata], rows: int, is_byte_level: bool
+) -> list[int]:
+    types = [TokenType.UNUSED] * rows
+    for token, token_id in ids.items():
+        is_byte = not is_byte_level and BYTE_TOKEN.fullmatch(token)
+        types[token_id] = TokenType.BYTE if is_byte else TokenType.NORMAL
+    for entry in added:
+        if entry.get("special"):
+            kind = TokenType.CONTROL
+        elif not is_byte_level and not entry.text("content").strip(SPACE):
+            # Gemma's runs of spaces would never match in raw text, so they arise by merging.
+            kind = TokenType.NORMAL
+        else:
+            kind = TokenType.USER_DEFINED
+        types[entry.get("id")] = kind
+    return [int(kind) for kind in types]
+
+
+def _steps(pipeline: Metadata, stage: str) -> list[Metadata]:
+    """The steps of one stage of the tokenizer, with nested sequences flattened."""
+
     def flatten(step: Metadata) -> list[Metadata]:
         if step.get("type") != "Sequence":
             return [step] if step.values else []
-        lists = ("normalizers", "pretokenizers", "processors")
-        return [each for name in lists for child in step.mappings(name) for each in flatten(child)]
+        children = [child for key in _SEQUENCE_KEYS for child in step.mappings(key)]
+        return [leaf for child in children for leaf in flatten(child)]
 
-    return flatten(parent.mapping(key))
+    return flatten(pipeline.mapping(stage))
 
 
 def _unknown(steps: list[Metadata]) -> ModelError:
@@ -83,26 +112,31 @@ def _unknown(steps: list[Metadata]) -> ModelError:
     return ModelError(f"tokenizer.json has an unknown pre-tokenizer: {described:.400}")
 
 
-def _byte_level(steps: list[Metadata], whole_words: bool) -> dict[str, Any]:
+def _keeps_matches_apart(split: Metadata) -> bool:
+    """Whether a Split step makes each match of its pattern a piece."""
+    behaviour = "Removed" if split.get("invert") else "Isolated"
+    return bool(split.get("behavior") == behaviour)
+
+
+def _byte_level_keys(steps: list[Metadata], whole_words: bool) -> dict[str, Any]:
+    """Byte-level BPE. GGUF names its pre-tokenizer, so the steps must be those of a known one."""
+    deepseek = PRE_TOKENIZERS["deepseek-llm"].splits
     splits: list[str | None] = []
     for step in steps:
         match step.values:
             case {"type": "ByteLevel"} if not step.get("add_prefix_space"):
-                splits += [GPT2] * step.flag("use_regex", True)
+                if step.flag("use_regex", True):
+                    splits.append(GPT2)
             case {"type": "Digits"}:
                 splits.append(DIGIT if step.get("individual_digits") else DIGITS)
             case {"behavior": "MergedWithNext", "pattern": {"Regex": r"(?:\r?\n)+(?!\r?\n)"}}:
                 splits.append(LINES)
-            case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (
-                step.get("behavior"),
-                bool(step.get("invert")),
-            ) in (("Isolated", False), ("Removed", True)):
-                is_cased = pattern.startswith("\\s?[A-Za-z\u00b5\u00c0-")
-                splits.append(PRE_TOKENIZERS["deepseek-llm"].splits[1] if is_cased else pattern)
+            case {"type": "Split", "pattern": {"Regex": str(regex)}} if _keeps_matches_apart(step):
+                splits.append(deepseek[1] if regex.startswith(_CASED_LETTERS_PREFIX) else regex)
             case _:
                 raise _unknown(steps)
-    if (deepseek := PRE_TOKENIZERS["deepseek-llm"].splits)[:-1] == tuple(splits[:-1]):
-        splits[-1] = deepseek[-1] if splits[-1] == DIGIT else splits[-1]  # It merges no digits.
+    if splits == [*deepseek[:-1], DIGIT]:
+        splits[-1] = deepseek[-1]  # This is the same, since its vocabulary merges no digits.
     names = [name for name, known in PRE_TOKENIZERS.items() if known.splits == tuple(splits)]
     if not names:
         raise _unknown(steps)
@@ -110,23 +144,28 @@ def _byte_level(steps: list[Metadata], whole_words: bool) -> dict[str, Any]:
     return {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
 
 
-def _pieces(steps: list[Metadata], tokens: list[str], merges: list[str]) -> dict[str, Any]:
+def _sentencepiece_keys(
+    steps: list[Metadata], tokens: list[str], merges: list[str]
+) -> dict[str, Any]:
     """SentencePiece. llama.cpp ranks merges by scores, so each token gets its first merge's."""
-    adds_space, replaces, scheme = False, False, ""
+    adds_space = False
+    replaces_spaces = False
+    scheme = ""
     for step in steps:
         match step.values:
             case {"type": "Prepend", "prepend": content} if content == SPACE:
                 adds_space = True
             case {"type": "Replace", "pattern": {"String": " "}, "content": to} if to == SPACE:
-                replaces = True
-            case {"type": "Split", "pattern": {"String": " "}} if replaces:
+                replaces_spaces = True
+            case {"type": "Split", "pattern": {"String": " "}} if replaces_spaces:
                 pass  # No space is left to split at.
             case {"type": "Metaspace", "replacement": to} if to == SPACE and not step.get("split"):
-                scheme, replaces = step.text("prepend_scheme", "always"), True
+                scheme = step.text("prepend_scheme", "always")
+                replaces_spaces = True
                 adds_space = scheme != "never"
             case _:
                 raise _unknown(steps)
-    if not replaces:
+    if not replaces_spaces:
         raise _unknown(steps)
     ranks = {merge.replace(" ", ""): rank for rank, merge in reversed(list(enumerate(merges)))}
     return {
@@ -138,54 +177,59 @@ def _pieces(steps: list[Metadata], tokens: list[str], merges: list[str]) -> dict
     }
 
 
-def _special_tokens(
+def _special_token_keys(
     checkpoint: Checkpoint, config: Metadata, pipeline: Metadata, ids: dict[str, int]
 ) -> dict[str, Any]:
-    settings, valid = checkpoint.json("tokenizer_config.json"), set(ids.values())
+    """The ids of the special tokens, and whether a text gets BOS and EOS."""
+    settings = checkpoint.json("tokenizer_config.json")
+    valid_ids = set(ids.values())
 
-    def listed(source: Metadata, name: str) -> list[int]:
+    def ids_in(source: Metadata, name: str) -> list[int]:
         value = source.get(f"{name}_token_id")
         values = value if isinstance(value, list) else [value]
-        return [each for each in values if type(each) is int and each in valid]
+        return [each for each in values if type(each) is int and each in valid_ids]
 
-    found: dict[str, Any] = {}
-    for name, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
-        for source in (
-            settings,
-            checkpoint.json("special_tokens_map.json"),
-            pipeline.mapping("model"),
-        ):
-            token = source.get(f"{name}_token")
-            if (
-                text := str(token.get("content") if isinstance(token, dict) else token)
-            ) in ids and token:
-                found.setdefault(f"tokenizer.ggml.{key}_token_id", ids[text])
-        for token in listed(config, name):
-            found.setdefault(f"tokenizer.ggml.{key}_token_id", token)
-    templates = [
-        s for s in _steps(pipeline, "post_processor") if s.get("type") == "TemplateProcessing"
+    # The first file that names a token decides, and config.json comes last.
+    sources = (settings, checkpoint.json("special_tokens_map.json"), pipeline.mapping("model"))
+    keys: dict[str, Any] = {}
+    for name, gguf_name in _SPECIAL_TOKENS.items():
+        texts = [_token_text(source.get(f"{name}_token")) for source in sources]
+        found = [ids[text] for text in texts if text and text in ids] + ids_in(config, name)
+        if found:
+            keys[f"tokenizer.ggml.{gguf_name}_token_id"] = found[0]
+
+    # The post-processor's template for one text: its special tokens, and None for the text.
+    template = [
+        part.mapping("SpecialToken").get("id")
+        for step in _steps(pipeline, "post_processor")
+        if step.get("type") == "TemplateProcessing"
+        for part in step.mappings("single")
     ]
-    parts = [
-        part.mapping("SpecialToken").get("id") for s in templates for part in s.mappings("single")
-    ]
-    if parts and str(parts[0]) in ids and parts[0]:
-        found["tokenizer.ggml.bos_token_id"] = ids[parts[0]]
-    adds_bos = bool(parts[0]) if parts else settings.flag("add_bos_token", False)
-    stops = listed(config, "eos") + listed(checkpoint.json("generation_config.json"), "eos")
-    return found | {
+    if template and template[0] and str(template[0]) in ids:
+        keys["tokenizer.ggml.bos_token_id"] = ids[str(template[0])]
+    adds_bos = bool(template[0]) if template else settings.flag("add_bos_token", False)
+    stop_ids = ids_in(config, "eos") + ids_in(checkpoint.json("generation_config.json"), "eos")
+    return keys | {
         "tokenizer.ggml.add_bos_token": adds_bos,
-        "tokenizer.ggml.add_eos_token": len(parts) > 1 and bool(parts[-1]),
-        "stretto.tokenizer.stop_token_ids": sorted(set(stops)),
+        "tokenizer.ggml.add_eos_token": len(template) > 1 and bool(template[-1]),
+        "stretto.tokenizer.stop_token_ids": sorted(set(stop_ids)),
     }
 
 
+def _token_text(token: object) -> str:
+    """A special token is given as its text, or as an object with that text and some flags."""
+    return str((token.get("content") if isinstance(token, dict) else token) or "")
+
+
 def _chat_template(checkpoint: Checkpoint) -> str:
+    """The checkpoint's default chat template, or "" if it has none."""
     if text := checkpoint.text("chat_template.jinja"):
         return text
     for name in ("tokenizer_config.json", "chat_template.json"):
         source = checkpoint.json(name)
         if isinstance(source.get("chat_template"), list):
-            named = {t.text("name"): t.text("template") for t in source.mappings("chat_template")}
+            entries = source.mappings("chat_template")
+            named = {entry.text("name"): entry.text("template") for entry in entries}
             return named.get("default", "")
         if text := source.text("chat_template", ""):
             return text
