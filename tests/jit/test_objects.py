@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from stretto.backends.cpu.kernels.attention import Attend
+from stretto.backends.cpu.kernels.attention import PagedAttention
 from stretto.backends.cpu.kernels.formula import Apply, Formula, Load, Matmul
-from stretto.backends.cpu.kernels.matmul import Product
-from stretto.backends.cpu.kernels.recurrent import Pool
+from stretto.backends.cpu.kernels.matmul import MatmulShape
+from stretto.backends.cpu.kernels.recurrent import SoftmaxPool
 from stretto.backends.cpu.kernels.repack import Repack
 from stretto.backends.cpu.kernels.rows import EmbedRow
-from stretto.backends.cpu.kernels.sparse import AttendSparsely, Choose, Shortlist
+from stretto.backends.cpu.kernels.sparse import AttendSparsely, MergeShortlists, Shortlist
 from stretto.backends.cpu.kernels.streams import SinkhornRow
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.tables import StepTables
@@ -68,7 +68,7 @@ def test_the_check_sees_an_import(triple):
 def kernels_of(graph, target):
     limits = limits_for(graph, 8, tree_rows=1)
     lowered = Lowering(graph, limits, StepTables(limits, 0), target, Residency(slots=3))
-    return {job.kernel for job in lowered.jobs + lowered.keeping}
+    return {job.kernel for job in lowered.jobs + lowered.commit_jobs}
 
 
 @pytest.mark.parametrize(("name", "triple"), SYSTEMS)
@@ -82,9 +82,11 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
         graph = build_graph(
             open_model(tiny.FIXTURES / family / "peer.gguf"), 64, Lossy(ExpertPruning(2, 0.5))
         )
-        kernels |= {k for k in kernels_of(graph, target) if not isinstance(k, Formula | Attend)}
+        kernels |= {
+            k for k in kernels_of(graph, target) if not isinstance(k, Formula | PagedAttention)
+        }
     graph = build_graph(open_model(tiny.FIXTURES / "deepseek4/peer.gguf"), 64)
-    own = AttendSparsely | Choose | Shortlist | SinkhornRow | Pool
+    own = AttendSparsely | MergeShortlists | Shortlist | SinkhornRow | SoftmaxPool
     kernels |= {k for k in kernels_of(graph, target) if isinstance(k, own)}
     lossy = Lossy(keys=CACHE_FORMATS["tcq3"], values=CACHE_FORMATS["q8_0"], reach=9)
     kernels |= kernels_of(build_graph(open_model(tmp_path / "tiny.gguf"), 64, lossy), target)
@@ -96,7 +98,7 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
         kernels |= {
             Repack(layout),
             EmbedRow(layout, 512),
-            Formula(Matmul("", Product(layout, 512)), FLOATS),
+            Formula(Matmul("", MatmulShape(layout, 512)), FLOATS),
         }
     for kernel in kernels:
         assert undefined_symbols(compile_object(trace(kernel, target)[0].text(), target)) == [], (

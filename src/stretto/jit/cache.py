@@ -17,8 +17,9 @@ from stretto.jit.targets import Target
 
 log = logging.getLogger(__name__)
 
-_KEPT_SECONDS = 90 * 24 * 3600
+_MAX_AGE_SECONDS = 90 * 24 * 3600
 _PACKAGE = Path(__file__).parents[1]
+# Every file whose code can run while a kernel is traced.
 _GENERATORS = (
     "formats/*.py",
     "jit/*.py",
@@ -31,34 +32,40 @@ _GENERATORS = (
 def cached_object(
     kernel: object, target: Target, build: Callable[[], tuple[Any, bytes]]
 ) -> tuple[Any, bytes]:
-    """What `build` returns: facts that JSON can hold, and code. A damaged file is built anew."""
+    """What `build` returns, from the cache if it is there: metadata for JSON, and the code.
+
+    A damaged file is built anew.
+    """
     identity = (_source_digest(inspect.getfile(type(kernel))), kernel, target, LLVM_VERSION)
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     path = cache_folder() / "kernels" / f"{key[:40]}.o"
     if stored := read_checked(path):
         line, _, code = stored.partition(b"\n")
         return json.loads(line), code
-    facts, code = build()
-    _forget_old_ones(path.parent)
+    metadata, code = build()
+    _delete_old_objects(path.parent)
     try:
-        write_checked(path, json.dumps(facts).encode() + b"\n" + code)
+        write_checked(path, json.dumps(metadata).encode() + b"\n" + code)
     except OSError as error:
         _warn_once(f"cannot cache kernels in {path.parent} ({error.strerror}); starts are slower")
-    return facts, code
+    return metadata, code
 
 
 @cache
-def _forget_old_ones(folder: Path) -> None:
-    """Each release has objects of its own. One that is still wanted is built again in a moment."""
+def _delete_old_objects(folder: Path) -> None:
+    """Each release has objects of its own. One that is still in use is rebuilt in a moment."""
     with suppress(OSError):
         for path in folder.glob("*.o"):
-            if time.time() - path.stat().st_mtime > _KEPT_SECONDS:
+            if time.time() - path.stat().st_mtime > _MAX_AGE_SECONDS:
                 path.unlink()
 
 
 @cache
 def _source_digest(own_file: str) -> str:
-    """This file is among the sources, so a new layout of the cache never meets an old one."""
+    """A hash of the kernel's own file and of all generators.
+
+    This file is among them, so a new layout of the cache never meets an old one.
+    """
     shared = sorted(path for pattern in _GENERATORS for path in _PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(map(_source, [Path(own_file), *shared]))).hexdigest()
 

@@ -1,4 +1,4 @@
-"""From LLVM's text to machine code in memory."""
+"""Compiling LLVM IR to an object, and loading an object into this process."""
 
 import threading
 from functools import cache
@@ -10,7 +10,7 @@ from stretto.jit.targets import Target
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
-_lock = threading.Lock()
+_lock = threading.Lock()  # LLVM's context is shared by all threads.
 _libraries: list[Any] = []  # Code stays loaded for the life of the process.
 
 
@@ -23,6 +23,7 @@ def link(code: bytes, name: str) -> int:
 
 
 def compile_object(text: str, target: Target) -> bytes:
+    """Optimise a module of LLVM IR, and return its object file."""
     with _lock:
         return _compile(text, _machine(target))
 
@@ -32,7 +33,10 @@ def _compile(text: str, machine: Any) -> bytes:
     module.data_layout = str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    # A trace is already unrolled and vectorised as its author chose.
+    options.loop_unrolling = False
+    options.loop_vectorization = False
+    options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))
@@ -57,6 +61,7 @@ def _machine(target: Target) -> Any:
 
 @cache
 def _linker() -> Any:
+    """LLVM's ORC linker. MCJIT would crash on a missing symbol or a truncated object."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()

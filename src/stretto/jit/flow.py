@@ -12,12 +12,14 @@ P = ParamSpec("P")
 
 
 def _branch(condition: Value, otherwise: str) -> None:
+    """Go on in a new basic block if `condition` holds, and else jump to the label `otherwise`."""
     body = current().name("body")
     current().do(f"br {condition}, label %{body}, label %{otherwise}\n{body}:")
 
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """An `if` at run time: the block's code runs only if the scalar `condition` holds."""
     after = current().name("after")
     _branch(condition, after)
     yield
@@ -26,7 +28,9 @@ def when(condition: Value) -> Iterator[None]:
 
 @contextmanager
 def while_(condition: Callable[[], Value]) -> Iterator[None]:
-    test, after = current().name("test"), current().name("after")
+    """A `while` at run time. `condition` is called once, to emit the test."""
+    test = current().name("test")
+    after = current().name("after")
     current().do(f"br label %{test}\n{test}:")
     _branch(condition(), after)
     yield
@@ -37,7 +41,8 @@ def loop(first: Index, stop: Index | None = None, step: int = 1) -> Iterator[Val
     """Like `range`, but the body is traced once and repeats at run time."""
     if stop is None:
         first, stop = 0, first
-    counter, limit = Var(index(first).to(i64)), index(stop).to(i64)
+    counter = Var(index(first).to(i64))
+    limit = index(stop).to(i64)
     with while_(lambda: counter < limit):
         yield counter.get()
         counter += step
@@ -67,7 +72,8 @@ def subroutine(body: Callable[P, None]) -> Callable[P, None]:
         inner = [parameter(argument, number) for number, argument in enumerate(arguments)]
         key: Hashable = (body, *(str(a) if isinstance(a, Value) else a for a in inner))
         if key not in module.subroutines:
-            name = module.subroutines[key] = module.name(body.__name__)
+            name = module.name(body.__name__)
+            module.subroutines[key] = name
             with module.function(name, _passed(inner), exported=False):
                 body(*inner, **keywords)  # type: ignore[arg-type]
         module.do(f"call void @{module.subroutines[key]}({', '.join(_passed(arguments))})")
@@ -87,4 +93,5 @@ def call_for_integer(function: Value, *arguments: Value | Pointer) -> Value:
 
 
 def _passed(arguments: Iterable[object]) -> list[str]:
+    """The IR of the arguments that exist at run time."""
     return [str(argument) for argument in arguments if isinstance(argument, Value | Pointer)]

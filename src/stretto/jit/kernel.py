@@ -1,4 +1,4 @@
-"""A kernel is a native function that computes one tile of a job."""
+"""A kernel is traced and compiled to a native function that computes one tile of a job."""
 
 import ctypes
 from collections.abc import Callable, Mapping
@@ -20,18 +20,23 @@ Argument: TypeAlias = NDArray[Any] | int
 
 
 class Frame:
-    """What a kernel is given: named arguments, and scratch memory that is its worker's alone."""
+    """What a kernel is given: named arguments, and scratch memory that is its worker's alone.
+
+    A kernel declares both by using them while it is traced. Each argument is one 64-bit word.
+    """
 
     def __init__(self) -> None:
         self.names: list[str] = []
         self.scratch_bytes = 0
 
     def integer(self, name: str) -> Value:
+        """An argument that is the same number in every run."""
         if name not in self.names:
             self.names.append(name)
         return Pointer(i64, "%arguments")[self.names.index(name)]
 
     def pointer(self, name: str, type: Type = u8) -> Pointer:
+        """An argument that is an array."""
         return Pointer.at(self.integer(name), type)
 
     def count(self, name: str) -> Value:
@@ -39,6 +44,7 @@ class Frame:
         return self.pointer(name, i64)[0]
 
     def scratch(self, type: Type, count: int) -> Pointer:
+        """Reserve `count` values, aligned to a cache line. They hold whatever was left there."""
         start = self.scratch_bytes
         self.scratch_bytes += -(-count * type.size // CACHE_LINE) * CACHE_LINE
         return (Pointer(u8, "%scratch") + start).cast(type)
@@ -57,8 +63,10 @@ _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_vo
 
 @dataclass(frozen=True)
 class Compiled:
+    """A kernel's loaded code: `void kernel(i64 *arguments, i64 tile, u8 *scratch)`."""
+
     address: int
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # of its arguments, in their order
     scratch_bytes: int
 
     def pack(self, arguments: Mapping[str, Argument]) -> list[int]:
@@ -72,16 +80,20 @@ class Compiled:
         """A function that computes the given tile on the calling thread, without the GIL."""
         packed = np.array(self.pack(arguments), np.int64)
         scratch = memory.allocate(self.scratch_bytes)
-        native, addresses = _SIGNATURE(self.address), (packed.ctypes.data, scratch.ctypes.data)
+        native = _SIGNATURE(self.address)
+        packed_address = packed.ctypes.data
+        scratch_address = scratch.ctypes.data
 
         def call(tile: int, _kept_alive: object = (arguments, packed, scratch)) -> None:
-            native(addresses[0], tile, addresses[1])
+            native(packed_address, tile, scratch_address)
 
         return call
 
 
 def trace(kernel: Kernel, target: Target) -> tuple[Module, Frame]:
-    module, frame = Module(target), Frame()
+    """Run the kernel's Python code, which writes its IR and declares its arguments."""
+    module = Module(target)
+    frame = Frame()
     with module.function("kernel", ["ptr %arguments", "i64 %tile", "ptr %scratch"], exported=True):
         kernel.trace(Value(i64, 1, "%tile"), frame)
     return module, frame
@@ -89,6 +101,8 @@ def trace(kernel: Kernel, target: Target) -> tuple[Module, Frame]:
 
 @cache
 def compile_kernel(kernel: Kernel, target: Target) -> Compiled:
+    """The kernel's code in this process, from the cache on disk if it is there."""
+
     def build() -> tuple[Any, bytes]:
         module, frame = trace(kernel, target)
         return [frame.names, frame.scratch_bytes], compiler.compile_object(module.text(), target)

@@ -13,6 +13,11 @@ _ROUNDER = 1.5 * 2**23
 # ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_MANTISSA_BITS = 23  # of an f32
+_EXPONENT_BIAS = 127
+# Between these, e**x is a normal f32.
+_MIN_EXP_ARGUMENT = -80.0
+_MAX_EXP_ARGUMENT = 88.0
 
 
 def maximum(a: Value, b: Operand) -> Value:
@@ -28,7 +33,7 @@ def ceil_divide(a: Value, b: Index) -> Value:
 
 
 def reduce(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """Fold a power of two of lanes by halves: one order on every target."""
+    """Combine a power of two of lanes into one, by halves, in the same order on every target."""
     while x.lanes > 1:
         x = combine(*x.split(x.lanes // 2))
     return x
@@ -43,13 +48,17 @@ def lane_max(x: Value) -> Value:
 
 
 def transpose(square: Pointer, size: int, spare: Pointer, out: Pointer) -> None:
-    """Of `size` rows of `size` values, a power of two, by log2(size) perfect shuffles."""
+    """Transpose a square whose `size` is a power of two, in log2(size) perfect shuffles.
+
+    The rounds write to `spare` and `out` in turn, so that the last writes to `out`.
+    """
     rounds = size.bit_length() - 1
     for number in range(rounds):
         to = out if (rounds - number) % 2 else spare
         for row in loop(0, size * size // 2, size):
-            low, high = square.load(row, size), square.load(row + size * size // 2, size)
-            to[2 * row] = low.interleave(high)
+            upper = square.load(row, size)
+            lower = square.load(row + size * size // 2, size)
+            to[2 * row] = upper.interleave(lower)
         square = to
 
 
@@ -67,28 +76,31 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """e**x, as 2**n * e**r with |r| <= ln(2) / 2. Exactly 1 at 0; 0 below -80; level above 88."""
-    bounded = select(x > 88.0, 88.0, x)
+    """e**x, as 2**n * e**r with |r| <= ln(2) / 2.
+
+    It is exactly 1 at 0, exactly 0 below -80, and constant above 88.
+    """
+    bounded = select(x > _MAX_EXP_ARGUMENT, _MAX_EXP_ARGUMENT, x)
     shifted = fma(bounded, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, bounded))
-    power_of_two = ((shifted.view(i32) + 127) << 23).view(f32)
+    power_of_two = ((shifted.view(i32) + _EXPONENT_BIAS) << _MANTISSA_BITS).view(f32)
     series = polynomial(r, [1 / math.factorial(k) for k in range(7)])
-    return select(x < -80.0, 0.0, series * power_of_two)
+    return select(x < _MIN_EXP_ARGUMENT, 0.0, series * power_of_two)
 
 
 def log(x: Value) -> Value:
     """ln x for a positive normal x, as n ln 2 + 2 artanh((m - 1) / (m + 1)) with m near 1."""
-    n = (x.view(i32) - constant(math.sqrt(0.5), f32).view(i32)) >> 23
-    m = (x.view(i32) - (n << 23)).view(f32)
+    n = (x.view(i32) - constant(math.sqrt(0.5), f32).view(i32)) >> _MANTISSA_BITS
+    m = (x.view(i32) - (n << _MANTISSA_BITS)).view(f32)
     s = (m - 1.0) / (m + 1.0)
     return fma(n.to(f32), math.log(2), s * polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)]))
 
 
 def sine_of_turns(turns: Value) -> Value:
     """sin(2 pi turns) as f32, for f64 `turns` >= 0: a large angle keeps its fraction."""
-    halves = (turns * 2.0 + 0.5).to(i64)
-    angle = ((turns * 2.0 - halves.to(turns.type)) * math.pi).to(f32)  # in [-pi/2, pi/2]
+    half_turns = (turns * 2.0 + 0.5).to(i64)
+    angle = ((turns * 2.0 - half_turns.to(turns.type)) * math.pi).to(f32)  # in [-pi/2, pi/2]
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
     sine = angle * polynomial(angle * angle, series)
-    return select((halves & 1).equals(0), sine, -sine)
+    return select((half_turns & 1).equals(0), sine, -sine)

@@ -22,11 +22,15 @@ _STACK_PROBE = (
 
 @dataclass
 class _Body:
+    """The instructions of one function."""
+
     variables: list[str] = field(default_factory=list)  # first, so that they become registers
     lines: list[str] = field(default_factory=list)
 
 
 class Module:
+    """The IR of one kernel and its subroutines, which grows while the kernel is traced."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.subroutines: dict[Hashable, str] = {}
@@ -38,7 +42,8 @@ class Module:
     @contextmanager
     def function(self, name: str, parameters: Sequence[str], *, exported: bool) -> Iterator[None]:
         """Within the block, the vector language writes the body of this function."""
-        outer, self._body = self._body, _Body()
+        outer = self._body
+        self._body = _Body()
         token = _active.set(self)
         try:
             yield
@@ -51,22 +56,27 @@ class Module:
         self._body = outer
 
     def name(self, stem: str) -> str:
+        """A name that nothing else in the module has."""
         return f"{stem}{next(self._serial)}"
 
     def do(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
         self._body.lines.append(instruction)
 
     def compute(self, instruction: str) -> str:
+        """Append an instruction, and return the name of its result."""
         result = self.name("%v")
         self.do(f"{result} = {instruction}")
         return result
 
     def variable(self, ir_type: str) -> str:
+        """Reserve a stack slot, and return its name."""
         slot = self.name("%s")
         self._body.variables.append(f"{slot} = alloca {ir_type}")
         return slot
 
     def declare(self, declaration: str) -> None:
+        """Add a global declaration, unless the module has it already."""
         self._declarations[declaration] = None
 
     def text(self) -> str:
@@ -77,11 +87,13 @@ class Module:
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
         )
         triple = f'target triple = "{self.target.triple}"'
-        probe = [_STACK_PROBE] * (self.target.is_x86 and "windows" in self.target.triple)
+        needs_probe = self.target.is_x86 and "windows" in self.target.triple
+        probe = [_STACK_PROBE] if needs_probe else []
         return "\n".join([triple, *probe, *self._declarations, *self._functions, attributes])
 
 
 def current() -> Module:
+    """The module of the kernel that is being traced."""
     return _active.get()
 
 

@@ -1,4 +1,4 @@
-"""Operations whose instructions depend on the target."""
+"""The operations of the vector language whose instructions depend on the target."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -33,8 +33,10 @@ from stretto.jit.values import (
 )
 
 CACHE_LINE = 64
-NO_CACHE = 4  # as a level of prefetch: fetch for one use, and displace nothing
+NO_CACHE = 4  # as the `level` of a prefetch: non-temporal, for data that is used once
 LARGEST_HALF = 65504.0
+_HALF_NAN = 0x7E00
+# The instruction that looks up 16 bytes, by the size of a register in bytes.
 _BYTE_SHUFFLES = {
     16: "aarch64.neon.tbl1.v16i8",
     32: "x86.avx2.pshuf.b",
@@ -49,6 +51,7 @@ def _intrinsic(name: str, type: Type, lanes: int, *arguments: Value) -> Value:
 
 
 def _lanewise(name: str, *arguments: Value) -> Value:
+    """Call an intrinsic that LLVM overloads for each type of vector."""
     first = arguments[0]
     suffix = first.type.name if first.lanes == 1 else f"v{first.lanes}{first.type.name}"
     return _intrinsic(f"{name}.{suffix}", first.type, first.lanes, *arguments)
@@ -69,6 +72,7 @@ def absolute(x: Value) -> Value:
 
 
 def any_lane(mask: Value) -> Value:
+    """Whether the mask is true in at least one lane."""
     return _intrinsic(f"vector.reduce.or.v{mask.lanes}i1", boolean, 1, mask)
 
 
@@ -82,11 +86,15 @@ def widen(x: Value) -> Value:
         halves = vector_ir("half", x.lanes)
         name = current().compute(f"bitcast {x} to {halves}")
         return emit(f32, x.lanes, f"fpext {halves} {name} to {vector_ir('float', x.lanes)}")
+    # In integers: move the fields into place, and raise the exponent's bias from 15 to 127.
+    # Infinities and NaNs, whose exponent is 31, need twice that to reach 255.
     bits = x.view(u16).to(u32)
     magnitude = (bits & 0x7FFF) << 13
     normal = magnitude + select(magnitude >= 31 << 23, constant(224 << 23, u32), 112 << 23)
     subnormal = (magnitude + (113 << 23)).view(f32) - 2.0**-14
-    return (select(magnitude < 1 << 23, subnormal.view(u32), normal) | bits >> 15 << 31).view(f32)
+    unsigned = select(magnitude < 1 << 23, subnormal.view(u32), normal)
+    sign = bits >> 15 << 31
+    return (unsigned | sign).view(f32)
 
 
 def load_widened(at: Pointer, lanes: int) -> Value:
@@ -103,12 +111,14 @@ def to_half(x: Value) -> Value:
         halves = vector_ir("half", x.lanes)
         name = current().compute(f"fptrunc {x} to {halves}")
         return emit(f16, x.lanes, f"bitcast {halves} {name} to {vector_ir('i16', x.lanes)}")
-    size = absolute(x)
-    bits = size.view(u32)
+    # In integers: lower the exponent's bias from 127 to 15, and round 13 bits away, ties to even.
+    magnitude = absolute(x)
+    bits = magnitude.view(u32)
     normal = (bits - (112 << 23) + 0xFFF + (bits >> 13 & 1)) >> 13
-    subnormal = (size + 0.5).view(u32) & 0x7FF  # the last place of 0.5 is the least f16
-    half = select(size < 2.0**-14, subnormal, select(x.equals(x), normal, 0x7E00))
-    return (half | x.view(u32) >> 31 << 15).to(u16).view(f16)
+    subnormal = (magnitude + 0.5).view(u32) & 0x7FF  # the last place of 0.5 is the least f16
+    half = select(magnitude < 2.0**-14, subnormal, select(x.equals(x), normal, _HALF_NAN))
+    sign = x.view(u32) >> 31 << 15
+    return (half | sign).to(u16).view(f16)
 
 
 def wants_signed_bytes(target: Target) -> bool:
@@ -120,56 +130,70 @@ class ByteDot:
     """In each 32-bit lane, a running sum of the products of four codes with four signed bytes.
 
     Codes have `bits` bits, and the signed bytes lie in [-127, 127]; with 7 bits, either may also
-    reach 128 in size. The sum is exact. `start` is called when its value is first needed, so that
-    it holds no register before.
+    reach 128 in magnitude. The sum is exact. `start` is called when its value is first needed, so
+    that it holds no register before.
     """
 
     def __init__(self, bits: int, start: Callable[[], Value]) -> None:
-        self._bits, self._total = bits, start
+        self._bits = bits
+        self._total = start
         self._pairs: Value | None = None  # 16-bit sums that have not been widened yet
-        self._pending = 0
-        self._capacity = 32767 // (2 * 127 * min(2**bits - 1, 128))
+        self._pending = 0  # how many additions those hold
+        largest_pair = 2 * 127 * min(2**bits - 1, 128)
+        self._capacity = (2**15 - 1) // largest_pair  # how many they can hold
 
     def add(self, codes: Value, activations: Value) -> None:
+        """Add the products of each lane's four codes with the four bytes of `activations`."""
         activations = activations.broadcast(codes.lanes)
-        if dot := {Dot.VNNI: _vnni, Dot.SIGNED: _sdot}.get(target().dot):
+        if target().dot in (Dot.VNNI, Dot.SIGNED):
+            dot = _vnni if target().dot is Dot.VNNI else _sdot
             self._set(_by_register(dot, self._total().broadcast(codes.lanes), codes, activations))
             return
         pairs = _by_register(self._multiply_pairs, codes, activations)
         if self._pairs is not None:
             pairs = _by_register(_pin, (self._pairs.view(i16) + pairs.view(i16)).view(i32))
-        self._pairs, self._pending = pairs, self._pending + 1
+        self._pairs = pairs
+        self._pending += 1
         if self._pending == self._capacity:
             self.total()
 
     def total(self) -> Value:
+        """The sums so far, as i32."""
         if self._pairs is not None:
             self._set(_by_register(_pin, _by_register(_add_pairs, self._pairs) + self._total()))
-            self._pairs, self._pending = None, 0
+            self._pairs = None
+            self._pending = 0
         return self._total()
 
     def _set(self, total: Value) -> None:
         self._total = lambda: total
 
     def _multiply_pairs(self, codes: Value, activations: Value) -> Value:
+        """Multiply the bytes, and add neighbouring products into 16 bits."""
         if target().dot is Dot.PLAIN:
-            c, a = codes.view(i16), activations.view(i16)
-            return ((c << 8 >> 8) * (a << 8 >> 8) + (c >> 8) * (a >> 8)).view(i32)
-        c, a = codes.view(i8), activations.view(i8)
+            w = codes.view(i16)
+            x = activations.view(i16)
+            low_products = (w << 8 >> 8) * (x << 8 >> 8)
+            return (low_products + (w >> 8) * (x >> 8)).view(i32)
+        w = codes.view(i8)
+        x = activations.view(i8)
         if self._bits == 8:  # Offset codes would saturate: move their signs to the activations.
-            c, a = select(c < 0, -c, c), _intrinsic("x86.avx2.psign.b", i8, 32, a, c)
-        return _intrinsic("x86.avx2.pmadd.ub.sw", i16, 16, c, a).view(i32)
+            magnitudes = select(w < 0, -w, w)
+            x = _intrinsic("x86.avx2.psign.b", i8, 32, x, w)
+            w = magnitudes
+        return _intrinsic("x86.avx2.pmadd.ub.sw", i16, 16, w, x).view(i32)
 
 
 def _by_register(operation: Callable[..., Value], *operands: Value) -> Value:
+    """Apply an operation of one register's width to each register of wider operands."""
     registers = zip(*(operand.split(target().lanes) for operand in operands), strict=True)
     return join([operation(*group) for group in registers])
 
 
 def _pin(register: Value) -> Value:
     """Have this sum computed here. Left alone, LLVM defers the additions and spills the terms."""
-    kind = "x" if target().is_x86 else "w"
-    call = f'call {register.ir} asm sideeffect "", "={kind},0"({register})'
+    constraint = "x" if target().is_x86 else "w"
+    call = f'call {register.ir} asm sideeffect "", "={constraint},0"({register})'
     return emit(register.type, register.lanes, call)
 
 
@@ -184,6 +208,7 @@ def _sdot(total: Value, codes: Value, activations: Value) -> Value:
 
 
 def _add_pairs(pairs: Value) -> Value:
+    """The sum of the two 16-bit halves of each 32-bit lane."""
     if target().dot is Dot.PLAIN:
         return (pairs << 16 >> 16) + (pairs >> 16)
     return _intrinsic("x86.avx2.pmadd.wd", i32, 8, pairs.view(i16), constant(1, i16, 16))
@@ -200,16 +225,17 @@ def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
 
     if target().dot is not Dot.PLAIN and indices.lanes % target().lanes == 0:
         return _by_register(shuffle, indices).view(indices.type)
+    # Without a byte shuffle, each bit of an index halves the entries that it may still name.
     codes = indices.view(u8)
     choices = [constant(entry, u8, codes.lanes) for entry in entries]
     for bit in (1, 2, 4, 8):
         pairs = zip(choices[::2], choices[1::2], strict=True)
-        choices = [select((codes & bit).equals(0), clear, set) for clear, set in pairs]
+        choices = [select((codes & bit).equals(0), if_0, if_1) for if_0, if_1 in pairs]
     return choices[0].view(indices.type)
 
 
 def table(numbers: tuple[float, ...], type: Type) -> Pointer:
-    """An array of constants."""
+    """The address of an array of constants in the kernel's object."""
     name = f"@{type.name}table{hashlib.sha256(repr(numbers).encode()).hexdigest()[:16]}"
     current().declare(f"{name} = private constant {vector(numbers, type)}, align 4")
     return Pointer(type, name)
@@ -254,6 +280,7 @@ class Atomic:
         return emit(i64, 1, f"load atomic i64, {self._address} seq_cst, align 8")
 
     def exchange(self, value: Index) -> Value:
+        """Store `value` and return what was there before."""
         return emit(i64, 1, f"atomicrmw xchg {self._address}, {coerce(value, i64)} seq_cst")
 
     def add(self, value: Index) -> Value:

@@ -26,24 +26,26 @@ class Dot(Enum):
 
 @dataclass(frozen=True)
 class Tile:
-    """A block of sums that stays in registers."""
+    """A matmul's register tile: the block of sums that stays in registers (BLIS's MR and NR)."""
 
-    rows: int
-    columns: int
+    rows: int  # of activations
+    columns: int  # output features
 
 
 @dataclass(frozen=True)
 class Target:
+    """An instruction set, and the sizes that kernels are tuned to for it."""
+
     name: str
-    features: tuple[str, ...]
+    features: tuple[str, ...]  # as LLVM names them
     lanes: int  # 32-bit values in a register
     dot: Dot
-    integer_tile: Tile
+    integer_tile: Tile  # for quantised weights
     float_tile: Tile
-    registers: int
+    registers: int  # for vectors
     prefetch_distance: int = 6144  # bytes: what one core streams while a miss is served
     fused_multiply_add: bool = True
-    converts_halves: bool = True
+    converts_halves: bool = True  # whether it has instructions between f16 and f32
     triple: str = object_triple(llvm.get_process_triple())
 
     @property
@@ -58,18 +60,51 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", _AVX512, 16, Dot.VNNI, Tile(6, 32), Tile(12, 32), 32),
-        Target("avxvnni", (*_AVX2, "avxvnni"), 8, Dot.VNNI, Tile(6, 16), Tile(6, 16), 16),
-        Target("avx2", _AVX2, 8, Dot.PAIRS, Tile(4, 16), Tile(6, 16), 16, 1536),
-        Target("neon", ("neon", "dotprod"), 4, Dot.SIGNED, Tile(4, 16), Tile(5, 16), 32),
+        Target(
+            "avx512",
+            _AVX512,
+            lanes=16,
+            dot=Dot.VNNI,
+            integer_tile=Tile(6, 32),
+            float_tile=Tile(12, 32),
+            registers=32,
+        ),
+        Target(
+            "avxvnni",
+            (*_AVX2, "avxvnni"),
+            lanes=8,
+            dot=Dot.VNNI,
+            integer_tile=Tile(6, 16),
+            float_tile=Tile(6, 16),
+            registers=16,
+        ),
+        Target(
+            "avx2",
+            _AVX2,
+            lanes=8,
+            dot=Dot.PAIRS,
+            integer_tile=Tile(4, 16),
+            float_tile=Tile(6, 16),
+            registers=16,
+            prefetch_distance=1536,
+        ),
+        Target(
+            "neon",
+            ("neon", "dotprod"),
+            lanes=4,
+            dot=Dot.SIGNED,
+            integer_tile=Tile(4, 16),
+            float_tile=Tile(5, 16),
+            registers=32,
+        ),
         Target(
             "generic",
             (),
-            4,
-            Dot.PLAIN,
-            Tile(4, 8),
-            Tile(4, 8),
-            16,
+            lanes=4,
+            dot=Dot.PLAIN,
+            integer_tile=Tile(4, 8),
+            float_tile=Tile(4, 8),
+            registers=16,
             fused_multiply_add=False,
             converts_halves=False,
         ),
@@ -88,11 +123,12 @@ def _host_features() -> frozenset[str]:
 
 
 def supported_targets() -> list[Target]:
+    """The targets that this processor can run, fastest first."""
     return [target for target in TARGETS.values() if _host_features().issuperset(target.features)]
 
 
 def choose_target(name: str) -> Target:
-    """The target called `name`, or the fastest for "native". Never one that would trap."""
+    """The target called `name`, or the fastest for "native". One that would trap is refused."""
     supported = supported_targets()
     for target in supported:
         if name in ("native", target.name):

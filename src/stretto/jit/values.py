@@ -17,9 +17,11 @@ from stretto.jit.module import current
 
 @dataclass(frozen=True)
 class Type:
+    """The type of one lane."""
+
     name: str
-    ir: str
-    size: int
+    ir: str  # LLVM's name for it, which has no sign
+    size: int  # bytes
 
     @property
     def is_float(self) -> bool:
@@ -45,8 +47,12 @@ def vector_ir(element: str, lanes: int) -> str:
 
 
 class Value:
+    """A vector that will exist at run time. Its operators emit instructions and return values."""
+
     def __init__(self, type: Type, lanes: int, name: str) -> None:
-        self.type, self.lanes, self._name = type, lanes, name
+        self.type = type
+        self.lanes = lanes
+        self._name = name
 
     @property
     def name(self) -> str:
@@ -63,8 +69,14 @@ class Value:
         raise TypeError("a traced value is not known yet: use `when` or `select`")
 
     def _binary(self, other: Operand, floats: str, signed: str, unsigned: str = "") -> Value:
+        """Emit the opcode for this kind of type. Unsigned ones default to the signed opcode."""
         a, b = unify(self, other)
-        opcode = floats if a.type.is_float else signed if a.type.is_signed else unsigned or signed
+        if a.type.is_float:
+            opcode = floats
+        elif a.type.is_signed:
+            opcode = signed
+        else:
+            opcode = unsigned or signed
         if not opcode or a.type in (f16, bf16):
             raise TypeError(f"{a.type.name} lacks this operation")
         return emit(boolean if "cmp" in opcode else a.type, a.lanes, f"{opcode} {a}, {b.name}")
@@ -116,6 +128,7 @@ class Value:
         return self._binary(other, "fcmp oge", "icmp sge", "icmp uge")
 
     def equals(self, other: Operand) -> Value:
+        """Lanewise equality. `==` keeps its Python meaning, so that values can be keys."""
         return self._binary(other, "fcmp oeq", "icmp eq")
 
     def __radd__(self, other: float) -> Value:
@@ -145,10 +158,14 @@ class Value:
             return Value(type, self.lanes, self.name)
         if old.is_float and type.is_float:
             opcode = "fpext" if type.size > old.size else "fptrunc"
-        elif old.is_float or type.is_float:
-            opcode = "fptosi" if old.is_float else "sitofp" if old.is_signed else "uitofp"
+        elif old.is_float:
+            opcode = "fptosi"
+        elif type.is_float:
+            opcode = "sitofp" if old.is_signed else "uitofp"
+        elif type.size < old.size:
+            opcode = "trunc"
         else:
-            opcode = "trunc" if type.size < old.size else "sext" if old.is_signed else "zext"
+            opcode = "sext" if old.is_signed else "zext"
         return emit(type, self.lanes, f"{opcode} {self} to {vector_ir(type.ir, self.lanes)}")
 
     def view(self, type: Type) -> Value:
@@ -157,6 +174,7 @@ class Value:
         return emit(type, lanes, f"bitcast {self} to {vector_ir(type.ir, lanes)}")
 
     def broadcast(self, lanes: int) -> Value:
+        """A scalar in each of so many lanes. A vector of that width stays as it is."""
         if lanes == self.lanes:
             return self
         if self.lanes != 1:
@@ -175,18 +193,21 @@ class Value:
     def __getitem__(self, which: int | slice) -> Value:
         if isinstance(which, slice):
             return self.shuffle(range(self.lanes)[which])
-        return (
-            self if self.lanes == 1 else emit(self.type, 1, f"extractelement {self}, i32 {which}")
-        )
+        if self.lanes == 1:
+            return self
+        return emit(self.type, 1, f"extractelement {self}, i32 {which}")
 
     def interleave(self, other: Value) -> Value:
+        """A vector of twice the width: self[0], other[0], self[1], other[1], and so on."""
         both = join([self, other])
         return both.shuffle([lane + side for lane in range(self.lanes) for side in (0, self.lanes)])
 
     def split(self, lanes: int) -> list[Value]:
+        """Cut the vector into vectors of `lanes` lanes."""
         return [self[first : first + lanes] for first in range(0, self.lanes, lanes)]
 
 
+# What operators take: a value of run time, or a Python number, which becomes a constant.
 Operand: TypeAlias = Value | float
 Index: TypeAlias = Value | int
 
@@ -256,9 +277,11 @@ class Pointer:
         return Pointer(type, self.name)
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
+        """This address, or `other` if `condition` holds."""
         return Pointer(self.type, current().compute(f"select {condition}, {other}, {self}"))
 
     def load(self, offset: Index, lanes: int) -> Value:
+        """A vector of `lanes` values from `offset` on. It need not be aligned."""
         ir = vector_ir(self.type.ir, lanes)
         return emit(self.type, lanes, f"load {ir}, {self + offset}, align 1")
 
@@ -271,10 +294,12 @@ class Pointer:
 
 
 def emit(type: Type, lanes: int, instruction: str) -> Value:
+    """Append an instruction to the kernel that is being traced, and return its result."""
     return Value(type, lanes, current().compute(instruction))
 
 
 def _literal(number: float, type: Type) -> str:
+    """A number as LLVM writes it: integers wrap to signed, and floats are the bits of a double."""
     if not type.is_float:
         if number != int(number):
             raise TypeError(f"{number} is not an {type.name}")
@@ -286,11 +311,13 @@ def _literal(number: float, type: Type) -> str:
 
 
 def constant(number: float, type: Type, lanes: int = 1) -> Value:
+    """The same number in each lane."""
     literal = _literal(number, type)
     return Value(type, lanes, literal if lanes == 1 else f"splat ({type.ir} {literal})")
 
 
 def vector(numbers: Sequence[float], type: Type) -> Value:
+    """A constant with one of the numbers in each lane."""
     if len(numbers) == 1:
         return constant(numbers[0], type)
     elements = ", ".join(f"{type.ir} {_literal(number, type)}" for number in numbers)
@@ -298,10 +325,12 @@ def vector(numbers: Sequence[float], type: Type) -> Value:
 
 
 def index(value: Index) -> Value:
+    """A Python integer as an i64 constant. A value stays as it is."""
     return value if isinstance(value, Value) else constant(value, i64)
 
 
 def coerce(value: Operand, type: Type) -> Value:
+    """A Python number as a constant of `type`. A value must have that type already."""
     if not isinstance(value, Value):
         return constant(value, type)
     if value.type != type:
@@ -312,7 +341,8 @@ def coerce(value: Operand, type: Type) -> Value:
 def unify(*operands: Operand, lanes: int = 1) -> list[Value]:
     """The operands in one type and one width."""
     values = [operand for operand in operands if isinstance(operand, Value)]
-    type, lanes = values[0].type, max(lanes, *(value.lanes for value in values))
+    type = values[0].type
+    lanes = max(lanes, *(value.lanes for value in values))
     return [
         coerce(operand, type).broadcast(lanes)
         if isinstance(operand, Value)
@@ -322,12 +352,13 @@ def unify(*operands: Operand, lanes: int = 1) -> list[Value]:
 
 
 def select(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+    """In each lane, `chosen` if `condition` holds and else `otherwise`. Both are computed."""
     a, b = unify(chosen, otherwise, lanes=condition.lanes)
     return emit(a.type, a.lanes, f"select {condition}, {a}, {b}")
 
 
 def join(parts: Sequence[Value]) -> Value:
-    """One vector from a power of two of equally wide ones."""
+    """Concatenate equally wide vectors, whose number is a power of two."""
     if len(parts) == 1:
         return parts[0]
     low, high = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])

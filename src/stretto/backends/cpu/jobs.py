@@ -1,4 +1,4 @@
-"""From jobs over abstract buffers to the pool's tasks: memory is assigned and barriers placed."""
+"""From jobs over abstract buffers to the thread pool's tasks: memory and barriers are assigned."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,41 +17,53 @@ from stretto.jit.pool import Task
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
+    """Memory that jobs will use, before it has an address."""
+
     size: int
     lasting: bool = False  # beyond the step; any other is reused once its last reader is done
     within: "tuple[Buffer, int] | None" = None  # the lasting buffer that it is part of, and where
 
+    def part(self, offset: int) -> "Buffer":
+        """What lies from `offset` on in this lasting buffer. For barriers it counts by itself."""
+        return Buffer(0, lasting=True, within=(self, offset))
 
+
+# A tensor or a stack of experts' tensors stands for its panels.
 Operand: TypeAlias = Argument | Buffer | Tensor | Stack
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One launch of a kernel, over `units[0] * tiles_per_unit` tiles. It becomes a `Task`."""
+
     kernel: Kernel
     arguments: Mapping[str, Operand]
     writes: Buffer | None  # it reads every other buffer among its arguments
     units: NDArray[np.int64]
     tiles_per_unit: int = 1
-    holds: tuple[Buffer, ...] = ()  # which must last until then, since their readers run in waves
+    # Buffers that must not be reused before this job, since the jobs that read them run repeatedly.
+    holds: tuple[Buffer, ...] = ()
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [v for v in (*self.arguments.values(), *self.holds) if isinstance(v, Buffer)]
+        operands = (*self.arguments.values(), *self.holds)
+        return [operand for operand in operands if isinstance(operand, Buffer)]
 
 
 def matrices(jobs: Iterable[Job]) -> list[Tensor | Stack]:
-    values = (value for job in jobs for value in job.arguments.values())
-    return [value for value in values if isinstance(value, Tensor | Stack)]
+    """The weights that the jobs read, in order, once for each use."""
+    operands = (operand for job in jobs for operand in job.arguments.values())
+    return [operand for operand in operands if isinstance(operand, Tensor | Stack)]
 
 
 def phases(jobs: Sequence[Job]) -> list[list[Job]]:
-    """Runs of jobs that need nothing from each other, and so no barrier between them."""
-    runs: list[list[Job]] = []
+    """Group consecutive jobs that need nothing from each other, and so no barrier between them."""
+    groups: list[list[Job]] = []
     for job in jobs:
-        if not runs or any(earlier.writes in job.buffers for earlier in runs[-1]):
-            runs.append([])
-        runs[-1].append(job)
-    return runs
+        if not groups or any(earlier.writes in job.buffers for earlier in groups[-1]):
+            groups.append([])
+        groups[-1].append(job)
+    return groups
 
 
 def assign_memory(jobs: Sequence[Job]) -> dict[Buffer, Buffer]:
@@ -70,22 +82,26 @@ def bind(
     panels: Mapping[Tensor | Stack, NDArray[np.uint8]],
     existing: Mapping[Buffer, NDArray[np.uint8]],
 ) -> tuple[list[Task], dict[Buffer, NDArray[np.uint8]]]:
-    homes = assign_memory(jobs)
-    blocks = {
-        home: existing[home] if home in existing else memory.allocate(home.size)
-        for home in set(homes.values())
+    """Allocate the buffers that are not among `existing`. Returns the tasks and all arrays."""
+    owners = assign_memory(jobs)
+    arrays = {
+        owner: existing[owner] if owner in existing else memory.allocate(owner.size)
+        for owner in set(owners.values())
     }
-    arrays = {b: blocks[home][b.within[1] if b.within else 0 :] for b, home in homes.items()}
+    for buffer, owner in owners.items():
+        if buffer is not owner:
+            offset = buffer.within[1] if buffer.within else 0
+            arrays[buffer] = arrays[owner][offset:]
 
-    def resolve(value: Operand) -> Argument:
-        if isinstance(value, Buffer):
-            return arrays[value]
-        return panels[value] if isinstance(value, Tensor | Stack) else value
+    def resolve(operand: Operand) -> Argument:
+        if isinstance(operand, Buffer):
+            return arrays[operand]
+        return panels[operand] if isinstance(operand, Tensor | Stack) else operand
 
-    arrays |= blocks
     tasks = []
-    for run in phases(jobs):
-        for job in run:
-            arguments = {name: resolve(value) for name, value in job.arguments.items()}
-            tasks.append(Task(job.kernel, arguments, job.tiles_per_unit, job.units, job is run[0]))
+    for phase in phases(jobs):
+        for job in phase:
+            arguments = {name: resolve(operand) for name, operand in job.arguments.items()}
+            waits = job is phase[0]
+            tasks.append(Task(job.kernel, arguments, job.tiles_per_unit, job.units, waits))
     return tasks, arrays

@@ -1,6 +1,7 @@
 """A graph on the CPU: Python describes a step, and one native call runs it.
 
-It pauses only for the host to say which cached experts are read, or to exchange a sum.
+The native code returns to Python in mid-step for two reasons only: to let the expert cache decide
+which experts to read, and to all-reduce a partial result under tensor parallelism.
 """
 
 import logging
@@ -11,8 +12,8 @@ from functools import partial
 import numpy as np
 
 from stretto.backends.cpu import jobs
-from stretto.backends.cpu.expert_cache import ExpertCache, Layer
-from stretto.backends.cpu.kernels.attention import Attend
+from stretto.backends.cpu.expert_cache import ExpertCache, ExpertLayer
+from stretto.backends.cpu.kernels.attention import PagedAttention
 from stretto.backends.cpu.kernels.formula import Formula
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.lowering.experts import Mixture
@@ -39,44 +40,45 @@ log = logging.getLogger(__name__)
 
 
 def footprint(graphs: Sequence[tuple[Graph, Limits, Residency]], target: Target) -> list[Footprint]:
-    """Of a program, and of each that runs beside it."""
-    lowered: list[Lowering] = []
-    sizes = []
+    """The memory of a program, and what each further program adds that is `shared_with` it."""
+    first: Lowering | None = None
+    footprints = []
     for graph, limits, residency in graphs:
-        first = next(iter(lowered), None)
-        lowered.append(
-            own := Lowering(graph, limits, StepTables(limits, 0), target, residency, first)
-        )
-        matrices = set(jobs.matrices(own.jobs)) - set(jobs.matrices(first.jobs) if first else ())
-        homes = set(jobs.assign_memory(own.jobs + own.keeping).values())
-        homes -= set(first.pages.values() if first else ())
-        cache = sum(buffer.size for buffer in own.pages.values())
-        experts = sum(mixture.slots.whole.size for mixture in own.mixtures)
-        size = Footprint(
-            experts + sum(packed_size(matrix, target) for matrix in matrices),
-            cache,
-            sum(home.size for home in homes) - cache - experts,
-            own.page_bytes,
-            sum(mixture.slots.size for mixture in own.mixtures),
-            own.pages[STATE].size if STATE in own.pages else 0,
-        )
-        sizes.append(size)
-    return sizes
+        lowered = Lowering(graph, limits, StepTables(limits, 0), target, residency, first)
+        matrices = set(jobs.matrices(lowered.jobs))
+        buffers = set(jobs.assign_memory(lowered.jobs + lowered.commit_jobs).values())
+        if first:
+            matrices -= set(jobs.matrices(first.jobs))
+            buffers -= set(first.pages.values())
+        else:
+            first = lowered
+        experts = sum(mixture.slots.buffer.size for mixture in lowered.mixtures)
+        weights = experts + sum(packed_size(matrix, target) for matrix in matrices)
+        cache = sum(pool.size for pool in lowered.pages.values())
+        scratch = sum(buffer.size for buffer in buffers) - cache - experts
+        slot = sum(mixture.slots.slot_bytes for mixture in lowered.mixtures)
+        states = lowered.pages[STATE].size if STATE in lowered.pages else 0
+        footprints.append(Footprint(weights, cache, scratch, lowered.page_bytes, slot, states))
+    return footprints
 
 
-def _kind(job: jobs.Job) -> str:
-    if isinstance(job.kernel, Formula):
-        return (
-            "Experts"
-            if job.kernel.is_batched
-            else "Linear"
-            if jobs.matrices([job])
-            else "Elementwise"
-        )
-    return "Attention" if isinstance(job.kernel, Attend) else type(job.kernel).__name__
+def _profile_label(job: jobs.Job) -> str:
+    """The name under which a job's time is reported."""
+    if isinstance(job.kernel, PagedAttention):
+        return "Attention"
+    if not isinstance(job.kernel, Formula):
+        return type(job.kernel).__name__
+    if job.kernel.is_batched:
+        return "Experts"
+    return "Linear" if jobs.matrices([job]) else "Elementwise"
 
 
 class CpuProgram:
+    """A graph with its weights loaded, its KV cache allocated and its kernels compiled.
+
+    It runs on the caller's thread pool. The tasks are those of a step, and then those of a commit.
+    """
+
     def __init__(
         self,
         graph: Graph,
@@ -86,140 +88,173 @@ class CpuProgram:
         residency: Residency = RESIDENT,
         shared_with: "CpuProgram | None" = None,  # whose weights and KV cache it uses
     ) -> None:
-        self._graph, self._limits, self._residency = graph, limits, residency
+        self._graph = graph
+        self._limits = limits
+        self._residency = residency
+        self._step: Step = []
+        self.exchange: Exchange = lambda rows: rows  # the all-reduce; without peers, the identity
+        self.failed: dict[int, StrettoError] = {}  # the last step's errors, by the span's index
+
         samples = any(isinstance(op, Sample) for op in graph.ops)
         self._tables = StepTables(limits, graph.vocabulary if samples else 0)
-        shared = shared_with._panels if shared_with else {}
-        lowered = Lowering(
-            graph,
-            limits,
-            self._tables,
-            target,
-            residency,
-            shared_with._lowered if shared_with else None,
-        )
-        # In the order in which a step streams them: a tied table goes to the output layer.
-        matrices = list(dict.fromkeys(reversed(jobs.matrices(lowered.jobs))))[::-1]
-        matrices = [matrix for matrix in matrices if matrix not in shared]
-        held = memory.allocate(sum(packed_size(each, target) for each in matrices))
-        panels = dict(side_by_side(matrices, held, target))
+        shared_lowering = shared_with._lowered if shared_with else None
+        shared_panels = shared_with._panels if shared_with else {}
+        shared_arrays = shared_with._arrays if shared_with else {}
+        lowered = Lowering(graph, limits, self._tables, target, residency, shared_lowering)
         self._lowered: Lowering = lowered
-        self._panels: dict[Tensor | Stack, Memory] = shared | panels
-        tasks, arrays = jobs.bind(
-            lowered.jobs + lowered.keeping, self._panels, shared_with._arrays if shared_with else {}
-        )
+        self._task_numbers = {job: number for number, job in enumerate(lowered.jobs)}
+
+        # The weights lie in the order of their last use, in which a step streams them. So a tied
+        # embedding table lies where the output layer reads it.
+        last_first = dict.fromkeys(reversed(jobs.matrices(lowered.jobs)))
+        matrices = [matrix for matrix in reversed(last_first) if matrix not in shared_panels]
+        weights = memory.allocate(sum(packed_size(matrix, target) for matrix in matrices))
+        own_panels = dict(side_by_side(matrices, weights, target))
+        self._panels: dict[Tensor | Stack, Memory] = shared_panels | own_panels
+        tasks, arrays = jobs.bind(lowered.jobs + lowered.commit_jobs, self._panels, shared_arrays)
         self._arrays: dict[jobs.Buffer, Memory] = arrays
-        self._numbers = {job: number for number, job in enumerate(lowered.jobs)}
-        self._lazy = {op: self._arrays[buffer] for op, buffer in lowered.lazy.items()}
-        self._ends = {op: self._floats(buffer, op.width) for op, buffer in lowered.ends.items()}
-        self._step: Step = []
-        self.exchange: Exchange = lambda rows: rows
-        self._sums = [
-            (self._numbers[job] + 1, op, self._floats(job.writes, op.width))
-            for op, job in lowered.exchanges
+
+        # The host's views of the buffers that it reads or writes.
+        self._lazy_tables = {op: arrays[buffer] for op, buffer in lowered.lazy_tables.items()}
+        self._io = {op: self._floats(buffer, op.width) for op, buffer in lowered.io_buffers.items()}
+        self._all_reduces = [
+            (self._task_numbers[job] + 1, op, self._floats(job.writes, op.width))
+            for op, job in lowered.all_reduces
             if job.writes
         ]
-        self.failed: dict[int, StrettoError] = {}
-        self.uses = [mixture.uses for mixture in lowered.mixtures]  # of each expert, ever
-        self.page_bytes = lowered.page_bytes
         self._pages = {
-            kind: self._arrays[whole].reshape(self._tables.by_kind[kind].pages, -1)
-            for kind, whole in lowered.pages.items()
+            kind: arrays[buffer].reshape(self._tables.by_kind[kind].pages, -1)
+            for kind, buffer in lowered.pages.items()
         }
-        self.layers = layers = [
-            self._layer(lowered.mixtures, n) for n in range(len(lowered.mixtures))
+        self.page_bytes = lowered.page_bytes
+        self.uses = [mixture.uses for mixture in lowered.mixtures]  # of each expert, ever
+        self.layers = [
+            self._expert_layer(lowered.mixtures, n) for n in range(len(lowered.mixtures))
         ]
-        experts = [p for layer in layers for e in layer.policy.slot_of for p in layer.places(e)]
+
+        to_load = list(own_panels.items())
+        for layer in self.layers:
+            for expert in layer.policy.slot_of:
+                to_load += layer.places(expert)
         self._loader = Loader(OpenFiles(direct=residency.is_direct), target)
         try:
-            self._loader.load_all([*panels.items(), *experts], pool.threads)
-            for op in self._lazy:
+            self._loader.load_all(to_load, pool.threads)
+            for op in self._lazy_tables:  # A file that cannot be opened fails the load, not a step.
                 self._loader.files.descriptor(op.table.file)
-            self.cache = ExpertCache(
-                [each for each in layers if each.mixture.is_cached], self._loader
-            )
+            cached_layers = [layer for layer in self.layers if layer.mixture.is_cached]
+            self.cache = ExpertCache(cached_layers, self._loader)
             self._tasks = TaskList(pool, tasks, target)
         except BaseException:
             self._loader.files.close()
             raise
-        if residency.is_locked and not all(map(memory.lock, [held, *(x.memory for x in layers)])):
+        all_weights = [weights, *(layer.memory for layer in self.layers)]
+        if residency.is_locked and not all(map(memory.lock, all_weights)):
             log.warning("the weights cannot be locked in memory; raise `ulimit -l`")
 
     def _floats(self, buffer: jobs.Buffer, width: int) -> Rows:
-        rows = self._arrays[buffer].view(np.float32)
-        return rows.reshape(-1, FLOATS.stride(width) // 4)[:, :width]
+        """A buffer of f32 activations as [row][column]."""
+        values = self._arrays[buffer].view(np.float32)
+        return values.reshape(-1, FLOATS.stride(width) // values.itemsize)[:, :width]
 
-    def _layer(self, mixtures: list[Mixture], number: int) -> Layer:
-        """With slots for the experts that are loaded at the start."""
-        mixture, profile, forecast = mixtures[number], self._residency.profile, None
-        slots, experts = mixture.slots, range(len(mixture.uses))
+    def _expert_layer(self, mixtures: list[Mixture], number: int) -> ExpertLayer:
+        """A layer of experts, with slots assigned to those that are loaded at the start."""
+        mixture = mixtures[number]
+        slots = mixture.slots
+        experts = range(len(mixture.uses))
+        profile = self._residency.profile
         prior = profile[number] if profile else [0.0] * len(experts)
         policy = ExpertSlots(slots.count, prior, adapts=self._residency.adapts)
         if not mixture.is_cached:
             policy.admit(experts)
         elif profile:
-            policy.admit(policy.ranked(experts[::-1])[::-1][: slots.count])
-        if mixture.forecast and (guess := mixture.forecast[-1].writes):
-            ranks = mixtures[number + 1].op.route.routing.ranks
-            forecast = self._floats(guess, 2 * ranks)[:, :ranks]
-        routes = self._floats(mixture.routes, mixture.op.route.width)
-        held = self._arrays[slots.whole].reshape(slots.count, -1)
-        return Layer(mixture, policy, held, routes[:, : routes.shape[1] // 2], forecast)
+            most_used_first = policy.ranked(experts[::-1])[::-1]
+            policy.admit(most_used_first[: slots.count])
+
+        # A row of routes has each rank's expert, and then each rank's weight.
+        ranks = mixture.op.route.routing.ranks
+        routes = self._floats(mixture.routes, 2 * ranks)[:, :ranks]
+        forecast = None
+        if mixture.forecast and mixture.forecast[-1].writes:
+            next_ranks = mixtures[number + 1].op.route.routing.ranks
+            forecast = self._floats(mixture.forecast[-1].writes, 2 * next_ranks)[:, :next_ranks]
+        slot_memory = self._arrays[slots.buffer].reshape(slots.count, -1)
+        return ExpertLayer(mixture, policy, slot_memory, routes, forecast)
 
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
+        """Run a step. The outputs are views, which the next step overwrites."""
         self._limits.check(step, self._graph.vocabulary)
-        self._step, self.failed, rows = step, {}, self._tables.fill(step)
+        self._step = step
+        self.failed = {}
+        all_rows, logits_rows = self._tables.fill(step)
         for name, op in self._graph.inputs.items():
-            self._ends[op][: rows[op.only_logits_rows]] = (inputs or {})[name]
-        for embed, panels in self._lazy.items():
+            self._io[op][: logits_rows if op.only_logits_rows else all_rows] = (inputs or {})[name]
+        if self._lazy_tables:
+            self._load_lazy_rows(step)
+
+        next_task = self._run_cached_layers(all_rows, logits_rows)
+        for end, op, buffer in self._all_reduces:
+            self._tasks.run(next_task, end)
+            next_task = end
+            partial_sums = buffer[: logits_rows if op.only_logits_rows else all_rows]
+            partial_sums[:] = self.exchange(partial_sums)
+        self._tasks.run(next_task, len(self._task_numbers))
+        return {
+            name: self._io[op][: logits_rows if op.only_logits_rows else all_rows]
+            for name, op in self._graph.outputs.items()
+        }
+
+    def _load_lazy_rows(self, step: Step) -> None:
+        """Read the step's rows of the embedding tables that stay in their file."""
+        for embed, panels in self._lazy_tables.items():
             ids = embed.ids(step)
-            for number in set(ids) if self._residency.announces_rows else ():
-                self._loader.files.announce(embed.table.slice(number, 1))
-            faults = self._loader.load_rows(embed.table, ids, panels).items()
-            self._blame({at // embed.heads: fault for at, fault in faults}, only_logits_rows=False)
-        done = self._run_cached_layers(rows)
-        for end, op, sums in self._sums:
-            self._tasks.run(done, done := end)
-            sums[: rows[op.only_logits_rows]] = self.exchange(sums[: rows[op.only_logits_rows]])
-        self._tasks.run(done, len(self._numbers))
-        outputs = self._graph.outputs.items()
-        return {name: self._ends[op][: rows[op.only_logits_rows]] for name, op in outputs}
+            if self._residency.announces_rows:
+                for number in set(ids):
+                    self._loader.files.announce(embed.table.slice(number, 1))
+            errors = self._loader.load_rows(embed.table, ids, panels)
+            by_row = {index // embed.heads: error for index, error in errors.items()}
+            self._fail_rows(by_row, only_logits_rows=False)
 
-    def _run_cached_layers(self, rows: tuple[int, int]) -> int:
-        """Returns the number of the first task that is left."""
-        done, cache = 0, self.cache
-        for number, layer in enumerate(cache.layers):
-            mixture, only_logits_rows = layer.mixture, layer.mixture.op.only_logits_rows
-            body = self._numbers[mixture.body[0]]
-            guesses = bool(mixture.forecast) and cache.waits_for_reads
-            self._tasks.run(done, body if guesses else body - len(mixture.forecast))
-            done = self._numbers[mixture.weighing]
-            wave = partial(self._tasks.run, body, done)
-            self._blame(cache.run(number, rows[only_logits_rows], wave, guesses), only_logits_rows)
-        return done
+    def _run_cached_layers(self, all_rows: int, logits_rows: int) -> int:
+        """Run the tasks through the last layer with cached experts. Returns the next task."""
+        next_task = 0
+        for number, layer in enumerate(self.cache.layers):
+            mixture = layer.mixture
+            body = self._task_numbers[mixture.body[0]]
+            # The forecast's jobs come just before the body. They pay only if reads are slow.
+            forecasts = bool(mixture.forecast) and self.cache.waits_for_reads
+            self._tasks.run(next_task, body if forecasts else body - len(mixture.forecast))
+            next_task = self._task_numbers[mixture.combine]
+            run_wave = partial(self._tasks.run, body, next_task)
+            only_logits_rows = mixture.op.only_logits_rows
+            rows = logits_rows if only_logits_rows else all_rows
+            self._fail_rows(self.cache.run(number, rows, run_wave, forecasts), only_logits_rows)
+        return next_task
 
-    def _blame(self, faults: Mapping[int, ModelError], only_logits_rows: bool) -> None:
-        if faults:
+    def _fail_rows(self, errors: Mapping[int, ModelError], only_logits_rows: bool) -> None:
+        """Charge each row's error to its span, so that the other requests go on."""
+        if errors:
             sizes = [
                 len(span.logits_indices if only_logits_rows else span.tokens) for span in self._step
             ]
-            owners = np.repeat(range(len(sizes)), sizes)
-            self.failed |= {int(owners[row]): error for row, error in faults.items()}
+            span_of_row = np.repeat(range(len(sizes)), sizes)
+            self.failed |= {int(span_of_row[row]): error for row, error in errors.items()}
 
     def profile(self, step: Step) -> list[Timed]:
-        """The step once more, a job at a time. All experts must be held."""
+        """Run the step, and then time each of its jobs by itself. All experts must be resident."""
         self.run(step)
         timed = []
-        for job, number in self._numbers.items():
+        for job, number in self._task_numbers.items():
             started = time.perf_counter()
             self._tasks.run(number, number + 1)
             seconds = time.perf_counter() - started
-            timed.append(Timed(_kind(job), int(job.units[0]) * job.tiles_per_unit, seconds))
+            tiles = int(job.units[0]) * job.tiles_per_unit
+            timed.append(Timed(_profile_label(job), tiles, seconds))
         return timed
 
     def commit(self, kept: Kept) -> None:
+        """Make the accepted paths of the last step's draft trees permanent."""
         self._tables.commit(self._step, kept)
-        self._tasks.run(len(self._numbers))
+        self._tasks.run(first=len(self._task_numbers))
 
     @property
     def traffic(self) -> Traffic:
@@ -233,8 +268,10 @@ class CpuProgram:
 
     def close(self) -> None:
         """Return its memory, except what another program shares. The thread pool lives on."""
-        self.layers, self._sums = [], []
         self._tasks.close()
         self.cache.close()
         self._loader.files.close()
-        self._ends, self._pages, self._arrays, self._lazy, self._panels = {}, {}, {}, {}, {}
+        self.layers = []
+        self._all_reduces = []
+        for views in (self._io, self._pages, self._arrays, self._lazy_tables, self._panels):
+            views.clear()

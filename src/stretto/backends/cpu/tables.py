@@ -1,18 +1,30 @@
-"""A step as kernels read it: flat arrays that are refilled before each run."""
+"""A step as the kernels read it: flat arrays of integers that the host refills before each run.
 
+This is what vLLM calls the input batch and the attention metadata. The arrays are allocated once,
+for the largest step, so the kernels' arguments never change. `fill` describes the next step, and
+`commit` describes which paths of its draft trees were accepted. This code runs between any two
+steps, so its time is added to every token. That is why one record object serves all rows.
+"""
+
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.kernels.attention import Item
-from stretto.backends.cpu.kernels.recurrent import Move
+from stretto.backends.cpu.kernels.attention import (
+    ITEM_SIZE,
+    MAX_ITEM_ROWS,
+    NO_TREE,
+    WorkItem,
+    item_fields,
+)
+from stretto.backends.cpu.kernels.recurrent import MoveField
 from stretto.backends.cpu.kernels.segments import SEGMENT
-from stretto.backends.cpu.kernels.sparse import Place
+from stretto.backends.cpu.kernels.sparse import ROW_INFO_SIZE, RowInfo, row_info_fields
 from stretto.backends.layout.sampling import max_sampling_words, sampling_table
 from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
 from stretto.graph.ngrams import NgramEmbed
@@ -30,288 +42,379 @@ from stretto.graph.step import (
 )
 from stretto.jit import memory
 
-# Partials beyond one for each row. They let a short span give each segment its own tile.
+# Partial softmax states beyond one for each row. They let a short span give each segment its own
+# work item.
 SPARE_PARTIALS = 256
-ROWS_PER_ITEM = 24  # share each segment while it is in the cache
+ROWS_PER_ITEM = 24  # They share each segment's keys and values while those are in the CPU's cache.
 
 
 def counter() -> NDArray[np.int64]:
+    """A number that kernels and the thread pool read anew in each run."""
     return np.zeros(1, np.int64)
 
 
-def _fill(*tables: tuple[NDArray[Any], Sequence[float]]) -> None:
-    for array, values in tables:
-        array[: len(values)] = values
+def _table(size: int) -> NDArray[np.int32]:
+    return memory.allocate(size, np.int32)
+
+
+def _write(table: NDArray[np.int32], values: Sequence[int]) -> None:
+    """`table[: len(values)] = values`, in less time than NumPy takes for a long list."""
+    struct.pack_into(f"{len(values)}i", table, 0, *values)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class View:
-    """What kinds of attention must have in common to share their items."""
+class AttentionPattern:
+    """What attention layers must have in common to share their work items."""
 
     only_logits_rows: bool
-    sight: AttentionMask
+    mask: AttentionMask
     window: int | None
-    reach: int | None
-    is_packed: bool
+    keeps_pinned: bool  # whether a span's pinned positions stay visible outside the window
+    is_quantised: bool
 
 
-class Items:
-    """The work of attention, for all of a step's rows or for its wanted ones."""
+class WorkItems:
+    """Cuts a step's attention into the work items of `kernels/attention.py`."""
 
-    def __init__(self, limits: Limits, view: View) -> None:
-        rows = limits.logits_rows if view.only_logits_rows else limits.rows
-        self._window, self._view = view.reach or view.window, view
-        self.partials = rows + SPARE_PARTIALS
-        self.bounds = memory.allocate(rows + 1, np.int32)  # of each row's partials
-        self.items, self.count = memory.allocate(self.partials * Item.SIZE, np.int32), counter()
+    def __init__(self, limits: Limits, pattern: AttentionPattern) -> None:
+        rows = limits.logits_rows if pattern.only_logits_rows else limits.rows
+        self._pattern = pattern
+        self._is_causal = pattern.mask.is_causal
+        self._window_slides = pattern.mask is AttentionMask.CAUSAL
+        self._item = WorkItem(*[0] * ITEM_SIZE)
+        self.max_partials = rows + SPARE_PARTIALS
+        self.bounds = _table(rows + 1)  # of each row's slots for partial states
+        self.items = _table(self.max_partials * ITEM_SIZE)
+        self.count = counter()
+
+    def fill(self, spans: Iterable[tuple[Span, int, int]]) -> None:
+        """Each span comes with the starts of its tree and of its page table."""
+        item = self._item
+        items: list[int] = []
+        bounds = [0]
+        spare_partials = SPARE_PARTIALS
+        for span, tree_start, page_table_start in spans:
+            item.window_end, item.last_visible = self._pattern.mask.reach(span)
+            item.tree_start = tree_start
+            item.page_table_start = page_table_start
+            item.pinned = span.pinned if self._pattern.keeps_pinned else 0
+            for run in self._runs(span):
+                for index, rows, first_f16_page in self._cut(span, run):
+                    item.first_row = len(bounds) - 1
+                    item.rows = rows
+                    item.index_in_span = index
+                    item.first_f16_page = first_f16_page
+                    item.first_partial = bounds[-1]
+                    segments, end = self._visible_segments(item)
+                    extra_partials = rows * (len(segments) - 1)
+                    if len(run) <= ROWS_PER_ITEM and 0 < extra_partials <= spare_partials:
+                        # Split-KV: as one item, so few rows would leave threads without work.
+                        spare_partials -= extra_partials
+                        item.partials_per_row = len(segments)
+                        for segment in segments:
+                            item.first_segment = segment
+                            item.end_segment = segment + 1
+                            items += item_fields(item)
+                            item.first_partial += 1
+                    else:
+                        item.partials_per_row = 1
+                        item.first_segment = segments[0] if segments else end
+                        item.end_segment = end
+                        items += item_fields(item)
+                    each = item.partials_per_row
+                    bounds += range(bounds[-1] + each, bounds[-1] + each * rows + 1, each)
+        _write(self.items, items)
+        _write(self.bounds, bounds)
+        self.count[0] = len(items) // ITEM_SIZE
 
     def _runs(self, span: Span) -> list[range]:
-        """Of rows that follow each other."""
-        if not self._view.only_logits_rows:
+        """The span's rows that have queries, as ranges of consecutive rows."""
+        if not self._pattern.only_logits_rows:
             return [range(len(span.tokens))]
         runs: list[range] = []
         for row in span.logits_indices:
-            first = runs.pop().start if runs and runs[-1].stop == row else row
-            runs.append(range(first, row + 1))
+            if runs and runs[-1].stop == row:
+                runs[-1] = range(runs[-1].start, row + 1)
+            else:
+                runs.append(range(row, row + 1))
         return runs
 
     def _cut(self, span: Span, run: range) -> list[tuple[int, int, int]]:
-        """For each item its first row, its rows, and the page where their tail begins."""
-        if not self._view.is_packed:
-            return [(row, min(ROWS_PER_ITEM, run.stop - row), 0) for row in run[::ROWS_PER_ITEM]]
-        positions = span.positions() if self._view.sight.is_causal else [span.start] * run.stop
-        alike = groupby(run, lambda row: TAIL.first_entry(positions[row]))
-        groups = [(tail, list(rows)) for tail, rows in alike]
-        return [
-            (r, min(PAGE, rows[-1] + 1 - r), tail) for tail, rows in groups for r in rows[::PAGE]
-        ]
+        """Cut a run into items: for each its first row, its number of rows, and its first f16 page.
 
-    def fill(self, spans: Iterable[tuple[Span, int, int]]) -> None:
-        """Each span comes with the starts of its tree and its page table."""
-        items: list[int] = []
-        bounds, spare, sight = [0], SPARE_PARTIALS, self._view.sight
-        slides, grows = sight is AttentionMask.CAUSAL, sight.is_causal
-        for span, tree, table in spans:
-            (origin, last), pinned = sight.reach(span), span.pinned if self._view.reach else 0
-            for run in self._runs(span):
-                for index, count, tail in self._cut(span, run):
-                    first = first_visible(origin + index * (slides and tree < 0), self._window)
-                    end = (last + (index + count - 1) * grows) // SEGMENT + 1
-                    seen = [
-                        *range(min(-(-pinned // SEGMENT), first // SEGMENT)),
-                        *range(first // SEGMENT, end),
-                    ]
-                    cuts = [(seen[0] if seen else end, end)]
-                    if len(run) <= ROWS_PER_ITEM and 0 < count * (len(seen) - 1) <= spare:
-                        spare -= count * (len(seen) - 1)
-                        cuts = [(segment, segment + 1) for segment in seen]
-                    row, partial, parts = len(bounds) - 1, bounds[-1], len(cuts)
-                    for part, cut in enumerate(cuts):
-                        items += (row, count, index, origin, last, tree, table, tail, pinned)
-                        items += (*cut, partial + part, parts)
-                    bounds += range(partial + parts, partial + parts * count + 1, parts)
-        _fill((self.items, items), (self.bounds, bounds))
-        self.count[0] = len(items) // Item.SIZE
+        In a quantised cache, the rows of an item must agree on which pages they read as f16.
+        """
+        if not self._pattern.is_quantised:
+            return [(row, min(ROWS_PER_ITEM, run.stop - row), 0) for row in run[::ROWS_PER_ITEM]]
+        positions = span.positions() if self._is_causal else [span.start] * run.stop
+        items = []
+        for first_f16_page, group in groupby(run, lambda row: TAIL.first_entry(positions[row])):
+            rows = list(group)
+            for row in rows[::MAX_ITEM_ROWS]:
+                items.append((row, min(MAX_ITEM_ROWS, rows[-1] + 1 - row), first_f16_page))
+        return items
+
+    def _visible_segments(self, item: WorkItem[int]) -> tuple[Sequence[int], int]:
+        """The segments that any row of the item attends to, and the end of those."""
+        window_end = item.window_end
+        if self._window_slides and item.tree_start == NO_TREE:  # A tree's row may have depth 0.
+            window_end += item.index_in_span
+        last_visible = item.last_visible
+        if self._is_causal:
+            last_visible += item.index_in_span + item.rows - 1
+        first = first_visible(window_end, self._pattern.window) // SEGMENT
+        end = last_visible // SEGMENT + 1
+        if not item.pinned:
+            return range(first, end), end
+        pinned_end = -(-item.pinned // SEGMENT)
+        return [*range(min(pinned_end, first)), *range(first, end)], end
 
 
 class CacheTables:
-    """Where rows are stored and what they attend to, for the layers with one kind of cache."""
+    """Where rows are stored and what they attend to, for the layers with one kind of KV cache."""
 
     def __init__(self, limits: Limits, kind: CacheKind) -> None:
-        self._limits, self._kind, self.pages = limits, kind, limits.pages[kind]
-        self.slots = memory.allocate(limits.rows, np.int32)
-        self.tables = memory.allocate(limits.rows * pages_for(limits.context) + 1, np.int32)
-        self.trees = memory.allocate(2 * limits.tree_rows, np.int32)
-        self.copies = memory.allocate(2 * limits.tree_rows, np.int32)
-        self.copy_count, self.any_copy = counter(), counter()
-        # Pairs of an f16 page that has become full, and the page to pack it into.
-        self.full, self.full_count = memory.allocate(2 * limits.rows, np.int32), counter()
-        self._items: dict[View, Items] = {}
+        self._limits = limits
+        self._kind = kind
+        self._has_f16_tail = TAIL in limits.pages
+        self._work_items: dict[AttentionPattern, WorkItems] = {}
+        self.pages = limits.pages[kind]
+        self.slots = _table(limits.rows)  # vLLM's slot mapping
+        # The spans' page tables, end to end. Kernels prefetch one entry past the last.
+        self.page_tables = _table(limits.rows * pages_for(limits.context) + 1)
+        self.trees = _table(2 * limits.tree_rows)  # (depth, parent) of each row of a tree
+        self.copies = _table(2 * limits.tree_rows)  # (from, to) slots of the accepted rows
+        self.copy_count = counter()
+        self.any_copy = counter()
+        # Pairs of an f16 page that has become full, and the page to quantise it into.
+        self.full_pages = _table(2 * limits.rows)
+        self.full_count = counter()
 
-    def items(self, view: View) -> Items:
-        if view not in self._items:
-            self._items[view] = Items(self._limits, view)
-        return self._items[view]
-
-    def _note_full(self, spans: Iterable[tuple[Span, int]]) -> None:
-        if TAIL in self._limits.pages:
-            pairs = [
-                (p, s.pages[self._kind][n])
-                for s, rows in spans
-                for p, n in TAIL.filled_pages(s, rows)
-            ]
-            _fill((self.full, [page for pair in pairs for page in pair]))
-            self.full_count[0] = len(pairs)
-
-    def _slots(self, span: Span, indices: Iterable[int]) -> list[int]:
-        table = span.pages[self._kind]
-        return [table[i // PAGE] * PAGE + i % PAGE for i in indices]
+    def work_items(self, pattern: AttentionPattern) -> WorkItems:
+        """The work items for layers with this pattern. Every later step fills them."""
+        if pattern not in self._work_items:
+            self._work_items[pattern] = WorkItems(self._limits, pattern)
+        return self._work_items[pattern]
 
     def fill(self, step: Step) -> None:
-        slots, tables, trees, spans = list[int](), list[int](), list[int](), []
+        slots: list[int] = []
+        page_tables: list[int] = []
+        trees: list[int] = []
+        spans = []
         for span in step:
-            end, has_branches = span.start + len(span.tokens), span.parents and span.has_branches
-            spans.append((span, len(trees) if has_branches else -1, len(tables)))
-            slots += self._slots(span, range(span.start, end))
-            tables += span.pages[self._kind][: pages_for(end)]
-            if has_branches:
-                for position, parent in zip(span.positions(), span.parents or (), strict=True):
+            end = span.start + len(span.tokens)
+            tree_start = NO_TREE
+            if span.parents and span.has_branches:
+                tree_start = len(trees)
+                for position, parent in zip(span.positions(), span.parents, strict=True):
                     trees += (position - span.start, parent)
-                _fill((self.trees, trees))
-        _fill((self.slots, slots), (self.tables, tables))
-        for items in self._items.values():
-            items.fill(spans)
-        self._note_full((span, len(span.tokens)) for span in step if span.parents is None)
+            spans.append((span, tree_start, len(page_tables)))
+            slots += self._slots(span, range(span.start, end))
+            page_tables += span.pages[self._kind][: pages_for(end)]
+        _write(self.slots, slots)
+        _write(self.page_tables, page_tables)
+        if trees:
+            _write(self.trees, trees)
+        for work_items in self._work_items.values():
+            work_items.fill(spans)
+        if self._has_f16_tail:
+            self._list_full_pages((span, len(span.tokens)) for span in step if span.parents is None)
 
     def commit(self, step: Step, kept: Kept) -> None:
+        paths = kept_paths(step, kept)
         pairs: list[int] = []
-        for _, span, path in kept_paths(step, kept):
+        for _, span, path in paths:
             for depth, row in enumerate(path):
                 if row != depth:
                     pairs += self._slots(span, (span.start + row, span.start + depth))
-        _fill((self.copies, pairs))
-        self.copy_count[0], self.any_copy[0] = len(pairs) // 2, bool(pairs)
-        self._note_full((span, len(path)) for _, span, path in kept_paths(step, kept))
+        _write(self.copies, pairs)
+        self.copy_count[0] = len(pairs) // 2
+        self.any_copy[0] = 1 if pairs else 0
+        if self._has_f16_tail:
+            self._list_full_pages((span, len(path)) for _, span, path in paths)
+
+    def _slots(self, span: Span, indices: Iterable[int]) -> list[int]:
+        page_table = span.pages[self._kind]
+        return [page_table[i // PAGE] * PAGE + i % PAGE for i in indices]
+
+    def _list_full_pages(self, spans: Iterable[tuple[Span, int]]) -> None:
+        """Each span comes with the number of its rows that are final."""
+        pairs: list[int] = []
+        for span, rows in spans:
+            for f16_page, entry in TAIL.filled_pages(span, rows):
+                pairs += (f16_page, span.pages[self._kind][entry])
+        _write(self.full_pages, pairs)
+        self.full_count[0] = len(pairs) // 2
 
 
 class StateTables:
-    """How each row moves the recurrent states. The record behind the pool's own holds zeros."""
+    """How each row moves the recurrent states. One record behind the pool's own holds zeros.
+
+    A scan is one sequence's moves, end to end, each as the (row, before, after) of `MoveField`.
+    """
 
     def __init__(self, limits: Limits) -> None:
-        self._zeros = limits.pages.get(STATE, 0)
-        self.pages = self._zeros + 1
-        self.bounds = memory.allocate(limits.rows + 1, np.int32)  # of each sequence's moves
-        self.moves = memory.allocate(limits.rows * Move.SIZE, np.int32)
-        self.tree_rows = memory.allocate(limits.tree_rows, np.int32)
-        self.count, self.tree_count = counter(), counter()
+        self._zero_record = limits.pages.get(STATE, 0)
+        self.pages = self._zero_record + 1
+        self.moves = _table(limits.rows * MoveField.SIZE)
+        self.bounds = _table(limits.rows + 1)  # of each sequence's moves
+        self.sequence_count = counter()
+        self.tree_rows = _table(limits.tree_rows)  # The inputs of these rows are saved for replay.
+        self.tree_row_count = counter()
 
-    def _chain(self, span: Span, rows: Iterable[int]) -> list[int]:
-        moves: list[int] = []
+    def fill(self, step: Step) -> None:
+        scans = []
+        tree_rows: list[int] = []
+        first_row = 0
+        for span in step:
+            rows = range(first_row, first_row + len(span.tokens))
+            if span.parents is None:
+                scans.append(self._scan_chain(span, rows))
+            else:
+                scans.append(self._scan_tree(span, span.parents, first_row))
+                tree_rows += rows
+            first_row = rows.stop
+        self._write_scans(scans)
+        _write(self.tree_rows, tree_rows)
+        self.tree_row_count[0] = len(tree_rows)
+
+    def commit(self, step: Step, kept: Kept) -> None:
+        """Describe the replay of each accepted path, whose rows are numbered among `tree_rows`."""
+        first_rows = [0, *accumulate(len(span.parents or ()) for span in step)]
+        scans = [
+            self._scan_chain(span, (first_rows[number] + row for row in path))
+            for number, span, path in kept_paths(step, kept)
+        ]
+        self._write_scans(scans)
+
+    def _scan_chain(self, span: Span, rows: Iterable[int]) -> list[int]:
+        scan: list[int] = []
         for position, row in enumerate(rows, span.start):
             before, after = STATE.records(span, position)
-            moves += (row, self._zeros if before is None else before, after)
-        return moves
+            scan += (row, self._zero_record if before is None else before, after)
+        return scan
 
-    def _tree(self, span: Span, parents: Sequence[int], first: int) -> list[int]:
-        """A row's last child takes over its place, so a chain stays in the cache."""
-        places, moves = {-1: self._chain(span, [0])[Move.BEFORE]}, list[int]()
-        heirs = {parent: row for row, parent in enumerate(parents) if parent >= 0}
+    def _scan_tree(self, span: Span, parents: Sequence[int], first_row: int) -> list[int]:
+        """A row's last child takes over its scratch place, so a chain stays in the CPU's cache."""
+        committed, _ = STATE.records(span, span.start)
+        places = {-1: self._zero_record if committed is None else committed}
+        last_child = {parent: row for row, parent in enumerate(parents) if parent >= 0}
+        scan: list[int] = []
         for row, parent in enumerate(parents):
-            places[row] = places[parent] if heirs.get(parent) == row else ~row
-            moves += (first + row, places[parent], places[row])
-        return moves
+            before = places[parent]
+            after = before if last_child.get(parent) == row else ~row
+            places[row] = after
+            scan += (first_row + row, before, after)
+        return scan
 
-    def fill(self, step: Step) -> None:
-        walks, tree_rows, rows = [], list[int](), range(0)
-        for span in step:
-            rows = range(rows.stop, rows.stop + len(span.tokens))
-            if span.parents is None:
-                walks.append(self._chain(span, rows))
-            else:
-                walks.append(self._tree(span, span.parents, rows.start))
-                tree_rows += rows
-        self._walk(walks)
-        _fill((self.tree_rows, tree_rows))
-        self.tree_count[0] = len(tree_rows)
-
-    def commit(self, step: Step, kept: Kept) -> None:
-        firsts = [0, *accumulate(len(span.parents or ()) for span in step)]
-        paths = kept_paths(step, kept)
-        self._walk(
-            [self._chain(span, (firsts[n] + row for row in path)) for n, span, path in paths]
-        )
-
-    def _walk(self, walks: list[list[int]]) -> None:
-        bounds = [0, *accumulate(len(moves) // Move.SIZE for moves in walks)]
-        _fill((self.bounds, bounds), (self.moves, [n for moves in walks for n in moves]))
-        self.count[0] = len(walks)
+    def _write_scans(self, scans: list[list[int]]) -> None:
+        moves: list[int] = []
+        bounds = [0]
+        for scan in scans:
+            moves += scan
+            bounds.append(len(moves) // MoveField.SIZE)
+        _write(self.bounds, bounds)
+        _write(self.moves, moves)
+        self.sequence_count[0] = len(scans)
 
 
-class Places:
-    """Where each row finds the entries on its way. Those of trees are numbered among themselves."""
+class EntryTables:
+    """Where each row finds the entries of sparse attention, in pages and among its ancestors."""
 
     def __init__(self, limits: Limits) -> None:
-        self.rows = memory.allocate(limits.rows * Place.SIZE, np.int32)
-        self.paths = memory.allocate(limits.tree_rows**2, np.int32)
-        self.kept, self.kept_count = memory.allocate(limits.tree_rows, np.int32), counter()
+        self.row_infos = _table(limits.rows * ROW_INFO_SIZE)
+        # Each tree row's ancestors and itself. The rows of all trees are numbered together.
+        self.paths = _table(limits.tree_rows**2)
+        self.accepted = _table(limits.tree_rows)  # rows of the step
+        self.accepted_count = counter()
 
     def fill(self, step: Step) -> None:
-        rows, paths, table, aside = list[int](), list[int](), 0, 0
+        info = RowInfo()
+        row_infos: list[int] = []
+        paths: list[int] = []
+        first_node = 0
         for span in step:
             end = span.start + len(span.tokens)
+            info.tree_position = span.start if span.parents else end
             for row, position in enumerate(span.positions()):
-                rows += (position, table, span.start if span.parents else end, len(paths))
+                info.position = position
+                info.path_start = len(paths)
+                row_infos += row_info_fields(info)
                 if span.parents:
-                    paths += (aside + each for each in span.path(row))
-            table, aside = table + pages_for(end), aside + len(span.parents or ())
-        _fill((self.rows, rows), (self.paths, paths))
+                    paths += (first_node + node for node in span.path(row))
+            info.page_table_start += pages_for(end)
+            first_node += len(span.parents or ())
+        _write(self.row_infos, row_infos)
+        _write(self.paths, paths)
 
     def commit(self, step: Step, kept: Kept) -> None:
-        firsts = [0, *accumulate(len(span.tokens) for span in step)]
-        rows = [firsts[n] + row for n, _, path in kept_paths(step, kept) for row in path]
-        _fill((self.kept, rows))
-        self.kept_count[0] = len(rows)
+        first_rows = [0, *accumulate(len(span.tokens) for span in step)]
+        rows = [first_rows[n] + row for n, _, path in kept_paths(step, kept) for row in path]
+        _write(self.accepted, rows)
+        self.accepted_count[0] = len(rows)
 
 
 class StepTables:
+    """All the tables of one program. Lowering asks for those that its kernels read."""
+
     def __init__(self, limits: Limits, vocabulary: int) -> None:
         self._limits = limits
-        self.tokens = memory.allocate(limits.rows, np.int32)
-        self.positions = memory.allocate(limits.rows, np.int32)
-        self.wanted = memory.allocate(limits.logits_rows, np.int32)
         self._vocabulary = vocabulary  # 0 for a program that does not sample
-        self.sampling = memory.allocate(
-            max_sampling_words(limits.logits_rows, vocabulary), np.int32
-        )
+        self.tokens = _table(limits.rows)
+        self.positions = _table(limits.rows)
+        self.logits_indices = _table(limits.logits_rows)  # among all of the step's rows
+        self.sampling = _table(max_sampling_words(limits.logits_rows, vocabulary))
         self.caches = {
             kind: CacheTables(limits, kind) for kind in limits.pages if kind is not STATE
         }
         self.states = StateTables(limits)
         self.by_kind = {kind: self.caches.get(kind, self.states) for kind in limits.pages}
-        self._counts: dict[tuple[bool, int], NDArray[np.int64]] = {}
-        self._hashed: dict[Embed, NDArray[np.int32]] = {}
-        self._by_sequence: list[CacheTables | StateTables | Places] = [*self.by_kind.values()]
+        self._row_counts: dict[tuple[bool, int], NDArray[np.int64]] = {}
+        self._ngram_ids: dict[Embed, NDArray[np.int32]] = {}
+        self._in_use: list[CacheTables | StateTables | EntryTables] = [*self.by_kind.values()]
 
     @cached_property
-    def places(self) -> Places:
-        self._by_sequence.append(places := Places(self._limits))
-        return places
+    def entries(self) -> EntryTables:
+        """These are filled only if a kernel has asked for them."""
+        tables = EntryTables(self._limits)
+        self._in_use.append(tables)
+        return tables
 
     def ids(self, op: Embed) -> NDArray[np.int32]:
-        """An array that will hold the rows of its table that each step reads."""
+        """An array that will hold the rows of the op's table that each step reads."""
         if not isinstance(op, NgramEmbed):
             return self.tokens
-        return self._hashed.setdefault(op, memory.allocate(self._limits.rows * op.heads, np.int32))
+        return self._ngram_ids.setdefault(op, _table(self._limits.rows * op.heads))
 
-    def count(self, only_logits_rows: bool, group: int = 1) -> NDArray[np.int64]:
-        """A counter that will hold how many groups of rows each step has."""
-        return self._counts.setdefault((only_logits_rows, group), counter())
+    def row_count(self, *, only_logits_rows: bool = False, group: int = 1) -> NDArray[np.int64]:
+        """A counter that will hold how many rows each step has, or how many groups of them."""
+        return self._row_counts.setdefault((only_logits_rows, group), counter())
 
     def fill(self, step: Step) -> tuple[int, int]:
-        """Returns how many rows the step has, and how many are wanted."""
+        """Describe a step. Returns how many rows it has, and how many of those yield logits."""
         tokens: list[int] = []
         positions: list[int] = []
-        wanted: list[int] = []
+        logits_indices: list[int] = []
         for span in step:
-            wanted += (len(tokens) + row for row in span.logits_indices)
+            for row in span.logits_indices:
+                logits_indices.append(len(tokens) + row)
             tokens += span.tokens
             positions += span.positions()
-        _fill(
-            (self.tokens, tokens),
-            (self.positions, positions),
-            (self.wanted, wanted),
-            *((array, op.ids(step)) for op, array in self._hashed.items()),
-        )
+        _write(self.tokens, tokens)
+        _write(self.positions, positions)
+        _write(self.logits_indices, logits_indices)
+        for op, ids in self._ngram_ids.items():
+            _write(ids, op.ids(step))
         if self._vocabulary:
             words = sampling_table(step, self._vocabulary)
             self.sampling[: len(words)] = words
-        for tables in self._by_sequence:
+        for tables in self._in_use:
             tables.fill(step)
-        rows = (len(tokens), len(wanted))
-        for (only_logits_rows, group), count in self._counts.items():
-            count[0] = -(-rows[only_logits_rows] // group)
-        return rows
+        for (only_logits_rows, group), count in self._row_counts.items():
+            rows = len(logits_indices) if only_logits_rows else len(tokens)
+            count[0] = -(-rows // group)
+        return len(tokens), len(logits_indices)
 
     def commit(self, step: Step, kept: Kept) -> None:
-        for tables in self._by_sequence:
+        for tables in self._in_use:
             tables.commit(step, kept)

@@ -1,4 +1,4 @@
-"""Reading matrices from their file into panels. They are held once, at about their file size."""
+"""Loading weights from their file into panels. They are held once, at about their file size."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -23,18 +23,22 @@ _STAGING_BYTES = 512 << 10  # read at a time: it is still in the cache when it i
 
 
 class Loader:
-    """Safe from any thread."""
+    """Reads weights and repacks them. Any number of threads may use it at once."""
 
     def __init__(self, files: OpenFiles, target: Target) -> None:
-        self.files, self._target, self._own = files, target, threading.local()
+        self.files = files
+        self._target = target
+        self._per_thread = threading.local()
         self._compiling = threading.Lock()
 
     def load_all(self, places: Iterable[tuple[Tensor | Stack, Memory]], threads: int) -> None:
+        """Load each of the weights into its memory. The largest go first, for balance."""
         ordered = sorted(places, key=lambda place: -len(place[1]))
         with ThreadPoolExecutor(threads) as executor:
             list(executor.map(lambda place: self.load(*place), ordered))
 
     def load(self, weights: Tensor | Stack, out: Memory) -> None:
+        """Write the panels of a matrix, or of a stack of them, to `out`."""
         if isinstance(weights, Stack):
             for place in side_by_side(weights, out, self._target):
                 self.load(*place)
@@ -47,25 +51,29 @@ class Loader:
             self._repack(piece, source, out[first // PANEL * panel_bytes :])
 
     def load_rows(self, table: Tensor, rows: Sequence[int], out: Memory) -> dict[int, ModelError]:
-        """Those rows of a table as a matrix. It returns the faults, by their place among them."""
-        size, faults = table.row_bytes, {}
+        """Load some rows of a table as a matrix. Returns any errors, by their index in `rows`."""
+        size = table.row_bytes
+        errors = {}
         gathered = np.zeros((len(rows) + PANEL) * size + OVERREAD, np.uint8)
         for number, row in enumerate(rows):
             try:
                 source = self.files.read(table.slice(row, 1), self._staging(size))
                 gathered[number * size :][:size] = source[:size]
             except ModelError as error:
-                faults[number] = error
+                errors[number] = error
         self._repack(replace(table, shape=(len(rows), table.columns)), gathered, out)
-        return faults
+        return errors
 
     def _staging(self, size: int) -> Memory:
-        if getattr(self._own, "size", 0) < size:
-            self._own.size, self._own.staging = size, staging_for(size)
-        staging: Memory = self._own.staging
+        """This thread's buffer for a read of `size` bytes."""
+        if getattr(self._per_thread, "size", 0) < size:
+            self._per_thread.staging = staging_for(size)
+            self._per_thread.size = size
+        staging: Memory = self._per_thread.staging
         return staging
 
     def _repack(self, matrix: Tensor, source: Memory, out: Memory) -> None:
+        """`source` has room for whole panels and `OVERREAD`. What the matrix lacks is zeroed."""
         panels = -(-matrix.rows // PANEL)
         source[matrix.size : panels * PANEL * matrix.row_bytes + OVERREAD] = 0
         with self._compiling:

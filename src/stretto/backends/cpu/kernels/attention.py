@@ -1,18 +1,40 @@
-"""Tiled attention over pages.
+"""Paged attention in the manner of FlashAttention, with the same bits for prefill and decode.
 
-Positions are cut into segments at absolute multiples of `SEGMENT`. A query's softmax is taken
-within each segment, and the segments are folded in order. Whether one tile folds them all
-(prefill) or each has a tile of its own (decoding), the arithmetic is the same.
+The KV cache lies in pages of 32 positions, which a page table (vLLM's block table) maps to a
+sequence. The positions are cut into segments of 256, at absolute multiples of that size. For one
+query and one segment, `PagedAttention` computes
+
+    scores = q . K       over the positions that the mask allows
+    state  = (max(scores), sum(exp(scores - max)), exp(scores - max) @ V)
+
+and merges that state into the query's running one, rescaling both to the larger maximum, as
+FlashAttention's online softmax does. `MergeAttention` then divides by the sum. The two matmuls,
+which also dequantise a quantised KV cache, are in `segments.py`.
+
+The host cuts a step into work items (`WorkItems` in `tables.py`). A tile is one item against one KV
+head, for all the query heads that share it (GQA), so each key and value is loaded once for many
+queries.
+
+- In prefill, an item has a few dozen rows and walks through all of their segments.
+- In decode there are too few rows to occupy the cores. Each segment then gets an item and a partial
+  state of its own, as in Flash-Decoding's split-KV, and `MergeAttention` merges those.
+
+Both merge the same segments' states in the same order. So a row's result does not depend on the
+batch, the chunk size or the number of threads.
+
+A row of a draft tree (speculative decoding) attends only to the committed positions and its own
+ancestors. `_SegmentMask` explains how it gets the bits that plain decoding would give it.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from operator import attrgetter
+from typing import Generic, TypeVar
 
-from stretto.backends.cpu.kernels.heads import Heads, turn_back
+from stretto.backends.cpu.kernels.heads import Heads, rotate_from_basis
 from stretto.backends.cpu.kernels.rows import row_of
-from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, Segment, Source
+from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, HeadPages, Segment
 from stretto.backends.layout.activations import BLOCK, RowLayout, blocks_in
 from stretto.backends.layout.pages import PageLayout
 from stretto.formats.caches import Basis
@@ -21,256 +43,351 @@ from stretto.jit.flow import loop, when, while_
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import exp, lane_max, lane_sum, maximum, minimum
 from stretto.jit.module import target
-from stretto.jit.primitives import fma
+from stretto.jit.primitives import CACHE_LINE, fma
 from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, i64, select, vector
 
-_LOWEST = -1e30  # below any score, and finite so that differences are numbers
-_LEAST_VALUES = 256  # in a tile of `Finish`
+MAX_ITEM_ROWS = PAGE
+NO_TREE = -1
+
+_LOWEST_SCORE = -1e30  # below any score, and finite so that differences are numbers
+_MIN_MERGED_VALUES = 256  # in a tile of `MergeAttention`, so that it is worth handing out
+
+T = TypeVar("T", int, Value)
 
 
-class Item(IntEnum):
-    """Up to `PAGE` consecutive rows of one sequence against consecutive segments."""
+@dataclass(slots=True)
+class WorkItem(Generic[T]):
+    """Consecutive rows of one sequence, against consecutive segments of its KV cache.
 
-    ROW = 0
-    ROWS = auto()
-    INDEX = auto()  # of the first row in its span
-    ORIGIN = auto()  # as `AttentionMask.reach` gives them
-    LAST = auto()
-    TREE = auto()  # where the (depth, parent) of the span's rows start; -1 for a chain
-    TABLE = auto()  # where the sequence's page table starts
-    TAIL = auto()  # of a packed cache, the first of the recent pages that these rows read as f16
-    PINNED = auto()
-    FIRST_SEGMENT = auto()
-    END_SEGMENT = auto()
-    PARTIAL = auto()  # of the first row
-    PARTIAL_STEP = auto()  # from row to row
-    SIZE = auto()
+    The host writes the fields as i32, in this order, and the kernel reads them back as values.
+    A span is the rows that one sequence has in the step. A row's depth is its distance from the
+    span's start: its index in a chain, and the number of its ancestors in a tree.
+    """
+
+    first_row: T  # among the step's rows of queries
+    rows: T  # at most MAX_ITEM_ROWS
+    index_in_span: T  # of the first row
+    window_end: T  # the position where the window of a row of depth 0 ends
+    last_visible: T  # the last position that a row of depth 0 attends to
+    tree_start: T  # of the span's (depth, parent) pairs in the argument `trees`, or NO_TREE
+    page_table_start: T  # of the sequence's page table in the arguments `*_tables`
+    first_f16_page: T  # In a quantised cache, these rows read pages from this one on as f16.
+    pinned: T  # leading positions that stay visible outside the window, as in StreamingLLM
+    first_segment: T
+    end_segment: T
+    first_partial: T  # the slot in the argument `partials` for the first row's states
+    partials_per_row: T  # slots from one row's to the next's
+
+
+ITEM_SIZE = len(WorkItem.__slots__)
+item_fields = attrgetter(*WorkItem.__slots__)
 
 
 @dataclass(frozen=True)
-class Partial:
-    """A softmax under way: the weighted values, the top score, and the sum of the weights."""
+class SoftmaxState:
+    """One query's online softmax, in memory. In FlashAttention's notation it holds O, m and l.
 
-    blocks: int
-    at: Pointer
+    O is the weighted sum of values, not yet divided by l. m is the highest score, and l is the sum
+    of the weights exp(score - m).
+    """
+
+    blocks: int  # of 32 values in O
+    output: Pointer
 
     @staticmethod
     def size(blocks: int) -> int:
-        return blocks * BLOCK + 16
+        """In f32 values. m and l take a cache line, so that the next state is aligned."""
+        return blocks * BLOCK + CACHE_LINE // f32.size
 
     @property
-    def top(self) -> Pointer:
-        return self.at + self.blocks * BLOCK
+    def max_score(self) -> Pointer:
+        return self.output + self.blocks * BLOCK
 
     @property
-    def mass(self) -> Pointer:
-        return self.top + 1
+    def weight_sum(self) -> Pointer:
+        return self.max_score + 1
 
     def clear(self) -> None:
         for block in range(self.blocks):
-            self.at[block * BLOCK] = constant(0, f32, BLOCK)
-        self.top[0], self.mass[0] = _LOWEST, 0.0
+            self.output[block * BLOCK] = constant(0, f32, BLOCK)
+        self.max_score[0] = _LOWEST_SCORE
+        self.weight_sum[0] = 0.0
 
-    def fold(self, other: "Partial") -> None:
-        """Exact when either side is clear, so folding is the same in one piece or several."""
-        top = maximum(self.top[0], other.top[0])
-        mine, theirs = exp(self.top[0] - top), exp(other.top[0] - top)
-        for offset in range(0, self.blocks * BLOCK, BLOCK):
-            added = other.at.load(offset, BLOCK) * theirs
-            self.at[offset] = fma(self.at.load(offset, BLOCK), mine, added)
-        self.top[0], self.mass[0] = top, fma(self.mass[0], mine, other.mass[0] * theirs)
+    def merge(self, other: "SoftmaxState") -> None:
+        """Add the positions of `other`.
 
-
-def _softmax(
-    scores: Pointer, start: Value, stop: Value, sees: Callable[[Value], Value], out: Partial
-) -> None:
-    """Turn the scores that it sees into weights, and all others into exact zeros."""
-    highest, mass = Var(constant(_LOWEST, f32, PAGE)), Var(constant(0, f32, PAGE))
-    for offset in loop(start, stop, PAGE):
-        visible = sees(vector(range(PAGE), i32) + offset.to(i32))
-        masked = select(visible, scores.load(offset, PAGE), -math.inf)
-        scores[offset] = masked
-        highest.set(maximum(highest, masked))
-    top = lane_max(highest.get())
-    for offset in loop(start, stop, PAGE):
-        weights = exp(scores.load(offset, PAGE) - top)
-        scores[offset] = weights
-        mass += weights
-    out.top[0], out.mass[0] = top, lane_sum(mass.get())
-
-
-class _Rows:
-    """What an item's rows see. Positions count from the start of a segment."""
-
-    def __init__(
-        self, item: dict[Item, Value], frame: Frame, sight: AttentionMask, base: Value, pins: bool
-    ) -> None:
-        self._pinned = item[Item.PINNED] - base if pins else None
-        self._sight, self._index, self.is_tree = sight, item[Item.INDEX], item[Item.TREE] >= 0
-        self._first = item[Item.ORIGIN] - frame.integer("window") + 1 - base
-        self._last, self._tree = (
-            item[Item.LAST] - base,
-            frame.pointer("trees", i32) + item[Item.TREE],
-        )
-        self._moved = frame.scratch(f32, MAX_TREE_ROWS)
-
-    def _sees(self, depth: Value) -> tuple[Value, Value]:
-        slides, grows = self._sight is AttentionMask.CAUSAL, self._sight.is_causal
-        return self._first + depth * int(slides), self._last + depth * int(grows)
-
-    def stored(self, first: Value, last: Value) -> tuple[Value, Value]:
-        """The slots that any of these rows reads for the segment, from the start of a page."""
-        start = self._sees(select(self.is_tree, 0, self._index + first))[0]
-        end = self._sees(self._index + last)[1] + 1
-        overhangs = self.is_tree & (self._last < SEGMENT)  # A row lies behind its position.
-        end = select(overhangs, end, minimum(end, SEGMENT))
-        if self._pinned is not None:
-            end = select(start >= SEGMENT, minimum(end, self._pinned), end)
-            start = select(self._pinned > 0, 0, start)
-        return maximum(start, 0) // PAGE * PAGE, maximum(end, 0)
-
-    def softmax(self, row: Value, scores: Pointer, start: Value, stop: Value, out: Partial) -> None:
-        index, depth = self._index + row, Var(self._index + row)
-        with when(self.is_tree):
-            depth.set(self._tree[2 * index].to(i64))
-            self._move(index, scores, start, to_positions=True)
-        first, last = self._sees(depth.get())
-
-        def sees(at: Value) -> Value:
-            is_near = at >= first.to(i32)
-            if self._pinned is not None:
-                is_near |= at < self._pinned.to(i32)
-            return is_near & (at <= minimum(last, SEGMENT - 1).to(i32))
-
-        _softmax(scores, start, stop, sees, out)
-        with when(self.is_tree):
-            self._move(index, scores, start, to_positions=False)
-
-    def _move(self, index: Value, scores: Pointer, start: Value, *, to_positions: bool) -> None:
-        """Between a path's slots and its true positions, where a chain would sum its scores.
-
-        Back in their slots the weights still ascend by position, with exact zeros between them.
+        Merging with a clear state is exact. So it makes no difference whether a segment's state
+        goes straight into the running one, or first into a partial state of its own.
         """
-        for is_lifting in (True, False):
-            node = Var(index)
-            with while_(lambda: node >= 0):  # noqa: B023 (it is called at once)
-                depth = self._tree[2 * node].to(i64)
-                position, slot = self._last + depth, self._last + node
-                source, to = (slot, position) if to_positions else (position, slot)
-                with when((position >= start) & (position < SEGMENT)):
-                    if is_lifting:
-                        self._moved[depth], scores[source] = scores[source], 0.0
-                    else:
-                        scores[to] = self._moved[depth]
-                node.set(self._tree[2 * node + 1].to(i64))
+        max_score = maximum(self.max_score[0], other.max_score[0])
+        own_factor = exp(self.max_score[0] - max_score)
+        other_factor = exp(other.max_score[0] - max_score)
+        for offset in range(0, self.blocks * BLOCK, BLOCK):
+            added = other.output.load(offset, BLOCK) * other_factor
+            self.output[offset] = fma(self.output.load(offset, BLOCK), own_factor, added)
+        weight_sum = fma(self.weight_sum[0], own_factor, other.weight_sum[0] * other_factor)
+        self.max_score[0] = max_score
+        self.weight_sum[0] = weight_sum
 
 
 @dataclass(frozen=True)
-class Attend:
-    """A tile is one item against one head of the cache, for all the queries that share it."""
+class PagedAttention:
+    """A tile runs one work item against one KV head, and leaves its states in `partials`.
 
-    layout: PageLayout
+    `partials` is [slot][query head] of `SoftmaxState`. Within a tile, query number
+    `row * group_size + n` is a row's `n`th query head of those that share the KV head.
+    """
+
+    layout: PageLayout  # of the f16 pages
     queries: Heads
     scale: float
-    sight: AttentionMask = AttentionMask.CAUSAL
-    packed: PageLayout | None = None
-    pins: bool = False
+    mask: AttentionMask = AttentionMask.CAUSAL
+    quantised_layout: PageLayout | None = None  # of the older pages, if the cache is quantised
+    has_pinned: bool = False  # whether `WorkItem.pinned` counts
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        layout, items = self.layout, frame.count("item_count")
-        head, sharing = tile // items, self.queries.count // layout.heads
-        fields = frame.pointer("items", i32) + tile % items * Item.SIZE
-        item: dict[Item, Value] = {
-            name: fields[name].to(i64) for name in Item if name is not Item.SIZE
-        }
-        blocks, size, most = layout.values.runs, layout.keys.size, target().float_tile.rows
-        q, scores = frame.scratch(f32, PAGE * sharing * size), frame.scratch(f32, most * SCORES)
-        fresh = frame.scratch(f32, most * Partial.size(blocks))
+        layout = self.layout
+        item_count = frame.count("item_count")
+        kv_head = tile // item_count
+        fields = frame.pointer("items", i32) + tile % item_count * ITEM_SIZE
+        item = WorkItem(*(fields[n].to(i64) for n in range(ITEM_SIZE)))
 
-        def result(query: Value) -> Partial:
-            slot = item[Item.PARTIAL] + query // sharing * item[Item.PARTIAL_STEP]
-            number = slot * self.queries.count + head * sharing + query % sharing
-            return Partial(blocks, frame.pointer("partials", f32) + number * Partial.size(blocks))
+        group_size = self.queries.count // layout.heads
+        head_size = layout.keys.size
+        value_blocks = layout.values.runs
+        state_size = SoftmaxState.size(value_blocks)
+        max_batch = target().float_tile.rows  # queries whose sums fit in the registers together
+        q = frame.scratch(f32, MAX_ITEM_ROWS * group_size * head_size)
+        scores = frame.scratch(f32, max_batch * SCORES)
+        segment_states = frame.scratch(f32, max_batch * state_size)
 
-        queries = item[Item.ROWS] * sharing
-        for query in loop(queries):
-            row, own_head = item[Item.ROW] + query // sharing, head * sharing + query % sharing
-            self.queries.read(frame, row, own_head, q + query * size, self.scale)
-            result(query).clear()
+        def running_state(query: Value) -> SoftmaxState:
+            slot = item.first_partial + query // group_size * item.partials_per_row
+            number = slot * self.queries.count + kv_head * group_size + query % group_size
+            return SoftmaxState(value_blocks, frame.pointer("partials", f32) + number * state_size)
 
-        def source(layout: PageLayout, name: str, base: Value) -> Source:
-            pages = frame.pointer(f"{name}_tables", i32) + item[Item.TABLE] + base
-            return Source(layout, frame.pointer(name) + head * layout.head_bytes, pages)
+        def segment_state(query_in_batch: Value) -> SoftmaxState:
+            return SoftmaxState(value_blocks, segment_states + query_in_batch * state_size)
 
-        def part(query: Value) -> Partial:
-            return Partial(blocks, fresh + query * Partial.size(blocks))
+        def head_pages(layout: PageLayout, name: str, first_page: Value) -> HeadPages:
+            table = frame.pointer(f"{name}_tables", i32) + item.page_table_start + first_page
+            return HeadPages(layout, frame.pointer(name) + kv_head * layout.head_bytes, table)
 
-        for number in loop(item[Item.FIRST_SEGMENT], item[Item.END_SEGMENT]):
-            rows, base = (
-                _Rows(item, frame, self.sight, number * SEGMENT, self.pins),
-                number * (SEGMENT // PAGE),
-            )
-            packed = source(self.packed, "packed", base) if self.packed else None
+        # Load the queries, with their norm, RoPE and the softmax scale applied.
+        query_count = item.rows * group_size
+        for query in loop(query_count):
+            row = item.first_row + query // group_size
+            query_head = kv_head * group_size + query % group_size
+            self.queries.read(frame, row, query_head, q + query * head_size, self.scale)
+            running_state(query).clear()
+
+        for number in loop(item.first_segment, item.end_segment):
+            mask = _SegmentMask(item, frame, self.mask, number * SEGMENT, self.has_pinned)
+            first_page = number * (SEGMENT // PAGE)
+            quantised = None
+            if self.quantised_layout:
+                quantised = head_pages(self.quantised_layout, "quantised", first_page)
+            f16_pages = head_pages(layout, "cache", first_page)
             segment = Segment(
-                frame, source(layout, "cache", base), packed, base, item[Item.TAIL], queries
+                frame, f16_pages, quantised, first_page, item.first_f16_page, query_count
             )
-            segment.prepare(*rows.stored(constant(0, i64), item[Item.ROWS] - 1))
-            for first in loop(0, queries, most):
-                count = minimum(queries - first, most)
-                start, stop = rows.stored(first // sharing, (first + count - 1) // sharing)
+            segment.prepare(*mask.slots_read(constant(0, i64), item.rows - 1))
+
+            for first in loop(0, query_count, max_batch):
+                batch = minimum(query_count - first, max_batch)
+                first_row = first // group_size
+                last_row = (first + batch - 1) // group_size
+                start, stop = mask.slots_read(first_row, last_row)
                 with when(start < stop):
-                    segment.score(q + first * size, count, start, stop, scores)
-                    for i in loop(count):
-                        part(i).clear()
-                        rows.softmax(
-                            (first + i) // sharing, scores + i * SCORES, start, stop, part(i)
-                        )
-                    segment.weigh(scores, count, start, stop, fresh, Partial.size(blocks))
-                    for i in loop(count):
-                        result(first + i).fold(part(i))
+                    segment.score(q + first * head_size, batch, start, stop, scores)
+                    for i in loop(batch):
+                        segment_state(i).clear()
+                        row = (first + i) // group_size
+                        mask.softmax(row, scores + i * SCORES, start, stop, segment_state(i))
+                    segment.add_values(scores, batch, start, stop, segment_states, state_size)
+                    for i in loop(batch):
+                        running_state(first + i).merge(segment_state(i))
+
+
+class _SegmentMask:
+    """Which positions of one segment each row of an item attends to.
+
+    Positions count from the start of the segment, so they may be negative or beyond its end. A
+    row sees one range of them, and any pinned ones. Which ends of the range move with the row's
+    depth depends on the kind of mask.
+
+    A chain's keys lie in the cache at their positions. A tree's nodes lie in the order of the span
+    instead, so a node's slot is at or behind its position, with other branches in between. A mask
+    alone would give the right softmax but sum it in another order than plain decoding does. So the
+    scores of a row's path move to their positions for the softmax, and the weights move back to
+    their slots, where they still ascend by position and have exact zeros between them.
+    """
+
+    def __init__(
+        self,
+        item: WorkItem[Value],
+        frame: Frame,
+        mask: AttentionMask,
+        segment_start: Value,
+        has_pinned: bool,
+    ) -> None:
+        self._mask = mask
+        self._index_in_span = item.index_in_span
+        self._pinned = item.pinned - segment_start if has_pinned else None
+        self._is_tree = item.tree_start >= 0
+        # The range that a row of depth 0 sees. Without a sliding window, `window` is the context.
+        self._first = item.window_end - frame.integer("window") + 1 - segment_start
+        self._last = item.last_visible - segment_start
+        self._tree = frame.pointer("trees", i32) + item.tree_start
+        self._path_scores = frame.scratch(f32, MAX_TREE_ROWS)
+
+    def _depth(self, node: Value) -> Value:
+        return self._tree[2 * node].to(i64)
+
+    def _parent(self, node: Value) -> Value:
+        return self._tree[2 * node + 1].to(i64)
+
+    def _first_visible(self, depth: Value) -> Value:
+        return self._first + depth if self._mask is AttentionMask.CAUSAL else self._first
+
+    def _last_visible(self, depth: Value) -> Value:
+        return self._last + depth if self._mask.is_causal else self._last
+
+    def slots_read(self, first_row: Value, last_row: Value) -> tuple[Value, Value]:
+        """The range of slots that any of these rows reads. It starts at the start of a page."""
+        least_depth = select(self._is_tree, 0, self._index_in_span + first_row)
+        start = self._first_visible(least_depth)
+        stop = self._last_visible(self._index_in_span + last_row) + 1
+        # A node whose position is in this segment may have its slot behind the segment's end.
+        overhangs = self._is_tree & (self._last < SEGMENT)
+        stop = select(overhangs, stop, minimum(stop, SEGMENT))
+        if self._pinned is not None:
+            stop = select(start >= SEGMENT, minimum(stop, self._pinned), stop)
+            start = select(self._pinned > 0, 0, start)
+        return maximum(start, 0) // PAGE * PAGE, maximum(stop, 0)
+
+    def softmax(
+        self, row: Value, scores: Pointer, start: Value, stop: Value, out: SoftmaxState
+    ) -> None:
+        """Turn the scores of one of the row's queries into weights, and set m and l of `out`."""
+        node = self._index_in_span + row
+        depth = Var(node)
+        with when(self._is_tree):
+            depth.set(self._depth(node))
+            self._move_path(node, scores, start, to_positions=True)
+        own_depth = depth.get()
+        first = self._first_visible(own_depth)
+        last = self._last_visible(own_depth)
+
+        def is_visible(positions: Value) -> Value:
+            is_kept = positions >= first.to(i32)
+            if self._pinned is not None:
+                is_kept |= positions < self._pinned.to(i32)
+            return is_kept & (positions <= minimum(last, SEGMENT - 1).to(i32))
+
+        _masked_softmax(scores, start, stop, is_visible, out)
+        with when(self._is_tree):
+            self._move_path(node, scores, start, to_positions=False)
+
+    def _move_path(self, leaf: Value, scores: Pointer, start: Value, *, to_positions: bool) -> None:
+        """Move the scores of a node and its ancestors from their slots to their positions, or back.
+
+        All are lifted out before any is put down, since one's position may be another's slot.
+        """
+        for is_lifting in (True, False):
+            node = Var(leaf)
+            with while_(lambda: node >= 0):  # noqa: B023 (it is called at once)
+                depth = self._depth(node)
+                position = self._last + depth
+                slot = self._last + node
+                source, destination = (slot, position) if to_positions else (position, slot)
+                with when((position >= start) & (position < SEGMENT)):
+                    if is_lifting:
+                        self._path_scores[depth] = scores[source]
+                        scores[source] = 0.0
+                    else:
+                        scores[destination] = self._path_scores[depth]
+                node.set(self._parent(node))
+
+
+def _masked_softmax(
+    scores: Pointer,
+    start: Value,
+    stop: Value,
+    is_visible: Callable[[Value], Value],
+    out: SoftmaxState,
+) -> None:
+    """Replace each visible score by exp(score - max), and each other one by an exact zero."""
+    lane_maxima = Var(constant(_LOWEST_SCORE, f32, PAGE))
+    lane_sums = Var(constant(0, f32, PAGE))
+    for offset in loop(start, stop, PAGE):
+        visible = is_visible(vector(range(PAGE), i32) + offset.to(i32))
+        masked = select(visible, scores.load(offset, PAGE), -math.inf)
+        scores[offset] = masked
+        lane_maxima.set(maximum(lane_maxima, masked))
+    max_score = lane_max(lane_maxima.get())
+    for offset in loop(start, stop, PAGE):
+        weights = exp(scores.load(offset, PAGE) - max_score)
+        scores[offset] = weights
+        lane_sums += weights
+    weight_sum = lane_sum(lane_sums.get())
+    out.max_score[0] = max_score
+    out.weight_sum[0] = weight_sum
 
 
 @dataclass(frozen=True)
-class Finish:
-    """A tile folds the partials of some heads of one row, and divides each head by its weight."""
+class MergeAttention:
+    """A tile merges the partial states of some heads of one row, and writes O / l for each.
+
+    The slots of row `n` in `partials` run from `bounds[n]` up to `bounds[n + 1]`.
+    """
 
     heads: int
     value_size: int
-    form: RowLayout
-    has_sinks: bool = False
-    basis: Basis | None = None
+    out_layout: RowLayout
+    has_sinks: bool = False  # whether each head has a learned score that belongs to no value
+    basis: Basis | None = None  # the rotation in which a quantised cache stores its values
 
     @property
     def tiles(self) -> int:
-        """Of a row. Each fills whole blocks. Deep in a context, a single one would be slow."""
+        """How many tiles share a row. Deep in a context, a single one would be slow.
+
+        Each has whole heads, and writes whole blocks of the output.
+        """
         width = self.heads * self.value_size
-        counts = range(1, width // _LEAST_VALUES + 1)
-        return max((n for n in counts if not (self.heads % n or width // n % BLOCK)), default=1)
+        counts = range(1, width // _MIN_MERGED_VALUES + 1)
+        even = (n for n in counts if self.heads % n == 0 and width // n % BLOCK == 0)
+        return max(even, default=1)
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        row, share, heads = tile // self.tiles, tile % self.tiles, self.heads // self.tiles
-        blocks, width = blocks_in(self.value_size), heads * self.value_size
-        first, end = (frame.pointer("bounds", i32)[row + side].to(i64) for side in (0, 1))
-        values = frame.scratch(f32, width + 2 * BLOCK)
+        row = tile // self.tiles
+        share = tile % self.tiles
+        own_heads = self.heads // self.tiles
+        own_width = own_heads * self.value_size
+        value_blocks = blocks_in(self.value_size)
+        first_slot, end_slot = (frame.pointer("bounds", i32)[row + n].to(i64) for n in (0, 1))
+        results = frame.scratch(f32, own_width + 2 * BLOCK)  # Heads are stored in whole blocks.
 
-        def partial(slot: Value, head: Value) -> Partial:
-            offset = (slot * self.heads + head) * Partial.size(blocks)
-            return Partial(blocks, frame.pointer("partials", f32) + offset)
+        def partial(slot: Value, head: Value) -> SoftmaxState:
+            offset = (slot * self.heads + head) * SoftmaxState.size(value_blocks)
+            return SoftmaxState(value_blocks, frame.pointer("partials", f32) + offset)
 
-        for number in loop(heads):
-            whole = partial(first, head := share * heads + number)
-            for slot in loop(first + 1, end):
-                whole.fold(partial(slot, head))
-            mass = whole.mass[0]
+        for number in loop(own_heads):
+            head = share * own_heads + number
+            state = partial(first_slot, head)
+            for slot in loop(first_slot + 1, end_slot):
+                state.merge(partial(slot, head))
+            weight_sum = state.weight_sum[0]
             if self.has_sinks:
-                mass += exp(frame.pointer("sinks", f32)[head] - whole.top[0])
-            scale = 1.0 / mass
+                weight_sum += exp(frame.pointer("sinks", f32)[head] - state.max_score[0])
+            normaliser = 1.0 / weight_sum
             if self.basis:
-                turn_back(whole.at, self.basis)
-            for offset in range(0, blocks * BLOCK, BLOCK):
-                values[number * self.value_size + offset] = whole.at.load(offset, BLOCK) * scale
-        out = row_of(frame, "out", row, self.heads * self.value_size, self.form)
-        for block in loop(blocks_in(width)):
-            self.form.write(
-                out, share * blocks_in(width) + block, values.load(block * BLOCK, BLOCK)
-            )
+                rotate_from_basis(state.output, self.basis)
+            for offset in range(0, value_blocks * BLOCK, BLOCK):
+                normalised = state.output.load(offset, BLOCK) * normaliser
+                results[number * self.value_size + offset] = normalised
+
+        out = row_of(frame, "out", row, self.heads * self.value_size, self.out_layout)
+        for block in loop(blocks_in(own_width)):
+            out_block = share * blocks_in(own_width) + block
+            self.out_layout.write(out, out_block, results.load(block * BLOCK, BLOCK))

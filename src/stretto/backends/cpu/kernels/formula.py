@@ -1,58 +1,51 @@
-"""The kernel for matrix products and everything value-by-value that follows them.
+"""The fused kernel for matmuls and the elementwise ops that follow them.
 
-`residual + down(x)` is one formula, and so is `silu(gate(x)) * up(x)` with its quantisation.
+A formula is a tree of terms. `residual + down(x)` is one formula, and so is
+`silu(gate(x)) * up(x)` with the quantisation of its result. A tile runs each matmul of the tree
+into scratch memory, and then evaluates the rest as an epilogue, one row at a time.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 from stretto.backends.cpu.kernels.functions import FUNCTIONS
-from stretto.backends.cpu.kernels.matmul import (
-    PASSES_WORTH_OPENING,
-    Product,
-    multiply,
-    open_panel,
-    strip_width,
-)
-from stretto.backends.layout.activations import BLOCK, RowLayout
+from stretto.backends.cpu.kernels.matmul import MatmulShape, matmul_panel
+from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout
 from stretto.backends.layout.panels import PANEL
-from stretto.jit.flow import cases, loop, when
+from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import ceil_divide, minimum
-from stretto.jit.module import target
+from stretto.jit.maths import minimum
 from stretto.jit.primitives import prefetch
-from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i64, select, u8
+from stretto.jit.values import Index, Pointer, Value, constant, f32, i32, i64
 
-ROWS_PER_TILE = 192  # whose activations stay in the second-level cache while panels stream by
-STRETCH_BYTES = 100 << 10  # of a panel, to stay in that cache while activations stream by
-_ROWS_AHEAD = 8
-_BLOCKS_AHEAD = 4  # further where strips take turns, since the first needs a whole block at once
+ROWS_PER_TILE = 192  # whose activations stay in the L2 cache while panels stream by
+_ROWS_AHEAD = 8  # The epilogue touches a little of each row, so it prefetches the rows to come.
 
 
-class Batch(IntEnum):
-    """Consecutive rows that go to one expert."""
+class BatchField(IntEnum):
+    """Offsets in the record of a batch: consecutive sorted rows that go to one expert."""
 
-    FIRST = 0
+    FIRST_ROW = 0
     ROWS = auto()
     EXPERT = auto()
-    SLOT = auto()  # where its weights lie
+    SLOT = auto()  # where the expert's weights lie
     SIZE = auto()
 
 
 @dataclass(frozen=True)
 class Matmul:
-    """The argument `x{name}` times the panels `w{name}`."""
+    """The activations in the argument `x{name}` times the panels in `w{name}`."""
 
     name: str
-    product: Product
-    head_blocks: int = 0  # if not 0, so many panels in turn multiply each head of x
+    shape: MatmulShape
+    panels_per_head: int = 0  # if not 0, each head of x has so many panels of its own
 
 
 @dataclass(frozen=True)
 class Load:
-    """The f32 rows `name`, which lie `stride{name}` bytes apart; 0 repeats one row."""
+    """The f32 rows in the argument `name`, `stride{name}` bytes apart; 0 repeats one row."""
 
     name: str
     is_scalar: bool = False  # whether a row's first value stands in every column
@@ -61,6 +54,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Apply:
+    """One of `FUNCTIONS`, applied elementwise."""
+
     function: str
     operands: tuple["Term", ...]
 
@@ -76,103 +71,68 @@ def _leaves(term: Term) -> Iterator[Term]:
         yield term
 
 
-def _multiply(
-    product: Product, frame: Frame, x: Pointer, panel: Pointer, rows: Value, out: Pointer
-) -> None:
-    """In passes over a few rows each. Several share a stretch of the panel while it is cached."""
-    tile, size = product.tile(target()), product.panel_bytes // product.blocks
-    stretches = -(-product.blocks * (product.open_bytes or size) // STRETCH_BYTES)
-    most, passes = -(-product.blocks // stretches), ceil_divide(rows, tile.rows)
-    opened, opens = frame.scratch(u8, most * product.open_bytes), passes >= PASSES_WORTH_OPENING
-    step = select(passes > 1, constant(most, i64), product.blocks)
-
-    def run(product: Product, source: Pointer, least: int) -> None:
-        row = Var(0)
-        for number in loop(passes):
-            count = ceil_divide(rows - row, passes - number)
-            for height in cases(count, range(least, tile.rows + 1)):
-                # One pass follows the stream closely. Several share fetching the next stretch.
-                turns = PANEL // strip_width(tile, height)
-                reads = passes * turns
-                sweeps = passes if product.goes_by_blocks(height) else reads
-                lead = target().prefetch_distance + (turns > 1) * _BLOCKS_AHEAD * size
-                share = blocks * size + blocks * size * number // passes
-                ahead = packed + select(sweeps > 1, share, lead)
-                own = x + (row * product.stride + first * product.x_bytes)
-                multiply(product, height, blocks, own, source, out + row * PANEL, ahead, reads)
-            row += count
-
-    for row in loop(rows):
-        out[row * PANEL] = constant(0, f32, PANEL)
-    for stretch in loop(ceil_divide(constant(product.blocks, i64), step)):
-        first = stretch * step
-        blocks, packed = minimum(product.blocks - first, step), panel + first * size
-        if not product.open_bytes:
-            run(product, packed, 1)
-            continue
-        with when(opens):  # Passes are of even heights, so none is much lower than a full one.
-            open_panel(product, blocks, packed, opened)
-            least = (tile.rows * (PASSES_WORTH_OPENING - 1) + 1) // PASSES_WORTH_OPENING
-            run(replace(product, is_open=True), opened, least)
-        with when(~opens):
-            run(product, packed, 1)
-
-
 @dataclass(frozen=True)
 class Formula:
-    """A tile is one block of columns for up to `ROWS_PER_TILE` rows."""
+    """A tile computes one block of 32 output columns for up to `ROWS_PER_TILE` rows."""
 
     term: Term
-    form: RowLayout
-    is_batched: bool = False  # whether the rows come as a list of `Batch`
+    out_layout: RowLayout
+    is_batched: bool = False  # whether the rows come in batches, each for one expert
 
     def trace(self, tile: Value, frame: Frame) -> None:
         blocks = frame.integer("blocks")
-        block, slot = tile % blocks, cast(Index, 0)
+        block = tile % blocks
+        weights_offset: Index = 0
         if self.is_batched:
-            batch = frame.pointer("batches", i32) + tile // blocks * Batch.SIZE
-            first, rows, expert, slot = (batch[field].to(i64) for field in range(Batch.SIZE))
-            slot *= frame.integer("slot_bytes")
+            batch = frame.pointer("batches", i32) + tile // blocks * BatchField.SIZE
+            first_row = batch[BatchField.FIRST_ROW].to(i64)
+            rows = batch[BatchField.ROWS].to(i64)
+            expert = batch[BatchField.EXPERT].to(i64)
+            weights_offset = batch[BatchField.SLOT].to(i64) * frame.integer("slot_bytes")
         else:
-            first = tile // blocks * ROWS_PER_TILE
-            rows = minimum(frame.count("rows") - first, ROWS_PER_TILE)
-        out, stride = frame.pointer("out"), frame.integer("stride")
+            first_row = tile // blocks * ROWS_PER_TILE
+            rows = minimum(frame.count("rows") - first_row, ROWS_PER_TILE)
+        out = frame.pointer("out")
+        out_stride = frame.integer("stride")
+        results: dict[Matmul, Pointer] = {}
 
         def address(load: Load, row: Value) -> Pointer:
             offset = (expert if load.by_expert else row) * frame.integer(f"stride{load.name}")
             start = (frame.pointer(load.name) + offset).cast(f32)
             return start if load.is_scalar else start + block * BLOCK
 
-        def evaluate(term: Term, offset: Value) -> Value:
+        def evaluate(term: Term, row: Value) -> Value:
+            """The term's 32 values for a row of the tile."""
             match term:
                 case Apply(function, operands):
-                    return FUNCTIONS[function](*(evaluate(each, offset) for each in operands))
+                    return FUNCTIONS[function](*(evaluate(each, row) for each in operands))
                 case Matmul():
-                    return results[term].load(offset * PANEL, PANEL)
+                    return results[term].load(row * PANEL, PANEL)
                 case Load():
-                    return address(term, first + offset).load(0, 1 if term.is_scalar else BLOCK)
+                    return address(term, first_row + row).load(0, 1 if term.is_scalar else BLOCK)
             return constant(term, f32)
 
-        def prefetch_loads(offset: Value) -> None:
+        def prefetch_loads(row: Value) -> None:
             for leaf in _leaves(self.term):
                 if isinstance(leaf, Load):
-                    prefetch(address(leaf, first + offset), 4 * BLOCK)
+                    prefetch(address(leaf, first_row + row), FLOATS.block_bytes)
 
-        for offset in loop(minimum(rows, _ROWS_AHEAD)):
-            prefetch_loads(offset)
-        results = {}
-        for times in (leaf for leaf in _leaves(self.term) if isinstance(leaf, Matmul)):
-            product = times.product
-            x = frame.pointer(f"x{times.name}") + first * product.stride
-            if times.head_blocks:
-                x += block // times.head_blocks * (product.blocks * product.x_bytes)
-            panel = frame.pointer(f"w{times.name}") + slot + block * product.panel_bytes
-            results[times] = frame.scratch(f32, ROWS_PER_TILE * PANEL)
-            _multiply(product, frame, x, panel, rows, results[times])
-        for offset in loop(rows):
-            prefetch_loads(offset + _ROWS_AHEAD)
-            prefetch(
-                out + (first + offset + _ROWS_AHEAD) * stride + block * self.form.block_bytes,
-                self.form.block_bytes,
-            )
-            self.form.write(out + (first + offset) * stride, block, evaluate(self.term, offset))
+        for row in loop(minimum(rows, _ROWS_AHEAD)):
+            prefetch_loads(row)
+
+        for matmul in (leaf for leaf in _leaves(self.term) if isinstance(leaf, Matmul)):
+            shape = matmul.shape
+            x = frame.pointer(f"x{matmul.name}") + first_row * shape.x_stride
+            if matmul.panels_per_head:
+                x += block // matmul.panels_per_head * (shape.blocks * shape.x_block_bytes)
+            panel = frame.pointer(f"w{matmul.name}") + weights_offset + block * shape.panel_bytes
+            results[matmul] = frame.scratch(f32, ROWS_PER_TILE * PANEL)
+            matmul_panel(shape, frame, x, panel, rows, results[matmul])
+
+        block_bytes = self.out_layout.block_bytes
+        for row in loop(rows):
+            prefetch_loads(row + _ROWS_AHEAD)
+            later_row = out + (first_row + row + _ROWS_AHEAD) * out_stride
+            prefetch(later_row + block * block_bytes, block_bytes)
+            out_row = out + (first_row + row) * out_stride
+            self.out_layout.write(out_row, block, evaluate(self.term, row))

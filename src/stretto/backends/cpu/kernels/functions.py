@@ -1,4 +1,4 @@
-"""What `graph.functions` defines, in the vector language."""
+"""The elementwise functions that `graph/functions.py` defines, in the vector language."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -18,11 +18,14 @@ def silu(x: Value) -> Value:
 
 
 def _gelu(x: Value) -> Value:
+    """The tanh approximation, written as a sigmoid."""
     return x / (1.0 + exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
 
 
 def _softplus(x: Value) -> Value:
-    small = exp(-absolute(x))  # Near 0, adding 1 would round most of it away.
+    """log(1 + exp(x)), as max(x, 0) + log(1 + small)."""
+    small = exp(-absolute(x))
+    # Near 0, adding 1 would round most of `small` away, so a Taylor series takes its place.
     series = small * polynomial(small, [(-1) ** k / (k + 1) for k in range(8)])
     return maximum(x, 0.0) + select(small < 0.125, series, log(1.0 + small))
 

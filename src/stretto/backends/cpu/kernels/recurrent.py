@@ -1,7 +1,9 @@
-"""Recurrent ops. A tile takes one sequence's rows in order, for a part of the state.
+"""Recurrent ops: the causal convolution, the scans of Mamba-2 and the delta rule, and pooling.
 
-Each row moves the state from one place to another, or updates it where it lies. So starting from a
-checkpoint and leaving one behind cost no copy. A tree's rows have places in scratch memory.
+A layer's state is cut into independent parts, and a tile takes one sequence's rows in order for one
+part. Each row moves the state from one place to another, or updates it where it lies. So starting
+from a checkpoint and leaving one behind cost no copy. A draft tree's rows keep their states in
+scratch memory. `graph/recurrent.py` defines the ops.
 """
 
 import math
@@ -11,7 +13,7 @@ from enum import IntEnum, auto
 
 from stretto.backends.cpu.kernels.functions import silu
 from stretto.backends.cpu.kernels.rows import row_of
-from stretto.backends.layout.activations import BLOCK, blocks_in
+from stretto.backends.layout.activations import BLOCK, FLOATS, blocks_in
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import exp, maximum
@@ -19,95 +21,107 @@ from stretto.jit.primitives import fma, prefetch
 from stretto.jit.values import Index, Pointer, Value, Var, constant, f32, i32, i64, select, u32
 
 _CHAINS = 4  # of additions side by side, since each waits for the one before it
-_COLUMNS = 8 * BLOCK  # in a tile of a convolution
-_ROWS_AHEAD = 4
+_MAX_COLUMNS = 8 * BLOCK  # in a tile of a convolution
+_ROWS_AHEAD = 4  # A tile reads a little of each row, so it prefetches the rows to come.
 
 
-class Move(IntEnum):
-    """A place is a record, or below 0 one of the tile's own."""
+class MoveField(IntEnum):
+    """Offsets in the record of a move, which says what one row does to the state.
+
+    A place is the number of a record in the pool, or `~n` for place `n` of the tile's scratch.
+    """
 
     ROW = 0
-    BEFORE = auto()
-    AFTER = auto()
+    BEFORE = auto()  # the place of the state that it reads
+    AFTER = auto()  # the place of the state that it writes
     SIZE = auto()
 
 
 @dataclass(frozen=True)
-class Walk:
-    """What the kernels share. One that replays only moves the state, and has no result."""
+class Scan:
+    """The loop over a sequence's rows, which all of these kernels share."""
 
     record_stride: int  # bytes
-    tree_rows: int
-    replays: bool
+    tree_rows: int  # places in scratch memory
+    is_replay: bool  # A replay of a tree's accepted path only moves the state, and has no output.
 
     def moves(
         self, frame: Frame, tile: Value, part_size: int
     ) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
         """For each row: the tile's part, the row, and that part of the state before and after."""
-        parts, own = frame.integer("parts"), frame.scratch(f32, self.tree_rows * part_size)
-        part, bounds = tile % parts, frame.pointer("bounds", i32) + tile // parts
+        parts = frame.integer("parts")
+        tree_states = frame.scratch(f32, self.tree_rows * part_size)
+        part = tile % parts
+        bounds = frame.pointer("bounds", i32) + tile // parts
 
         def state(place: Value) -> Pointer:
             record = (frame.pointer("records") + place * self.record_stride).cast(f32)
-            return (record + part * part_size).unless(place < 0, own + ~place * part_size)
+            return (record + part * part_size).unless(place < 0, tree_states + ~place * part_size)
 
         for number in loop(bounds[0], bounds[1]):
-            move = frame.pointer("moves", i32) + number * Move.SIZE
-            row, before, after = (move[field].to(i64) for field in range(Move.SIZE))
+            move = frame.pointer("moves", i32) + number * MoveField.SIZE
+            row, before, after = (move[field].to(i64) for field in range(MoveField.SIZE))
             yield part, row, state(before), state(after)
 
 
 @dataclass(frozen=True)
 class Convolve:
-    """The state is [block][row, oldest first][column]."""
+    """A depthwise causal convolution, and SiLU. The state is [block][row, oldest first][column]."""
 
-    walk: Walk
+    scan: Scan
     width: int
     taps: int
+
+    @property
+    def _columns(self) -> int:
+        return math.gcd(blocks_in(self.width) * BLOCK, _MAX_COLUMNS)
 
     @property
     def parts(self) -> int:
         return -(-self.width // self._columns)
 
     @property
-    def _columns(self) -> int:
-        return math.gcd(blocks_in(self.width) * BLOCK, _COLUMNS)
-
-    @property
     def part_size(self) -> int:
         return (self.taps - 1) * self._columns
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        padded, past = blocks_in(self.width) * BLOCK, self.taps - 1
-        for part, row, before, after in self.walk.moves(frame, tile, self.part_size):
+        padded_width = blocks_in(self.width) * BLOCK
+        past = self.taps - 1
+        for part, row, before, after in self.scan.moves(frame, tile, self.part_size):
             x = row_of(frame, "x", row, self.width).cast(f32)
             later = row_of(frame, "x", row + _ROWS_AHEAD, self.width).cast(f32)
             for at in loop(0, self._columns, BLOCK):
                 column = part * self._columns + at
-                prefetch(later + column, 4 * BLOCK)
-                newest = [before.load(at * past + n * BLOCK, BLOCK) for n in range(past)]
-                newest.append(x.load(column, BLOCK))
+                prefetch(later + column, FLOATS.block_bytes)
+                window = [before.load(at * past + n * BLOCK, BLOCK) for n in range(past)]
+                window.append(x.load(column, BLOCK))
                 for n in range(past):
-                    after[at * past + n * BLOCK] = newest[n + 1]
-                if not self.walk.replays:
+                    after[at * past + n * BLOCK] = window[n + 1]
+                if not self.scan.is_replay:
                     y = frame.pointer("bias", f32).load(column, BLOCK)
-                    for n, values in enumerate(newest):
-                        tap = frame.pointer("taps", f32).load(n * padded + column, BLOCK)
+                    for n, values in enumerate(window):
+                        tap = frame.pointer("taps", f32).load(n * padded_width + column, BLOCK)
                         y = fma(tap, values, y)
                     row_of(frame, "out", row, self.width).cast(f32)[column] = silu(y)
 
 
 @dataclass(frozen=True)
-class Recur:
-    """The columns of a head's matrix do not meet, so the state is [head][strip][key][column]."""
+class LinearRecurrence:
+    """Mamba-2 or the gated delta rule, on each head's matrix S from keys to values.
 
-    walk: Walk
+        S = decay * S + strength * outer(k, v)      out = q @ S
+
+    The delta rule first subtracts `k @ (decay * S)` from v. The columns of S do not meet, so a part
+    is a strip of them, and the state is [head][strip][key][column].
+    """
+
+    scan: Scan
     heads: int
-    groups: int
+    groups: int  # of heads that share a query and a key
     key_size: int
     value_size: int
     is_delta: bool
-    is_tiled: bool
+    is_tiled: bool  # head h belongs to group h % groups; otherwise a group's heads are neighbours
 
     @property
     def _lanes(self) -> int:
@@ -121,56 +135,71 @@ class Recur:
     def part_size(self) -> int:
         return self.key_size * self._lanes
 
-    def _keys(self) -> Iterator[tuple[Index, int]]:
-        """Each index of a key, and the chain that sums it."""
+    def _key_channels(self) -> Iterator[tuple[Index, int]]:
+        """Yield each channel of a key, and the chain of additions that it belongs to."""
         whole = self.key_size - self.key_size % _CHAINS
         for first in loop(0, whole, _CHAINS):
-            yield from ((first + chain, chain) for chain in range(_CHAINS))
-        yield from ((i, 0) for i in range(whole, self.key_size))
+            for chain in range(_CHAINS):
+                yield first + chain, chain
+        for channel in range(whole, self.key_size):
+            yield channel, 0
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        lanes, key_width = self._lanes, self.groups * self.key_size
+        lanes = self._lanes
+        key_width = self.groups * self.key_size
         width = self.heads * self.value_size
 
         def read(name: str, row: Value, columns: int, offset: Value, size: int) -> Pointer:
             later = row_of(frame, name, row + _ROWS_AHEAD, columns).cast(f32)
-            prefetch(later + offset, 4 * size)
+            prefetch(later + offset, f32.size * size)
             return row_of(frame, name, row, columns).cast(f32) + offset
 
-        def chains() -> list[Var]:
+        def new_chains() -> list[Var]:
             return [Var(constant(0, f32, lanes)) for _ in range(_CHAINS)]
 
-        for part, row, before, after in self.walk.moves(frame, tile, self.part_size):
+        def total(chains: list[Var]) -> Value:
+            return sum(chains[1:], chains[0].get())
+
+        for part, row, before, after in self.scan.moves(frame, tile, self.part_size):
             head = part * lanes // self.value_size
             group = head % self.groups if self.is_tiled else head // (self.heads // self.groups)
             k = read("keys", row, key_width, group * self.key_size, self.key_size)
             v = read("values", row, width, part * lanes, lanes).load(0, lanes)
-            decay, strength = (read(n, row, self.heads, head, 1)[0] for n in ("decay", "strength"))
+            decay = read("decay", row, self.heads, head, 1)[0]
+            strength = read("strength", row, self.heads, head, 1)[0]
             if self.is_delta:
-                sums = chains()
-                for i, chain in self._keys():
-                    sums[chain].set(fma(k[i], before.load(i * lanes, lanes), sums[chain]))
-                v -= decay * sum(sums[1:], sums[0].get())
-            update, sums = v * strength, chains()
-            if not self.walk.replays:
+                recalled = new_chains()
+                for i, chain in self._key_channels():
+                    recalled[chain].set(fma(k[i], before.load(i * lanes, lanes), recalled[chain]))
+                v -= decay * total(recalled)
+            update = v * strength
+            result = new_chains()
+            if not self.scan.is_replay:
                 q = read("queries", row, key_width, group * self.key_size, self.key_size)
-            for i, chain in self._keys():
+            for i, chain in self._key_channels():
                 state = fma(k[i], update, before.load(i * lanes, lanes) * decay)
                 after[i * lanes] = state
-                if not self.walk.replays:
-                    sums[chain].set(fma(q[i], state, sums[chain]))
-            if not self.walk.replays:
+                if not self.scan.is_replay:
+                    result[chain].set(fma(q[i], state, result[chain]))
+            if not self.scan.is_replay:
                 out = row_of(frame, "out", row, width).cast(f32)
-                out[part * lanes] = sum(sums[1:], sums[0].get())
+                out[part * lanes] = total(result)
+
+
+_POOL_VECTORS = 3  # in the state of an online softmax: max gate, sum of weights, weighted sum
 
 
 @dataclass(frozen=True)
-class Pool:
-    """A part's state is [half][top, mass, total][column], and a count of the group's rows."""
+class SoftmaxPool:
+    """The mean of a group's rows so far, weighted in each column by an online softmax of gates.
 
-    walk: Walk
+    With two halves the groups overlap: a row's first half counts towards the next group. A part's
+    state is [half][max gate, sum of weights, weighted sum][column], and a count of its rows.
+    """
+
+    scan: Scan
     width: int
-    period: int
+    period: int  # rows in a group
     halves: int
 
     @property
@@ -183,28 +212,35 @@ class Pool:
 
     @property
     def part_size(self) -> int:
-        return (3 * self.halves + 1) * self._lanes
+        return (_POOL_VECTORS * self.halves + 1) * self._lanes
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        lanes, whole, counter = self._lanes, self.halves * self.width, 3 * self.halves * self._lanes
-        for part, row, before, after in self.walk.moves(frame, tile, self.part_size):
+        lanes = self._lanes
+        x_width = self.halves * self.width
+        vectors = _POOL_VECTORS * self.halves
+        counter = vectors * lanes
+        for part, row, before, after in self.scan.moves(frame, tile, self.part_size):
             phase = before.cast(u32)[counter] % self.period  # A record may have come from a disk.
-            bias = frame.pointer("bias", f32) + phase * (blocks_in(whole) * BLOCK)
-            sums = [before.load(n * lanes, lanes) for n in range(3 * self.halves)]
-            moved = zip([constant(0, f32, lanes)] * 3 + sums, sums, strict=False)
-            sums = [select(phase.equals(0), *pair) for pair in moved]
+            bias = frame.pointer("bias", f32) + phase * (blocks_in(x_width) * BLOCK)
+            stored = [before.load(n * lanes, lanes) for n in range(vectors)]
+            # When a group begins, the first half starts afresh and hands its sums to the second.
+            shifted = [constant(0, f32, lanes)] * _POOL_VECTORS + stored[:-_POOL_VECTORS]
+            state = [select(phase.equals(0), a, b) for a, b in zip(shifted, stored, strict=True)]
             for half in range(self.halves):
-                at, (top, mass, total) = half * self.width + part * lanes, sums[3 * half :][:3]
-                x, gate = (
-                    row_of(frame, n, row, whole).cast(f32).load(at, lanes) for n in ("x", "gates")
-                )
-                gate += bias.load(at, lanes)
-                old = select(mass > 0.0, top, gate)
-                top = maximum(old, gate)
-                fading, weight = exp(old - top), exp(gate - top)
-                mass, total = fma(mass, fading, weight), fma(total, fading, weight * x)
-                for n, values in enumerate((top, mass, total), 3 * half):
+                first = _POOL_VECTORS * half
+                max_gate, weight_sum, total = state[first : first + _POOL_VECTORS]
+                column = half * self.width + part * lanes
+                x = row_of(frame, "x", row, x_width).cast(f32).load(column, lanes)
+                gate = row_of(frame, "gates", row, x_width).cast(f32).load(column, lanes)
+                gate += bias.load(column, lanes)
+                old_max = select(weight_sum > 0.0, max_gate, gate)
+                max_gate = maximum(old_max, gate)
+                rescale = exp(old_max - max_gate)
+                weight = exp(gate - max_gate)
+                weight_sum = fma(weight_sum, rescale, weight)
+                total = fma(total, rescale, weight * x)
+                for n, values in enumerate((max_gate, weight_sum, total), first):
                     after[n * lanes] = values
             after.cast(u32)[counter] = phase + 1
-            if not self.walk.replays:
-                row_of(frame, "out", row, self.width).cast(f32)[part * lanes] = total / mass
+            if not self.scan.is_replay:  # The last half is that of the row's own group.
+                row_of(frame, "out", row, self.width).cast(f32)[part * lanes] = total / weight_sum

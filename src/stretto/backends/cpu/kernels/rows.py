@@ -1,4 +1,7 @@
-"""Kernels whose tile is one row."""
+"""Kernels whose tile is one row of activations, and the helpers that other kernels share.
+
+Each writes its argument `out`. One with an `out_layout` can quantise the row on the way.
+"""
 
 import math
 from collections.abc import Iterator
@@ -27,9 +30,13 @@ from stretto.jit.values import (
     vector,
 )
 
+_MAX_I32 = 2**31 - 1
+_ANGLE_LANES = 8  # Angles are f64, so fewer of them fill the registers.
 
-def row_of(frame: Frame, name: str, row: Index, width: int, form: RowLayout = FLOATS) -> Pointer:
-    return frame.pointer(name) + row * form.stride(width)
+
+def row_of(frame: Frame, name: str, row: Index, width: int, layout: RowLayout = FLOATS) -> Pointer:
+    """The address of a row of the activations in the argument `name`."""
+    return frame.pointer(name) + row * layout.stride(width)
 
 
 def pieces(count: int, lanes: int = BLOCK) -> Iterator[tuple[Index, int]]:
@@ -41,46 +48,57 @@ def pieces(count: int, lanes: int = BLOCK) -> Iterator[tuple[Index, int]]:
         yield whole, count % lanes
 
 
-def write_row(frame: Frame, row: Index, width: int, form: RowLayout, values: Pointer) -> None:
-    """A row of `out`, from f32 values that may be read up to the end of their last block."""
-    out = row_of(frame, "out", row, width, form)
+def write_row(frame: Frame, row: Index, width: int, layout: RowLayout, values: Pointer) -> None:
+    """Write a row of `out`, from f32 values that may be read up to the end of their last block."""
+    out = row_of(frame, "out", row, width, layout)
     for block in loop(blocks_in(width)):
-        form.write(out, block, values.load(block * BLOCK, BLOCK))
+        layout.write(out, block, values.load(block * BLOCK, BLOCK))
 
 
 def first_highest(scores: Pointer, count: Index) -> tuple[Value, Value]:
-    """The highest of whole blocks of scores, and the first place where it stands; 0 among NaNs."""
-    top, where = Var(constant(-math.inf, f32, BLOCK)), Var(constant(0, i32, BLOCK))
+    """The maximum and the argmax of whole blocks of scores.
+
+    Ties go to the lowest index. If all scores are NaN, the index is 0.
+    """
+    lane_maxima = Var(constant(-math.inf, f32, BLOCK))
+    indices = Var(constant(0, i32, BLOCK))
     for at in loop(0, count, BLOCK):
         block = scores.load(at, BLOCK)
-        where.set(select(block > top, vector(range(BLOCK), i32) + at.to(i32), where))
-        top.set(maximum(block, top))
-    score = lane_max(top.get())
-    return score, reduce(select(top.equals(score), where, 2**31 - 1), minimum).to(i64)
+        indices.set(select(block > lane_maxima, vector(range(BLOCK), i32) + at.to(i32), indices))
+        lane_maxima.set(maximum(block, lane_maxima))
+    highest = lane_max(lane_maxima.get())
+    candidates = select(lane_maxima.equals(highest), indices, _MAX_I32)
+    return highest, reduce(candidates, minimum).to(i64)
 
 
 def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
+    """1 / sqrt(mean(x**2) + epsilon)"""
     squares = Var(constant(0, f32, BLOCK))
     for offset, lanes in pieces(width):
-        part = x.load(offset, lanes)
+        values = x.load(offset, lanes)
         if lanes < BLOCK:
-            part = join([*part.split(1), *[constant(0, f32)] * (BLOCK - lanes)])
-        squares.set(fma(part, part, squares))
+            zeros = [constant(0, f32)] * (BLOCK - lanes)
+            values = join([*values.split(1), *zeros])
+        squares.set(fma(values, values, squares))
     return 1.0 / sqrt(lane_sum(squares.get()) / width + epsilon)
 
 
 @dataclass(frozen=True)
 class NormRow:
+    """RMSNorm of a whole row. A centred one subtracts the mean first, as LayerNorm does."""
+
     width: int
     epsilon: float
-    form: RowLayout
+    out_layout: RowLayout
     is_centred: bool = False
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        x, weight = row_of(frame, "x", tile, self.width).cast(f32), frame.pointer("weight", f32)
-        out = row_of(frame, "out", tile, self.width, self.form)
+        x = row_of(frame, "x", tile, self.width).cast(f32)
+        weight = frame.pointer("weight", f32)
+        out = row_of(frame, "out", tile, self.width, self.out_layout)
         if self.is_centred:
-            total, centred = Var(constant(0, f32)), frame.scratch(f32, self.width + BLOCK)
+            total = Var(constant(0, f32))
+            centred = frame.scratch(f32, self.width + BLOCK)
             for i in loop(self.width):
                 total += x[i]
             for at in loop(0, self.width, BLOCK):
@@ -89,29 +107,33 @@ class NormRow:
         scale = inverse_rms(x, self.width, self.epsilon)
         for block in loop(blocks_in(self.width)):
             values = x.load(block * BLOCK, BLOCK) * scale * weight.load(block * BLOCK, BLOCK)
-            self.form.write(out, block, values)
+            self.out_layout.write(out, block, values)
 
 
 @dataclass(frozen=True)
 class NormHeads:
+    """RMSNorm of each head of a row, with weights that the heads share."""
+
     heads: int
     size: int
     epsilon: float
-    form: RowLayout
+    out_layout: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        width, weight = self.heads * self.size, frame.pointer("weight", f32)
-        x, row = row_of(frame, "x", tile, width).cast(f32), frame.scratch(f32, width + BLOCK)
+        width = self.heads * self.size
+        weight = frame.pointer("weight", f32)
+        x = row_of(frame, "x", tile, width).cast(f32)
+        row = frame.scratch(f32, width + BLOCK)
         for head in loop(0, width, self.size):
             scale = inverse_rms(x + head, self.size, self.epsilon)
             for i, lanes in pieces(self.size):
                 row[head + i] = x.load(head + i, lanes) * scale * weight.load(i, lanes)
-        write_row(frame, tile, width, self.form, row)
+        write_row(frame, tile, width, self.out_layout, row)
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Of each head of the rows `name`, `size` values from the argument `first{name}` on."""
+class HeadSlice:
+    """`size` values of each head of the rows `name`, from the argument `first{name}` on."""
 
     name: str
     head_size: int
@@ -120,61 +142,71 @@ class Stretch:
 
 @dataclass(frozen=True)
 class SpliceRow:
+    """Slicing and concatenation: each head of the result is these slices, side by side."""
+
     heads: int
-    stretches: tuple[Stretch, ...]
-    form: RowLayout
+    slices: tuple[HeadSlice, ...]
+    out_layout: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        size = sum(stretch.size for stretch in self.stretches)
-        row = frame.scratch(f32, self.heads * size + BLOCK)
+        head_size = sum(each.size for each in self.slices)
+        row = frame.scratch(f32, self.heads * head_size + BLOCK)
         for head in loop(self.heads):
-            to = row + head * size
-            for each in self.stretches:
+            out = row + head * head_size
+            for each in self.slices:
                 x = row_of(frame, each.name, tile, self.heads * each.head_size).cast(f32)
                 x += head * each.head_size + frame.integer(f"first{each.name}")
                 for i, lanes in pieces(each.size):
-                    to[i] = x.load(i, lanes)
-                to += each.size
-        write_row(frame, tile, self.heads * size, self.form, row)
+                    out[i] = x.load(i, lanes)
+                out += each.size
+        write_row(frame, tile, self.heads * head_size, self.out_layout, row)
 
 
 @dataclass(frozen=True)
 class EmbedRow:
-    """A row of the table, read from its panel: a tied table is held once."""
+    """The embedding look-up. It reads the table's panels, so a tied table is held only once."""
 
-    layout: Panels
+    panels: Panels
     width: int
-    heads: int = 1  # such rows, side by side
+    heads: int = 1  # look-ups for each row, whose results lie side by side
 
     def trace(self, tile: Value, frame: Frame) -> None:
         out = row_of(frame, "out", tile, self.heads * self.width).cast(f32)
         for head in loop(self.heads):
             token = frame.pointer("tokens", i32)[tile * self.heads + head].to(i64)
-            self._read(frame, token, out + head * self.width)
+            self._dequantise(frame, token, out + head * self.width)
 
-    def _read(self, frame: Frame, token: Value, out: Pointer) -> None:
-        layout, lane = self.layout, token % PANEL
-        panel = frame.pointer("table") + token // PANEL * layout.panel_bytes(self.width)
-        if isinstance(layout, FloatPanels):
+    def _dequantise(self, frame: Frame, token: Value, out: Pointer) -> None:
+        panels = self.panels
+        lane = token % PANEL
+        panel = frame.pointer("table") + token // PANEL * panels.panel_bytes(self.width)
+        if isinstance(panels, FloatPanels):
             for column in loop(self.width):
-                out[column] = widen(panel.cast(layout.type)[column * PANEL + lane])
+                out[column] = widen(panel.cast(panels.type)[column * PANEL + lane])
             return
-        form = layout.activations
+        activations = panels.activations  # which has the zero point and the size of a group
         for number in loop(self.width // BLOCK):
-            strip = Strip(layout, panel + number // layout.subblocks * layout.block_bytes, lane, 1)
-            part = number % layout.subblocks
-            codes = join([strip.codes(part, quad) for quad in range(QUADS)])
-            levels = codes.view(i8 if layout.is_signed else u8).to(i32) - form.zero
-            for offset, group_levels in enumerate(levels.split(form.group)):
-                scale, *minimum = strip.factors()(part * form.groups + offset)
-                out[number * BLOCK + offset * form.group] = sum(
-                    minimum, scale * group_levels.to(f32)
-                )
+            block = panel + number // panels.subblocks * panels.block_bytes
+            strip = Strip(panels, block, lane, lanes=1)
+            subblock = number % panels.subblocks
+            codes = join([strip.codes(subblock, quad) for quad in range(QUADS)])
+            levels = codes.view(i8 if panels.is_signed else u8).to(i32) - activations.zero
+            for group, group_levels in enumerate(levels.split(activations.group)):
+                scale, *minima = strip.factors()(subblock * activations.groups + group)
+                values = scale * group_levels.to(f32)
+                if minima:
+                    values += minima[0]
+                out[number * BLOCK + group * activations.group] = values
 
 
 @dataclass(frozen=True)
 class RotationsRow:
-    count: int
+    """RoPE's cosines and then its sines, at a row's position. `Rotations` explains the fields.
+
+    The argument `turns` holds each frequency in full turns for each position, as f64.
+    """
+
+    count: int  # of frequencies
     magnitude: float
     growth: float
     period: int
@@ -182,30 +214,34 @@ class RotationsRow:
 
     def trace(self, tile: Value, frame: Frame) -> None:
         position = frame.pointer("positions", i32)[tile] // self.group * self.group
-        grown = 1.0 + self.growth * log((position // self.period + 1).to(f32))
+        gain = 1.0 + self.growth * log((position // self.period + 1).to(f32))
         out = row_of(frame, "out", tile, 2 * self.count).cast(f32)
-        for offset, lanes in pieces(self.count, 8):
+        for offset, lanes in pieces(self.count, _ANGLE_LANES):
             turns = frame.pointer("turns", f64).load(offset, lanes) * position.to(f64)
-            out[offset] = sine_of_turns(turns + 0.25) * (self.magnitude * grown)
-            out[self.count + offset] = sine_of_turns(turns) * (self.magnitude * grown)
+            out[offset] = sine_of_turns(turns + 0.25) * (self.magnitude * gain)
+            out[self.count + offset] = sine_of_turns(turns) * (self.magnitude * gain)
 
 
 @dataclass(frozen=True)
-class PickRow:
+class GatherRow:
+    """out[tile] = x[rows[tile]]"""
+
     width: int
-    form: RowLayout
+    out_layout: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        x = row_of(frame, "x", frame.pointer("rows", i32)[tile].to(i64), self.width).cast(f32)
-        write_row(frame, tile, self.width, self.form, x)
+        source = frame.pointer("rows", i32)[tile].to(i64)
+        x = row_of(frame, "x", source, self.width).cast(f32)
+        write_row(frame, tile, self.width, self.out_layout, x)
 
 
 @dataclass(frozen=True)
-class PlaceRow:
-    """The reverse of `PickRow`."""
+class ScatterRow:
+    """out[rows[tile]] = x[tile]"""
 
     width: int
 
     def trace(self, tile: Value, frame: Frame) -> None:
         x = row_of(frame, "x", tile, self.width).cast(f32)
-        write_row(frame, frame.pointer("rows", i32)[tile].to(i64), self.width, FLOATS, x)
+        destination = frame.pointer("rows", i32)[tile].to(i64)
+        write_row(frame, destination, self.width, FLOATS, x)

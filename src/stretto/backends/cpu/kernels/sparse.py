@@ -1,13 +1,17 @@
-"""Entries: storing them, choosing among their groups, and attending to those chosen.
+"""Sparse attention: storing entries, the top-k indexer, and attention to what it chose.
 
-Rows choose differently, so they share no work, but the heads of one row do. Queries therefore lie
-in the lanes of a vector, and an entry's values are broadcast to them one by one.
+An entry is one f16 row in a page, for one position or for a group of consecutive positions.
+`graph/sparse.py` defines the ops. Rows choose different groups, so they share no work, but the
+heads of one row do. Queries therefore lie in the lanes of a vector, and an entry's values are
+broadcast to them one by one.
+
+The entries of a draft tree's rows lie in a buffer of their own until a path is committed.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum, auto
+from operator import attrgetter
 
 from stretto.backends.cpu.kernels.rows import pieces, row_of
 from stretto.backends.layout.activations import BLOCK
@@ -19,126 +23,147 @@ from stretto.jit.module import target
 from stretto.jit.primitives import fma, prefetch, to_half, widen
 from stretto.jit.values import Index, Pointer, Value, Var, constant, f16, f32, i32, i64, select, u32
 
-LANES = 16
+LANES = 16  # query heads in a vector
 SHORTLISTS = 8  # tiles that share the scoring of one row's groups
-_CHUNK = 32  # entries that are widened at a time
+_CHUNK = 32  # entries that are widened to f32 at a time
+_LOWEST_SCORE = -1e30  # below any score, and finite so that differences are numbers
 
 
-class Place(IntEnum):
-    POSITION = 0
-    TABLE = auto()  # where the sequence's page table starts
-    PAGED = auto()  # positions from here on lie aside
-    PATH = auto()  # where their numbers start
-    SIZE = auto()
+@dataclass(slots=True)
+class RowInfo:
+    """Where one row finds its entries. The host writes the fields as i32, in this order."""
+
+    position: int = 0
+    page_table_start: int = 0  # of its sequence's page table in the arguments `*_tables`
+    tree_position: int = 0  # From this position on, entries lie in the trees' buffer.
+    path_start: int = 0  # of those entries' numbers in the argument `paths`
 
 
-def _field(frame: Frame, row: Value, field: Place) -> Value:
-    return frame.pointer("places", i32)[row * Place.SIZE + field].to(i64)
+ROW_INFO_SIZE = len(RowInfo.__slots__)
+row_info_fields = attrgetter(*RowInfo.__slots__)
+
+
+def _row_info(frame: Frame, row: Value, field: str) -> Value:
+    offset = RowInfo.__slots__.index(field)
+    return frame.pointer("row_infos", i32)[row * ROW_INFO_SIZE + offset].to(i64)
 
 
 @dataclass(frozen=True)
-class Store:
-    """The arguments `name`, `{name}_tables` and `{name}_aside`."""
+class EntryCache:
+    """Finds entries in the arguments `name` (the pages), `{name}_tables` and `{name}_tree`."""
 
     name: str
     width: int
-    period: int
+    period: int  # positions for each entry
     page_stride: int
 
     def in_page(self, frame: Frame, row: Value, position: Value) -> Pointer:
-        table = frame.pointer(f"{self.name}_tables", i32) + _field(frame, row, Place.TABLE)
+        """Where the entry of a position lies in the pages of the row's sequence."""
+        tables = frame.pointer(f"{self.name}_tables", i32)
+        table = tables + _row_info(frame, row, "page_table_start")
         page = frame.pointer(self.name) + table[position // PAGE].to(i64) * self.page_stride
         return page.cast(f16) + position % PAGE // self.period * self.width
 
     def at(self, frame: Frame, row: Value, position: Value) -> Pointer:
-        """The entry of a position on the way to a row."""
-        depth = position - _field(frame, row, Place.PAGED)
-        number = frame.pointer("paths", i32)[
-            select(depth < 0, 0, _field(frame, row, Place.PATH) + depth)
-        ]
-        aside = frame.pointer(f"{self.name}_aside", f16) + number.to(i64) * self.width
-        return aside.unless(depth < 0, self.in_page(frame, row, position))
+        """The entry that a row sees at a position: in a page, or else that of an ancestor."""
+        depth = position - _row_info(frame, row, "tree_position")
+        paths = frame.pointer("paths", i32)
+        node = paths[select(depth < 0, 0, _row_info(frame, row, "path_start") + depth)]
+        in_tree = frame.pointer(f"{self.name}_tree", f16) + node.to(i64) * self.width
+        return in_tree.unless(depth < 0, self.in_page(frame, row, position))
 
     def of_group(self, frame: Frame, row: Value, group: Value) -> Pointer:
+        """A group's entry, which its last position wrote."""
         return self.at(frame, row, (group + 1) * self.period - 1)
 
 
 @dataclass(frozen=True)
-class StoreRow:
-    """A tile is one row, or one that is kept and moves into its page."""
+class StoreEntry:
+    """A tile stores one row's entry, if the row completes a group.
 
-    store: Store
-    keeps: bool
+    With `is_commit`, it instead moves the entry of an accepted row of a tree into its page.
+    """
+
+    cache: EntryCache
+    is_commit: bool
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        store, row = self.store, frame.pointer("kept", i32)[tile].to(i64) if self.keeps else tile
-        position = _field(frame, row, Place.POSITION)
-        with when(((position + 1) % store.period).equals(0)):
-            own = store.at(frame, row, position)
-            for at, lanes in pieces(store.width):
-                if self.keeps:
-                    store.in_page(frame, row, position)[at] = own.load(at, lanes)
+        cache = self.cache
+        row = frame.pointer("accepted", i32)[tile].to(i64) if self.is_commit else tile
+        position = _row_info(frame, row, "position")
+        with when(((position + 1) % cache.period).equals(0)):
+            entry = cache.at(frame, row, position)
+            for at, lanes in pieces(cache.width):
+                if self.is_commit:
+                    cache.in_page(frame, row, position)[at] = entry.load(at, lanes)
                 else:
-                    own[at] = to_half(
-                        row_of(frame, "x", row, store.width).cast(f32).load(at, lanes)
-                    )
+                    x = row_of(frame, "x", row, cache.width).cast(f32)
+                    entry[at] = to_half(x.load(at, lanes))
 
 
-def _height() -> int:
-    """How many sums of `LANES` stay in registers: a power of two that divides a chunk."""
+def _accumulator_count() -> int:
+    """How many vectors of `LANES` sums stay in registers: a power of two that divides a chunk."""
     tile = target().float_tile
-    return 1 << (tile.rows * tile.columns // LANES).bit_length() - 1
+    fitting = tile.rows * tile.columns // LANES
+    return 1 << (fitting.bit_length() - 1)
 
 
-def _add_products(
+def _accumulate(
     sums: Sequence[Var],
     a: Pointer,
-    strides: tuple[int, int],
     b: Pointer,
     depth: Index,
+    *,
+    i_stride: int,
+    k_stride: int,
     run: int = 1,
 ) -> None:
-    """sums[i] += the sum over k of a[i][k] * b[k]. A `run` of a's values fills the lanes."""
+    """sums[i] += a[i][k] * b[k] for each k. `run` values of `a` are repeated to fill the lanes."""
     for k in loop(depth):
         column = b.load(k * LANES, LANES)
         for i, total in enumerate(sums):
-            values = a.load(k * strides[1] + i * strides[0], run)
-            values = values.shuffle([*range(run)] * (LANES // run)) if run > 1 else values
+            values = a.load(k * k_stride + i * i_stride, run)
+            if run > 1:
+                values = values.shuffle([*range(run)] * (LANES // run))
             total.set(fma(values, column, total))
 
 
 class _Chunks:
-    """A list of entries, a few at a time as floats. What lies beyond them is never used."""
+    """Widens a list of entries to f32, a chunk at a time. Rows beyond the last are never used."""
 
     def __init__(self, frame: Frame, width: int) -> None:
-        self._width, self.stride = width, (-(-width // LANES) + 1 | 1) * LANES  # for cache sets
+        self._width = width
+        # An odd number of cache lines, so that the entries fall into different cache sets.
+        self.stride = ((-(-width // LANES) + 1) | 1) * LANES
         self.values = frame.scratch(f32, _CHUNK * self.stride)
 
     def over(
         self, count: Value, entry: Callable[[Value], Pointer]
     ) -> Iterator[tuple[Value, Value]]:
-        """The number of each chunk's first entry, and how many it has."""
+        """Fill `values` with each chunk, and yield the number of its first entry and its size."""
         for first in loop(0, count, _CHUNK):
             size = minimum(count - first, _CHUNK)
             for i in loop(size):
-                source, later = entry(first + i), entry(minimum(first + i + _CHUNK, count - 1))
+                source = entry(first + i)
+                later = entry(minimum(first + i + _CHUNK, count - 1))
                 for at, lanes in pieces(self._width):
                     prefetch(later + at, level=2)
                     self.values[i * self.stride + at] = widen(source.load(at, lanes))
             yield first, size
 
     def score(self, count: Value, queries: Pointer, size: int, out: Pointer, run: int = 1) -> None:
-        """out[entry][lane] = queries[...][lane] . the entry's first `size` values"""
-        for first in loop(0, count, _height()):
-            sums = [Var(constant(0, f32, LANES)) for _ in range(_height())]
+        """out[entry][lane] = the lane's query . the entry's first `size` values"""
+        for first in loop(0, count, _accumulator_count()):
+            sums = [Var(constant(0, f32, LANES)) for _ in range(_accumulator_count())]
             keys = self.values + first * self.stride
-            _add_products(sums, keys, (self.stride, run), queries, size // run, run)
+            depth = size // run
+            _accumulate(sums, keys, queries, depth, i_stride=self.stride, k_stride=run, run=run)
             for i, total in enumerate(sums):
                 out[(first + i) * LANES] = total
 
 
-def _to_lanes(x: Pointer, heads: Index, size: int, out: Pointer, run: int = 1) -> None:
-    """From [head][value] to [run of values][head][value in the run] and zeros."""
+def _heads_to_lanes(x: Pointer, heads: Index, size: int, out: Pointer, run: int = 1) -> None:
+    """Transpose [head][value] to [run of values][head][value in the run]. Spare lanes get 0."""
     for at in loop(0, size // run * LANES, LANES):
         out[at] = constant(0, f32, LANES)
     for head in loop(heads):
@@ -146,130 +171,149 @@ def _to_lanes(x: Pointer, heads: Index, size: int, out: Pointer, run: int = 1) -
             out[k * LANES + head * run] = x.load(head * size + k * run, run)
 
 
-def _merit(score: Value) -> Value:
-    """An unsigned number above 0 that sorts as the score does."""
-    bits = (score + 0.0).view(i32)  # which has lost the sign of a zero
-    return maximum((bits ^ (bits >> 31 | -(2**31))).view(u32), 1)
+def _sort_key(score: Value) -> Value:
+    """An unsigned number that sorts as the score does. It is above 0, which marks padding."""
+    bits = (score + 0.0).view(i32)  # Adding 0 turns -0 into +0.
+    flips = bits >> 31 | -(2**31)  # all bits of a negative number, and else only the sign
+    return maximum((bits ^ flips).view(u32), 1)
 
 
-def _best(merits: Pointer, count: Value, budget: int) -> Iterator[tuple[Value, Value]]:
-    """The places of the `budget` highest, ascending, each with how many came before it."""
-    merits[count] = constant(0, u32, BLOCK)
+def _top_k(keys: Pointer, count: Value, budget: int) -> Iterator[tuple[Value, Value]]:
+    """Yield the indices of the `budget` highest keys, ascending, each with how many came before.
 
-    def above(floor: Value) -> Value:
+    Ties go to the lowest index. `keys` has room for a block more.
+    """
+    keys[count] = constant(0, u32, BLOCK)
+
+    def count_above(floor: Value) -> Value:
         found = Var(constant(0, i32, BLOCK))
         for at in loop(0, count, BLOCK):
-            found += select(merits.load(at, BLOCK) > floor, constant(1, i32), 0)
+            found += select(keys.load(at, BLOCK) > floor, constant(1, i32), 0)
         return lane_sum(found.get())
 
-    least = Var(constant(0, u32))  # the highest merit that enough reach, found bit by bit
+    threshold = Var(constant(0, u32))  # the highest key that enough reach, found bit by bit
     for bit in loop(32):
-        trial = least | constant(2**31, u32) >> bit.to(u32)
-        least.set(select(above(trial - 1) >= budget, trial, least))
-    ties, taken = Var(budget - above(least.get())), Var(0)
+        trial = threshold | constant(2**31, u32) >> bit.to(u32)
+        threshold.set(select(count_above(trial - 1) >= budget, trial, threshold))
+    ties_left = Var(budget - count_above(threshold.get()))
+    taken = Var(0)
     for at in loop(count):
-        is_tie = merits[at].equals(least) & (ties > 0)
-        with when((merits[at] > least) | is_tie):
+        is_tie = keys[at].equals(threshold) & (ties_left > 0)
+        with when((keys[at] > threshold) | is_tie):
             yield at, taken.get()
             taken += 1
-            ties.set(select(is_tie, ties - 1, ties))
+            ties_left.set(select(is_tie, ties_left - 1, ties_left))
 
 
-def _shares(frame: Frame, row: Value, period: int, budget: int) -> tuple[Value, Value]:
-    """A row's complete groups, and how many of them one shortlist is drawn from."""
-    groups = (_field(frame, row, Place.POSITION) + 1) // period
+def _groups_and_share(frame: Frame, row: Value, period: int, budget: int) -> tuple[Value, Value]:
+    """A row's number of complete groups, and how many of them one shortlist is chosen from."""
+    groups = (_row_info(frame, row, "position") + 1) // period
     return groups, maximum(ceil_divide(groups, SHORTLISTS), budget)
 
 
 @dataclass(frozen=True)
 class Shortlist:
-    """A tile lists the best of a share of one row's groups: their merits, then their numbers."""
+    """The indexer's first stage. A tile scores a share of one row's groups and lists the best.
 
-    keys: Store
+    A group scores the sum over heads of weight * relu(query . key). A shortlist is `budget` sort
+    keys, and then the numbers of their groups.
+    """
+
+    keys: EntryCache
     heads: int
     budget: int
-    most: int  # groups
+    max_groups: int
     has_weights: bool
 
     def trace(self, tile: Value, frame: Frame) -> None:
+        budget = self.budget
         row = tile // SHORTLISTS
-        groups, share = _shares(frame, row, self.keys.period, self.budget)
-        start, out = tile % SHORTLISTS * share, frame.pointer("lists", u32) + tile * 2 * self.budget
-        merits = frame.scratch(u32, max(-(-self.most // SHORTLISTS), self.budget) + BLOCK)
-        with when((groups > self.budget) & (start < groups)):
+        groups, share = _groups_and_share(frame, row, self.keys.period, budget)
+        start = tile % SHORTLISTS * share
+        out = frame.pointer("shortlists", u32) + tile * 2 * budget
+        max_share = max(-(-self.max_groups // SHORTLISTS), budget)
+        sort_keys = frame.scratch(u32, max_share + BLOCK)
+        with when((groups > budget) & (start < groups)):
             count = minimum(groups - start, share)
-            self._rate(frame, row, start, count, merits)
-            for place in loop(self.budget):
-                out[place] = 0
-            for at, place in _best(merits, count, self.budget):
-                out[place], out[self.budget + place] = merits[at], (start + at).to(u32)
+            self._score(frame, row, start, count, sort_keys)
+            for n in loop(budget):
+                out[n] = 0
+            for at, n in _top_k(sort_keys, count, budget):
+                out[n], out[budget + n] = sort_keys[at], (start + at).to(u32)
 
-    def _rate(self, frame: Frame, row: Value, start: Value, count: Value, merits: Pointer) -> None:
+    def _score(self, frame: Frame, row: Value, start: Value, count: Value, out: Pointer) -> None:
+        """Write the sort keys of `count` groups from `start` on."""
         size = self.keys.width
-        # Few heads fill the lanes by taking several of a key's values at a time.
+        # Few heads fill the lanes by each taking a run of several of a key's values at a time.
         run = math.gcd(size, max(LANES >> (self.heads - 1).bit_length(), 1))
-        each, strips = LANES // run, -(-self.heads * run // LANES)
-        queries, weights = (
-            frame.scratch(f32, strips * size * each),
-            frame.scratch(f32, strips * each),
-        )
+        strip_heads = LANES // run  # A strip is the heads that share one vector.
+        strips = -(-self.heads // strip_heads)
+        queries = frame.scratch(f32, strips * size * strip_heads)
+        weights = frame.scratch(f32, strips * strip_heads)
         x = row_of(frame, "queries", row, self.heads * size).cast(f32)
-        for head in loop(0, self.heads, each):
-            weights[head] = constant(0, f32, each)
-            heads = minimum(self.heads - head, each)
-            _to_lanes(x + head * size, heads, size, queries + head * size, run)
+        for head in loop(0, self.heads, strip_heads):
+            weights[head] = constant(0, f32, strip_heads)
+            heads = minimum(self.heads - head, strip_heads)
+            _heads_to_lanes(x + head * size, heads, size, queries + head * size, run)
         for head in loop(self.heads):
-            is_given = self.has_weights
-            weights[head] = (
-                row_of(frame, "weights", row, self.heads).cast(f32)[head] if is_given else 1
-            )
+            if self.has_weights:
+                weights[head] = row_of(frame, "weights", row, self.heads).cast(f32)[head]
+            else:
+                weights[head] = 1
 
-        chunks, dots = _Chunks(frame, size), frame.scratch(f32, strips * _CHUNK * LANES)
-        for first, entries in chunks.over(
-            count, lambda n: self.keys.of_group(frame, row, start + n)
-        ):
+        def key(n: Value) -> Pointer:
+            return self.keys.of_group(frame, row, start + n)
+
+        chunks = _Chunks(frame, size)
+        dots = frame.scratch(f32, strips * _CHUNK * LANES)
+        for first, entries in chunks.over(count, key):
             for strip in loop(strips):
-                chunks.score(
-                    entries, queries + strip * size * each, size, dots + strip * _CHUNK * LANES, run
-                )
+                own_queries = queries + strip * size * strip_heads
+                chunks.score(entries, own_queries, size, dots + strip * _CHUNK * LANES, run)
             for i in loop(entries):
-                total = Var(constant(0, f32, each))
+                total = Var(constant(0, f32, strip_heads))
                 for strip in loop(strips):
                     dot = dots.load((strip * _CHUNK + i) * LANES, LANES)
-                    while dot.lanes > each:
+                    while dot.lanes > strip_heads:  # Add up each head's run.
                         dot = dot[::2] + dot[1::2]
-                    total.set(fma(maximum(dot, 0.0), weights.load(strip * each, each), total))
-                merits[first + i] = _merit(lane_sum(total.get()))
+                    relu = maximum(dot, 0.0)
+                    total.set(fma(relu, weights.load(strip * strip_heads, strip_heads), total))
+                out[first + i] = _sort_key(lane_sum(total.get()))
 
 
 @dataclass(frozen=True)
-class Choose:
-    """A tile takes the best of one row's shortlists."""
+class MergeShortlists:
+    """The indexer's second stage. A tile takes the best groups of all of one row's shortlists."""
 
     period: int
     budget: int
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        budget, out = self.budget, row_of(frame, "out", tile, self.budget).cast(f32)
-        groups, share = _shares(frame, tile, self.period, budget)
-        lists = frame.pointer("lists", u32) + tile * SHORTLISTS * 2 * budget
-        merits = frame.scratch(u32, SHORTLISTS * budget + BLOCK)
-        for group in loop(budget):
+        budget = self.budget
+        out = row_of(frame, "out", tile, budget).cast(f32)
+        groups, share = _groups_and_share(frame, tile, self.period, budget)
+        lists = frame.pointer("shortlists", u32) + tile * SHORTLISTS * 2 * budget
+        sort_keys = frame.scratch(u32, SHORTLISTS * budget + BLOCK)
+        for group in loop(budget):  # Within the budget, all groups are chosen.
             out[group] = select(group < groups, group, 0).to(f32)
         with when(groups > budget):
-            for number in loop(used := ceil_divide(groups, share)):
+            list_count = ceil_divide(groups, share)
+            for number in loop(list_count):
                 for at, lanes in pieces(budget):
-                    merits[number * budget + at] = lists.load(number * 2 * budget + at, lanes)
-            for at, place in _best(merits, used * budget, budget):
-                out[place] = lists[at + (at // budget + 1) * budget].to(f32)
+                    sort_keys[number * budget + at] = lists.load(number * 2 * budget + at, lanes)
+            for at, n in _top_k(sort_keys, list_count * budget, budget):
+                out[n] = lists[at + (at // budget + 1) * budget].to(f32)
 
 
 @dataclass(frozen=True)
 class AttendSparsely:
-    """A tile is one row against one head of the cache, for `LANES` of the queries that share it."""
+    """A tile is one row against one KV head, for up to `LANES` of the query heads that share it.
 
-    cache: Store
-    summaries: Store | None
+    It takes an online softmax over chunks of the chosen groups, and then of the recent positions.
+    """
+
+    cache: EntryCache
+    summaries: EntryCache | None  # if given, a group is seen as its one entry there
     heads: int
     cache_heads: int
     size: int
@@ -280,69 +324,89 @@ class AttendSparsely:
 
     @property
     def tiles(self) -> int:
-        return self.cache_heads * -(-self.heads // self.cache_heads // LANES)
+        """How many tiles share a row."""
+        group_size = self.heads // self.cache_heads
+        return self.cache_heads * -(-group_size // LANES)
 
-    def _seen(self, frame: Frame, row: Value) -> tuple[Value, Callable[[Value], Pointer]]:
-        """How many entries a row sees, and where each lies."""
-        end, summaries = _field(frame, row, Place.POSITION) + 1, self.summaries
+    def _visible(self, frame: Frame, row: Value) -> tuple[Value, Callable[[Value], Pointer]]:
+        """How many entries a row attends to, and a function that finds the `n`th of them."""
+        summaries = self.summaries
+        end = _row_info(frame, row, "position") + 1
         groups = end // self.period if self.period else constant(0, i64)
-        opens = bool(self.budget and not summaries)
-        start = groups * self.period if opens else maximum(end - frame.integer("window"), 0)
-        each = self.period if opens else 1
-        far = (minimum(groups, self.budget) if self.budget else groups) * each
+        if self.budget and not summaries:  # A chosen group is seen position by position.
+            first_recent = groups * self.period
+            group_entries = self.period
+        else:
+            first_recent = maximum(end - frame.integer("window"), 0)
+            group_entries = 1
+        chosen_groups = minimum(groups, self.budget) if self.budget else groups
+        far_entries = chosen_groups * group_entries
 
         def entry(n: Value) -> Pointer:
-            is_far = n < far
-            group, recent = select(is_far, n // each, 0), start + maximum(n - far, 0)
+            is_far = n < far_entries
+            group = select(is_far, n // group_entries, 0)
+            recent = first_recent + maximum(n - far_entries, 0)
             if self.budget:
                 group = row_of(frame, "choice", row, self.budget).cast(f32)[group].to(i64)
             if not summaries:
-                return self.cache.at(frame, row, select(is_far, group * each + n % each, recent))
+                position = select(is_far, group * group_entries + n % group_entries, recent)
+                return self.cache.at(frame, row, position)
             last = select(is_far, (group + 1) * self.period, end) - 1
             return self.cache.at(frame, row, recent).unless(is_far, summaries.at(frame, row, last))
 
-        return far + end - start, entry
+        return far_entries + end - first_recent, entry
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        size, sharing, strips = (
-            self.size,
-            self.heads // self.cache_heads,
-            self.tiles // self.cache_heads,
-        )
-        row, head, strip = tile // self.tiles, tile % self.tiles // strips, tile % strips * LANES
-        first, queries = head * sharing + strip, minimum(sharing - strip, LANES)
-        q, sums = (frame.scratch(f32, (size + _CHUNK) * LANES) for _ in range(2))
+        size = self.size
+        group_size = self.heads // self.cache_heads
+        strips = self.tiles // self.cache_heads
+        row = tile // self.tiles
+        kv_head = tile % self.tiles // strips
+        first_in_group = tile % strips * LANES
+        first_head = kv_head * group_size + first_in_group
+        queries = minimum(group_size - first_in_group, LANES)
+
+        # Both are [channel][query head], with room for the last accumulators to overhang.
+        q = frame.scratch(f32, (size + _CHUNK) * LANES)
+        output = frame.scratch(f32, (size + _CHUNK) * LANES)
         x = row_of(frame, "queries", row, self.heads * size).cast(f32)
-        _to_lanes(x + first * size, queries, size, q)
+        _heads_to_lanes(x + first_head * size, queries, size, q)
         for channel in loop(size + _CHUNK):
-            sums[channel * LANES] = constant(0, f32, LANES)
-        sinks = frame.pointer("sinks", f32).load(first, LANES) if self.has_sinks else None
-        top = Var(constant(-1e30, f32, LANES) if sinks is None else sinks)
-        mass = Var(constant(self.has_sinks, f32, LANES))
+            output[channel * LANES] = constant(0, f32, LANES)
+        if self.has_sinks:  # A sink is a first score that has no value.
+            max_score = Var(frame.pointer("sinks", f32).load(first_head, LANES))
+            weight_sum = Var(constant(1, f32, LANES))
+        else:
+            max_score = Var(constant(_LOWEST_SCORE, f32, LANES))
+            weight_sum = Var(constant(0, f32, LANES))
 
-        width, (count, entry) = self.cache.width // self.cache_heads, self._seen(frame, row)
-        chunks, p = _Chunks(frame, width), frame.scratch(f32, _CHUNK * LANES)
-        for _, entries in chunks.over(count, lambda n: entry(n) + head * width):
-            chunks.score(entries, q, size, p)
-            before = top.get()
+        # A head's entry is a key and then a value, or a key that is its own value.
+        width = self.cache.width // self.cache_heads
+        count, entry = self._visible(frame, row)
+        chunks = _Chunks(frame, width)
+        scores = frame.scratch(f32, _CHUNK * LANES)
+        for _, entries in chunks.over(count, lambda n: entry(n) + kv_head * width):
+            chunks.score(entries, q, size, scores)
+            old_max = max_score.get()
             for at in loop(0, entries * LANES, LANES):
-                top.set(maximum(p.load(at, LANES) * self.scale, top))
-            fading = exp(before - top)
-            mass.set(mass * fading)
+                max_score.set(maximum(scores.load(at, LANES) * self.scale, max_score))
+            rescale = exp(old_max - max_score)
+            weight_sum.set(weight_sum * rescale)
             for at in loop(0, entries * LANES, LANES):
-                p[at] = weight = exp(p.load(at, LANES) * self.scale - top)
-                mass += weight
-            for channel in loop(0, size, _height()):
-                places = [sums + (channel + i) * LANES for i in range(_height())]
-                totals = [Var(place.load(0, LANES) * fading) for place in places]
+                weight = exp(scores.load(at, LANES) * self.scale - max_score)
+                scores[at] = weight
+                weight_sum += weight
+            for channel in loop(0, size, _accumulator_count()):
+                addresses = [output + (channel + i) * LANES for i in range(_accumulator_count())]
+                sums = [Var(address.load(0, LANES) * rescale) for address in addresses]
                 values = chunks.values + (channel + (width - size))
-                _add_products(totals, values, (1, chunks.stride), p, entries)
-                for place, total in zip(places, totals, strict=True):
-                    place[0] = total
+                _accumulate(sums, values, scores, entries, i_stride=1, k_stride=chunks.stride)
+                for address, total in zip(addresses, sums, strict=True):
+                    address[0] = total
 
-        out = row_of(frame, "out", row, self.heads * size).cast(f32) + first * size
+        out = row_of(frame, "out", row, self.heads * size).cast(f32) + first_head * size
         for channel in loop(size):
-            sums[channel * LANES] = sums.load(channel * LANES, LANES) / mass
+            output[channel * LANES] = output.load(channel * LANES, LANES) / weight_sum
         for query in loop(queries):
             for channel in loop(size):
-                out[query * size + channel] = sums[channel * LANES + query]
+                out[query * size + channel] = output[channel * LANES + query]

@@ -1,4 +1,4 @@
-"""Kernels whose tile is one row, seen as a small matrix."""
+"""Kernels whose tile is one row, seen as a small matrix. `graph/streams.py` defines their ops."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -14,16 +14,20 @@ from stretto.jit.values import Index, Value, Var, constant, f32, i64, select
 
 @dataclass(frozen=True)
 class BlendRow:
-    """The rows of `weights` lie `stride` bytes apart; 0 repeats one row."""
+    """For each head of a row: weights[result][part] @ x[part][column].
+
+    The rows of `weights` lie `stride` bytes apart; 0 repeats one row.
+    """
 
     heads: int
     results: int
     parts: int
     columns: int
-    form: RowLayout
+    out_layout: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        head_size, width = self.parts * self.columns, self.heads * self.results * self.columns
+        head_size = self.parts * self.columns
+        width = self.heads * self.results * self.columns
         weights = (frame.pointer("weights") + tile * frame.integer("stride")).cast(f32)
         x = row_of(frame, "x", tile, self.heads * head_size).cast(f32)
         row = frame.scratch(f32, width + BLOCK)
@@ -35,35 +39,38 @@ class BlendRow:
                     values = head.load(part * self.columns + at, lanes)
                     total.set(fma(weights[result * self.parts + part], values, total))
                 row[result * self.columns + at] = total
-        write_row(frame, tile, width, self.form, row)
+        write_row(frame, tile, width, self.out_layout, row)
 
 
 @dataclass(frozen=True)
 class SinkhornRow:
+    """From logits[part][result], weights[result][part] whose rows and columns sum to about 1."""
+
     size: int
     rounds: int
     epsilon: float
-    form: RowLayout
+    out_layout: RowLayout
 
     def trace(self, tile: Value, frame: Frame) -> None:
-        n, x = self.size, frame.scratch(f32, self.size**2 + BLOCK)
+        size = self.size
+        matrix = frame.scratch(f32, size**2 + BLOCK)
 
-        def divide(first: Value, step: Index, epsilon: float, more: float = 0) -> None:
-            """One row or column by its sum."""
-            values = [x[first + i * step] for i in range(n)]
-            total = sum(values[1:], values[0]) + epsilon
+        def normalise(first: Value, step: Index, sum_epsilon: float, added: float = 0) -> None:
+            """Divide one row or column by its sum."""
+            values = [matrix[first + i * step] for i in range(size)]
+            total = sum(values[1:], values[0]) + sum_epsilon
             for i, value in enumerate(values):
-                x[first + i * step] = value / total + more
+                matrix[first + i * step] = value / total + added
 
-        for part in loop(n):
-            given = row_of(frame, "logits", tile, n * n).cast(f32) + part * n
-            top = reduce(maximum, (given[result] for result in range(n)))
-            for result in loop(n):
-                x[result * n + part] = exp(given[result] - top)
-            divide(part, n, 0, self.epsilon)
+        for part in loop(size):  # Each column is a softmax.
+            logits = row_of(frame, "logits", tile, size**2).cast(f32) + part * size
+            highest = reduce(maximum, (logits[result] for result in range(size)))
+            for result in loop(size):
+                matrix[result * size + part] = exp(logits[result] - highest)
+            normalise(part, size, 0, added=self.epsilon)
         for turn in loop(2 * self.rounds - 1):
-            is_of_results = (turn % 2).equals(0)
-            for line in loop(n):
-                step = select(is_of_results, constant(1, i64), n)
-                divide(select(is_of_results, line * n, line), step, self.epsilon)
-        write_row(frame, tile, n * n, self.form, x)
+            is_rows = (turn % 2).equals(0)
+            for line in loop(size):
+                step = select(is_rows, constant(1, i64), size)
+                normalise(select(is_rows, line * size, line), step, self.epsilon)
+        write_row(frame, tile, size**2, self.out_layout, matrix)

@@ -1,18 +1,18 @@
-"""From ops to fused jobs.
+"""Lowering: from a graph's ops to fused jobs.
 
-Ops are visited last to first. A consumer either asks for an input in the form that suits it, or
-computes that input itself; an op that nobody has asked for has been fused away.
+Ops are visited last to first. A consumer either requests an input in the layout that suits it, or
+computes that input itself. An op that nobody has requested has been fused away.
 """
 
 from itertools import pairwise
 
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.lowering import rows
-from stretto.backends.cpu.lowering.attention import Caches, lower_rope
-from stretto.backends.cpu.lowering.builder import Arguments, Builder, load
+from stretto.backends.cpu.lowering.attention import KVCaches, lower_rope
+from stretto.backends.cpu.lowering.builder import Arguments, Builder, load_term
 from stretto.backends.cpu.lowering.experts import Mixture, lower_experts, lower_route
-from stretto.backends.cpu.lowering.recurrent import States
-from stretto.backends.cpu.lowering.sparse import Stores
+from stretto.backends.cpu.lowering.recurrent import RecurrentStates
+from stretto.backends.cpu.lowering.sparse import EntryCaches
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.layout.activations import FLOATS, RowLayout
 from stretto.backends.residency import RESIDENT, Residency
@@ -27,12 +27,23 @@ from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.step import Limits
 from stretto.jit.targets import Target
 
-_ONLY_FLOATS = (
-    ops.Embed | Rotations | ops.Sample | ops.Overlay | ops.AllReduce | Route | Recurrent
-) | (TopKIndexer | SparseAttention)
+# The kernels of these ops cannot quantise their results. That takes a job of its own.
+_WRITE_ONLY_FLOATS = (
+    ops.AllReduce,
+    ops.Embed,
+    ops.Overlay,
+    ops.Sample,
+    Recurrent,
+    Rotations,
+    Route,
+    SparseAttention,
+    TopKIndexer,
+)
 
 
 class Lowering:
+    """A graph's jobs and buffers. The buffers have no memory yet, so planning uses it too."""
+
     def __init__(
         self,
         graph: Graph,
@@ -40,83 +51,96 @@ class Lowering:
         tables: StepTables,
         target: Target,
         residency: Residency = RESIDENT,
-        beside: "Lowering | None" = None,  # which has the caches that the graph borrows
+        shared_with: "Lowering | None" = None,  # which has the KV caches that the graph borrows
     ) -> None:
-        self._builder = builder = Builder(graph, limits, tables, target)
+        builder = Builder(graph, limits, tables, target)
+        self._builder = builder
         self._residency = residency
-        self._caches: Caches = Caches(builder, graph.caches, beside._caches if beside else None)
-        self._following = dict(pairwise(graph.mixtures))
-        self._stores = Stores(builder, graph.entries)
-        if self._caches.pages.keys() & self._stores.pages.keys():
+        self._next_mixture = dict(pairwise(graph.mixtures))
+        borrowed = shared_with._kv_caches if shared_with else None
+        self._kv_caches: KVCaches = KVCaches(builder, graph.caches, borrowed)
+        self._entry_caches = EntryCaches(builder, graph.entries)
+        if self._kv_caches.pages.keys() & self._entry_caches.pages.keys():
             raise NotImplementedError("a page holds either entries, or keys and values")
-        self.pages: dict[CacheKind, Buffer] = self._caches.pages | self._stores.pages
+
+        # The pool of pages of each kind of cache.
+        self.pages: dict[CacheKind, Buffer] = self._kv_caches.pages | self._entry_caches.pages
         if graph.recurrent:
-            self._states = States(builder, graph.recurrent)
+            self._states = RecurrentStates(builder, graph.recurrent)
             self.pages[STATE] = self._states.records
         self.page_bytes = {
-            kind: b.size // tables.by_kind[kind].pages for kind, b in self.pages.items()
+            kind: pool.size // tables.by_kind[kind].pages for kind, pool in self.pages.items()
         }
+
         self.mixtures: list[Mixture] = []
-        self.exchanges: list[tuple[Op, Job]] = []  # after each, the host sums its result
-        self.lazy: dict[ops.Embed, Buffer] = {}  # the panels that get a step's rows of a table
+        self.all_reduces: list[tuple[Op, Job]] = []  # After each job, the host sums its result.
+        self.lazy_tables: dict[ops.Embed, Buffer] = {}  # the panels that get a step's rows
         self.jobs = self._lower_all(graph.ops)
         for op in graph.inputs.values():
             self.jobs[:0] = self._conversions(op)
-        self.ends, self.keeping = builder.ends, builder.keeping
+        self.commit_jobs = builder.commit_jobs
+        self.io_buffers = builder.io_buffers
 
     def _lower_all(self, listed: list[Op]) -> list[Job]:
-        return [job for jobs in reversed(list(map(self._lower, listed[::-1]))) for job in jobs]
+        """Lower the ops last to first, and return their jobs first to last."""
+        jobs_by_op = [self._lower(op) for op in reversed(listed)]
+        return [job for jobs in reversed(jobs_by_op) for job in jobs]
 
     def _lower(self, op: Op) -> list[Job]:
         if isinstance(op, KeyValues):
-            return self._caches.store(op)
+            return self._kv_caches.store(op)
         if isinstance(op, Entries):
-            return self._stores.store(op)
-        wishes = self._builder.wishes[op]
-        if not wishes:
+            return self._entry_caches.store(op)
+        layouts = self._builder.requested[op]
+        if not layouts:
             return []
-        if len(wishes) == 1 and not isinstance(op, _ONLY_FLOATS):
-            return self._produce(op, *wishes)
+        if len(layouts) == 1 and not isinstance(op, _WRITE_ONLY_FLOATS):
+            (layout,) = layouts
+            return self._produce(op, layout)
         return self._produce(op, FLOATS) + self._conversions(op)
 
     def _conversions(self, op: Op) -> list[Job]:
+        """The jobs that turn the op's f32 result into each other layout that was requested."""
         arguments: Arguments = {}
-        floats = load(self._builder.buffer(op), FLOATS.stride(op.width), arguments)
-        others = [form for form in self._builder.wishes[op] if form != FLOATS]
-        return [self._builder.evaluate(op, floats, form, arguments) for form in others]
+        floats = load_term(self._builder.buffer(op), FLOATS.stride(op.width), arguments)
+        others = [layout for layout in self._builder.requested[op] if layout != FLOATS]
+        return [self._builder.formula_job(op, floats, layout, arguments) for layout in others]
 
-    def _produce(self, op: Op, form: RowLayout) -> list[Job]:
+    def _produce(self, op: Op, layout: RowLayout) -> list[Job]:
         match op:
             case Attention():
-                return self._caches.attend(op, form)
+                return self._kv_caches.attend(op, layout)
             case Rope():
-                return [lower_rope(self._builder, op, form)]
+                return [lower_rope(self._builder, op, layout)]
             case TopKIndexer():
-                return self._stores.choose(op)
+                return self._entry_caches.select_top_k(op)
             case SparseAttention():
-                return self._stores.attend(op)
+                return self._entry_caches.attend(op)
             case Recurrent():
                 return self._states.lower(op)
             case ops.AllReduce():
                 job = rows.copy(self._builder, op.x, op)
-                self.exchanges.insert(0, (op, job))
+                self.all_reduces.insert(0, (op, job))
                 return [job]
             case Route():
                 return [lower_route(self._builder, op)]
             case Experts():
-                return self._experts(op, form)
+                return self._experts(op, layout)
             case ops.Embed() if op.table in self._residency.lazy:
-                job, self.lazy[op] = rows.lower_lazy(self._builder, op)
+                job, self.lazy_tables[op] = rows.lower_lazy_embed(self._builder, op)
                 return [job]
-        return rows.lower(self._builder, op, form)
+        return rows.lower(self._builder, op, layout)
 
-    def _experts(self, op: Experts, form: RowLayout) -> list[Job]:
-        count, forecast = op.route.routing.experts, []
-        slots = min(self._residency.slots or count, count)
-        if slots < count and op in self._following:
-            chain = self._following[op].route.forecast(op.route)
-            self._builder.readers.update(each.inputs[0] for each in chain)
+    def _experts(self, op: Experts, layout: RowLayout) -> list[Job]:
+        experts = op.route.routing.experts
+        slots = min(self._residency.slots or experts, experts)
+        forecast = []
+        if slots < experts and op in self._next_mixture:
+            # The next layer's router, run on this layer's input, tells which experts to prefetch.
+            chain = self._next_mixture[op].route.forecast(op.route)
+            self._builder.consumers.update(each.inputs[0] for each in chain)
             self._builder.buffer(chain[-1], lasting=True)
             forecast = self._lower_all(chain)
-        self.mixtures.insert(0, mixture := lower_experts(self._builder, op, form, slots, forecast))
+        mixture = lower_experts(self._builder, op, layout, slots, forecast)
+        self.mixtures.insert(0, mixture)
         return mixture.jobs

@@ -1,120 +1,163 @@
-"""What every op's lowering works with: the buffers asked for so far, and formulas."""
+"""What every op's lowering works with: the buffers requested so far, and fusion into formulas."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import formula
-from stretto.backends.cpu.kernels.matmul import Product
+from stretto.backends.cpu.kernels.matmul import MatmulShape
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.backends.layout.panels import panels_for
+from stretto.formats.model_file import Tensor
 from stretto.graph import ops
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.step import Limits
 from stretto.jit.kernel import Kernel
+from stretto.jit.primitives import CACHE_LINE
 from stretto.jit.targets import Target
 
-Arguments = dict[str, Operand]
+Arguments: TypeAlias = dict[str, Operand]
+
+_MEMORY_PAGE = 4096  # bytes
 
 
 def padded(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Each row up to the end of its last block."""
+    """A copy whose rows are filled up with zeros to whole blocks, which kernels read."""
     margins = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % BLOCK)]
     return np.pad(np.ascontiguousarray(values, np.float32), margins)
 
 
-def lay_out_pages(sizes: Sequence[int], pages: int) -> tuple[Buffer, list[Buffer]]:
-    """One buffer for the layers that share page numbers, and each layer's place in it."""
-    offsets = [0, *accumulate(sizes)]
-    stride = (-(-offsets[-1] // 4096) | 1) * 4096  # odd, or a head's pages would share cache sets
-    whole = Buffer(pages * stride, lasting=True)
-    return whole, [Buffer(0, lasting=True, within=(whole, offset)) for offset in offsets[:-1]]
+def whole_lines(size: int) -> int:
+    """A number of bytes, rounded up to whole cache lines."""
+    return size + -size % CACHE_LINE
 
 
-def load(rows: Operand, stride: int, arguments: Arguments, **kind: bool) -> formula.Load:
+def lay_out_pages(layer_bytes: Sequence[int], pages: int) -> tuple[Buffer, list[Buffer]]:
+    """One pool for the layers that share page numbers, and each layer's part of its first page."""
+    *offsets, size = 0, *accumulate(layer_bytes)
+    # An odd number of memory pages, or else a head's pages would share cache sets.
+    stride = (-(-size // _MEMORY_PAGE) | 1) * _MEMORY_PAGE
+    pool = Buffer(pages * stride, lasting=True)
+    return pool, [pool.part(offset) for offset in offsets]
+
+
+def load_term(
+    rows: Operand,
+    stride: int,
+    arguments: Arguments,
+    *,
+    is_scalar: bool = False,
+    by_expert: bool = False,
+) -> formula.Load:
+    """A formula's term that reads f32 rows. It adds what the kernel needs to `arguments`."""
     name = str(len(arguments))
     arguments |= {name: rows, f"stride{name}": stride}
-    return formula.Load(name, **kind)
+    return formula.Load(name, is_scalar, by_expert)
 
 
-def times(
-    x: Buffer, panels: Operand, product: Product, arguments: Arguments, head_blocks: int = 0
+def matmul_term(
+    x: Buffer, weights: Operand, shape: MatmulShape, arguments: Arguments, panels_per_head: int = 0
 ) -> formula.Matmul:
+    """A formula's term that multiplies. It adds what the kernel needs to `arguments`."""
     name = str(len(arguments))
-    arguments |= {f"x{name}": x, f"w{name}": panels}
-    return formula.Matmul(name, product, head_blocks)
+    arguments |= {f"x{name}": x, f"w{name}": weights}
+    return formula.Matmul(name, shape, panels_per_head)
 
 
 class Builder:
+    """The state of one graph's lowering, and the ways to make its commonest jobs."""
+
     def __init__(self, graph: Graph, limits: Limits, tables: StepTables, target: Target) -> None:
-        self.limits, self.tables, self.target = limits, tables, target
-        self.wishes: dict[Op, dict[RowLayout, Buffer]] = defaultdict(dict)
-        self.readers = Counter(each for op in graph.ops for each in op.inputs)
-        self.keeping: list[Job] = []  # what makes the kept paths of trees last
-        # What the caller reads and writes.
-        self.ends = {
+        self.limits = limits
+        self.tables = tables
+        self.target = target
+        # For each op, the layouts in which its consumers have requested it, with their buffers.
+        self.requested: dict[Op, dict[RowLayout, Buffer]] = defaultdict(dict)
+        self.consumers = Counter(each for op in graph.ops for each in op.inputs)
+        self.commit_jobs: list[Job] = []  # They make the accepted paths of draft trees permanent.
+        # The graph's inputs and outputs, which the host writes and reads.
+        self.io_buffers = {
             op: self.buffer(op, lasting=True)
             for op in (*graph.inputs.values(), *graph.outputs.values())
         }
 
-    def most_rows(self, op: Op) -> int:
+    def max_rows(self, op: Op) -> int:
         return self.limits.logits_rows if op.only_logits_rows else self.limits.rows
 
-    def buffer(self, op: Op, form: RowLayout = FLOATS, *, lasting: bool = False) -> Buffer:
-        """Ask for `op` in this form."""
-        size = self.most_rows(op) * form.stride(op.width)
-        return self.wishes[op].setdefault(form, Buffer(size, lasting))
+    def row_count(self, op: Op, group: int = 1) -> NDArray[np.int64]:
+        """A counter that will hold how many rows the op has in a step, or how many groups."""
+        return self.tables.row_count(only_logits_rows=op.only_logits_rows, group=group)
 
-    def by_row(self, op: Op, form: RowLayout, kernel: Kernel, **arguments: Operand) -> Job:
-        out = self.buffer(op, form)
-        return Job(kernel, {**arguments, "out": out}, out, self.tables.count(op.only_logits_rows))
+    def every_row(self) -> NDArray[np.int32]:
+        """Indices that gather each row as it is."""
+        return np.arange(self.limits.rows, dtype=np.int32)
 
-    def evaluate(self, op: Op, term: formula.Term, form: RowLayout, arguments: Arguments) -> Job:
-        return self.evaluate_into(self.buffer(op, form), op, op.width, term, form, arguments)
+    def buffer(self, op: Op, layout: RowLayout = FLOATS, *, lasting: bool = False) -> Buffer:
+        """Request the op's result in a layout, and return the buffer that will hold it."""
+        size = self.max_rows(op) * layout.stride(op.width)
+        return self.requested[op].setdefault(layout, Buffer(size, lasting))
 
-    def evaluate_into(
+    def matmul_shape(self, weights: Tensor, heads: int = 1) -> MatmulShape:
+        return MatmulShape(panels_for(weights.format, self.target), weights.columns, heads)
+
+    def row_job(self, op: Op, layout: RowLayout, kernel: Kernel, **arguments: Operand) -> Job:
+        """A job with a tile for each row, which writes the op's result to its argument `out`."""
+        out = self.buffer(op, layout)
+        return Job(kernel, {**arguments, "out": out}, out, self.row_count(op))
+
+    def formula_job(
+        self, op: Op, term: formula.Term, layout: RowLayout, arguments: Arguments
+    ) -> Job:
+        """A job that evaluates `term` as the op's result."""
+        return self.formula_job_into(self.buffer(op, layout), op, op.width, term, layout, arguments)
+
+    def formula_job_into(
         self,
         out: Buffer,
         op: Op,
         width: int,
         term: formula.Term,
-        form: RowLayout,
+        layout: RowLayout,
         arguments: Arguments,
     ) -> Job:
+        """A job that evaluates `width` columns of `term` into `out`, for each of the op's rows."""
         blocks = blocks_in(width)
-        arguments = arguments | {"out": out, "stride": form.stride(width), "blocks": blocks}
-        arguments["rows"] = self.tables.count(op.only_logits_rows)
-        units = self.tables.count(op.only_logits_rows, formula.ROWS_PER_TILE)
-        return Job(formula.Formula(term, form), arguments, out, units, blocks)
+        arguments = {
+            **arguments,
+            "out": out,
+            "stride": layout.stride(width),
+            "blocks": blocks,
+            "rows": self.row_count(op),
+        }
+        units = self.row_count(op, formula.ROWS_PER_TILE)
+        return Job(formula.Formula(term, layout), arguments, out, units, blocks)
 
     def term(self, op: Op, arguments: Arguments) -> formula.Term:
         """`op` as a formula, with every input that nobody else reads fused into it."""
         if isinstance(op, ops.Linear):
-            product = Product(panels_for(op.weight.format, self.target), op.weight.columns)
-            return times(
-                self.buffer(op.x, product.layout.activations), op.weight, product, arguments
-            )
+            shape = self.matmul_shape(op.weight)
+            x = self.buffer(op.x, shape.panels.activations)
+            return matmul_term(x, op.weight, shape, arguments)
         assert isinstance(op, ops.Elementwise)
         operands = (self._operand(op, each, arguments) for each in (op.x, op.y) if each is not None)
         return formula.Apply(op.function, tuple(operands))
 
-    def _operand(self, of: Op, value: ops.Operand, arguments: Arguments) -> formula.Term:
+    def _operand(self, consumer: Op, value: ops.Operand, arguments: Arguments) -> formula.Term:
         if isinstance(value, np.ndarray):
-            return load(padded(value), 0, arguments)
+            return load_term(padded(value), 0, arguments)
         if not isinstance(value, Op):
             return value
-        is_private = self.readers[value] == 1 and value not in self.ends
-        if (
-            isinstance(value, ops.Linear | ops.Elementwise)
-            and is_private
-            and value.width == of.width
-        ):
+        is_private = self.consumers[value] == 1 and value not in self.io_buffers
+        is_fusable = isinstance(value, ops.Linear | ops.Elementwise)
+        if is_private and is_fusable and value.width == consumer.width:
             return self.term(value, arguments)
+        is_scalar = value.width < consumer.width
         stride = FLOATS.stride(value.width)
-        return load(self.buffer(value), stride, arguments, is_scalar=value.width < of.width)
+        return load_term(self.buffer(value), stride, arguments, is_scalar=is_scalar)

@@ -1,4 +1,4 @@
-"""A mixture of experts: its rows are sorted by expert, so each expert's weights are read once."""
+"""Lowering a mixture of experts. Rows are sorted by expert, so each one's weights are read once."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -8,128 +8,179 @@ from numpy.typing import NDArray
 
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels import formula
-from stretto.backends.cpu.kernels.experts import RouteRow, SortRoutes, SpreadRow, WeighRow
-from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, Batch
-from stretto.backends.cpu.kernels.matmul import Product
-from stretto.backends.cpu.kernels.repack import Fetch, Fetching
-from stretto.backends.cpu.lowering.builder import Arguments, Builder, load, padded, times
+from stretto.backends.cpu.kernels.experts import CombineRow, PermuteRow, RouteRow, SortRoutes
+from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, BatchField
+from stretto.backends.cpu.kernels.matmul import MatmulShape
+from stretto.backends.cpu.kernels.repack import FetchExpert, FetchField
+from stretto.backends.cpu.lowering.builder import Arguments, Builder, load_term, matmul_term, padded
 from stretto.backends.cpu.tables import counter
 from stretto.backends.layout.activations import FLOATS, RowLayout, blocks_in
-from stretto.backends.layout.panels import packed_size, panels_for
+from stretto.backends.layout.panels import packed_size
 from stretto.formats.open_files import pread_address
 from stretto.graph.experts import Experts, Projection, Route
 from stretto.graph.functions import LIMITS
 from stretto.jit import memory
 from stretto.jit.targets import Target
+from stretto.jit.values import i32
 
 
 class Slots:
-    """Where a layer's experts lie, and the tables that say which are fetched and which run."""
+    """Where a layer's experts lie, and the tables that say which are fetched and which run.
 
-    def __init__(self, op: Experts, count: int, routes: int, target: Target) -> None:
-        experts = op.route.routing.experts
-        *self.offsets, self.size = 0, *accumulate(packed_size(s[0], target) for s in op.stacks)
-        self.count, self.whole = count, Buffer(count * self.size, lasting=True)
-        self.matrices = [Buffer(0, True, within=(self.whole, offset)) for offset in self.offsets]
-        self.batches = memory.allocate((experts + routes // ROWS_PER_TILE, Batch.SIZE), np.int32)
-        self.fetching = memory.allocate((count, Fetching.SIZE), np.int64)
-        self.batch_count, self.fetch_count = counter(), counter()
-        self.files = [counter() for _ in op.stacks]  # the descriptor of each matrix's file
+    A slot holds the panels of all of one expert's matrices, side by side.
+    """
+
+    def __init__(self, op: Experts, count: int, max_routes: int, target: Target) -> None:
+        matrix_bytes = [packed_size(stack[0], target) for stack in op.stacks]
+        self.count = count
+        self.slot_bytes = sum(matrix_bytes)
+        self.offsets = [0, *accumulate(matrix_bytes[:-1])]  # of the matrices in a slot
+        self.buffer = Buffer(count * self.slot_bytes, lasting=True)
+        self.matrices = [self.buffer.part(offset) for offset in self.offsets]  # of slot 0
+        max_batches = op.route.routing.experts + max_routes // ROWS_PER_TILE
+        self.batches = memory.allocate((max_batches, BatchField.SIZE), np.int32)
+        self.batch_count = counter()
+        self.fetches = memory.allocate((count, FetchField.SIZE), np.int64)
+        self.fetch_count = counter()
+        self.descriptors = [counter() for _ in op.stacks]  # of each matrix's file
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """With fewer slots than experts, the host acts after `sorting` and runs `body` in waves."""
+    """The jobs of one layer of experts.
+
+    With fewer slots than experts, the host acts after `sorting`, and runs `body` once for each wave
+    of experts that are in their slots.
+    """
 
     op: Experts
     slots: Slots
-    uses: NDArray[np.int64]  # of each expert, ever
+    uses: NDArray[np.int64]  # how many rows have chosen each expert, ever
     routes: Buffer
     sorting: list[Job]
-    forecast: list[Job]  # of the next layer's routes
+    forecast: list[Job]  # They guess the next layer's routes.
     body: list[Job]
-    weighing: Job
+    combine: Job
 
     @property
     def jobs(self) -> list[Job]:
-        return [*self.sorting, *self.forecast, *self.body, self.weighing]
+        return [*self.sorting, *self.forecast, *self.body, self.combine]
 
     @property
     def is_cached(self) -> bool:
+        """Whether some experts stay in the file."""
         return self.slots.count < len(self.uses)
 
 
 def lower_route(builder: Builder, op: Route) -> Job:
-    given: Arguments = {"logits": builder.buffer(op.logits), "factors": padded(op.factors)}
+    arguments: Arguments = {"logits": builder.buffer(op.logits), "factors": padded(op.factors)}
     if op.table is None:
-        return builder.by_row(op, FLOATS, RouteRow(op.routing), bias=padded(op.bias), **given)
-    every = np.arange(builder.limits.rows, dtype=np.int32)
-    given |= {"table": np.ascontiguousarray(op.table, np.int32), "tokens": builder.tables.tokens}
-    given["rows"] = builder.tables.wanted if op.only_logits_rows else every
-    return builder.by_row(op, FLOATS, RouteRow(op.routing, has_table=True), **given)
+        arguments["bias"] = padded(op.bias)
+    else:
+        tables = builder.tables
+        arguments["table"] = np.ascontiguousarray(op.table, np.int32)
+        arguments["tokens"] = tables.tokens
+        arguments["rows"] = tables.logits_indices if op.only_logits_rows else builder.every_row()
+    kernel = RouteRow(op.routing, has_table=op.table is not None)
+    return builder.row_job(op, FLOATS, kernel, **arguments)
 
 
 def lower_experts(
-    builder: Builder, op: Experts, form: RowLayout, count: int, forecast: list[Job]
+    builder: Builder, op: Experts, layout: RowLayout, slot_count: int, forecast: list[Job]
 ) -> Mixture:
-    routing, rows = op.route.routing, builder.tables.count(op.only_logits_rows)
-    most, routes = builder.most_rows(op) * routing.ranks, builder.buffer(op.route)
-    slots, places = Slots(op, count, most, builder.target), Buffer(4 * most)
-    products = [Product(panels_for(s[0].format, builder.target), s[0].columns) for s in op.stacks]
-    forms = [product.layout.activations for product in products]
-    spread = {each: Buffer(most * each.stride(op.x.width)) for each in forms[:-1]}
-    hidden = Buffer(most * forms[-1].stride(op.hidden))
-    results, uses = Buffer(most * FLOATS.stride(op.width)), np.zeros(routing.experts, np.int64)
+    routing = op.route.routing
+    rows = builder.row_count(op)
+    max_routes = builder.max_rows(op) * routing.ranks
+    slots = Slots(op, slot_count, max_routes, builder.target)
+    uses = np.zeros(routing.experts, np.int64)
+    shapes = [builder.matmul_shape(stack[0]) for stack in op.stacks]
+    *up_layouts, down_layout = (shape.panels.activations for shape in shapes)
+
+    routes = builder.buffer(op.route)
+    sorted_rows = Buffer(i32.size * max_routes)
+    # These have one row for each route, in sorted order.
+    permuted = {each: Buffer(max_routes * each.stride(op.x.width)) for each in up_layouts}
+    hidden = Buffer(max_routes * down_layout.stride(op.hidden))
+    results = Buffer(max_routes * FLOATS.stride(op.width))
+
+    arguments: Arguments = {
+        "routes": routes,
+        "sorted_rows": sorted_rows,
+        "rows": rows,
+        "uses": uses,
+        "batches": slots.batches,
+        "batch_count": slots.batch_count,
+    }
+    sort = SortRoutes(routing.experts, routing.ranks)
+    sorting = [Job(sort, arguments, sorted_rows, units=np.ones(1, np.int64))]
+    for up_layout, out in permuted.items():
+        arguments = {"x": builder.buffer(op.x), "sorted_rows": sorted_rows, "out": out}
+        sorting.append(Job(PermuteRow(op.x.width, routing.ranks, up_layout), arguments, out, rows))
 
     def project(n: int, projection: Projection, x: Buffer, arguments: Arguments) -> formula.Term:
-        product = times(x, slots.matrices[n], products[n], arguments)
+        """`x` times matrix number `n` of the batch's expert, plus its bias."""
+        matmul = matmul_term(x, slots.matrices[n], shapes[n], arguments)
         if projection.bias is None:
-            return product
+            return matmul
         bias = padded(projection.bias)
-        return formula.Apply(
-            "add", (product, load(bias, bias[0].nbytes, arguments, by_expert=True))
-        )
+        own_bias = load_term(bias, bias[0].nbytes, arguments, by_expert=True)
+        return formula.Apply("add", (matmul, own_bias))
 
-    def batched(
-        term: formula.Term, out: Buffer, width: int, form: RowLayout, given: Arguments
-    ) -> Job:
-        given |= {"out": out, "stride": form.stride(width), "blocks": blocks_in(width)}
-        given |= {"batches": slots.batches, "slot_bytes": slots.size}
-        kernel = formula.Formula(term, form, is_batched=True)
-        return Job(kernel, given, out, slots.batch_count, blocks_in(width))
-
-    given: Arguments = {"routes": routes, "places": places, "rows": rows, "uses": uses}
-    given |= {"batches": slots.batches, "batch_count": slots.batch_count}
-    sorting = [Job(SortRoutes(routing.experts, routing.ranks), given, places, np.ones(1, np.int64))]
-    for each, out in spread.items():
-        given = {"x": builder.buffer(op.x), "places": places, "out": out}
-        sorting.append(Job(SpreadRow(op.x.width, routing.ranks, each), given, out, rows))
-
-    up, down = Arguments(), Arguments()
-    terms = tuple(project(n, each, spread[forms[n]], up) for n, each in enumerate(op.ups))
+    body = _fetch_jobs(op, slots, shapes) if slot_count < routing.experts else []
+    arguments = {}
+    ups = [project(n, up, permuted[up_layouts[n]], arguments) for n, up in enumerate(op.ups)]
     if op.limit:
-        pairs = zip(LIMITS, terms, strict=False)
-        terms = tuple(formula.Apply(name, (term, op.limit)) for name, term in pairs)
-    body = [
-        *(_fetches(op, slots, products) if count < routing.experts else ()),
-        batched(formula.Apply(op.function, terms), hidden, op.hidden, forms[-1], up),
-        batched(project(-1, op.down, hidden, down), results, op.width, FLOATS, down),
-    ]
-    kernel = WeighRow(op.width, routing.ranks, form)
-    weighing = builder.by_row(op, form, kernel, routes=routes, places=places, results=results)
-    weighing = replace(weighing, holds=(hidden, *spread.values()))
-    return Mixture(op, slots, uses, routes, sorting, forecast, body, weighing)
+        ups = [formula.Apply(clamp, (up, op.limit)) for clamp, up in zip(LIMITS, ups, strict=False)]
+    activated = formula.Apply(op.function, tuple(ups))
+    body.append(_batched_job(slots, activated, hidden, op.hidden, down_layout, arguments))
+    arguments = {}
+    down = project(-1, op.down, hidden, arguments)
+    body.append(_batched_job(slots, down, results, op.width, FLOATS, arguments))
+
+    kernel = CombineRow(op.width, routing.ranks, layout)
+    arguments = {"routes": routes, "sorted_rows": sorted_rows, "results": results}
+    combine = builder.row_job(op, layout, kernel, **arguments)
+    combine = replace(combine, holds=(hidden, *permuted.values()))
+    return Mixture(op, slots, uses, routes, sorting, forecast, body, combine)
 
 
-def _fetches(op: Experts, slots: Slots, products: list[Product]) -> list[Job]:
-    """They fill slots that the same wave does not read, so no barrier parts them from it."""
+def _batched_job(
+    slots: Slots,
+    term: formula.Term,
+    out: Buffer,
+    width: int,
+    layout: RowLayout,
+    arguments: Arguments,
+) -> Job:
+    """A grouped matmul: the formula for each batch of rows, with the weights of its expert."""
+    arguments = {
+        **arguments,
+        "out": out,
+        "stride": layout.stride(width),
+        "blocks": blocks_in(width),
+        "batches": slots.batches,
+        "slot_bytes": slots.slot_bytes,
+    }
+    kernel = formula.Formula(term, layout, is_batched=True)
+    return Job(kernel, arguments, out, slots.batch_count, blocks_in(width))
+
+
+def _fetch_jobs(op: Experts, slots: Slots, shapes: list[MatmulShape]) -> list[Job]:
+    """The jobs that read experts from the file into slots.
+
+    The same wave does not read those slots, so the jobs declare no write and need no barrier.
+    """
     jobs = []
-    for stack, product, to, file in zip(
-        op.stacks, products, slots.matrices, slots.files, strict=True
-    ):
-        kernel = Fetch(product.layout, stack[0].rows, stack[0].columns)
-        arguments: Arguments = {"slots": to, "slot_bytes": slots.size, "fetching": slots.fetching}
-        arguments |= {"offset": stack[0].offset, "spacing": stack.tensor.size // len(stack)}
-        arguments |= {"file": file, "pread": pread_address()}
+    for n, stack in enumerate(op.stacks):
+        kernel = FetchExpert(shapes[n].panels, stack[0].rows, stack[0].columns)
+        arguments: Arguments = {
+            "slots": slots.matrices[n],
+            "slot_bytes": slots.slot_bytes,
+            "fetches": slots.fetches,
+            "offset": stack[0].offset,
+            "expert_bytes": stack.tensor.size // len(stack),
+            "file": slots.descriptors[n],
+            "pread": pread_address(),
+        }
         jobs.append(Job(kernel, arguments, None, slots.fetch_count, kernel.tiles))
     return jobs

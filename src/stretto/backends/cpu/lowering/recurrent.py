@@ -1,59 +1,89 @@
-"""Recurrent ops. The inputs of a tree's rows are saved, and the kept path is replayed from them."""
+"""Lowering recurrent ops.
+
+A draft tree must not change the stored state. The inputs of its rows are saved instead, and the
+commit replays the accepted path from those, without a second pass of the model.
+"""
 
 from dataclasses import replace
 
 from stretto.backends.cpu.jobs import Buffer, Job
-from stretto.backends.cpu.kernels.recurrent import Convolve, Pool, Recur, Walk
-from stretto.backends.cpu.kernels.rows import PickRow
-from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
+from stretto.backends.cpu.kernels.recurrent import Convolve, LinearRecurrence, Scan, SoftmaxPool
+from stretto.backends.cpu.kernels.rows import GatherRow
+from stretto.backends.cpu.lowering.builder import (
+    Arguments,
+    Builder,
+    lay_out_pages,
+    padded,
+    whole_lines,
+)
 from stretto.backends.layout.activations import FLOATS
 from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
-from stretto.jit.primitives import CACHE_LINE
+from stretto.jit.values import f32
 
 
-def _kernel(op: Recurrent, walk: Walk) -> Convolve | Pool | Recur:
+def _kernel(op: Recurrent, scan: Scan) -> Convolve | SoftmaxPool | LinearRecurrence:
     if isinstance(op, Pooling):
-        return Pool(walk, op.width, len(op.bias), 1 + op.overlaps)
+        return SoftmaxPool(scan, op.width, len(op.bias), halves=2 if op.overlaps else 1)
     if isinstance(op, Convolution):
-        return Convolve(walk, op.width, len(op.taps))
+        return Convolve(scan, op.width, len(op.taps))
     assert isinstance(op, Recurrence)
     heads, key_size, value_size = op.state_shape
-    return Recur(walk, heads, op.groups, key_size, value_size, op.is_delta, op.is_tiled)
+    return LinearRecurrence(scan, heads, op.groups, key_size, value_size, op.is_delta, op.is_tiled)
 
 
-class States:
+def _state_bytes(op: Recurrent) -> int:
+    kernel = _kernel(op, Scan(record_stride=0, tree_rows=0, is_replay=False))
+    return whole_lines(f32.size * kernel.parts * kernel.part_size)
+
+
+class RecurrentStates:
+    """The pool of records, each with the states of all recurrent layers, and the jobs on it."""
+
     def __init__(self, builder: Builder, recurrent: list[Recurrent]) -> None:
-        self._builder, self._tables = builder, builder.tables.states
-        kernels = [_kernel(op, Walk(0, 0, False)) for op in recurrent]
-        sizes = [-(-4 * k.parts * k.part_size // CACHE_LINE) * CACHE_LINE for k in kernels]
-        self.records, places = lay_out_pages(sizes, self._tables.pages)
-        self._places = dict(zip(recurrent, places, strict=True))
-        self._walk = Walk(self.records.size // self._tables.pages, builder.limits.tree_rows, False)
+        self._builder = builder
+        self._tables = builder.tables.states
+        sizes = [_state_bytes(op) for op in recurrent]
+        self.records, parts = lay_out_pages(sizes, self._tables.pages)
+        self._layers = dict(zip(recurrent, parts, strict=True))
+        record_stride = self.records.size // self._tables.pages
+        self._scan = Scan(record_stride, builder.limits.tree_rows, is_replay=False)
 
     def lower(self, op: Recurrent) -> list[Job]:
-        builder, tables, out = self._builder, self._tables, self._builder.buffer(op)
-        moving, fixed, others = op.moving, Arguments(), Arguments()  # A replay needs no others.
+        builder = self._builder
+        out = builder.buffer(op)
+        state_weights: Arguments = {}
+        for_output: Arguments = {}  # A replay needs none of these.
         if isinstance(op, Convolution):
-            others = {"taps": padded(op.taps), "bias": padded(op.bias)}
+            for_output = {"taps": padded(op.taps), "bias": padded(op.bias)}
         elif isinstance(op, Pooling):
-            fixed = {"bias": padded(op.bias)}
+            state_weights = {"bias": padded(op.bias)}
         else:
             assert isinstance(op, Recurrence)
-            others = {"queries": builder.buffer(op.queries)}
-        inputs = {name: builder.buffer(each) for name, each in moving.items()}
-        jobs = [self._job(op, self._walk, {**inputs, **fixed, **others, "out": out}, out)]
-        if self._walk.tree_rows:
-            saved = dict(fixed)
-            for name, each in moving.items():
-                saved[name] = copy = Buffer(self._walk.tree_rows * FLOATS.stride(each.width), True)
-                arguments: Arguments = {"x": inputs[name], "rows": tables.tree_rows, "out": copy}
-                jobs.append(Job(PickRow(each.width, FLOATS), arguments, copy, tables.tree_count))
-            walk = replace(self._walk, tree_rows=0, replays=True)
-            builder.keeping.append(self._job(op, walk, saved, self._places[op]))
+            for_output = {"queries": builder.buffer(op.queries)}
+        inputs = {name: builder.buffer(each) for name, each in op.moving.items()}
+        arguments: Arguments = {**inputs, **state_weights, **for_output, "out": out}
+        jobs = [self._job(op, self._scan, arguments, out)]
+        if not self._scan.tree_rows:
+            return jobs
+
+        for_replay = dict(state_weights)
+        for name, each in op.moving.items():
+            saved = Buffer(self._scan.tree_rows * FLOATS.stride(each.width), lasting=True)
+            arguments = {"x": inputs[name], "rows": self._tables.tree_rows, "out": saved}
+            gather = GatherRow(each.width, FLOATS)
+            jobs.append(Job(gather, arguments, saved, self._tables.tree_row_count))
+            for_replay[name] = saved
+        replay = replace(self._scan, tree_rows=0, is_replay=True)
+        builder.commit_jobs.append(self._job(op, replay, for_replay, self._layers[op]))
         return jobs
 
-    def _job(self, op: Recurrent, walk: Walk, arguments: Arguments, writes: Buffer) -> Job:
-        kernel, tables = _kernel(op, walk), self._tables
-        arguments |= {"records": self._places[op], "parts": kernel.parts}
-        arguments |= {"bounds": tables.bounds, "moves": tables.moves}
-        return Job(kernel, arguments, writes, tables.count, kernel.parts)
+    def _job(self, op: Recurrent, scan: Scan, arguments: Arguments, writes: Buffer) -> Job:
+        kernel = _kernel(op, scan)
+        arguments = {
+            **arguments,
+            "records": self._layers[op],
+            "parts": kernel.parts,
+            "bounds": self._tables.bounds,
+            "moves": self._tables.moves,
+        }
+        return Job(kernel, arguments, writes, self._tables.sequence_count, kernel.parts)

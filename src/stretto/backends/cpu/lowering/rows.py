@@ -1,4 +1,4 @@
-"""Ops that take each row by itself."""
+"""Lowering the ops that take each row by itself."""
 
 import math
 
@@ -6,10 +6,9 @@ import numpy as np
 
 from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import rows
-from stretto.backends.cpu.kernels.matmul import Product
 from stretto.backends.cpu.kernels.sample import SampleRow
 from stretto.backends.cpu.kernels.streams import BlendRow, SinkhornRow
-from stretto.backends.cpu.lowering.builder import Arguments, Builder, padded, times
+from stretto.backends.cpu.lowering.builder import Arguments, Builder, matmul_term, padded
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.backends.layout.panels import panels_for
 from stretto.graph import ops
@@ -19,96 +18,108 @@ from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.kernel import Kernel
 
 
-def lower(builder: Builder, op: Op, form: RowLayout) -> list[Job]:
-    tables, buffer = builder.tables, builder.buffer
+def lower(builder: Builder, op: Op, layout: RowLayout) -> list[Job]:
+    """The jobs that write the op's result in `layout`."""
+    tables = builder.tables
+    buffer = builder.buffer
 
     def by_row(kernel: Kernel, **arguments: Operand) -> list[Job]:
-        return [builder.by_row(op, form, kernel, **arguments)]
+        return [builder.row_job(op, layout, kernel, **arguments)]
 
+    kernel: Kernel
     match op:
         case ops.Linear() | ops.Elementwise():
             arguments: Arguments = {}
-            return [builder.evaluate(op, builder.term(op, arguments), form, arguments)]
+            return [builder.formula_job(op, builder.term(op, arguments), layout, arguments)]
         case ops.HeadLinear():
-            return _head_linear(builder, op, form)
+            return _lower_head_linear(builder, op, layout)
         case ops.Norm():
-            size, given = len(op.weight), Arguments(x=buffer(op.x), weight=padded(op.weight))
+            size = len(op.weight)
             if size == op.width:
-                return by_row(rows.NormRow(size, op.epsilon, form, op.is_centred), **given)
-            return by_row(rows.NormHeads(op.width // size, size, op.epsilon, form), **given)
+                kernel = rows.NormRow(size, op.epsilon, layout, op.is_centred)
+            else:
+                kernel = rows.NormHeads(op.width // size, size, op.epsilon, layout)
+            return by_row(kernel, x=buffer(op.x), weight=padded(op.weight))
         case ops.Slice():
-            stretch = rows.Stretch("x", op.x.width // op.heads, op.size)
-            return by_row(
-                rows.SpliceRow(op.heads, (stretch,), form), x=buffer(op.x), firstx=op.first
-            )
+            of_x = rows.HeadSlice("x", op.x.width // op.heads, op.size)
+            kernel = rows.SpliceRow(op.heads, (of_x,), layout)
+            return by_row(kernel, x=buffer(op.x), firstx=op.first)
         case ops.Concat():
             sizes = {"x": op.x.width // op.heads, "y": op.y.width // op.heads}
-            both = tuple(rows.Stretch(name, size, size) for name, size in sizes.items())
-            kernel = rows.SpliceRow(op.heads, both, form)
+            both = tuple(rows.HeadSlice(name, size, size) for name, size in sizes.items())
+            kernel = rows.SpliceRow(op.heads, both, layout)
             return by_row(kernel, x=buffer(op.x), y=buffer(op.y), firstx=0, firsty=0)
         case Blend():
-            blend = BlendRow(op.heads, op.results, op.parts, op.columns, form)
+            kernel = BlendRow(op.heads, op.results, op.parts, op.columns, layout)
             if not isinstance(op.weights, Op):
-                return by_row(blend, x=buffer(op.x), weights=padded(op.weights), stride=0)
+                return by_row(kernel, x=buffer(op.x), weights=padded(op.weights), stride=0)
             stride = FLOATS.stride(op.weights.width)
-            return by_row(blend, x=buffer(op.x), weights=buffer(op.weights), stride=stride)
+            return by_row(kernel, x=buffer(op.x), weights=buffer(op.weights), stride=stride)
         case Sinkhorn():
-            return by_row(
-                SinkhornRow(op.size, op.rounds, op.epsilon, form), logits=buffer(op.logits)
-            )
+            kernel = SinkhornRow(op.size, op.rounds, op.epsilon, layout)
+            return by_row(kernel, logits=buffer(op.logits))
         case ops.Embed():
-            layout = panels_for(op.table.format, builder.target)
-            embed = rows.EmbedRow(layout, op.table.columns, op.heads)
-            return by_row(embed, tokens=tables.ids(op), table=op.table)
+            return by_row(_embed_kernel(builder, op), tokens=tables.ids(op), table=op.table)
         case Rotations():
             turns = op.frequencies.astype(np.float64) / math.tau
-            rotations = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period, op.group)
-            return by_row(rotations, positions=tables.positions, turns=turns)
+            kernel = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period, op.group)
+            return by_row(kernel, positions=tables.positions, turns=turns)
         case ops.GatherRows():
-            return by_row(rows.PickRow(op.width, form), x=buffer(op.x), rows=tables.wanted)
+            kernel = rows.GatherRow(op.width, layout)
+            return by_row(kernel, x=buffer(op.x), rows=tables.logits_indices)
         case ops.Overlay():
             out = buffer(op)
-            arguments = {"x": buffer(op.y), "rows": tables.wanted, "out": out}
-            return [
-                copy(builder, op.x, op),
-                Job(rows.PlaceRow(op.width), arguments, out, tables.count(True)),
-            ]
+            arguments = {"x": buffer(op.y), "rows": tables.logits_indices, "out": out}
+            logits_rows = tables.row_count(only_logits_rows=True)
+            scatter = Job(rows.ScatterRow(op.width), arguments, out, logits_rows)
+            return [copy(builder, op.x, op), scatter]
         case ops.Sample():
-            sample = SampleRow(op.logits.width)
-            return by_row(sample, logits=buffer(op.logits), sampling=tables.sampling)
-    raise NotImplementedError(f"the CPU back end lacks {op!r}")
+            kernel = SampleRow(op.logits.width)
+            return by_row(kernel, logits=buffer(op.logits), sampling=tables.sampling)
+    raise NotImplementedError(f"the CPU back end has no kernel for {op!r}")
 
 
-def copy(builder: Builder, x: Op, to: Op) -> Job:
-    every = np.arange(builder.limits.rows, dtype=np.int32)
-    return builder.by_row(
-        to, FLOATS, rows.PickRow(x.width, FLOATS), x=builder.buffer(x), rows=every
-    )
+def copy(builder: Builder, source: Op, destination: Op) -> Job:
+    """A job that makes the result of `source` that of `destination` too."""
+    kernel = rows.GatherRow(source.width, FLOATS)
+    x = builder.buffer(source)
+    return builder.row_job(destination, FLOATS, kernel, x=x, rows=builder.every_row())
 
 
-def lower_lazy(builder: Builder, op: ops.Embed) -> tuple[Job, Buffer]:
-    """Each step's rows are read into a small table of their own, in the step's order."""
-    layout, count = panels_for(op.table.format, builder.target), builder.limits.rows * op.heads
-    table = Buffer(blocks_in(count) * layout.panel_bytes(op.table.columns), lasting=True)
-    kernel, tokens = (
-        rows.EmbedRow(layout, op.table.columns, op.heads),
-        np.arange(count, dtype=np.int32),
-    )
-    return builder.by_row(op, FLOATS, kernel, tokens=tokens, table=table), table
+def _embed_kernel(builder: Builder, op: ops.Embed) -> rows.EmbedRow:
+    return rows.EmbedRow(panels_for(op.table.format, builder.target), op.table.columns, op.heads)
 
 
-def _head_linear(builder: Builder, op: ops.HeadLinear, form: RowLayout) -> list[Job]:
-    heads, matrix, arguments = len(op.weights), op.weights[0], Arguments()
-    product = Product(panels_for(matrix.format, builder.target), matrix.columns, heads)
-    x, blocks = builder.buffer(op.x, product.layout.activations), blocks_in(matrix.rows)
-    term = times(x, op.weights, product, arguments, blocks)
+def lower_lazy_embed(builder: Builder, op: ops.Embed) -> tuple[Job, Buffer]:
+    """For a table that stays in its file: the job, and the small table that it reads instead.
+
+    Before each step, the host loads the step's rows into that table, in the step's order.
+    """
+    kernel = _embed_kernel(builder, op)
+    count = builder.limits.rows * op.heads
+    table = Buffer(blocks_in(count) * kernel.panels.panel_bytes(op.table.columns), lasting=True)
+    tokens = np.arange(count, dtype=np.int32)
+    return builder.row_job(op, FLOATS, kernel, tokens=tokens, table=table), table
+
+
+def _lower_head_linear(builder: Builder, op: ops.HeadLinear, layout: RowLayout) -> list[Job]:
+    """A batched matmul, in which each head of the input has a matrix of its own."""
+    heads = len(op.weights)
+    matrix = op.weights[0]
+    shape = builder.matmul_shape(matrix, heads)
+    panels_per_head = blocks_in(matrix.rows)
+    arguments: Arguments = {}
+    x = builder.buffer(op.x, shape.panels.activations)
+    term = matmul_term(x, op.weights, shape, arguments, panels_per_head)
     if matrix.rows % BLOCK == 0:
-        return [builder.evaluate(op, term, form, arguments)]
+        return [builder.formula_job(op, term, layout, arguments)]
+
     # Each head's result fills whole blocks, so the gaps are closed afterwards.
-    width = heads * blocks * BLOCK
-    gapped = Buffer(builder.most_rows(op) * FLOATS.stride(width))
-    kernel = rows.SpliceRow(heads, (rows.Stretch("x", blocks * BLOCK, matrix.rows),), form)
+    padded_head = panels_per_head * BLOCK
+    width = heads * padded_head
+    with_gaps = Buffer(builder.max_rows(op) * FLOATS.stride(width))
+    close_gaps = rows.SpliceRow(heads, (rows.HeadSlice("x", padded_head, matrix.rows),), layout)
     return [
-        builder.evaluate_into(gapped, op, width, term, FLOATS, arguments),
-        builder.by_row(op, form, kernel, x=gapped, firstx=0),
+        builder.formula_job_into(with_gaps, op, width, term, FLOATS, arguments),
+        builder.row_job(op, layout, close_gaps, x=with_gaps, firstx=0),
     ]

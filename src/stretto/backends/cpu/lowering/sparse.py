@@ -1,4 +1,4 @@
-"""Entries, and the ops that read them."""
+"""Lowering sparse attention: its cached entries, the top-k indexer, and the attention itself."""
 
 from dataclasses import replace
 
@@ -6,66 +6,100 @@ import numpy as np
 
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels import sparse
-from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
+from stretto.backends.cpu.lowering.builder import (
+    Arguments,
+    Builder,
+    lay_out_pages,
+    padded,
+    whole_lines,
+)
 from stretto.backends.layout.activations import FLOATS
 from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
-from stretto.jit.primitives import CACHE_LINE
+from stretto.jit.values import f16, u32
 
 
-class Stores:
+class EntryCaches:
+    """The pools of pages that hold a graph's entries, and the jobs that write and read them."""
+
     def __init__(self, builder: Builder, entries: list[Entries]) -> None:
         self._builder = builder
         self.pages: dict[CacheKind, Buffer] = {}
-        self._places: dict[Entries, Buffer] = {}
-        self._aside = {op: Buffer(2 * op.width * builder.limits.tree_rows, True) for op in entries}
+        self._layers: dict[Entries, Buffer] = {}
+        self._tree_buffers = {
+            op: Buffer(f16.size * op.width * builder.limits.tree_rows, lasting=True)
+            for op in entries
+        }
         for kind in dict.fromkeys(op.kind for op in entries):
-            own = [op for op in entries if op.kind == kind]
-            sizes = [-(-2 * op.slots * op.width // CACHE_LINE) * CACHE_LINE for op in own]
-            self.pages[kind], places = lay_out_pages(sizes, builder.limits.pages[kind])
-            self._places |= zip(own, places, strict=True)
+            layers = [op for op in entries if op.kind == kind]
+            sizes = [whole_lines(f16.size * op.slots * op.width) for op in layers]
+            self.pages[kind], parts = lay_out_pages(sizes, builder.limits.pages[kind])
+            self._layers |= zip(layers, parts, strict=True)
 
-    def _bound(self, name: str, op: Entries, arguments: Arguments) -> sparse.Store:
-        tables, places = self._builder.tables.caches[op.kind], self._builder.tables.places
-        arguments |= {name: self._places[op], f"{name}_aside": self._aside[op]}
-        arguments |= {f"{name}_tables": tables.tables, "places": places.rows, "paths": places.paths}
-        return sparse.Store(name, op.width, op.period, self.pages[op.kind].size // tables.pages)
+    def _cache(self, name: str, op: Entries, arguments: Arguments) -> sparse.EntryCache:
+        """How a kernel finds the op's entries. It adds what the kernel needs to `arguments`."""
+        tables = self._builder.tables
+        cache_tables = tables.caches[op.kind]
+        arguments |= {
+            name: self._layers[op],
+            f"{name}_tree": self._tree_buffers[op],
+            f"{name}_tables": cache_tables.page_tables,
+            "row_infos": tables.entries.row_infos,
+            "paths": tables.entries.paths,
+        }
+        page_stride = self.pages[op.kind].size // cache_tables.pages
+        return sparse.EntryCache(name, op.width, op.period, page_stride)
 
     def store(self, op: Entries) -> list[Job]:
-        builder, arguments = self._builder, Arguments()
-        store, places = self._bound("entries", op, arguments), builder.tables.places
+        builder = self._builder
+        tables = builder.tables
+        pages = self._layers[op]
+        arguments: Arguments = {}
+        cache = self._cache("entries", op, arguments)
         if builder.limits.tree_rows:
-            kernel, given = sparse.StoreRow(store, keeps=True), arguments | {"kept": places.kept}
-            builder.keeping.append(Job(kernel, given, self._places[op], places.kept_count))
-        kernel, given = sparse.StoreRow(store, keeps=False), arguments | {"x": builder.buffer(op.x)}
-        return [Job(kernel, given, self._places[op], builder.tables.count(False))]
+            commit = sparse.StoreEntry(cache, is_commit=True)
+            for_commit = arguments | {"accepted": tables.entries.accepted}
+            builder.commit_jobs.append(
+                Job(commit, for_commit, pages, tables.entries.accepted_count)
+            )
+        arguments["x"] = builder.buffer(op.x)
+        store = sparse.StoreEntry(cache, is_commit=False)
+        return [Job(store, arguments, pages, tables.row_count())]
 
-    def choose(self, op: TopKIndexer) -> list[Job]:
-        builder, period = self._builder, op.keys.period
-        lists = Buffer(builder.limits.rows * sparse.SHORTLISTS * 2 * op.budget * 4)
-        given: Arguments = {"queries": builder.buffer(op.queries), "lists": lists}
+    def select_top_k(self, op: TopKIndexer) -> list[Job]:
+        builder = self._builder
+        period = op.keys.period
+        shortlist_bytes = 2 * op.budget * u32.size
+        shortlists = Buffer(builder.limits.rows * sparse.SHORTLISTS * shortlist_bytes)
+        arguments: Arguments = {"queries": builder.buffer(op.queries), "shortlists": shortlists}
         if op.weights:
-            given["weights"] = builder.buffer(op.weights)
-        keys, most = self._bound("keys", op.keys, given), builder.limits.context // period
-        shortlist = sparse.Shortlist(keys, op.heads, op.budget, most, bool(op.weights))
-        choose = sparse.Choose(period, op.budget)
+            arguments["weights"] = builder.buffer(op.weights)
+        shortlist = sparse.Shortlist(
+            keys=self._cache("keys", op.keys, arguments),
+            heads=op.heads,
+            budget=op.budget,
+            max_groups=builder.limits.context // period,
+            has_weights=bool(op.weights),
+        )
+        merge = sparse.MergeShortlists(period, op.budget)
+        row_infos = builder.tables.entries.row_infos
         return [
-            Job(shortlist, given, lists, builder.tables.count(False), sparse.SHORTLISTS),
-            builder.by_row(op, FLOATS, choose, lists=lists, places=given["places"]),
+            Job(shortlist, arguments, shortlists, builder.tables.row_count(), sparse.SHORTLISTS),
+            builder.row_job(op, FLOATS, merge, shortlists=shortlists, row_infos=row_infos),
         ]
 
     def attend(self, op: SparseAttention) -> list[Job]:
         builder = self._builder
-        given: Arguments = {"queries": builder.buffer(op.queries)}
+        arguments: Arguments = {"queries": builder.buffer(op.queries)}
         if op.choice:
-            given["choice"] = builder.buffer(op.choice)
+            arguments["choice"] = builder.buffer(op.choice)
         if not op.opens_groups:
-            given["window"] = op.cache.window or builder.limits.context
-        if op.sinks is not None:
-            given["sinks"] = padded(np.pad(op.sinks, (0, sparse.LANES)))
+            arguments["window"] = op.cache.window or builder.limits.context
+        if op.sinks is not None:  # A tile reads a whole vector from any head on.
+            arguments["sinks"] = padded(np.pad(op.sinks, (0, sparse.LANES)))
         kernel = sparse.AttendSparsely(
-            cache=self._bound("cache", op.cache, given),
-            summaries=self._bound("summaries", op.summaries, given) if op.summaries else None,
+            cache=self._cache("cache", op.cache, arguments),
+            summaries=self._cache("summaries", op.summaries, arguments) if op.summaries else None,
             heads=op.heads,
             cache_heads=op.cache_heads,
             size=op.size,
@@ -74,4 +108,5 @@ class Stores:
             budget=op.choice.budget if op.choice else 0,
             has_sinks=op.sinks is not None,
         )
-        return [replace(builder.by_row(op, FLOATS, kernel, **given), tiles_per_unit=kernel.tiles)]
+        job = builder.row_job(op, FLOATS, kernel, **arguments)
+        return [replace(job, tiles_per_unit=kernel.tiles)]
