@@ -1,5 +1,7 @@
 """Every weight format against the gguf package, and its kernels on every target."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from stretto.jit.targets import TARGETS
 from tests.support.programs import limits_for, run, span
 from tests.support.tiny import random_tensor
 
-ULP = 2.0**-23
+ROUNDING = 2.0**-24  # the largest relative error of one operation in f32
 every_format = pytest.mark.parametrize("name", FORMATS)
 
 
@@ -28,25 +30,65 @@ def test_the_declaration_equals_gguf(name, tmp_path, rng):
 
 
 def as_bytes(x):
-    """Activations as an integer product sees them: 255 levels for each 32 values."""
+    """Activations as an integer matmul sees them: 255 levels for each 32 values."""
     blocks = x.reshape(-1, 32)
     largest = np.abs(blocks).max(axis=1, keepdims=True)
     codes = np.rint(blocks * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
     return (codes * largest.astype("f8") / 127).reshape(x.shape)
 
 
+def minima_of(tensor):
+    """What each weight would be with a code of 0."""
+
+    def without_codes(source):
+        block = tensor.format.unpack(source)
+        return replace(block, quads=[quad & 0 for quad in block.quads])
+
+    return replace(tensor, format=replace(tensor.format, unpack=without_codes)).values()
+
+
+def rounding_bound(x, tensor, weights):
+    """How far rounding can move each result of `x @ weights.T`, summed in column order in f32.
+
+    Each addition errs by at most one rounding of the sum so far, and each term by a few roundings
+    of its own magnitude. Within a group, the sum so far is at most what it was before the group
+    plus the magnitudes of the group's terms.
+    """
+    magnitudes = np.abs(weights)
+    if isinstance(tensor.format, FloatFormat):
+        group = additions = 16
+        term_roundings = 1
+    else:
+        group = tensor.format.group
+        additions = 1  # A group's dot product is exact.
+        # Two in each of the weights' scale, the activations' scale, the products of those with the
+        # dot product, and the expected weight.
+        term_roundings = 8
+        if tensor.format.has_minimum:  # It is a term of its own, which may cancel the codes' term.
+            minima = minima_of(tensor)
+            magnitudes = np.abs(weights - minima) + np.abs(minima)
+            additions = 2
+    total = bound = 0
+    for first in range(0, x.shape[1], group):
+        own = np.s_[:, first : first + group]
+        terms = np.abs(x[own]) @ magnitudes[own].T
+        bound += additions * (np.abs(total) + terms) + term_roundings * terms
+        total += x[own] @ weights[own].T
+    return ROUNDING * bound
+
+
 @every_format
-def test_rows_and_products(name, target, tmp_path, rng, guard_pages):
+def test_rows_and_matmul(name, target, tmp_path, rng, guard_pages):
     length = FORMATS[name].length
-    check_products(name, 77 if length == 1 else max(96, 2 * length), target, tmp_path, rng)
+    check_matmul(name, 77 if length == 1 else max(96, 2 * length), target, tmp_path, rng)
 
 
 @pytest.mark.parametrize(("name", "columns"), [("F16", 3301), ("Q8_0", 3232), ("Q4_K", 4864)])
-def test_a_deep_panel_is_read_in_stretches(name, columns, target, tmp_path, rng, guard_pages):
-    check_products(name, columns, target, tmp_path, rng)
+def test_a_deep_panel_is_read_in_chunks(name, columns, target, tmp_path, rng, guard_pages):
+    check_matmul(name, columns, target, tmp_path, rng)
 
 
-def check_products(name, columns, target, tmp_path, rng):
+def check_matmul(name, columns, target, tmp_path, rng):
     rows, is_float = 67, isinstance(FORMATS[name], FloatFormat)
     tensor, weights = random_tensor(tmp_path, rng, name, rows, columns)
     given = Input(columns)
@@ -60,10 +102,8 @@ def check_products(name, columns, target, tmp_path, rng):
 
     np.testing.assert_array_equal(whole["rows"][:rows], weights)
     seen = x.astype("f8") if is_float else as_bytes(x)
-    # An f32 sum of n terms is off by at most n ulps of their sizes, and a block is a few terms.
-    sizes = np.abs(seen) @ np.abs(weights).max(axis=1, keepdims=True).repeat(columns, axis=1).T
-    terms = columns if is_float else columns // 8
-    assert (np.abs(whole["y"] - seen @ weights.T.astype("f8")) <= terms * ULP * sizes).all()
+    error = np.abs(whole["y"] - seen @ weights.T.astype("f8"))
+    assert (error <= rounding_bound(seen, tensor, weights)).all()
     for count, part in zip(counts[1:], parts, strict=True):
         np.testing.assert_array_equal(part["y"], whole["y"][:count])
 
