@@ -11,9 +11,17 @@ from stretto.backends.gpu.hybrid import MAX_CPU_ROWS
 from stretto.backends.gpu.lowered import LoweredGraph, Mixture, PagedArray
 from stretto.backends.layout.pages import page_layout
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.kernels import attention, experts, heads, recurrent, rows, sparse
+from stretto.backends.webgpu.kernels import (
+    attention,
+    experts,
+    heads,
+    recurrent,
+    routing,
+    rows,
+    sparse,
+)
 from stretto.backends.webgpu.kernels.functions import FUNCTIONS
-from stretto.backends.webgpu.kernels.pack import pack
+from stretto.backends.webgpu.kernels.pack import quantise_pages
 from stretto.backends.webgpu.kernels.pages import Pages
 from stretto.backends.webgpu.kernels.sample import sample
 from stretto.backends.webgpu.shader import POINTWISE, Builder, Job, Shader
@@ -84,12 +92,12 @@ class Lowering:
             graph=graph,
             limits=limits,
             jobs=self._merge_matmuls(list(sources)),
-            commit_jobs=builder.keeping,
+            commit_jobs=builder.commit_jobs,
             sources=dict(sources.items()),
             results=builder.results,
-            sampled_tokens=builder.drawn,
+            sampled_tokens=builder.sampled_tokens,
             overflow=builder.overflow,
-            table_kinds=builder.kinds,
+            table_kinds=builder.table_kinds,
             pages=self._pages,
             mixtures=self._mixtures,
         )
@@ -135,7 +143,7 @@ class Lowering:
                 states = self._allocate_pages(STATE, recurrent.record_bytes(op))
                 return recurrent.recur(builder, op, states)
             case Route():
-                return [experts.route(builder, op)]
+                return [routing.route(builder, op)]
             case Experts():
                 expert_count = op.route.routing.experts
                 slots = min(self._slots or expert_count, expert_count)
@@ -156,8 +164,8 @@ class Lowering:
         f16_pages = self._kv_caches[op, op.f16_kind]
         quantising = []
         if op.is_packed:
-            quantising.append(pack(builder, f16_pages, self._kv_caches[op, op.kind]))
-        builder.keeping += [heads.copy_kept(builder, f16_pages), *quantising]
+            quantising.append(quantise_pages(builder, f16_pages, self._kv_caches[op, op.kind]))
+        builder.commit_jobs += [heads.copy_kept(builder, f16_pages), *quantising]
         return [heads.store(builder, op, f16_pages), *quantising]
 
     def _lower_fused(self, op: Op) -> list[Job]:
@@ -176,7 +184,7 @@ class Lowering:
     def _lower_matmuls(self, op: Op, matmuls: list[ops.Linear]) -> list[Job]:
         """Matrices that are too large for one binding get a job for each piece."""
         pieces = self._builder.pieces(*(each.weight for each in matmuls))
-        sections = [(op, matmuls, piece) for piece in pieces]
+        sections = [rows.Section(op, matmuls, piece) for piece in pieces]
         jobs = [rows.linear(self._builder, [section]) for section in sections]
         if len(jobs) == 1 and len(matmuls) == 1:
             self._single_matmuls[jobs[0]] = sections[0]
@@ -193,8 +201,7 @@ class Lowering:
         ]
         if len(loaded) != 1 or len(job.arrays) > _MAX_ARRAYS_TO_MERGE:
             return None
-        _, (matmul,), _ = self._single_matmuls[job]
-        return matmul.x
+        return self._single_matmuls[job].linears[0].x
 
     def _merge_matmuls(self, jobs: Sequence[Job]) -> list[Job]:
         """Make one job of neighbouring matmuls that have the same input."""

@@ -1,15 +1,14 @@
-"""Writing a shader. Each op that it reads becomes a function of a row and a column.
+"""Building a shader. Each op that it reads becomes a WGSL function of a row and a column.
 
-That function loads the op's result or, for an op that only picks or combines values and has no
-other reader, computes it on the spot. So fusion is a matter of which function gets written.
+That function loads the op's result from a buffer. But if the op only picks or combines values and
+has no other reader, the function computes it on the spot. Kernel fusion is thus a matter of which
+of the two functions gets written.
 """
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from string import Template
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,11 @@ from numpy.typing import NDArray
 from stretto.backends.gpu.arrays import STEP, Array, Scratch, Stored, Weights, padded
 from stretto.backends.gpu.driver import Grid
 from stretto.backends.gpu.tables import Header, Move, Of, Row, Shape
-from stretto.backends.layout.panels import packed_size
+from stretto.backends.layout.panels import PANEL, packed_size
 from stretto.backends.webgpu.adapters import Adapter
+from stretto.backends.webgpu.kernels import pointwise
 from stretto.backends.webgpu.kernels.functions import FUNCTIONS, PRELUDE
+from stretto.backends.webgpu.kernels.templates import ceil_div, wgsl
 from stretto.base.errors import DeviceError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.graph import ops
@@ -32,208 +33,246 @@ from stretto.graph.step import Limits
 from stretto.graph.streams import Blend, Sinkhorn
 from stretto.jit.targets import Target
 
+# The ops that are cheap enough to be computed inside the kernel that reads them.
 POINTWISE = (
     ops.Elementwise | ops.Slice | ops.Concat | ops.GatherRows | ops.Overlay | Rope | Rotations
 )
-_UNROLLED = re.compile(r"each\(([\d, ]+)\) (.*)")
-_FUSED_BINDINGS = 9  # Beyond these, operands are loaded: a device may allow only 16.
+# A shader with so many bindings fuses no further op, because a device may allow only 16.
+_MAX_BINDINGS_TO_FUSE = 9
+# The most panels or matrices in one piece of a weight. It keeps grids within WebGPU's limit.
+_MAX_UNITS_PER_PIECE = 1 << 14
+# A matmul reads its norm's weight in whole blocks of 32 floats, and so may read past the end.
+_CONSTANT_PADDING = 128
 
 # The fields of a step's table, under names such as ROW_TOKEN, and each record's size.
-CONSTANTS = "".join(
-    f"const {kind.__name__.upper()}_{name} = {value};\n"
-    for kind in (Header, Row, Of, Move)
-    for name, value in (*((each.name, each.value) for each in kind), ("SIZE", len(kind)))
+_TABLE_CONSTANTS = "".join(
+    f"const {record.__name__.upper()}_{name} = {value};\n"
+    for record in (Header, Row, Of, Move)
+    for name, value in (*((field.name, field.value) for field in record), ("SIZE", len(record)))
 )
 
 
-def wgsl(text: str, **values: object) -> str:
-    """`$name` stands for a value, and a line behind `each(N)` or `each(N, M)` is unrolled."""
-    return _UNROLLED.sub(
-        lambda found: each(found[2], *map(int, found[1].split(","))),
-        Template(text).substitute(values),
-    )
-
-
-def each(line: str, *counts: int) -> str:
-    """The line unrolled, with `@` for the first index and `#` for the second."""
-    pairs = ((a, b) for a in range(counts[0]) for b in range(math.prod(counts[1:])))
-    return "\n".join(line.replace("@", str(a)).replace("#", str(b)) for a, b in pairs)
-
-
-def groups(count: int, size: int) -> int:
-    return -(-count // size)
-
-
 class Builder:
-    """What every op's lowering works with."""
+    """What the lowerings of all ops of one graph share: its limits, and the arrays of results."""
 
     def __init__(self, graph: Graph, limits: Limits, adapter: Adapter, target: Target) -> None:
-        self.limits, self.adapter, self.target = limits, adapter, target
-        self.kinds = [kind for kind in graph.cache_kinds if kind is not STATE]
+        self.limits = limits
+        self.adapter = adapter
+        self.target = target  # the CPU's, whose layout of weights the GPU shares
+        # The kinds of cache whose page tables are in the step's table, in that order.
+        self.table_kinds = [kind for kind in graph.cache_kinds if kind is not STATE]
         self.hashed = graph.hashed
-        self.given = set(graph.inputs.values())
-        self._readers = Counter(each for op in graph.ops for each in op.inputs)
-        self.results: dict[Op, Scratch] = {}  # of the ops that somebody loads
-        for op in (*graph.inputs.values(), *graph.outputs.values()):
-            self.results[op] = Scratch(4 * padded(op.width), self.most_rows(op), lasting=True)
-        self._ends = set(self.results)
-        self.drawn, self.overflow = Stored(4 * limits.logits_rows), Stored(4)
-        self.keeping: list[Job] = []  # what makes the kept paths of trees last
+        self.graph_inputs = set(graph.inputs.values())
+        self._reader_counts = Counter(source for op in graph.ops for source in op.inputs)
+        self._graph_ends = {*graph.inputs.values(), *graph.outputs.values()}
         self._constants: dict[bytes, Stored] = {}
+        # The array of each op whose result is loaded by some kernel or by the host.
+        self.results: dict[Op, Scratch] = {}
+        for op in (*graph.inputs.values(), *graph.outputs.values()):
+            self.results[op] = Scratch(4 * padded(op.width), self.max_rows(op), lasting=True)
+        self.sampled_tokens = Stored(4 * limits.logits_rows)  # the newest of each logits row
+        self.overflow = Stored(4)  # set by a matmul in f16 that meets too large a value
+        self.commit_jobs: list[Job] = []  # the jobs that commit the accepted paths of draft trees
 
-    def most_rows(self, op: Op) -> int:
+    def max_rows(self, op: Op) -> int:
+        """The most rows that the op has in a step."""
         return self.limits.logits_rows if op.only_logits_rows else self.limits.rows
 
     def result(self, op: Op) -> Scratch:
+        """The array of the op's result. Asking for it means that the op needs a job of its own."""
         if op not in self.results:
-            self.results[op] = Scratch(4 * padded(op.width), self.most_rows(op))
+            self.results[op] = Scratch(4 * padded(op.width), self.max_rows(op))
         return self.results[op]
 
-    def is_private(self, op: Op) -> bool:
-        return self._readers[op] == 1 and op not in self._ends
+    def has_one_reader(self, op: Op) -> bool:
+        """Whether one op reads it and the host does not, so that its result need not be stored."""
+        return self._reader_counts[op] == 1 and op not in self._graph_ends
 
     def constant(self, data: NDArray[Any]) -> Stored:
-        return self._constants.setdefault(data.tobytes(), Stored(data.nbytes + 128, data))
+        """An array with that content. Equal constants share one."""
+        return self._constants.setdefault(
+            data.tobytes(), Stored(data.nbytes + _CONSTANT_PADDING, data)
+        )
 
     def pieces(self, *sources: Tensor | Stack, count: int = 0) -> list[tuple[Weights, ...]]:
-        """The sources, all cut alike. `count` overrides the number of a stack's matrices."""
-        units = [s[0] if isinstance(s, Stack) else s.slice(0, 1) for s in sources]
-        sizes, first = [packed_size(unit, self.target) for unit in units], sources[0]
-        total, unit = (count or len(first), 1) if isinstance(first, Stack) else (first.rows, 32)
-        most = min(self.adapter.binding_limit // max(sizes), 1 << 14) * unit
-        if not most:
-            raise DeviceError(f"{units[0].name} is too large for {self.adapter}; use --device cpu")
-        cuts = [(at, min(most, total - at)) for at in range(0, total, most)]
-        return [
-            tuple(
-                Weights(s, at, n, size * groups(n, unit))
-                for s, size in zip(sources, sizes, strict=True)
-            )
-            for at, n in cuts
+        """Cut the sources, all at the same places, into pieces that each fit one binding.
+
+        A matrix is cut between panels of rows, and a stack between its matrices. `count` overrides
+        the number of matrices in a stack.
+        """
+        units = [
+            source[0] if isinstance(source, Stack) else source.slice(0, 1) for source in sources
         ]
+        unit_bytes = [packed_size(unit, self.target) for unit in units]
+        if isinstance(sources[0], Stack):
+            total = count or len(sources[0])
+            unit_length = 1
+        else:
+            total = sources[0].rows
+            unit_length = PANEL
+        units_per_piece = min(self.adapter.binding_limit // max(unit_bytes), _MAX_UNITS_PER_PIECE)
+        if not units_per_piece:
+            raise DeviceError(f"{units[0].name} is too large for {self.adapter}; use --device cpu")
+        piece_length = units_per_piece * unit_length
+        pieces = []
+        for first in range(0, total, piece_length):
+            length = min(piece_length, total - first)
+            piece = (
+                Weights(source, first, length, size * ceil_div(length, unit_length))
+                for source, size in zip(sources, unit_bytes, strict=True)
+            )
+            pieces.append(tuple(piece))
+        return pieces
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One dispatch of a compute shader in each step."""
+
     shader: "Shader"
-    plan: Callable[[Shape], tuple[str, Grid]]  # a step's entry point, and its workgroups
-    holds: tuple[Array, ...] = ()  # which must last until then, since their readers run in waves
+    # For a step of that shape: the WGSL of the entry point, and the grid of workgroups.
+    plan: Callable[[Shape], tuple[str, Grid]]
+    # Arrays whose memory must not be reused before this job, since their readers may run again.
+    holds: tuple[Array, ...] = ()
 
     @property
     def arrays(self) -> list[Array]:
+        """Every array that must be alive when the job runs."""
         return [*(array for array, _ in self.shader.bindings), *self.holds]
 
 
 class Shader:
+    """The bindings and helper functions of a shader. Its methods return names for use in WGSL."""
+
     def __init__(self, builder: Builder) -> None:
-        self.builder, self._parts = builder, [CONSTANTS, PRELUDE]
-        self.bindings: dict[tuple[Array, str], bool] = {(STEP, "i32"): False}  # True if written
+        self.builder = builder
+        # For each array and element type, whether it is written. Binding 0 is the step's table.
+        self.bindings: dict[tuple[Array, str], bool] = {(STEP, "i32"): False}
+        self._definitions = [_TABLE_CONSTANTS, PRELUDE]
         self._functions: dict[Op, str] = {}
 
     def bind(self, array: Array, element: str = "f32", *, writes: bool = False) -> str:
+        """The name of a storage buffer that shows the array as elements of that type."""
         self.bindings.setdefault((array, element), writes)
         return f"b{list(self.bindings).index((array, element))}"
 
     def constant(self, data: NDArray[Any], element: str = "f32") -> str:
-        kind = np.uint32 if element == "u32" else np.float32
-        return self.bind(self.builder.constant(np.ascontiguousarray(data, kind)), element)
+        """The name of a storage buffer with that content."""
+        dtype = np.uint32 if element == "u32" else np.float32
+        return self.bind(self.builder.constant(np.ascontiguousarray(data, dtype)), element)
 
-    def add(self, text: str, **values: object) -> None:
-        self._parts.append(wgsl(text, **values))
+    def add(self, template: str, **values: object) -> None:
+        """Add definitions to the shader, from a template as `wgsl` takes it."""
+        self._definitions.append(wgsl(template, **values))
 
     def source(self, main: str) -> str:
-        declarations = (
-            f"@group(0) @binding({n}) var<storage, {'read_write' if writes else 'read'}> "
-            f"b{n}: array<{element}>;\n"
-            for n, ((_, element), writes) in enumerate(self.bindings.items())
-        )
-        return "".join(["enable f16;\n" * ("<f16>" in main), *declarations, *self._parts, main])
+        """The whole WGSL module, with `main` as its entry point."""
+        lines = ["enable f16;\n"] if "<f16>" in main else []
+        for index, ((_, element), writes) in enumerate(self.bindings.items()):
+            access = "read_write" if writes else "read"
+            lines.append(
+                f"@group(0) @binding({index}) var<storage, {access}> b{index}: array<{element}>;\n"
+            )
+        return "".join([*lines, *self._definitions, main])
 
     def job(self, main: str, grid: Callable[[Shape], Grid], holds: Iterable[Array] = ()) -> Job:
+        """A job whose entry point is the same for steps of every shape."""
         return Job(self, lambda shape: (main, grid(shape)), tuple(holds))
 
-    def define(self, op: Op, expression: str) -> str:
-        name = self._functions[op] = f"v{len(self._functions)}"
-        self._parts.append(f"fn {name}(row: i32, col: i32) -> f32 {{ {expression} }}\n")
+    def define(self, op: Op, body: str) -> str:
+        """Define the op's function of `row` and `col`, and return its name."""
+        name = f"v{len(self._functions)}"
+        self._functions[op] = name
+        self._definitions.append(f"fn {name}(row: i32, col: i32) -> f32 {{ {body} }}\n")
         return name
 
     def out(self, op: Op, row: str = "row", col: str = "col") -> str:
-        """The place of one of its values."""
-        return (
-            f"{self.bind(self.builder.result(op), writes=True)}[{row} * {padded(op.width)} + {col}]"
-        )
+        """An expression to which one value of the op's result can be assigned."""
+        array = self.bind(self.builder.result(op), writes=True)
+        return f"{array}[{row} * {padded(op.width)} + {col}]"
 
     def value(self, op: Op) -> str:
+        """The name of a function that gives the op's values: fused if it can be, or else loaded."""
         if op in self._functions:
             return self._functions[op]
-        if (
-            isinstance(op, POINTWISE)
-            and self.builder.is_private(op)
-            and len(self.bindings) < _FUSED_BINDINGS
-        ):
+        has_room = len(self.bindings) < _MAX_BINDINGS_TO_FUSE
+        if isinstance(op, POINTWISE) and self.builder.has_one_reader(op) and has_room:
             return self.computed(op)
-        return self.define(
-            op, f"return {self.bind(self.builder.result(op))}[row * {padded(op.width)} + col];"
-        )
+        array = self.bind(self.builder.result(op))
+        return self.define(op, f"return {array}[row * {padded(op.width)} + col];")
 
     def computed(self, op: Op) -> str:
-        return self._functions.get(op) or self.define(op, self._expression(op))
+        """The name of a function that computes the op's values from those of its inputs."""
+        return self._functions.get(op) or self.define(op, self._body(op))
 
     def fusable(self, op: Op) -> list[Op]:
-        """The ops, this one first, that only it reads, at its own row and column."""
-        inputs = op.inputs if isinstance(op, ops.Elementwise) else []
-        own = [each for each in inputs if self.builder.is_private(each) and each.width == op.width]
-        return [op, *(found for each in own for found in self.fusable(each))]
+        """The op, and then the ops that only it reads, element by element, directly or not."""
+        found = [op]
+        if isinstance(op, ops.Elementwise):
+            for source in op.inputs:
+                if self.builder.has_one_reader(source) and source.width == op.width:
+                    found += self.fusable(source)
+        return found
 
-    def normed(self, op: ops.Norm) -> str:
-        """Defines it by the variables `mean` and `factor`. Returns its input's function."""
-        x, weight = self.value(op.x), self.constant(op.weight)
+    def define_norm(self, op: ops.Norm) -> str:
+        """Define a norm by the variables `mean` and `factor`, and return its input's function."""
+        x = self.value(op.x)
+        weight = self.constant(op.weight)
         self.define(
             op, f"return ({x}(row, col) - mean) * factor * {weight}[col % {len(op.weight)}];"
         )
         return x
 
-    def _operand(self, of: Op, value: ops.Operand) -> str:
-        if isinstance(value, np.ndarray):
-            return f"{self.constant(value)}[col]"
-        if isinstance(value, Op):
-            return f"{self.value(value)}(row, {'col' if value.width == of.width else 0})"
-        return f"{float(value)!r}f"
+    def _operand(self, op: Op, operand: ops.Operand) -> str:
+        """An expression for an operand of an elementwise op. One of width 1 is broadcast."""
+        if isinstance(operand, np.ndarray):
+            return f"{self.constant(operand)}[col]"
+        if isinstance(operand, Op):
+            col = "col" if operand.width == op.width else "0"
+            return f"{self.value(operand)}(row, {col})"
+        return f"{float(operand)!r}f"
 
-    def _expression(self, op: Op) -> str:
+    def _body(self, op: Op) -> str:
+        """The statements that compute one value of the op."""
         match op:
             case ops.Elementwise():
-                operands = [self._operand(op, each) for each in (op.x, op.y) if each is not None]
+                operands = [self._operand(op, x) for x in (op.x, op.y) if x is not None]
                 return f"return {FUNCTIONS[op.function].format(*operands)};"
             case ops.Slice():
-                column = (
-                    f"col / {op.size} * {op.x.width // op.heads} + {op.first} + col % {op.size}"
-                )
-                return f"return {self.value(op.x)}(row, {column});"
+                head_size = op.x.width // op.heads
+                col = f"col / {op.size} * {head_size} + {op.first} + col % {op.size}"
+                return f"return {self.value(op.x)}(row, {col});"
             case ops.Concat():
-                a, b = op.x.width // op.heads, op.y.width // op.heads
-                return wgsl(_JOIN, x=self.value(op.x), y=self.value(op.y), a=a, b=b)
-            case ops.AllReduce():
+                return wgsl(
+                    pointwise.CONCAT,
+                    x=self.value(op.x),
+                    y=self.value(op.y),
+                    x_size=op.x.width // op.heads,
+                    y_size=op.y.width // op.heads,
+                )
+            case ops.AllReduce():  # The host adds the other shards' values after this job.
                 return f"return {self.value(op.x)}(row, col);"
             case ops.GatherRows():
-                return f"return {self.value(op.x)}(wanted_row(row), col);"
+                return f"return {self.value(op.x)}(logits_row(row), col);"
             case ops.Overlay():
-                return wgsl(_OVERLAY, x=self.value(op.x), y=self.value(op.y))
+                return wgsl(pointwise.OVERLAY, x=self.value(op.x), y=self.value(op.y))
             case Rope():
-                x, angles, half = (
-                    self.value(op.x),
-                    self.value(op.rotations),
-                    op.rotations.width // 2,
+                pairs = op.rotations.width // 2
+                return wgsl(
+                    pointwise.ROPE,
+                    x=self.value(op.x),
+                    angles=self.value(op.rotations),
+                    head_size=op.head_size,
+                    pairs=pairs,
+                    distance=1 if op.interleaved else pairs,
                 )
-                apart = 1 if op.interleaved else half
-                return wgsl(_ROPE, x=x, angles=angles, size=op.head_size, half=half, apart=apart)
             case Rotations():
                 turns = op.frequencies / math.tau % 1 * 2**32
                 return wgsl(
-                    _ROTATIONS,
+                    pointwise.ROTATIONS,
                     whole=self.constant(turns // 1, "u32"),
-                    rest=self.constant(turns % 1),
-                    half=len(turns),
+                    fraction=self.constant(turns % 1),
+                    pairs=len(turns),
                     magnitude=float(op.magnitude),
                     growth=float(op.growth),
                     period=op.period,
@@ -241,72 +280,23 @@ class Shader:
                 )
             case Blend():
                 if isinstance(op.weights, Op):
-                    weight = f"{self.value(op.weights)}(row, at)"
+                    weight = f"{self.value(op.weights)}(row, weight_at)"
                 else:
-                    weight = f"{self.constant(op.weights)}[at]"
-                sizes = {"results": op.results, "parts": op.parts, "columns": op.columns}
-                return wgsl(_BLEND, weight=weight, x=self.value(op.x), **sizes)
+                    weight = f"{self.constant(op.weights)}[weight_at]"
+                return wgsl(
+                    pointwise.BLEND,
+                    weight=weight,
+                    x=self.value(op.x),
+                    results=op.results,
+                    parts=op.parts,
+                    columns=op.columns,
+                )
             case Sinkhorn():
-                logits, epsilon = self.value(op.logits), float(op.epsilon)
-                return wgsl(_SINKHORN, logits=logits, n=op.size, rounds=op.rounds, epsilon=epsilon)
+                return wgsl(
+                    pointwise.SINKHORN,
+                    logits=self.value(op.logits),
+                    n=op.size,
+                    rounds=op.rounds,
+                    epsilon=float(op.epsilon),
+                )
         raise DeviceError(f"the GPU back end cannot run {op!r}; use --device cpu")
-
-
-_JOIN = """
-    let head = col / ($a + $b); let i = col % ($a + $b);
-    if i < $a { return $x(row, head * $a + i); }
-    return $y(row, head * $b + i - $a);
-"""
-_OVERLAY = """
-    let own = of_row(row, ROW_WANTED);
-    if own >= 0 { return $y(own, col); }
-    return $x(row, col);
-"""
-_ROPE = """
-    let i = col % $size;
-    if i >= 2 * $half { return $x(row, col); }
-    let pair = i / (2 * $apart) * $apart + i % $apart;
-    let side = 2 * (i / $apart % 2) - 1;
-    let other = f32(side) * $x(row, col - side * $apart);
-    return $x(row, col) * $angles(row, pair) + other * $angles(row, $half + pair);
-"""
-# An angle is counted in 2**-32 turns, so that whole turns wrap away before it becomes a float.
-_ROTATIONS = """
-    let at = of_row(row, ROW_POSITION) / $group * $group; let i = col % $half;
-    let turned = u32(at) * $whole[i] + u32(f32(at) * $rest[i]);
-    let angle = f32(bitcast<i32>(turned)) * (6.283185307179586 / 4294967296.0);
-    let grown = 1.0 + $growth * log(1.0 + f32(at / $period));
-    return select(sin(angle), cos(angle), col < $half) * $magnitude * grown;
-"""
-_BLEND = """
-    let result = col / $columns;
-    let first = result / $results * $parts * $columns + col % $columns;
-    var sum = 0.0;
-    for (var part = 0; part < $parts; part++) {
-        let at = result * $parts + part;
-        sum += $weight * $x(row, first + part * $columns);
-    }
-    return sum;
-"""
-# The matrix is so small that each thread works out all of it.
-_SINKHORN = """
-    var x: array<f32, $n * $n>;
-    for (var part = 0; part < $n; part++) {
-        var top = LOWEST;
-        var sum = 0.0;
-        for (var i = 0; i < $n; i++) { top = max(top, $logits(row, part * $n + i)); }
-        for (var i = 0; i < $n; i++) { sum += exp($logits(row, part * $n + i) - top); }
-        for (var i = 0; i < $n; i++) {
-            x[i * $n + part] = exp($logits(row, part * $n + i) - top) / sum + $epsilon;
-        }
-    }
-    for (var turn = 0; turn < 2 * $rounds - 1; turn++) {
-        let apart = select(vec2i(1, $n), vec2i($n, 1), turn % 2 == 0);
-        for (var line = 0; line < $n; line++) {
-            var sum = $epsilon;
-            for (var i = 0; i < $n; i++) { sum += x[line * apart.x + i * apart.y]; }
-            for (var i = 0; i < $n; i++) { x[line * apart.x + i * apart.y] /= sum; }
-        }
-    }
-    return x[col];
-"""

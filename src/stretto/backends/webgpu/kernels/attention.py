@@ -1,10 +1,14 @@
-"""Attention over pages, with a running softmax.
+"""Paged attention with an online softmax, in the manner of FlashAttention.
 
-A workgroup takes a few rows' queries to one head of the cache, 64 positions at a time. For scores a
-thread is a position, and for the weighted values a channel. Few rows split their positions among
-several workgroups, whose partial results are then folded.
+A workgroup takes the queries of a few rows to one head of the KV cache, and walks the cache in
+tiles of 64 positions. For the scores, each thread is one position of the tile. For the weighted sum
+of values, each thread is one channel.
+
+A step with few rows would leave the GPU idle, so its tiles are split among several workgroups, as
+in flash-decoding. Each split writes a partial result, and a second kernel merges them.
 """
 
+from dataclasses import dataclass
 from functools import cache
 
 from stretto.backends.gpu.arrays import Scratch
@@ -12,229 +16,339 @@ from stretto.backends.gpu.driver import Grid
 from stretto.backends.gpu.tables import FEW_ROWS, MOST_SPLITS, Shape
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.kernels.functions import entry
-from stretto.backends.webgpu.kernels.heads import THREADS, hadamard, load_head, shared_head, signs
+from stretto.backends.webgpu.kernels.heads import (
+    THREADS,
+    declare_head,
+    define_head_loader,
+    hadamard,
+    times_sign,
+)
 from stretto.backends.webgpu.kernels.pages import Pages
 from stretto.backends.webgpu.kernels.rows import row_count
-from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
+from stretto.backends.webgpu.kernels.templates import ceil_div, wgsl
+from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.graph.attention import Attention
 from stretto.graph.cache_kinds import TAIL
 from stretto.graph.step import AttentionMask
 
-_QUERY_VALUES = 3072  # of a workgroup's queries, or of their results
+# A workgroup holds its queries in workgroup memory and their sums in registers. These bound both.
+_MAX_QUERY_VALUES = 3072
+_MAX_QUERIES = 16
+_MAX_HEADS = 8
+_MAX_ROWS = 8
 
-_SIGHT = """
-struct Sight { span: i32, start: i32, first: i32, last: i32, pinned: i32, path: i32, tail: i32 }
-fn row_count() -> i32 { return $rows; }
-fn sight_of(number: i32) -> Sight {
-    let row = $row;
-    let span = of_row(row, ROW_SPAN);
+_NO_WINDOW = 1 << 30
+_STATISTICS = 2  # A partial result ends with the top score and the sum of the weights.
+
+_MASK = """
+const TILE = THREADS;
+
+// What one row attends to.
+struct Mask {
+    span: i32,  // where the span's record is in the step's table
+    start: i32,  // the span's first index in the KV cache
+    first: i32,  // the oldest position in the window
+    last: i32,  // the last index that may be visible
+    pinned: i32,  // So many leading positions are visible even outside the window.
+    path: i32,  // in a draft tree, where the bit set of the row's ancestors is; otherwise -1
+    tail: i32  // the first entry of the f16 tail; 0 if the KV cache is not quantised
+}
+fn row_count() -> i32 { return $row_count; }
+fn mask_of(query_row: i32) -> Mask {
+    let row = $step_row;
+    let span = row_field(row, ROW_SPAN);
     let start = word(span + OF_START);
-    let origin = $origin;
-    let first = max(origin - $window + 1, 0);
-    return Sight(span, start, first, start + $last, $pinned, $path, $tail);
+    let window_end = $window_end;
+    let first = max(window_end - $window + 1, 0);
+    return Mask(span, start, first, start + $last_row, $pinned, $path, $tail);
 }
-fn sees(s: Sight, index: i32) -> bool {
-    if index > s.last { return false; }
+fn is_visible(mask: Mask, index: i32) -> bool {
+    if index > mask.last { return false; }
     var position = index;
-    if s.path >= 0 && index >= s.start {
-        let node = index - s.start;
-        let bits = bitcast<u32>(word(s.path + node / 32)) << u32(31 - node % 32);
+    if mask.path >= 0 && index >= mask.start {
+        // Only ancestors are visible. A node's depth is the number of ancestors before it.
+        let node = index - mask.start;
+        let bits = bitcast<u32>(word(mask.path + node / 32)) << u32(31 - node % 32);
         if bits < 0x80000000u { return false; }
-        position = s.start + i32(countOneBits(bits)) - 1;
-        for (var n = 0; n < node / 32; n++) { position += countOneBits(word(s.path + n)); }
+        position = mask.start + i32(countOneBits(bits)) - 1;
+        for (var n = 0; n < node / 32; n++) { position += countOneBits(word(mask.path + n)); }
     }
-    return position >= s.first || position < s.pinned;
+    return position >= mask.first || position < mask.pinned;
 }
-fn is_packed(s: Sight, entry: i32) -> bool { return entry > 0 && entry < s.tail; }
-fn page_of(s: Sight, entry: i32, head: i32) -> i32 {
-    if is_packed(s, entry) { return ${packed}_at(s.span, entry, head); }
-    return exact_at(s.span, entry, head);
+
+fn is_quantised(mask: Mask, entry: i32) -> bool { return entry > 0 && entry < mask.tail; }
+fn find_head(mask: Mask, entry: i32, kv_head: i32) -> i32 {
+    if is_quantised(mask, entry) { return ${older}_at(mask.span, entry, kv_head); }
+    return f16_at(mask.span, entry, kv_head);
 }
-fn key(packed: bool, at: i32, position: i32, quad: i32) -> vec4f {
-    if packed { return ${packed}_key(at, position, quad); }
-    return exact_key(at, position, quad);
+fn read_key(quantised: bool, head_at: i32, position: i32, quad: i32) -> vec4f {
+    if quantised { return ${older}_key(head_at, position, quad); }
+    return f16_key(head_at, position, quad);
 }
-fn value(packed: bool, at: i32, quad: i32, channel: i32) -> vec4f {
-    if packed { return ${packed}_value(at, quad, channel); }
-    return exact_value(at, quad, channel);
+fn read_value(quantised: bool, head_at: i32, quad: i32, channel: i32) -> vec4f {
+    if quantised { return ${older}_value(head_at, quad, channel); }
+    return f16_value(head_at, quad, channel);
 }
-// A partial result has the weighted values, the top score, and the sum of the weights.
-fn partial(row: i32, split: i32, head: i32) -> i32 {
-    return ((row * word(HEADER_SPLITS) + split) * $heads + head) * $size;
+
+// A partial result has the weighted sum of values, the top score, and the sum of the weights.
+fn partial_at(row: i32, split: i32, query_head: i32) -> i32 {
+    return ((row * word(HEADER_SPLITS) + split) * $heads + query_head) * $partial_size;
 }
 fn store(at: i32, x: f32) { $partials[at] = x; }
 """
-_SHARED = """
-var<workgroup> queries: array<vec4f, $count * $quads>;
-var<workgroup> weights: array<f32, $count * 64>;
-var<workgroup> tops: array<f32, $count>;
-var<workgroup> shrinking: array<f32, $count>;
+_WORKGROUP_MEMORY = """
+var<workgroup> queries: array<vec4f, $queries * $key_quads>;
+var<workgroup> weights: array<f32, $queries * TILE>;  // a tile's scores, and then their weights
+var<workgroup> tops: array<f32, $queries>;  // the highest score so far
+var<workgroup> rescales: array<f32, $queries>;  // what the newest top makes of the earlier sums
 fn four_weights(at: i32) -> vec4f {
     return vec4f(weights[at], weights[at + 1], weights[at + 2], weights[at + 3]);
 }
 """
+# The grid is (group of query heads, group of rows, split). Query `@` belongs to row `@ / $heads`.
 _ATTEND = """
-    let first_head = group.x * $together;
-    let own_head = first_head / $sharing;
+    let first_head = group.x * $heads;
+    let kv_head = first_head / $heads_per_kv_head;
     let first_row = group.y * $rows;
     let rows = min(row_count() - first_row, $rows);
-    for (var query = 0; query < rows * $together; query++) {
-        load_query(first_row + query / $together, first_head + query % $together);
-        for (var i = t; i < $quads; i += 64) {
-            let four = vec4f(head[4 * i], head[4 * i + 1], head[4 * i + 2], head[4 * i + 3]);
-            queries[query * $quads + i] = four * $scale;
+    for (var query = 0; query < rows * $heads; query++) {
+        load_query(first_row + query / $heads, first_head + query % $heads);
+        for (var i = t; i < $key_quads; i += THREADS) {
+            let quad = vec4f(head[4 * i], head[4 * i + 1], head[4 * i + 2], head[4 * i + 3]);
+            queries[query * $key_quads + i] = quad * $scale;
         }
     }
-    if t < $count { tops[t] = -1e30; }
+    if t < $queries { tops[t] = MASKED; }
     workgroupBarrier();
-    each($count) var mass_@ = 0.0;
-    each($count, $turns) var sum_@_# = 0.0;
-    // Rows that read the same pages go together.
-    for (var lead = 0; lead < rows;) {
-        var all = sight_of(first_row + lead);
-        var end = lead + 1;
+    each($queries) var weight_sum_@ = 0.0;
+    each($queries, $channels) var sum_@_# = 0.0;
+
+    // Consecutive rows that read the same pages walk them together. The others are masked.
+    for (var begin = 0; begin < rows;) {
+        var joint = mask_of(first_row + begin);
+        var end = begin + 1;
         for (; end < rows; end++) {
-            let next = sight_of(first_row + end);
-            if next.span != all.span || next.tail != all.tail { break; }
-            all.first = min(all.first, next.first);
-            all.last = max(all.last, next.last);
+            let next = mask_of(first_row + end);
+            if next.span != joint.span || next.tail != joint.tail { break; }
+            joint.first = min(joint.first, next.first);
+            joint.last = max(joint.last, next.last);
         }
-        each($rows) var sight_@ = sight_of(first_row + clamp(@, lead, end - 1));
-        each($rows) if @ < lead || @ >= end { sight_@.last = -1; }
-        for (var tile = 64 * group.z; tile <= all.last; tile += 64 * word(HEADER_SPLITS)) {
-            if tile + 64 <= all.first && tile >= all.pinned { continue; }
-            let entry = min(tile + t, all.last) / 32;
-            let at = page_of(all, entry, own_head);
-            each($count) var score_@ = 0.0;
-            for (var quad = 0; quad < $quads; quad++) {
-                let k = key(is_packed(all, entry), at, t % 32, quad);
-                each($count) score_@ += dot(k, queries[@ * $quads + quad]);
+        each($rows) var mask_@ = mask_of(first_row + clamp(@, begin, end - 1));
+        each($rows) if @ < begin || @ >= end { mask_@.last = -1; }
+
+        for (var tile = TILE * group.z; tile <= joint.last; tile += TILE * word(HEADER_SPLITS)) {
+            if tile + TILE <= joint.first && tile >= joint.pinned { continue; }
+
+            // Score this thread's position for every query.
+            let entry = min(tile + t, joint.last) / PAGE;
+            let head_at = find_head(joint, entry, kv_head);
+            each($queries) var score_@ = 0.0;
+            for (var quad = 0; quad < $key_quads; quad++) {
+                let k = read_key(is_quantised(joint, entry), head_at, t % PAGE, quad);
+                each($queries) score_@ += dot(k, queries[@ * $key_quads + quad]);
             }
-            var seen: array<bool, $rows>;
-            each($rows) seen[@] = sees(sight_@, tile + t);
-            each($count) weights[64 * @ + t] = select(-1e30, score_@, seen[@ / $together]);
+            var visible: array<bool, $rows>;
+            each($rows) visible[@] = is_visible(mask_@, tile + t);
+            each($queries) weights[TILE * @ + t] = select(MASKED, score_@, visible[@ / $heads]);
             workgroupBarrier();
-            if t < $count {
+
+            // One thread for each query updates its top score.
+            if t < $queries {
                 var top = tops[t];
-                for (var i = 0; i < 64; i++) { top = max(top, weights[64 * t + (i + t) % 64]); }
-                shrinking[t] = exp(max(tops[t] - top, -100.0));
+                for (var i = 0; i < TILE; i++) {
+                    top = max(top, weights[TILE * t + (i + t) % TILE]);
+                }
+                rescales[t] = exp(max(tops[t] - top, MIN_EXPONENT));
                 tops[t] = top;
             }
             workgroupBarrier();
-            each($count) score_@ = select(0.0, exp(score_@ - tops[@]), seen[@ / $together]);
-            each($count) weights[64 * @ + t] = score_@; mass_@ *= shrinking[@];
-            each($count, $turns) sum_@_# *= shrinking[@];
+            each($queries) score_@ = select(0.0, exp(score_@ - tops[@]), visible[@ / $heads]);
+            each($queries) weights[TILE * @ + t] = score_@; weight_sum_@ *= rescales[@];
+            each($queries, $channels) sum_@_# *= rescales[@];
             workgroupBarrier();
-            for (var quad = 0; quad < 16 && tile + 4 * quad <= all.last; quad++) {
-                let entry = tile / 32 + quad / 8;
-                let at = page_of(all, entry, own_head);
-                let packed = is_packed(all, entry);
-                each($turns) let v_@ = value(packed, at, quad % 8, min(64 * @ + t, $size - 1));
-                each($count) let p_@ = four_weights(64 * @ + 4 * quad);
-                each($count) mass_@ += dot(p_@, vec4f(1.0));
-                each($count, $turns) sum_@_# += dot(p_@, v_#);
+
+            // Add the tile's values to this thread's channels, four positions at a time.
+            for (var quad = 0; quad < 16 && tile + 4 * quad <= joint.last; quad++) {
+                let entry = tile / PAGE + quad / 8;
+                let head_at = find_head(joint, entry, kv_head);
+                let quantised = is_quantised(joint, entry);
+                $read_values
+                each($queries) let p_@ = four_weights(TILE * @ + 4 * quad);
+                each($queries) weight_sum_@ += dot(p_@, vec4f(1.0));
+                each($queries, $channels) sum_@_# += dot(p_@, v_#);
             }
             workgroupBarrier();
         }
-        lead = end;
+        begin = end;
     }
-    let stored = rows * $together;
-    each($count) let to_@ = partial(first_row + @ / $together, group.z, first_head + @ % $together);
-    each($count, $turns) if @ < stored && 64 * # + t < $size { store(to_@ + 64 * # + t, sum_@_#); }
-    each($count) if @ < stored && t < 2 { store(to_@ + $size + t, select(tops[@], mass_@, t > 0)); }
+
+    let query_count = rows * $heads;
+    each($queries) let to_@ = partial_at(first_row + @ / $heads, group.z, first_head + @ % $heads);
+    $store_sums
+    $store_statistics
 """
+_READ_VALUES = (
+    "each($channels) let v_@ = "
+    "read_value(quantised, head_at, quad % 8, min(THREADS * @ + t, $value_size - 1));"
+)
+_STORE_SUMS = (
+    "each($queries, $channels) if @ < query_count && THREADS * # + t < $value_size "
+    "{ store(to_@ + THREADS * # + t, sum_@_#); }"
+)
+_STORE_STATISTICS = (
+    "each($queries) if @ < query_count && t < 2 "
+    "{ store(to_@ + $value_size + t, select(tops[@], weight_sum_@, t > 0)); }"
+)
+
+
+@dataclass(frozen=True)
+class _Workgroup:
+    """The work of one workgroup: `heads` query heads of each of `rows` rows."""
+
+    rows: int
+    heads: int
+    heads_per_kv_head: int
+    key_size: int
+    value_size: int
+    scale: float
 
 
 @cache
-def _attend(
-    adapter: Adapter, rows: int, together: int, sharing: int, sizes: tuple[int, int], scale: float
-) -> str:
-    names = {"count": rows * together, "quads": groups(sizes[0], 4), "size": sizes[1]}
+def _entry_point(adapter: Adapter, work: _Workgroup) -> str:
+    sizes = {
+        "rows": work.rows,
+        "heads": work.heads,
+        "queries": work.rows * work.heads,
+        "key_quads": ceil_div(work.key_size, 4),
+        "value_size": work.value_size,
+        "channels": ceil_div(work.value_size, THREADS),  # of each thread
+    }
     body = wgsl(
         _ATTEND,
-        rows=rows,
-        together=together,
-        sharing=sharing,
-        turns=groups(sizes[1], THREADS),
-        scale=scale,
-        **names,
+        heads_per_kv_head=work.heads_per_kv_head,
+        scale=work.scale,
+        read_values=wgsl(_READ_VALUES, **sizes),
+        store_sums=wgsl(_STORE_SUMS, **sizes),
+        store_statistics=wgsl(_STORE_STATISTICS, **sizes),
+        **sizes,
     )
-    return wgsl(_SHARED, **names) + entry(adapter, THREADS, body)
+    return wgsl(_WORKGROUP_MEMORY, **sizes) + entry(adapter, THREADS, body)
 
 
-def attend(builder: Builder, op: Attention, exact: Pages, packed: Pages | None) -> list[Job]:
-    shader, sizes, sight = Shader(builder), op.cache.stored_sizes, op.sight
-    least = min(builder.most_rows(op), FEW_ROWS) * MOST_SPLITS
-    partials = Scratch(4 * op.heads * (sizes[1] + 2), builder.most_rows(op), least)
-    exact.read(shader, "exact")
-    if packed:
-        packed.read(shader, "packed")
-    load_head(shader, "query", op.queries, op.cache.key_size, op.cache.bases[0])
-    origins = {AttentionMask.CAUSAL: "of_row(row, ROW_POSITION)", AttentionMask.PAST: "start"}
-    lasts = {AttentionMask.BLOCK: "word(span + OF_LENGTH) - 1", AttentionMask.PAST: "-1"}
+def _define_mask(shader: Shader, op: Attention, partials: Scratch, *, is_quantised: bool) -> None:
+    """Define what a row attends to, as `AttentionMask` says, and where its partial results go."""
+    mask = op.sight
+    if mask is AttentionMask.CAUSAL:
+        window_end = "row_field(row, ROW_POSITION)"
+    elif mask is AttentionMask.PAST:
+        window_end = "start"
+    else:
+        window_end = "start + word(span + OF_FIRST_WANTED)"
+    if mask is AttentionMask.BLOCK:
+        last_row = "word(span + OF_LENGTH) - 1"
+    elif mask is AttentionMask.PAST:
+        last_row = "-1"
+    else:
+        last_row = "row_field(row, ROW_INDEX)"
     shader.add(
-        _SIGHT,
-        rows=row_count(op),
-        row="wanted_row(number)" if op.only_logits_rows else "number",
-        origin=origins.get(sight, "start + word(span + OF_FIRST_WANTED)"),
-        window=op.reach or op.cache.window or 1 << 30,
-        last=lasts.get(sight, "of_row(row, ROW_INDEX)"),
+        _MASK,
+        row_count=row_count(op),
+        step_row="logits_row(query_row)" if op.only_logits_rows else "query_row",
+        window_end=window_end,
+        window=op.reach or op.cache.window or _NO_WINDOW,
+        last_row=last_row,
         pinned="word(span + OF_PINNED)" if op.reach else 0,
-        path="of_row(row, ROW_PATH)" if sight.is_causal else -1,
-        tail=f"max(origin - {TAIL.POSITIONS}, 0) / 32" if packed else 0,
-        packed="packed" if packed else "exact",
+        path="row_field(row, ROW_PATH)" if mask.is_causal else -1,
+        tail=f"max(window_end - {TAIL.POSITIONS}, 0) / PAGE" if is_quantised else 0,
+        older="quantised" if is_quantised else "f16",
         partials=shader.bind(partials, writes=True),
         heads=op.heads,
-        size=sizes[1] + 2,
+        partial_size=op.cache.stored_sizes[1] + _STATISTICS,
     )
-    sharing, most = op.heads // op.cache.heads, min(max(_QUERY_VALUES // max(sizes), 1), 16)
-    head = shared_head(builder, sizes[0])
+
+
+def attend(
+    builder: Builder, op: Attention, f16_pages: Pages, quantised_pages: Pages | None
+) -> list[Job]:
+    """The job that computes partial results, and the job that merges them."""
+    shader = Shader(builder)
+    key_size, value_size = op.cache.stored_sizes
+    split_rows = min(builder.max_rows(op), FEW_ROWS) * MOST_SPLITS
+    partials = Scratch(4 * op.heads * (value_size + _STATISTICS), builder.max_rows(op), split_rows)
+    f16_pages.define_readers(shader, "f16")
+    if quantised_pages:
+        quantised_pages.define_readers(shader, "quantised")
+    define_head_loader(shader, "query", op.queries, op.cache.key_size, op.cache.bases[0])
+    _define_mask(shader, op, partials, is_quantised=quantised_pages is not None)
+    head = declare_head(builder, key_size)
+
+    # All of a workgroup's heads must share one KV head, so their number divides that of the group.
+    max_queries = min(max(_MAX_QUERY_VALUES // max(key_size, value_size), 1), _MAX_QUERIES)
+    heads_per_kv_head = op.heads // op.cache.heads
+    candidates = range(1, min(max_queries, _MAX_HEADS) + 1)
+    heads = max(count for count in candidates if heads_per_kv_head % count == 0)
 
     def plan(shape: Shape) -> tuple[str, Grid]:
-        count = shape.count(op.only_logits_rows)
-        together = max(n for n in range(1, min(most, 8) + 1) if sharing % n == 0)
-        rows = min(most // together, 8) if count > FEW_ROWS else 1
-        main = head + _attend(builder.adapter, rows, together, sharing, sizes, float(op.scale))
-        return main, (op.heads // together, groups(count, rows), shape.splits)
+        step_rows = shape.count(op.only_logits_rows)
+        rows = min(max_queries // heads, _MAX_ROWS) if step_rows > FEW_ROWS else 1
+        work = _Workgroup(rows, heads, heads_per_kv_head, key_size, value_size, float(op.scale))
+        grid = (op.heads // heads, ceil_div(step_rows, rows), shape.splits)
+        return head + _entry_point(builder.adapter, work), grid
 
-    return [Job(shader, plan), _finish(builder, op, partials)]
+    return [Job(shader, plan), _merge_splits(builder, op, partials)]
 
 
-_FINISH = """
-    let row = group.y; let splits = word(HEADER_SPLITS);
-    let first = (row * splits * $heads + group.x) * ($size + 2); let stride = $heads * ($size + 2);
+# The grid is (query head, row). An attention sink is one more score, which has no value.
+_MERGE = """
+    let row = group.y;
+    let splits = word(HEADER_SPLITS);
+    let first_at = (row * splits * $heads + group.x) * ($size + 2);
+    let stride = $heads * ($size + 2);
     var top = $sink;
-    for (var n = 0; n < splits; n++) { top = max(top, $partials[first + n * stride + $size]); }
-    for (var i = t; i < $size; i += 64) {
+    for (var split = 0; split < splits; split++) {
+        top = max(top, $partials[first_at + split * stride + $size]);
+    }
+    for (var i = t; i < $size; i += THREADS) {
         var sum = 0.0;
-        var mass = $sink_mass;
-        for (var at = first; at < first + splits * stride; at += stride) {
-            let weight = exp(max($partials[at + $size] - top, -100.0));
-            sum += weight * $partials[at + i];
-            mass += weight * $partials[at + $size + 1];
+        var weight_sum = $sink_weight;
+        for (var at = first_at; at < first_at + splits * stride; at += stride) {
+            let rescale = exp(max($partials[at + $size] - top, MIN_EXPONENT));
+            sum += rescale * $partials[at + i];
+            weight_sum += rescale * $partials[at + $size + 1];
         }
-        head[i] = sum / mass;
+        head[i] = sum / weight_sum;
     }
     workgroupBarrier();
-    $turn
-    for (var i = t; i < $width; i += 64) { let col = group.x * $width + i; $out = head[i] $signed; }
+    $hadamard
+    for (var i = t; i < $head_size; i += THREADS) {
+        let col = group.x * $head_size + i;
+        $out = head[i] $times_sign;
+    }
 """
 
 
-def _finish(builder: Builder, op: Attention, partials: Scratch) -> Job:
-    shader, size, basis = Shader(builder), op.cache.stored_sizes[1], op.cache.bases[1]
-    sink = None if op.sinks is None else f"{shader.constant(op.sinks)}[group.x]"
+def _merge_splits(builder: Builder, op: Attention, partials: Scratch) -> Job:
+    """Merge each head's partial results, and rotate it back from the KV cache's basis."""
+    shader = Shader(builder)
+    stored_size = op.cache.stored_sizes[1]
+    basis = op.cache.bases[1]
+    if op.sinks is None:
+        sink = "MASKED"
+        sink_weight = "0.0"
+    else:
+        sink = f"{shader.constant(op.sinks)}[group.x]"
+        sink_weight = f"exp({sink} - top)"
     body = wgsl(
-        _FINISH,
+        _MERGE,
         heads=op.heads,
-        size=size,
-        sink=sink or "-1e30",
-        sink_mass=f"exp({sink} - top)" if sink else "0.0",
+        size=stored_size,
+        sink=sink,
+        sink_weight=sink_weight,
         partials=shader.bind(partials),
-        turn=hadamard(basis) if basis else "",
-        width=op.cache.value_size,
+        hadamard=hadamard(basis),
+        head_size=op.cache.value_size,
         out=shader.out(op),
-        signed=f"* {signs(shader, basis)}[i]" if basis else "",
+        times_sign=times_sign(shader, basis),
     )
-    main = shared_head(builder, size) + entry(builder.adapter, THREADS, body)
+    main = declare_head(builder, stored_size) + entry(builder.adapter, THREADS, body)
     return shader.job(main, lambda shape: (op.heads, shape.count(op.only_logits_rows), 1))

@@ -1,285 +1,219 @@
-"""A mixture of experts. For few rows each choice is a product of its own; many are sorted first."""
+"""The experts of a mixture of experts (MoE), once the router has chosen them.
 
-from dataclasses import replace
+A choice is one rank of one row: choice `row * ranks + rank` names one expert. In a step with few
+rows, each choice is a matmul of its own. In a larger step the choices are first sorted by expert,
+and each batch of one expert's choices is a tile of a grouped matmul. A last kernel adds up each
+row's results, times their routing weights.
+"""
 
 import numpy as np
 
 from stretto.backends.gpu.arrays import Array, Scratch, Stored, Weights, padded
 from stretto.backends.gpu.lowered import ON_HOST, Mixture
 from stretto.backends.gpu.tables import FEW_ROWS, Shape
-from stretto.backends.webgpu.kernels.functions import FUNCTIONS, entry, reductions
-from stretto.backends.webgpu.kernels.matmul import TILE, Product, multiply, read_input
-from stretto.backends.webgpu.kernels.panels import read_weights
-from stretto.backends.webgpu.kernels.rows import row_count, token_of
-from stretto.backends.webgpu.shader import Builder, Job, Shader, groups, wgsl
-from stretto.graph.experts import Experts, Projection, Route
+from stretto.backends.webgpu.kernels.functions import FUNCTIONS, entry
+from stretto.backends.webgpu.kernels.matmul import (
+    TILE,
+    Batches,
+    Matmul,
+    SectionShape,
+    define_input,
+    matmul_job,
+)
+from stretto.backends.webgpu.kernels.panels import define_weight_reader
+from stretto.backends.webgpu.kernels.rows import row_count
+from stretto.backends.webgpu.kernels.templates import ceil_div, wgsl
+from stretto.backends.webgpu.shader import Builder, Job, Shader
+from stretto.graph.experts import Experts, Projection
 from stretto.graph.functions import LIMITS
 
-_ROUTE_SHARED = """
-var<workgroup> merits: array<f32, $experts>;
-var<workgroup> chosen: array<i32, $used>;
-var<private> row: i32;
-fn score(expert: i32) -> f32 { return $score; }
-fn precedes(a: f32, i: i32, b: f32, j: i32) -> bool { return a > b || (a == b && i < j); }
-fn merit_of_group(number: i32) -> f32 {
-    var two = vec2f(-1e30);
-    for (var i = number * $size; i < (number + 1) * $size; i++) {
-        let x = score(i) + $bias[i];
-        two = vec2f(max(two.x, x), max(two.y, min(two.x, x)));
-    }
-    return two.x + select(0.0, two.y, $counts_two);
-}
-"""
-_BEST = """
-    for (var i = t; i < $experts; i += 64) { merits[i] = score(i) + $bias[i]; }
-    workgroupBarrier();
-    for (var number = t; $groups > 1 && number < $groups; number += 64) {
-        let merit = merit_of_group(number);
-        var better = 0;
-        for (var other = 0; other < $groups; other++) {
-            let theirs = merit_of_group(other);
-            better += i32(other != number && precedes(theirs, other, merit, number));
-        }
-        for (var i = 0; better >= $groups_used && i < $size; i++) {
-            merits[number * $size + i] = LOWEST;
-        }
-    }
-    workgroupBarrier();
-    for (var rank = 0; rank < $used; rank++) {
-        var pick = vec2f(LOWEST, 0.0);
-        for (var i = t; i < $experts; i += 64) {
-            if merits[i] > pick.x { pick = vec2f(merits[i], f32(i)); }
-        }
-        let expert = clamp(i32(best(pick).y), 0, $experts - 1);
-        if t == 0 { chosen[rank] = expert; merits[expert] = LOWEST; }
-        workgroupBarrier();
-    }
-"""
-# Scores that are no numbers may share a rank, so every rank first gets some listed expert.
-_LISTED = """
-    let listed = $token * $used;
-    let mine = i32($table[listed + min(t, $used - 1)]);
-    if t < $used { chosen[t] = mine; }
-    workgroupBarrier();
-    var place = 0;
-    for (var i = 0; i < $used; i++) {
-        let theirs = i32($table[listed + i]);
-        place += i32(select(precedes(score(theirs), i, score(mine), t), i < t, theirs == mine));
-    }
-    if t < $used { chosen[place] = mine; }
-    workgroupBarrier();
-"""
-_ROUTE = """
-    row = group.x;
-    var own = LOWEST;
-    for (var i = t; i < $experts; i += 64) { own = max(own, $logits(row, i)); }
-    mean = highest(own);
-    own = 0.0;
-    for (var i = t; i < $experts; i += 64) { own += exp($logits(row, i) - mean); }
-    factor = 1.0 / total(own);
-    $choose
-    var all = 0.0;
-    var ranked = 0.0;
-    var heavier = 0.0;
-    let weight = score(chosen[min(t, $ranks - 1)]);
-    for (var rank = 0; rank < $used; rank++) {
-        let x = score(chosen[rank]);
-        all += x;
-        ranked += select(0.0, x, rank < $ranks);
-        heavier += select(0.0, x, rank < $ranks && rank != t && precedes(x, rank, weight, t));
-    }
-    let is_kept = t < $ranks && ($share >= 1.0 || heavier == 0.0 || heavier < $share * ranked);
-    let kept = total(select(0.0, weight, is_kept));
-    if t < $ranks {
-        $expert_out = select(-1.0, f32(chosen[t]), is_kept);
-        let share = weight * $scale * $whole / (kept + 1e-20);
-        $weight_out = select(0.0, share * $factors[chosen[t]], is_kept);
-    }
-"""
+_SORT_THREADS = 256
+_SUM_THREADS = 64
 
 
-def route(builder: Builder, op: Route) -> Job:
-    shader, r = Shader(builder), op.routing
-    logits = shader.value(op.logits)
-    names = {
-        "experts": r.experts,
-        "used": r.used,
-        "size": r.group_size,
-        "bias": shader.constant(op.bias),
-    }
-    score = f"exp({logits}(row, expert) - mean) * factor"
-    if r.scoring != "softmax":
-        score = FUNCTIONS[r.scoring].format(f"{logits}(row, expert)")
-    choose = wgsl(_BEST, groups=r.groups, groups_used=r.groups_used, **names)
-    if op.table is not None:
-        token = token_of(shader, "wanted_row(row)" if op.only_logits_rows else "row")
-        choose = wgsl(_LISTED, token=token, table=shader.constant(op.table, "u32"), used=r.used)
-    counts_two = str(r.is_sigmoid and r.group_size > 1).lower()
-    body = wgsl(
-        _ROUTE,
-        logits=logits,
-        choose=choose,
-        ranks=r.ranks,
-        share=float(r.pruning.share),
-        scale=float(r.scale),
-        whole="1.0" if r.normalises else "all",
-        factors=shader.constant(op.factors),
-        expert_out=shader.out(op, col="t"),
-        weight_out=shader.out(op, col=f"{r.ranks} + t"),
-        **names,
-    )
-    main = wgsl(_ROUTE_SHARED, score=score, counts_two=counts_two, **names) + reductions(
-        builder.adapter, 64
-    )
-    return shader.job(
-        main + entry(builder.adapter, 64, body),
-        lambda shape: (shape.count(op.only_logits_rows), 1, 1),
-    )
-
-
-# A choice is a row's rank. `order` has the number of batches, then (expert, first, end) of each,
-# and then the choices, sorted by expert.
 _CHOICES = """
 fn expert_of(choice: i32) -> i32 { return i32($routes(choice / $ranks, choice % $ranks)); }
-fn choices() -> i32 { return $rows * $ranks; }
+fn choice_count() -> i32 { return $row_count * $ranks; }
 """
+# A counting sort in one workgroup. It fills `order` with the number of batches, then with (expert,
+# first, end) of each batch, and from `$choices_at` on with the sorted choices.
 _SORT = """
-    for (var i = t; i < $experts; i += 256) { atomicStore(&places[i], 0); }
+    for (var i = t; i < $experts; i += THREADS) { atomicStore(&cursors[i], 0); }
     workgroupBarrier();
-    for (var i = t; i < choices(); i += 256) {
-        if expert_of(i) >= 0 { atomicAdd(&places[expert_of(i)], 1); }
+    for (var i = t; i < choice_count(); i += THREADS) {
+        if expert_of(i) >= 0 { atomicAdd(&cursors[expert_of(i)], 1); }
     }
     workgroupBarrier();
-    if t == 0 {
+    if t == 0 {  // Each expert's count becomes the place of its first choice.
         var first = $choices_at;
         var batches = 0;
         for (var expert = 0; expert < $experts; expert++) {
-            let end = first + atomicExchange(&places[expert], first);
-            for (; first < end; first = min(first + 64, end)) {
+            let end = first + atomicExchange(&cursors[expert], first);
+            for (; first < end; first = min(first + $tile, end)) {
                 $order[1 + 3 * batches] = expert;
                 $order[2 + 3 * batches] = first;
-                $order[3 + 3 * batches] = min(first + 64, end);
+                $order[3 + 3 * batches] = min(first + $tile, end);
                 batches++;
             }
         }
         $order[0] = batches;
     }
     workgroupBarrier();
-    for (var i = t; i < choices(); i += 256) {
-        if expert_of(i) >= 0 { $order[atomicAdd(&places[expert_of(i)], 1)] = i; }
+    for (var i = t; i < choice_count(); i += THREADS) {
+        if expert_of(i) >= 0 { $order[atomicAdd(&cursors[expert_of(i)], 1)] = i; }
     }
 """
-_BATCHES = """
-fn matrix_of(group: vec3i, at_once: i32) -> i32 {
+# The functions that matmul.py asks for. Its rows are choices, and its matrices are slots.
+_EXPERT_BATCHES = """
+fn matrix_of(group: vec3i, batch: i32) -> i32 {
     var expert = -1;
-    if at_once == 1 {
+    if batch == 1 {
         expert = expert_of(group.y);
     } else if group.y < $order[0] {
         expert = $order[1 + 3 * group.y];
     }
-    let slot = $slot_of[max(expert, 0)] - $first;
-    return select(-1, slot, expert >= 0 && slot < $count);
+    let slot = $slot_of[max(expert, 0)] - $first_slot;
+    return select(-1, slot, expert >= 0 && slot < $slot_count);
 }
-fn row_of(group: vec3i, at_once: i32, i: i32) -> i32 {
-    if at_once == 1 { return group.y; }
+fn row_of(group: vec3i, batch: i32, i: i32) -> i32 {
+    if batch == 1 { return group.y; }
     let at = $order[2 + 3 * group.y] + i;
     return select(-1, $order[at], at < $order[3 + 3 * group.y]);
 }
 fn emit_0(matrix: i32, row: i32, col: i32) { $out[row * $stride + col] = $value; }
 """
-_WEIGH = """
-    let row = group.y; let col = 64 * group.x + t;
+_WEIGHTED_SUM = """
+    let row = group.y;
+    let col = THREADS * group.x + t;
     if col >= $width { return; }
     var sum = 0.0;
-    var is_shared = false;
+    var uses_host = false;
     for (var rank = 0; rank < $ranks; rank++) {
         let expert = expert_of(row * $ranks + rank);
         if expert < 0 { continue; }
-        if $slot_of[expert] == $on_host { is_shared = true; continue; }
+        if $slot_of[expert] == $on_host {
+            uses_host = true;
+            continue;
+        }
         sum += $routes(row, $ranks + rank) * $results[(row * $ranks + rank) * $stride + col];
     }
-    $out = sum + select(0.0, $from_host, is_shared);
+    $out = sum + select(0.0, $from_host, uses_host);
 """
 
 
-class _Layer:
-    def __init__(self, builder: Builder, op: Experts, count: int) -> None:
-        self._builder, self._op, self._count = builder, op, count
-        self._experts, self._ranks = op.route.routing.experts, op.route.routing.ranks
-        self._rows = builder.most_rows(op)
-        self._choices_at = 1 + 3 * self._batches(self._rows)
-        self._order = Scratch(4 * (self._choices_at + self._rows * self._ranks), 1, 1)
+class _LayerBuilder:
+    """Builds the jobs of one MoE layer, and owns the arrays that they share."""
+
+    def __init__(self, builder: Builder, op: Experts, slot_count: int) -> None:
+        self._builder = builder
+        self._op = op
+        self._slot_count = slot_count
+        self._experts = op.route.routing.experts
+        self._ranks = op.route.routing.ranks
+        self._max_rows = builder.max_rows(op)
+        self._choices_at = 1 + 3 * self._max_batches(self._max_rows)
+        order_bytes = 4 * (self._choices_at + self._max_rows * self._ranks)
+        self._order = Scratch(order_bytes, 1, 1)  # Its size is that of one row, in every step.
         self.slot_of = Stored(4 * self._experts, np.arange(self._experts, dtype=np.int32))
         self.slots: list[list[tuple[Weights, Array]]] = []
 
-    def _batches(self, rows: int) -> int:
-        return min(self._experts, rows * self._ranks) + rows * self._ranks // TILE
+    def _max_batches(self, rows: int) -> int:
+        """Each chosen expert may have one batch that is not full."""
+        choices = rows * self._ranks
+        return min(self._experts, choices) + choices // TILE
 
-    def _shader(self) -> Shader:
+    def _batches_for(self, shape: Shape) -> Batches:
+        rows = shape.count(self._op.only_logits_rows)
+        if rows <= FEW_ROWS:
+            return Batches(1, rows * self._ranks)
+        return Batches(TILE, self._max_batches(rows))
+
+    def _new_shader(self) -> Shader:
         shader = Shader(self._builder)
         shader.add(
             _CHOICES,
             routes=shader.value(self._op.route),
             ranks=self._ranks,
-            rows=row_count(self._op),
+            row_count=row_count(self._op),
         )
         return shader
 
-    def by_choice(self, width: int) -> Scratch:
-        return Scratch(4 * self._ranks * padded(width), self._rows)
+    def array_by_choice(self, width: int) -> Scratch:
+        """An array with `width` values for each choice."""
+        return Scratch(4 * self._ranks * padded(width), self._max_rows)
 
     def sort(self) -> Job:
-        shader, only_logits_rows = self._shader(), self._op.only_logits_rows
-        order = shader.bind(self._order, "i32", writes=True)
-        body = wgsl(_SORT, choices_at=self._choices_at, experts=self._experts, order=order)
-        main = f"var<workgroup> places: array<atomic<i32>, {self._experts}>;" + entry(
-            self._builder.adapter, 256, body
+        """Sort the choices by expert. In a step with few rows, its grid is empty."""
+        shader = self._new_shader()
+        body = wgsl(
+            _SORT,
+            choices_at=self._choices_at,
+            experts=self._experts,
+            tile=TILE,
+            order=shader.bind(self._order, "i32", writes=True),
         )
-        return shader.job(main, lambda shape: (int(shape.count(only_logits_rows) > FEW_ROWS), 1, 1))
+        cursors = f"var<workgroup> cursors: array<atomic<i32>, {self._experts}>;"
+        main = cursors + entry(self._builder.adapter, _SORT_THREADS, body)
+
+        def grid(shape: Shape) -> tuple[int, int, int]:
+            is_needed = shape.count(self._op.only_logits_rows) > FEW_ROWS
+            return 1 if is_needed else 0, 1, 1
+
+        return shader.job(main, grid)
 
     def project(
-        self, projections: tuple[Projection, ...], function: str, x: Scratch, row: str, out: Scratch
+        self,
+        projections: tuple[Projection, ...],
+        activation: str,
+        x: Scratch,
+        input_row: str,
+        out: Scratch,
     ) -> list[Job]:
-        def batches(shape: Shape) -> tuple[int, int, int]:
-            rows = shape.count(self._op.only_logits_rows)
-            return (
-                (1, rows * self._ranks, 1) if rows <= FEW_ROWS else (TILE, self._batches(rows), 1)
-            )
+        """For each choice, `activation` of the projections of row `input_row` of `x`.
 
-        jobs, (height, columns) = [], projections[0].weights[0].shape
+        `activation` has {0} and {1} for the projections. `input_row` is an expression of `row`, the
+        choice. There is one job for each piece of the slots.
+        """
+        outputs, columns = projections[0].weights[0].shape
+        matmul = Matmul(columns, (SectionShape(outputs, len(projections)),))
+        stacks = [projection.weights for projection in projections]
+        holds_all_experts = self._slot_count == self._experts
         slots: list[list[tuple[Weights, Array]]] = [[] for _ in projections]
-        for pieces in self._builder.pieces(*(p.weights for p in projections), count=self._count):
-            shader, sums = self._shader(), []
-            read_input(shader, x, columns, columns, row)
-            for m, (projection, piece) in enumerate(zip(projections, pieces, strict=True)):
-                slots[m].append(
-                    (piece, array := piece if self._count == self._experts else Stored(piece.size))
-                )
-                read_weights(shader, f"w_0_{m}", piece, shader.bind(array, "vec4u"))
-                bias = (
-                    "0.0"
-                    if projection.bias is None
-                    else f"{shader.constant(projection.bias)}[expert_of(row) * {height} + col]"
-                )
-                sums.append(f"(sum_{m} + {bias})")
+        jobs = []
+        for pieces in self._builder.pieces(*stacks, count=self._slot_count):
+            shader = self._new_shader()
+            define_input(shader, x, columns, columns, input_row)
+            sums = []
+            for matrix, (projection, piece) in enumerate(zip(projections, pieces, strict=True)):
+                array = piece if holds_all_experts else Stored(piece.size)
+                slots[matrix].append((piece, array))
+                define_weight_reader(shader, f"w_0_{matrix}", piece, shader.bind(array, "vec4u"))
+                bias = "0.0"
+                if projection.bias is not None:
+                    bias = f"{shader.constant(projection.bias)}[expert_of(row) * {outputs} + col]"
+                sums.append(f"(sum_{matrix} + {bias})")
             shader.add(
-                _BATCHES,
+                _EXPERT_BATCHES,
                 order=shader.bind(self._order, "i32"),
                 slot_of=shader.bind(self.slot_of, "i32"),
-                first=pieces[0].first,
-                count=pieces[0].count,
+                first_slot=pieces[0].first,
+                slot_count=pieces[0].count,
                 out=shader.bind(out, writes=True),
-                stride=padded(height),
-                value=function.format(*sums),
+                stride=padded(outputs),
+                value=activation.format(*sums),
             )
-            jobs.append(multiply(shader, Product(columns, ((height, len(projections)),)), batches))
+            jobs.append(matmul_job(shader, matmul, self._batches_for))
         self.slots += slots
         return jobs
 
-    def weigh(self, results: Scratch, from_host: Scratch | None) -> Job:
-        shader, op = self._shader(), self._op
+    def weighted_sum(
+        self, results: Scratch, from_host: Scratch | None, wave_inputs: list[Scratch]
+    ) -> Job:
+        """Add up each row's results. The `wave_inputs` stay alive until then, for every wave."""
+        shader = self._new_shader()
+        op = self._op
         body = wgsl(
-            _WEIGH,
+            _WEIGHTED_SUM,
             width=op.width,
             ranks=self._ranks,
             slot_of=shader.bind(self.slot_of, "i32"),
@@ -290,28 +224,45 @@ class _Layer:
             from_host=f"{shader.bind(from_host)}[row * {op.width} + col]" if from_host else "0.0",
             out=shader.out(op),
         )
-        main = entry(self._builder.adapter, 64, body)
         return shader.job(
-            main,
-            lambda shape: (groups(op.width, 64), shape.count(op.only_logits_rows), 1),
-            [self._order],
+            entry(self._builder.adapter, _SUM_THREADS, body),
+            lambda shape: (ceil_div(op.width, _SUM_THREADS), shape.count(op.only_logits_rows), 1),
+            holds=[self._order, *wave_inputs],
         )
 
 
-def mixture(builder: Builder, op: Experts, count: int, host_rows: int) -> Mixture[Job]:
-    layer, x = _Layer(builder, op, count), builder.result(op.x)
-    hidden, results = layer.by_choice(op.hidden), layer.by_choice(op.width)
-    function = FUNCTIONS[op.function]
-    if op.limit:
-        limited = (
-            FUNCTIONS[name].format(f"{{{n}}}", float(op.limit)) for n, name in enumerate(LIMITS)
-        )
-        function = function.format(*limited)
-    body = layer.project(op.ups, function, x, f"row / {op.route.routing.ranks}", hidden)
+def _activation(op: Experts) -> str:
+    """The experts' activation, with {0} and {1} for its operands, clamped if there is a limit."""
+    activation = FUNCTIONS[op.function]
+    if not op.limit:
+        return activation
+    operands = [
+        FUNCTIONS[clamp].format(operand, float(op.limit))
+        for clamp, operand in zip(LIMITS, ("{0}", "{1}"), strict=True)
+    ]
+    return activation.format(*operands)
+
+
+def mixture(builder: Builder, op: Experts, slot_count: int, host_rows: int) -> Mixture[Job]:
+    """Lower one MoE layer. The CPU may compute experts for steps of up to `host_rows` rows."""
+    routing = op.route.routing
+    layer = _LayerBuilder(builder, op, slot_count)
+    x = builder.result(op.x)
+    hidden = layer.array_by_choice(op.hidden)
+    results = layer.array_by_choice(op.width)
+    body = layer.project(op.ups, _activation(op), x, f"row / {routing.ranks}", hidden)
     body += layer.project((op.down,), "{0}", hidden, "row", results)
-    from_host = (
-        Scratch(4 * op.width, host_rows, lasting=True) if count < op.route.routing.experts else None
+    from_host = None
+    if slot_count < routing.experts:
+        from_host = Scratch(4 * op.width, host_rows, lasting=True)
+    weighing = layer.weighted_sum(results, from_host, [x, hidden])
+    return Mixture(
+        op=op,
+        count=slot_count,
+        slot_of=layer.slot_of,
+        slots=layer.slots,
+        from_host=from_host,
+        sorting=layer.sort(),
+        body=body,
+        weighing=weighing,
     )
-    weighing = layer.weigh(results, from_host)
-    weighing = replace(weighing, holds=(*weighing.holds, x, hidden))
-    return Mixture(op, count, layer.slot_of, layer.slots, from_host, layer.sort(), body, weighing)

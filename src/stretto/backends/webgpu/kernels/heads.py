@@ -1,149 +1,180 @@
-"""Heads on their way into attention: normalised, rotated, and for keys and values, stored."""
+"""Heads on their way into attention: QK norm, RoPE, and writing keys and values to the KV cache.
+
+A workgroup handles one head of one row at a time, in the workgroup array `head`. For a quantised
+KV cache, the head is also rotated into the cache's basis (formats/caches.py).
+"""
 
 import numpy as np
 
 from stretto.backends.webgpu.kernels.functions import entry, reductions
 from stretto.backends.webgpu.kernels.pages import Pages, pairs_in, words_in
-from stretto.backends.webgpu.kernels.rows import find_factor
-from stretto.backends.webgpu.shader import Builder, Job, Shader, wgsl
+from stretto.backends.webgpu.kernels.rows import norm_statistics
+from stretto.backends.webgpu.kernels.templates import wgsl
+from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.formats.caches import Basis
 from stretto.graph.attention import KeyValues, Rope
 from stretto.graph.ops import Norm, Op
 
 THREADS = 64
 
+# The fast Walsh-Hadamard transform of each block of `head`, in place.
 _HADAMARD = """
-    for (var half = 1; half < $block; half *= 2) {
-        for (var pair = t; pair < $width / 2; pair += 64) {
-            let low = pair / half * 2 * half + pair % half;
-            let a = head[low]; let b = head[low + half];
-            head[low] = a + b; head[low + half] = a - b;
+    for (var distance = 1; distance < $block; distance *= 2) {
+        for (var pair = t; pair < $width / 2; pair += THREADS) {
+            let low = pair / distance * 2 * distance + pair % distance;
+            let a = head[low];
+            let b = head[low + distance];
+            head[low] = a + b;
+            head[low + distance] = a - b;
         }
         workgroupBarrier();
     }
 """
-_LOAD = """
-fn load_$name(row: i32, number: i32) {
+# A basis may hold several copies of the head, each padded with zeros to `$padded_size`.
+_LOAD_HEAD = """
+fn load_$name(row: i32, head_index: i32) {
     workgroupBarrier();
-    $norm
-    for (var i = t; i < $room; i += 64) {
+    mean = 0.0;
+    $norm_statistics
+    for (var i = t; i < $padded_width; i += THREADS) {
         var x = 0.0;
-        if i < $width && i % $padded < $size {
-            x = $value(row, number * $size + i % $padded) $signed;
+        if i < $width && i % $padded_size < $size {
+            x = $value(row, head_index * $size + i % $padded_size) $times_sign;
         }
         head[i] = x;
     }
     workgroupBarrier();
-    $turn
+    $hadamard
 }
 """
 
 
-def shared_head(builder: Builder, size: int) -> str:
+def declare_head(builder: Builder, size: int) -> str:
+    """Declare `head`, with room to pad it to whole quads, and the reductions that a norm needs."""
     return f"var<workgroup> head: array<f32, {size + 4}>;" + reductions(builder.adapter, THREADS)
 
 
-def hadamard(basis: Basis) -> str:
-    return wgsl(_HADAMARD, block=basis.block, width=basis.width)
+def hadamard(basis: Basis | None) -> str:
+    """Statements that apply the basis's Hadamard transform to `head`, if there is a basis."""
+    return wgsl(_HADAMARD, block=basis.block, width=basis.width) if basis else ""
 
 
-def signs(shader: Shader, basis: Basis) -> str:
-    return shader.constant(
-        np.concatenate(list(map(basis.signs, range(basis.sketches)))) * basis.norm
-    )
+def times_sign(shader: Shader, basis: Basis | None) -> str:
+    """The end of a product that applies the basis's random sign, and its scale, to channel `i`."""
+    if not basis:
+        return ""
+    signs = np.concatenate([basis.signs(sketch) for sketch in range(basis.sketches)])
+    return f"* {shader.constant(signs * basis.norm)}[i]"
 
 
-def load_head(shader: Shader, name: str, op: Op, size: int, basis: Basis | None) -> None:
-    """Defines `load_name(row, number)`, which leaves that head in shared memory."""
-    inner, norm, is_private = op, "", shader.builder.is_private
-    if isinstance(op, Rope) and op.head_size == size and is_private(op):
-        inner = op.x
-    if isinstance(inner, Norm) and len(inner.weight) == size and is_private(inner):
-        norm = find_factor(shader, inner, THREADS, f"number * {size}")
+def define_head_loader(shader: Shader, name: str, op: Op, size: int, basis: Basis | None) -> None:
+    """Define `load_NAME(row, head_index)`, which leaves that head of `op` in `head`.
+
+    A RoPE of the head, and a norm of the head before it, are fused in.
+    """
+    has_one_reader = shader.builder.has_one_reader
+    before_rope = op
+    if isinstance(op, Rope) and op.head_size == size and has_one_reader(op):
+        before_rope = op.x
+    statistics = ""
+    if (
+        isinstance(before_rope, Norm)
+        and len(before_rope.weight) == size
+        and has_one_reader(before_rope)
+    ):
+        statistics = norm_statistics(shader, before_rope, f"head_index * {size}")
     width = basis.width if basis else size
     shader.add(
-        _LOAD,
+        _LOAD_HEAD,
         name=name,
-        norm="mean = 0.0;" + norm,
-        room=width + -width % 4,
+        norm_statistics=statistics,
         width=width,
-        padded=basis.padded if basis else size,
+        padded_width=width + -width % 4,
         size=size,
+        padded_size=basis.padded if basis else size,
         value=shader.value(op),
-        signed=f"* {signs(shader, basis)}[i]" if basis else "",
-        turn=hadamard(basis) if basis else "",
+        times_sign=times_sign(shader, basis),
+        hadamard=hadamard(basis),
     )
 
 
-# What is not a number is stored as 0: a weight of 0 must cancel whatever a page holds.
-STORED = """
-fn stored(x: f32) -> f32 { return select(0.0, clamp(x, -65504.0, 65504.0), is_finite(x)); }
+# What is not a number is stored as 0, because a weight of 0 must cancel whatever a page holds.
+STORABLE = """
+fn storable(x: f32) -> f32 { return select(0.0, clamp(x, -F16_MAX, F16_MAX), is_finite(x)); }
 """
-_PAIR = """
-fn pair(n: i32) -> u32 {
-    return pack2x16float(vec2f(stored(head[2 * n]), stored(head[2 * n + 1])));
+_F16_PAIR = """
+fn f16_pair(pair: i32) -> u32 {
+    return pack2x16float(vec2f(storable(head[2 * pair]), storable(head[2 * pair + 1])));
 }
 """
-_STORE = """
-    let span = of_row(group.y, ROW_SPAN);
-    let index = word(span + OF_START) + of_row(group.y, ROW_INDEX);
-    let at = exact_at(span, index / 32, group.x);
+_STORE_KEY = """
+    let span = row_field(group.y, ROW_SPAN);
+    let index = word(span + OF_START) + row_field(group.y, ROW_INDEX);
+    let head_at = f16_at(span, index / PAGE, group.x);
     load_key(group.y, group.x);
-    for (var n = t; n < $pairs; n += 64) { $cache[at + 32 * n + index % 32] = pair(n); }
+    for (var pair = t; pair < $pairs; pair += THREADS) {
+        $cache[head_at + PAGE * pair + index % PAGE] = f16_pair(pair);
+    }
 """
 _STORE_VALUE = """
     load_value(group.y, group.x);
-    for (var n = t; n < $pairs; n += 64) {
-        $cache[at + $first + index % 32 * $pairs + n] = pair(n);
+    for (var pair = t; pair < $pairs; pair += THREADS) {
+        $cache[head_at + $values_offset + index % PAGE * $pairs + pair] = f16_pair(pair);
     }
 """
 
 
 def store(builder: Builder, op: KeyValues, pages: Pages) -> Job:
-    shader, layout = Shader(builder), pages.layout
-    cache = pages.bind(shader, "exact", writes=True)
-    load_head(shader, "key", op.keys, op.key_size, op.bases[0])
-    body = wgsl(_STORE, pairs=pairs_in(layout.keys), cache=cache)
+    """Write each row's keys and values to its f16 page. The grid is (KV head, row)."""
+    shader = Shader(builder)
+    layout = pages.layout
+    key_basis, value_basis = op.bases
+    cache = pages.bind(shader, "f16", writes=True)
+    define_head_loader(shader, "key", op.keys, op.key_size, key_basis)
+    body = wgsl(_STORE_KEY, pairs=pairs_in(layout.keys), cache=cache)
     if isinstance(op.values, Op):
-        load_head(shader, "value", op.values, op.value_size, op.bases[1])
+        define_head_loader(shader, "value", op.values, op.value_size, value_basis)
         body += wgsl(
-            _STORE_VALUE, pairs=pairs_in(layout.values), cache=cache, first=words_in(layout.keys)
+            _STORE_VALUE,
+            pairs=pairs_in(layout.values),
+            cache=cache,
+            values_offset=words_in(layout.keys),
         )
-    main = (
-        shared_head(builder, max(op.stored_sizes))
-        + STORED
-        + _PAIR
-        + entry(builder.adapter, THREADS, body)
-    )
+    helpers = declare_head(builder, max(op.stored_sizes)) + STORABLE + _F16_PAIR
+    main = helpers + entry(builder.adapter, THREADS, body)
     return shader.job(main, lambda shape: (op.heads, shape.rows, 1))
 
 
-# A thread has the same words of every position, so the copies keep their order.
-_COPY = """
-    for (var n = 0; n < word(HEADER_COPIES); n++) {
-        let copy = word(HEADER_COPIES_AT) + 3 * n;
-        let old = word(copy + 1); let fresh = word(copy + 2);
-        let source = exact_at(word(copy), old / 32, group.x);
-        let to = exact_at(word(copy), fresh / 32, group.x);
-        for (var i = t; i < $keys; i += 64) {
-            $cache[to + 32 * i + fresh % 32] = $cache[source + 32 * i + old % 32];
+# A copy is (span, old index, new index). One copy may overwrite the source of an earlier one, but
+# each thread has the same words of every position, so the copies keep their order.
+_COPY_KEPT = """
+    for (var copy = 0; copy < word(HEADER_COPIES); copy++) {
+        let copy_at = word(HEADER_COPIES_AT) + 3 * copy;
+        let old_index = word(copy_at + 1);
+        let new_index = word(copy_at + 2);
+        let old_at = f16_at(word(copy_at), old_index / PAGE, group.x);
+        let new_at = f16_at(word(copy_at), new_index / PAGE, group.x);
+        for (var i = t; i < $key_pairs; i += THREADS) {
+            $cache[new_at + PAGE * i + new_index % PAGE] =
+                $cache[old_at + PAGE * i + old_index % PAGE];
         }
-        for (var i = 32 * $keys + t; i < 32 * $keys + $values; i += 64) {
-            $cache[to + fresh % 32 * $values + i] = $cache[source + old % 32 * $values + i];
+        for (var i = PAGE * $key_pairs + t; i < PAGE * $key_pairs + $value_pairs; i += THREADS) {
+            $cache[new_at + new_index % PAGE * $value_pairs + i] =
+                $cache[old_at + old_index % PAGE * $value_pairs + i];
         }
     }
 """
 
 
 def copy_kept(builder: Builder, pages: Pages) -> Job:
-    shader, layout = Shader(builder), pages.layout
-    values = 0 if layout.is_latent else pairs_in(layout.values)
+    """Move the accepted rows of draft trees to consecutive positions. A workgroup has one head."""
+    shader = Shader(builder)
+    layout = pages.layout
     body = wgsl(
-        _COPY,
-        cache=pages.bind(shader, "exact", writes=True),
-        keys=pairs_in(layout.keys),
-        values=values,
+        _COPY_KEPT,
+        cache=pages.bind(shader, "f16", writes=True),
+        key_pairs=pairs_in(layout.keys),
+        value_pairs=0 if layout.is_latent else pairs_in(layout.values),
     )
-    return shader.job(
-        entry(builder.adapter, THREADS, body), lambda shape: (layout.heads, min(shape.copies, 1), 1)
-    )
+    main = entry(builder.adapter, THREADS, body)
+    return shader.job(main, lambda shape: (layout.heads, min(shape.copies, 1), 1))

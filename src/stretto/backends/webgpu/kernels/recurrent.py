@@ -1,6 +1,11 @@
-"""Recurrent ops. A thread keeps one column of a state in registers while it walks the rows.
+"""Recurrent ops: the short convolution, Mamba-2 and the delta rule, and gated pooling.
 
-The inputs of a tree's rows are saved, and the kept path is replayed from them.
+Each thread keeps one column of a state in registers, `s_0`, `s_1` and so on, while it walks a
+sequence's rows. A walk is a list of moves in the step's table. Each move is a row, with the record
+to load before it and the record to store after it, if any.
+
+A draft tree changes no record. The inputs of its rows are saved, and the accepted path is replayed
+from them when it is committed.
 """
 
 from collections.abc import Mapping
@@ -8,158 +13,217 @@ from collections.abc import Mapping
 from stretto.backends.gpu.arrays import Stored
 from stretto.backends.gpu.tables import STAY
 from stretto.backends.webgpu.kernels.functions import entry
-from stretto.backends.webgpu.shader import Builder, Job, Shader, each, groups, wgsl
+from stretto.backends.webgpu.kernels.templates import ceil_div, wgsl
+from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 
-# A record is [row of the state][column].
+_THREADS = 64
+_QUAD_BYTES = 16
+
+# The grid is (group of columns, walk). A record lies as [quad of the column][column].
 _WALK = """
-    let col = 64 * group.x + t;
+    let col = THREADS * group.x + t;
     if col >= $width { return; }
-    $declare
-    let walks = word(HEADER_WALKS_AT);
-    for (var at = word(walks + group.y); at < word(walks + group.y + 1); at += MOVE_SIZE) {
+    each($quads) var s_@ = vec4f();
+    let walks_at = word(HEADER_WALKS_AT);
+    for (var at = word(walks_at + group.y); at < word(walks_at + group.y + 1); at += MOVE_SIZE) {
         let row = word(at + MOVE_ROW);
         var record = word(at + MOVE_BEFORE);
-        if record >= 0 { $load }
+        if record >= 0 {
+            each($quads) s_@ = $records[(record * $quads + @) * $width + col];
+        }
         $advance
         record = word(at + MOVE_AFTER);
-        if record != $stay { $store }
+        if record != $stay {
+            each($quads) $records[(record * $quads + @) * $width + col] = s_@;
+        }
     }
 """
 
 
-def _height(op: Recurrent) -> int:
-    """Of a column, in vectors of four."""
-    return 1 + op.overlaps if isinstance(op, Pooling) else groups(op.state_shape[-2], 4)
+def _quads_per_column(op: Recurrent) -> int:
+    if isinstance(op, Pooling):
+        return 2 if op.overlaps else 1
+    return ceil_div(op.state_shape[-2], 4)
 
 
 def record_bytes(op: Recurrent) -> int:
-    return 16 * _height(op) * op.width
+    """The size of the op's state for one sequence."""
+    return _QUAD_BYTES * _quads_per_column(op) * op.width
 
 
-def _convolve(shader: Shader, op: Convolution, inputs: Mapping[str, str], *, emits: bool) -> str:
-    count, text = len(op.taps) - 1, f"let x = {inputs['x']}(row, col);"
-    state = [f"s_{n // 4}[{n % 4}]" for n in range(count)]
+def _advance_convolution(
+    shader: Shader, op: Convolution, inputs: Mapping[str, str], *, emits: bool
+) -> str:
+    """The state is the column's last few inputs, oldest first."""
+    state = [f"s_{index // 4}[{index % 4}]" for index in range(len(op.taps) - 1)]
+    statements = [f"let x = {inputs['x']}(row, col);"]
     if emits:
         taps = shader.constant(op.taps)
-        terms = (f"{taps}[{n * op.width} + col] * {x}" for n, x in enumerate([*state, "x"]))
-        text += f"{shader.out(op)} = silu({shader.constant(op.bias)}[col] + {' + '.join(terms)});"
-    return text + "".join(
-        f"{old} = {new};" for old, new in zip(state, [*state[1:], "x"], strict=True)
-    )
+        terms = [f"{taps}[{tap * op.width} + col] * {x}" for tap, x in enumerate([*state, "x"])]
+        out = shader.out(op)
+        statements.append(f"{out} = silu({shader.constant(op.bias)}[col] + {' + '.join(terms)});")
+    statements += [f"{old} = {new};" for old, new in zip(state, [*state[1:], "x"], strict=True)]
+    return "\n".join(statements)
 
 
-_RECUR = """
-        let own = col / $value_size;
-        let first = $group * $key_size;
-        let decay = $decay(row, own);
+# The state is one column of a head's matrix from keys to values.
+_RECURRENCE = """
+        let head = col / $value_size;
+        let key_col = $key_group * $key_size;
+        let decay = $decay(row, head);
         var v = $values(row, col);
-        $decaying
-        v *= $strength(row, own);
-        $adding
+        each($quads) s_@ *= decay; $subtract_prediction
+        v *= $strength(row, head);
+        each($quads) s_@ += $key_quad * v;
+"""
+_ANSWER_QUERY = """
+        var y = 0.0;
+        each($quads) y += dot($query_quad, s_@);
+        $out = y;
 """
 
 
-def _recur(shader: Shader, op: Recurrence, inputs: Mapping[str, str], *, emits: bool) -> str:
+def _advance_recurrence(
+    shader: Shader, op: Recurrence, inputs: Mapping[str, str], *, emits: bool
+) -> str:
     heads, key_size, value_size = op.state_shape
 
-    def quad(function: str) -> str:
-        values = (
-            f"select(0.0, {function}(row, first + 4 * @ + {n}), 4 * @ + {n} < {key_size})"
+    def quad_of(function: str) -> str:
+        """Quad `@` of the head's key or query, with zeros past its end."""
+        components = (
+            f"select(0.0, {function}(row, key_col + 4 * @ + {n}), 4 * @ + {n} < {key_size})"
             for n in range(4)
         )
-        return f"vec4f({', '.join(values)})"
+        return f"vec4f({', '.join(components)})"
 
-    keys, height = quad(inputs["keys"]), _height(op)
+    key_quad = quad_of(inputs["keys"])
+    quads = _quads_per_column(op)
     text = wgsl(
-        _RECUR,
+        _RECURRENCE,
         value_size=value_size,
         key_size=key_size,
-        group=f"own % {op.groups}" if op.is_tiled else f"own / {heads // op.groups}",
-        decaying=each("s_@ *= decay;" + f"v -= dot({keys}, s_@);" * op.is_delta, height),
-        adding=each(f"s_@ += {keys} * v;", height),
-        **{name: inputs[name] for name in ("decay", "values", "strength")},
+        quads=quads,
+        key_group=f"head % {op.groups}" if op.is_tiled else f"head / {heads // op.groups}",
+        key_quad=key_quad,
+        subtract_prediction=f"v -= dot({key_quad}, s_@);" if op.is_delta else "",
+        decay=inputs["decay"],
+        values=inputs["values"],
+        strength=inputs["strength"],
     )
     if emits:
-        text += "var y = 0.0;" + each(f"y += dot({quad(shader.value(op.queries))}, s_@);", height)
-        text += f"{shader.out(op)} = y;"
+        query_quad = quad_of(shader.value(op.queries))
+        text += wgsl(_ANSWER_QUERY, quads=quads, query_quad=query_quad, out=shader.out(op))
     return text
 
 
-# A vector holds a half's top gate, sum of weights, weighted sum, and count of the group's rows.
-_POOL = """{
-    let at = $half * $width + col;
-    let gate = $gates(row, at) + $bias[phase * $whole + at];
-    let old = select(gate, s_$half.x, s_$half.y > 0.0);
-    let top = max(old, gate);
-    let sums = s_$half.yz * exp(old - top) + vec2f(1.0, $x(row, at)) * exp(gate - top);
+# An online softmax over the rows of a group. Each half of the input has one quad of state: the top
+# gate, the sum of the weights, the weighted sum, and the number of the group's rows so far.
+_START_POOL = """
+    let phase = i32(s_0.w) % $period;
+    if phase == 0 {
+        s_$last = s_0;
+        s_0 = vec4f();
+    }
+"""
+_POOL_HALF = """{
+    let input_col = $half * $width + col;
+    let gate = $gates(row, input_col) + $bias[phase * $input_width + input_col];
+    let old_top = select(gate, s_$half.x, s_$half.y > 0.0);
+    let top = max(old_top, gate);
+    let sums = s_$half.yz * exp(old_top - top) + vec2f(1.0, $x(row, input_col)) * exp(gate - top);
     s_$half = vec4f(top, sums, f32(phase + 1));
 }"""
 
 
-def _pool(shader: Shader, op: Pooling, inputs: Mapping[str, str], *, emits: bool) -> str:
-    last, bias = int(op.overlaps), shader.constant(op.bias)
-    text = f"let phase = i32(s_0.w) % {len(op.bias)};"
-    text += f"if phase == 0 {{ s_{last} = s_0; s_0 = vec4f(); }}"
-    for half in range(last + 1):
-        text += wgsl(_POOL, half=half, width=op.width, whole=op.x.width, bias=bias, **inputs)
-    return text + (f"{shader.out(op)} = s_{last}.z / s_{last}.y;" if emits else "")
+def _advance_pooling(shader: Shader, op: Pooling, inputs: Mapping[str, str], *, emits: bool) -> str:
+    halves = _quads_per_column(op)
+    last = halves - 1
+    bias = shader.constant(op.bias)
+    text = wgsl(_START_POOL, period=len(op.bias), last=last)
+    for half in range(halves):
+        text += wgsl(
+            _POOL_HALF, half=half, width=op.width, input_width=op.x.width, bias=bias, **inputs
+        )
+    if emits:
+        text += f"{shader.out(op)} = s_{last}.z / s_{last}.y;"
+    return text
 
 
 def _walk(
     shader: Shader, op: Recurrent, records: Stored, inputs: Mapping[str, str], *, emits: bool
 ) -> Job:
-    height, array = _height(op), shader.bind(records, "vec4f", writes=True)
-    place = f"{array}[(record * {height} + @) * {op.width} + col]"
+    """Advance the states, and write the op's result if it `emits`. `inputs` names functions."""
+    array = shader.bind(records, "vec4f", writes=True)
     if isinstance(op, Convolution):
-        advance = _convolve(shader, op, inputs, emits=emits)
+        advance = _advance_convolution(shader, op, inputs, emits=emits)
     elif isinstance(op, Pooling):
-        advance = _pool(shader, op, inputs, emits=emits)
+        advance = _advance_pooling(shader, op, inputs, emits=emits)
     else:
         assert isinstance(op, Recurrence)
-        advance = _recur(shader, op, inputs, emits=emits)
+        advance = _advance_recurrence(shader, op, inputs, emits=emits)
     body = wgsl(
         _WALK,
         width=op.width,
-        declare=each("var s_@ = vec4f();", height),
-        load=each(f"s_@ = {place};", height),
+        quads=_quads_per_column(op),
+        records=array,
         advance=advance,
         stay=STAY,
-        store=each(f"{place} = s_@;", height),
     )
     return shader.job(
-        entry(shader.builder.adapter, 64, body),
-        lambda shape: (groups(op.width, 64), shape.walks, 1),
+        entry(shader.builder.adapter, _THREADS, body),
+        lambda shape: (ceil_div(op.width, _THREADS), shape.walks, 1),
     )
+
+
+_FIND_TREE_ROW = """
+    let col = THREADS * group.x + t;
+    let row = word(word(HEADER_TREE_ROWS_AT) + group.y);
+"""
+_SAVE_INPUT = """
+    if col < $width { $saved[group.y * $stride + $offset + col] = $value(row, col); }
+"""
+_LOAD_INPUT = """
+fn saved_$name(row: i32, col: i32) -> f32 { return $saved[row * $stride + $offset + col]; }
+"""
+
+
+def _save_and_replay(builder: Builder, op: Recurrent, records: Stored) -> tuple[Job, Job]:
+    """The job that saves the inputs of the trees' rows, and the job that replays accepted rows."""
+    saver = Shader(builder)
+    replayer = Shader(builder)
+    stride = sum(x.width for x in op.moving.values())  # A row's inputs lie side by side.
+    saved = Stored(4 * stride * builder.limits.tree_rows)
+    body = _FIND_TREE_ROW
+    offset = 0
+    for name, x in op.moving.items():
+        body += wgsl(
+            _SAVE_INPUT,
+            width=x.width,
+            saved=saver.bind(saved, writes=True),
+            stride=stride,
+            offset=offset,
+            value=saver.value(x),
+        )
+        replayer.add(
+            _LOAD_INPUT, name=name, saved=replayer.bind(saved), stride=stride, offset=offset
+        )
+        offset += x.width
+    grid_x = ceil_div(max(x.width for x in op.moving.values()), _THREADS)
+    saving = saver.job(
+        entry(builder.adapter, _THREADS, body), lambda shape: (grid_x, shape.tree_rows, 1)
+    )
+    saved_inputs = {name: f"saved_{name}" for name in op.moving}
+    return saving, _walk(replayer, op, records, saved_inputs, emits=False)
 
 
 def recur(builder: Builder, op: Recurrent, records: Stored) -> list[Job]:
-    shader, moving = Shader(builder), op.moving
-    jobs = [_walk(shader, op, records, {n: shader.value(x) for n, x in moving.items()}, emits=True)]
+    """The op's jobs in a step. The job that commits draft trees is added to the builder."""
+    shader = Shader(builder)
+    inputs = {name: shader.value(x) for name, x in op.moving.items()}
+    walking = _walk(shader, op, records, inputs, emits=True)
     if not builder.limits.tree_rows:
-        return jobs
-    width, first = sum(x.width for x in moving.values()), 0
-    saved, saver, replay = (
-        Stored(4 * width * builder.limits.tree_rows),
-        Shader(builder),
-        Shader(builder),
-    )
-    body, inputs = (
-        "let col = 64 * group.x + t; let row = word(word(HEADER_TREE_ROWS_AT) + group.y);",
-        {},
-    )
-    for name, x in moving.items():
-        to = f"{saver.bind(saved, writes=True)}[group.y * {width} + {first} + col]"
-        body += f"if col < {x.width} {{ {to} = {saver.value(x)}(row, col); }}"
-        inputs[name] = f"saved_{name}"
-        load = f"{replay.bind(saved)}[row * {width} + {first} + col]"
-        replay.add(
-            "fn saved_$name(row: i32, col: i32) -> f32 { return $load; }\n", name=name, load=load
-        )
-        first += x.width
-    builder.keeping.append(_walk(replay, op, records, inputs, emits=False))
-    widest = groups(max(x.width for x in moving.values()), 64)
-    return [
-        *jobs,
-        saver.job(entry(builder.adapter, 64, body), lambda shape: (widest, shape.tree_rows, 1)),
-    ]
+        return [walking]
+    saving, replaying = _save_and_replay(builder, op, records)
+    builder.commit_jobs.append(replaying)
+    return [walking, saving]

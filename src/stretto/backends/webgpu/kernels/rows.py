@@ -1,147 +1,234 @@
-"""Ops that take each row by itself."""
+"""Ops that take each row by itself: elementwise ops, norms, embeddings and linear layers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from stretto.backends.gpu.arrays import Weights
 from stretto.backends.gpu.tables import Shape
 from stretto.backends.webgpu.kernels.functions import entry, reductions
-from stretto.backends.webgpu.kernels.matmul import Product, at_once_for, multiply, read_input
-from stretto.backends.webgpu.kernels.panels import read_weights
-from stretto.backends.webgpu.shader import Builder, Job, Shader, each, groups, wgsl
+from stretto.backends.webgpu.kernels.matmul import (
+    Batches,
+    Matmul,
+    SectionShape,
+    batch_rows,
+    define_input,
+    matmul_job,
+)
+from stretto.backends.webgpu.kernels.panels import define_weight_reader
+from stretto.backends.webgpu.kernels.templates import ceil_div, wgsl
+from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.graph import ops
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Op
 
+_THREADS = 64
+# A norm over more values than this gets a larger workgroup.
+_SMALL_NORM = 512
+_LARGE_NORM_THREADS = 256
+
 
 def row_count(op: Op) -> str:
+    """An expression for the number of rows that the op has in this step."""
     return "word(HEADER_WANTED)" if op.only_logits_rows else "word(HEADER_ROWS)"
 
 
+def token_of(shader: Shader, row: str) -> str:
+    """An expression for a row's token. In a burst, that is what the step before it sampled."""
+    sampled = shader.bind(shader.builder.sampled_tokens, "i32")
+    token = f"row_field({row}, ROW_TOKEN)"
+    return f"select({token}, max({sampled}[max(~{token}, 0)], 0), {token} < 0)"
+
+
+_POINTWISE = """
+    let row = group.y;
+    let col = THREADS * group.x + t;
+    if col < $width { $out = $value(row, col); }
+"""
+
+
 def pointwise(builder: Builder, op: Op) -> Job:
+    """Compute each value of the op in a thread of its own."""
     shader = Shader(builder)
-    body = f"""let row = group.y; let col = 64 * group.x + t;
-        if col < {op.width} {{ {shader.out(op)} = {shader.computed(op)}(row, col); }}"""
+    body = wgsl(_POINTWISE, width=op.width, out=shader.out(op), value=shader.computed(op))
     return shader.job(
-        entry(builder.adapter, 64, body),
-        lambda s: (groups(op.width, 64), s.count(op.only_logits_rows), 1),
+        entry(builder.adapter, _THREADS, body),
+        lambda shape: (ceil_div(op.width, _THREADS), shape.count(op.only_logits_rows), 1),
     )
 
 
-def find_factor(shader: Shader, norm: ops.Norm, threads: int, first: str) -> str:
-    """Statements that set `mean` and `factor` for the stretch of a `row` from that column on."""
-    size, x = len(norm.weight), shader.normed(norm)
-    loop = f"for (var i = t; i < {size}; i += {threads}) {{ let x = {x}(row, {first} + i)"
-    centring = f"var sum = 0.0; {loop}; sum += x; }} mean = total(sum) / {size};"
-    return f"""{{ {centring * norm.is_centred}
-        var squares = 0.0; {loop} - mean; squares += x * x; }}
-        factor = inverseSqrt(total(squares) / {size} + {norm.epsilon}); }}"""
+_FIND_MEAN = """
+    var sum = 0.0;
+    for (var i = t; i < $size; i += THREADS) {
+        let x = $x(row, $first_col + i);
+        sum += x;
+    }
+    mean = reduce_sum(sum) / $size;
+"""
+_NORM_STATISTICS = """{
+    $find_mean
+    var squares = 0.0;
+    for (var i = t; i < $size; i += THREADS) {
+        let x = $x(row, $first_col + i) - mean;
+        squares += x * x;
+    }
+    factor = inverseSqrt(reduce_sum(squares) / $size + $epsilon);
+}"""
+_NORM = """
+    let row = group.y;
+    let first_col = group.x * $size;
+    $statistics
+    for (var col = first_col + t; col < first_col + $size; col += THREADS) {
+        $out = $value(row, col);
+    }
+"""
+
+
+def norm_statistics(shader: Shader, norm: ops.Norm, first_col: str) -> str:
+    """Statements that set `mean` and `factor` for the part of `row` that begins at that column.
+
+    After them, the shader's function for `norm` gives that part's normalised values.
+    """
+    values = {"size": len(norm.weight), "x": shader.define_norm(norm), "first_col": first_col}
+    find_mean = wgsl(_FIND_MEAN, **values) if norm.is_centred else ""
+    return wgsl(_NORM_STATISTICS, find_mean=find_mean, epsilon=norm.epsilon, **values)
 
 
 def normed(builder: Builder, op: Op, norm: ops.Norm) -> Job:
-    """`op` is the norm, or is computed from it."""
-    shader, size = Shader(builder), len(norm.weight)
-    threads = 64 if size <= 512 else 256
-    body = f"""let row = group.y; let first = group.x * {size};
-        {find_factor(shader, norm, threads, "first")}
-        for (var col = first + t; col < first + {size}; col += {threads}) {{
-            {shader.out(op)} = {shader.computed(op)}(row, col);
-        }}"""
+    """Compute `op`, which is the norm or an elementwise function of it."""
+    shader = Shader(builder)
+    size = len(norm.weight)
+    threads = _THREADS if size <= _SMALL_NORM else _LARGE_NORM_THREADS
+    body = wgsl(
+        _NORM,
+        size=size,
+        statistics=norm_statistics(shader, norm, "first_col"),
+        out=shader.out(op),
+        value=shader.computed(op),
+    )
     main = reductions(builder.adapter, threads) + entry(builder.adapter, threads, body)
     return shader.job(main, lambda shape: (op.width // size, shape.count(op.only_logits_rows), 1))
 
 
-def token_of(shader: Shader, row: str) -> str:
-    drawn, token = shader.bind(shader.builder.drawn, "i32"), f"of_row({row}, ROW_TOKEN)"
-    return f"select({token}, max({drawn}[max(~{token}, 0)], 0), {token} < 0)"
+# The grid is (part of the row, row, head). The table is read four of its rows at a time.
+_EMBED = """
+    let row = group.y;
+    let quad = THREADS * group.x + t;
+    let id = $id - $first_id;
+    if id < 0 || id >= $id_count || 4 * quad >= $width { return; }
+    let values = transpose(table(0, id, quad / 8, quad % 8))[id % 4];
+    each(4) if 4 * quad + @ < $width { $out = values[@]; }
+"""
 
 
-def _id(shader: Shader, op: ops.Embed) -> str:
-    """The table's row for the head `group.z`."""
+def _embedding_id(shader: Shader, op: ops.Embed) -> str:
+    """An expression for the row of the table that `row` looks up for the head `group.z`."""
     if not isinstance(op, NgramEmbed):
         return token_of(shader, "row")
-    earlier = sum(each.heads for each in shader.builder.hashed if each.serial < op.serial)
-    return f"word(word(HEADER_IDS_AT) + word(HEADER_ROWS) * {earlier} + row * {op.heads} + group.z)"
-
-
-_EMBED = """
-    let row = group.y; let quad = 64 * group.x + t;
-    let token = $id - $first;
-    if token < 0 || token >= $count || 4 * quad >= $width { return; }
-    let values = transpose(table(0, token, quad / 8, quad % 8))[token % 4];
-    $store
-"""
+    earlier_heads = sum(other.heads for other in shader.builder.hashed if other.serial < op.serial)
+    ids_at = f"word(HEADER_IDS_AT) + word(HEADER_ROWS) * {earlier_heads}"
+    return f"word({ids_at} + row * {op.heads} + group.z)"
 
 
 def embed(builder: Builder, op: ops.Embed) -> list[Job]:
-    jobs, width = [], op.table.columns
+    """One job for each piece of the table. It fills the rows whose ids lie in that piece."""
+    width = op.table.columns
+    grid_x = ceil_div(width, 4 * _THREADS)
+    jobs = []
     for (piece,) in builder.pieces(op.table):
         shader = Shader(builder)
-        read_weights(shader, "table", piece, shader.bind(piece, "vec4u"))
-        out = shader.out(op, col=f"group.z * {width} + 4 * quad + @")
-        store = each(f"if 4 * quad + @ < {width} {{ {out} = values[@]; }}", 4)
-        rows = {"id": _id(shader, op), "first": piece.first, "count": piece.count}
-        main = entry(builder.adapter, 64, wgsl(_EMBED, width=width, store=store, **rows))
-        jobs.append(shader.job(main, lambda shape: (groups(width, 256), shape.rows, op.heads)))
+        define_weight_reader(shader, "table", piece, shader.bind(piece, "vec4u"))
+        body = wgsl(
+            _EMBED,
+            width=width,
+            out=shader.out(op, col=f"group.z * {width} + 4 * quad + @"),
+            id=_embedding_id(shader, op),
+            first_id=piece.first,
+            id_count=piece.count,
+        )
+        main = entry(builder.adapter, _THREADS, body)
+        jobs.append(shader.job(main, lambda shape: (grid_x, shape.rows, op.heads)))
     return jobs
 
 
-_BATCHES = """
-fn matrix_of(group: vec3i, at_once: i32) -> i32 { return group.z; }
-fn row_of(group: vec3i, at_once: i32, i: i32) -> i32 {
-    let row = group.y * at_once + i;
-    return select(-1, row, row < $rows);
+_DENSE_BATCHES = """
+fn matrix_of(group: vec3i, batch: i32) -> i32 { return group.z; }
+fn row_of(group: vec3i, batch: i32, i: i32) -> i32 {
+    let row = group.y * batch + i;
+    return select(-1, row, row < $row_count);
 }
 """
 _EMIT = """
-fn emit_$n(matrix: i32, row: i32, column: i32) { let col = $first + column; $out = $value; }
+fn emit_$section(matrix: i32, row: i32, output: i32) {
+    let col = $first_col + output;
+    $out = $value;
+}
 """
 
 
-def _all_rows(shader: Shader, op: Op, product: Product, matrices: int = 1) -> Job:
-    def batches(shape: Shape) -> tuple[int, int, int]:
-        at_once = at_once_for(rows := shape.count(op.only_logits_rows))
-        return at_once, groups(rows, at_once), matrices
+def _dense_matmul(shader: Shader, op: Op, matmul: Matmul, matrices: int = 1) -> Job:
+    """A matmul in which every row of the op meets each of `matrices` matrices."""
 
-    shader.add(_BATCHES, rows=row_count(op))
-    return multiply(shader, product, batches)
+    def batches_for(shape: Shape) -> Batches:
+        step_rows = shape.count(op.only_logits_rows)
+        rows = batch_rows(step_rows)
+        return Batches(rows, ceil_div(step_rows, rows), matrices)
+
+    shader.add(_DENSE_BATCHES, row_count=row_count(op))
+    return matmul_job(shader, matmul, batches_for)
 
 
-Section = tuple[Op, list[ops.Linear], tuple[Weights, ...]]  # a result, and the products in it
+class Section(NamedTuple):
+    """One result of a matmul job: an elementwise function of one or two linear layers."""
+
+    op: Op
+    linears: list[ops.Linear]
+    pieces: tuple[Weights, ...]  # of each layer's weight
 
 
 def linear(builder: Builder, sections: Sequence[Section]) -> Job:
-    """All have one input. A norm of its whole rows is applied as it is read."""
-    shader, x, epsilon = Shader(builder), sections[0][1][0].x, None
+    """Compute sections that all have one input. An RMS norm of its whole rows is fused in."""
+    shader = Shader(builder)
+    x = sections[0].linears[0].x
+    epsilon = None
     if (
         isinstance(x, ops.Norm)
         and len(x.weight) == x.width
-        and not (x.is_centred or x in builder.given)
+        and not x.is_centred
+        and x not in builder.graph_inputs
     ):
         weight = shader.constant(x.weight, "vec4f")
         shader.add("fn norm_weight(quad: i32) -> vec4f { return $weight[quad]; }\n", weight=weight)
-        epsilon, x = x.epsilon, x.x
-    read_input(shader, builder.result(x), x.width, x.width)
-    for n, (op, products, pieces) in enumerate(sections):
-        for m, (product, piece) in enumerate(zip(products, pieces, strict=True)):
-            read_weights(shader, f"w_{n}_{m}", piece, shader.bind(piece, "vec4u"))
-            shader.define(product, f"return sum_{m};")
+        epsilon = x.epsilon
+        x = x.x
+    define_input(shader, builder.result(x), x.width, x.width)
+    shapes = []
+    for index, (op, linears, pieces) in enumerate(sections):
+        for matrix, (layer, piece) in enumerate(zip(linears, pieces, strict=True)):
+            define_weight_reader(shader, f"w_{index}_{matrix}", piece, shader.bind(piece, "vec4u"))
+            shader.define(layer, f"return sum_{matrix};")
         shader.add(
             _EMIT,
-            n=n,
-            first=pieces[0].first,
+            section=index,
+            first_col=pieces[0].first,
             out=shader.out(op),
             value=f"{shader.computed(op)}(row, col)",
         )
-    sizes = tuple((pieces[0].count, len(pieces)) for _, _, pieces in sections)
-    return _all_rows(shader, sections[0][0], Product(x.width, sizes, epsilon))
+        shapes.append(SectionShape(pieces[0].count, len(pieces)))
+    return _dense_matmul(shader, sections[0].op, Matmul(x.width, tuple(shapes), epsilon))
 
 
 def head_linear(builder: Builder, op: ops.HeadLinear) -> list[Job]:
-    jobs, (height, columns) = [], op.weights[0].shape
+    """Multiply each head of a row by a matrix of its own, with one job for each piece of them."""
+    outputs, columns = op.weights[0].shape
+    matmul = Matmul(columns, (SectionShape(outputs, 1),))
+    jobs = []
     for (piece,) in builder.pieces(op.weights):
-        shader, head = Shader(builder), f"({piece.first} + matrix)"
-        read_input(shader, builder.result(op.x), op.x.width, columns, first=f"{head} * {columns}")
-        read_weights(shader, "w_0_0", piece, shader.bind(piece, "vec4u"))
-        shader.add(_EMIT, n=0, first=f"{head} * {height}", out=shader.out(op), value="sum_0")
-        jobs.append(_all_rows(shader, op, Product(columns, ((height, 1),)), piece.count))
+        shader = Shader(builder)
+        head = f"({piece.first} + matrix)"
+        define_input(shader, builder.result(op.x), op.x.width, columns, first=f"{head} * {columns}")
+        define_weight_reader(shader, "w_0_0", piece, shader.bind(piece, "vec4u"))
+        shader.add(
+            _EMIT, section=0, first_col=f"{head} * {outputs}", out=shader.out(op), value="sum_0"
+        )
+        jobs.append(_dense_matmul(shader, op, matmul, piece.count))
     return jobs

@@ -9,7 +9,8 @@ compacts its list.
 from stretto.backends.gpu.arrays import Scratch
 from stretto.backends.layout.sampling import ADJUSTMENT_WORDS, FILTER_BITS, Param
 from stretto.backends.webgpu.kernels.functions import entry, reductions
-from stretto.backends.webgpu.shader import Builder, Job, Shader, wgsl
+from stretto.backends.webgpu.kernels.templates import wgsl
+from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.graph.ops import Sample
 from stretto.graph.sampling import MAX_SIGMA_GAP, Filter, Slot
 
@@ -26,7 +27,6 @@ _CONSTANTS = "".join(
         "FILTER_MASK": (1 << FILTER_BITS) - 1,
         "ADJUSTMENT_WORDS": ADJUSTMENT_WORDS,
         "MAX_SIGMA_GAP": MAX_SIGMA_GAP,
-        "THREADS": _THREADS,
         "BANNED": -1e37,  # WGSL has no infinity, so a score at or below this marks a banned token.
         "LEAST_MASS": 1e-30,  # asked for in place of none, so that typical_p keeps one token
     }.items()
@@ -75,7 +75,7 @@ fn weight_from(bound: f32, by_mass: bool) -> f32 {
         let score = $lists[i].x;
         if nearness(score) >= bound { sum += select(1.0, exp(score), by_mass); }
     }
-    return total(sum);
+    return reduce_sum(sum);
 }
 
 // The highest bound from which the entries weigh `goal` or more. It finds the bits of the bound's
@@ -99,7 +99,7 @@ fn leaders_bound(k: i32) -> f32 {
     workgroupBarrier();
     var rivals = 0;
     for (var i = 0; i < THREADS; i++) { rivals += i32(leaders[i] >= own_best); }
-    return highest(select(LOWEST, own_best, rivals >= k));
+    return reduce_max(select(LOWEST, own_best, rivals >= k));
 }
 
 fn sigma() -> f32 {
@@ -107,13 +107,13 @@ fn sigma() -> f32 {
     let count = weight_from(LOWEST, false);
     var sum = 0.0;
     for (var i = first; i < end; i += THREADS) { sum += max($lists[i].x, -MAX_SIGMA_GAP); }
-    let average = total(sum) / count;
+    let average = reduce_sum(sum) / count;
     var squares = 0.0;
     for (var i = first; i < end; i += THREADS) {
         let deviation = max($lists[i].x, -MAX_SIGMA_GAP) - average;
         squares += deviation * deviation;
     }
-    return sqrt(total(squares) / count);
+    return sqrt(reduce_sum(squares) / count);
 }
 
 fn expected_score(mass: f32) -> f32 {
@@ -121,7 +121,7 @@ fn expected_score(mass: f32) -> f32 {
     for (var i = first; i < end; i += THREADS) {
         if $lists[i].x > BANNED { sum += exp($lists[i].x) * $lists[i].x; }
     }
-    return total(sum) / mass;
+    return reduce_sum(sum) / mass;
 }
 
 // The highest score that XTC leaves.
@@ -132,10 +132,10 @@ fn xtc_ceiling(mass: f32) -> f32 {
         let score = $lists[i].x;
         if exp(score) >= mass * real_param(PARAM_XTC_THRESHOLD) { lowest = min(lowest, score); }
     }
-    let ceiling = -highest(-lowest);
+    let ceiling = -reduce_max(-lowest);
     var left = 0.0;
     for (var i = first; i < end; i += THREADS) { left += f32($lists[i].x <= ceiling); }
-    return select(0.0, ceiling, total(left) >= f32(param(PARAM_MIN_KEEP)));
+    return select(0.0, ceiling, reduce_sum(left) >= f32(param(PARAM_MIN_KEEP)));
 }
 
 // Each filter states what it keeps: the entries from `bound` up, or enough of them to reach a mass,
@@ -174,7 +174,7 @@ fn apply_filter(stage: i32, next_stage: i32) {
     if count > 1 { bound = min(bound, threshold(f32(count), false)); }
     keep(bound, ceiling);
     centre = 0.0;
-    if may_remove_best { rescale(highest(own_best), 1.0); }
+    if may_remove_best { rescale(reduce_max(own_best), 1.0); }
 }
 """
 
@@ -209,7 +209,7 @@ fn filter_and_choose() -> f32 {
         if param(PARAM_IS_GREEDY) == 0 { score = score * scale + gumbel_noise($lists[i].y); }
         if score > own.x { own = vec2f(score, $lists[i].y); }
     }
-    return best(own).y;
+    return reduce_argmax(own).y;
 }
 
 // Applies the list of adjustments between two offsets of the sampling table.
@@ -237,7 +237,7 @@ fn next_best(row: i32, last: vec2f) -> vec2f {
         let x = $logits(row, i);
         if x > own.x && (x < last.x || (x == last.x && f32(i) > last.y)) { own = vec2f(x, f32(i)); }
     }
-    return best(own);
+    return reduce_argmax(own);
 }
 fn put(row: i32, col: i32, x: f32) { if t == 0 { $out = x; } }
 """
@@ -265,8 +265,8 @@ _MAIN = """
         if has_mask && ((word(mask + i / 32) >> u32(i % 32)) & 1) == 0 { $lists[at].x = LOWEST; }
         if $lists[at].x > own.x { own = $lists[at]; }
     }
-    let top = best(own);
-    var token = select(-1.0, top.y, total(faults) == 0.0 && top.x > BANNED);
+    let top = reduce_argmax(own);
+    var token = select(-1.0, top.y, reduce_sum(faults) == 0.0 && top.x > BANNED);
     if param(PARAM_IS_GREEDY) == 0 || param(PARAM_FILTERS) != 0 {
         own_best = own.x;
         rescale(top.x, 1.0);
@@ -279,7 +279,7 @@ _MAIN = """
     var found = next_best(row, vec2f(-LOWEST, 0.0));
     var mass = 0.0;
     for (var i = t; i < $vocab_size; i += THREADS) { mass += exp($logits(row, i) - found.x); }
-    let log_sum = found.x + log(total(mass));
+    let log_sum = found.x + log(reduce_sum(mass));
     put(row, SLOT_LOGPROB, $logits(row, max(i32(token), 0)) - log_sum);
     for (var rank = 0; rank < min(param(PARAM_ALTERNATIVES), $vocab_size); rank++) {
         put(row, SLOT_BEST_TOKENS + rank, found.y);
@@ -295,7 +295,7 @@ def sample(builder: Builder, op: Sample) -> Job:
     vocab_size = op.logits.width
     lists = shader.bind(Scratch(8 * vocab_size, builder.limits.logits_rows), "vec2f", writes=True)
     names = {"vocab_size": vocab_size, "lists": lists, "logits": shader.value(op.logits)}
-    main = wgsl(_MAIN, sampled=shader.bind(builder.drawn, "i32", writes=True), **names)
+    main = wgsl(_MAIN, sampled=shader.bind(builder.sampled_tokens, "i32", writes=True), **names)
     functions = wgsl(_LISTS + _FILTERS + _CHOICE, out=shader.out(op), **names)
     source = _CONSTANTS + reductions(builder.adapter, _THREADS) + functions
     source += entry(builder.adapter, _THREADS, main)
