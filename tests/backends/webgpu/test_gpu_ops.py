@@ -45,7 +45,9 @@ def compare(graph, limits, steps, rng, on=None, ulps=64, **more):
     """Within so many roundings of each output's largest value."""
 
     def inputs(step):
-        counts = [sum(len(s.wanted if only else s.tokens) for s in step) for only in (False, True)]
+        counts = [
+            sum(len(s.logits_indices if only else s.tokens) for s in step) for only in (False, True)
+        ]
         return {
             name: normal(rng, counts[op.only_logits_rows], op.width)
             for name, op in graph.inputs.items()
