@@ -13,6 +13,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import psutil
 
+from stretto import LLM
 from stretto.api import load_model
 from stretto.bench.prompts import read_prompts
 from stretto.graph.experts import Traffic
@@ -54,13 +55,11 @@ def measure(path, prompts, slots, policy):
     settings = {"moe_expert_cache_size": slots, "load_mode": policy.load_mode, "ctx_size": 1024}
     speeds = []
     in_decode = Traffic()
-    with closing(load_model(path, settings)) as model:
-        sampling = {"max_tokens": DECODED_TOKENS, "seed": 1, "ignore_eos": True}
-        options = model.defaults.changed(sampling)
-        traffic = model.program.traffic
+    with LLM(path, **settings) as llm:
+        traffic = llm._model.program.traffic
         for prompt in prompts:
-            request = model.chat_request([{"role": "user", "content": prompt}], options)
-            pieces = model.engine.stream(request)
+            messages = [{"role": "user", "content": prompt}]
+            pieces = llm.stream(messages, max_tokens=DECODED_TOKENS, seed=1, ignore_eos=True)
             next(pieces)
             after_prefill = replace(traffic)
             *_, last = pieces

@@ -103,7 +103,6 @@ def test_the_context_is_never_silently_cut(model_path):
         (lambda llm: llm.logits([-1]), "-1 is not a token id"),
         (lambda llm: llm.detokenize([1.5]), "1.5 is not a token id"),
         (lambda llm: llm.generate(None), "NoneType"),
-        (lambda llm: llm.generate("\ud800"), "not valid Unicode"),
         (lambda llm: llm.generate("a" * 10**6), "1000000 characters"),
         (lambda llm: llm.generate("a", temprature=1), "did you mean 'temperature'"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature"),

@@ -1,18 +1,25 @@
 """The Python interface. Only what the package `stretto` itself exports is public."""
 
+import asyncio
 import logging
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, aclosing, closing
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.errors import InputError
+from stretto.base.errors import BusyError, InputError
+from stretto.chat.answers import Answers, AsyncAnswers, BlockingAnswers
+from stretto.chat.batches import Batch, progress_bar
+from stretto.chat.call import CALL_KEYWORDS, Call, are_messages, as_list, prepare_call
+from stretto.chat.chat_model import ChatModel
+from stretto.chat.results import Answer, AnswerPiece, piece_of
 from stretto.compat.loading import prepare_for_loading
 from stretto.config import Config, request_options
-from stretto.engine.request import Completion, Piece, Request
 from stretto.runtime.host import Host
 from stretto.runtime.model import Model
 from stretto.store.resolve import resolve, tokenizer_keys
@@ -20,12 +27,12 @@ from stretto.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+ModelName = str | os.PathLike[str]
 Messages = Sequence[Mapping[str, Any]]
+Prompt = Messages | str | Iterable[int]  # messages, raw text or token ids
 
 
-def load_model(
-    model: str | os.PathLike[str], keywords: Mapping[str, Any], host: Host | None = None
-) -> Model:
+def load_model(model: ModelName, keywords: Mapping[str, Any], host: Host | None = None) -> Model:
     """Load a model on the given Host, or else on a new one of its own."""
     config = Config.from_keywords(keywords)
     settings = prepare_for_loading(config.settings, config.foreign)
@@ -33,7 +40,17 @@ def load_model(
     return Model(path, settings, config.sampling, host or Host())
 
 
-def load_tokenizer(model: str | os.PathLike[str]) -> Tokenizer:
+def load_chat_model(model: ModelName, keywords: Mapping[str, Any]) -> ChatModel:
+    """Load a model, with the defaults for its chats. The caller closes `ChatModel.model`."""
+    config = Config.from_keywords(keywords)
+    with ExitStack() as on_error:
+        loaded = on_error.enter_context(closing(load_model(model, keywords)))
+        chat = ChatModel(loaded, config.chat, config.sampling)
+        on_error.pop_all()
+    return chat
+
+
+def load_tokenizer(model: ModelName) -> Tokenizer:
     """The model's tokenizer, with `encode` and `decode`. No weights are read."""
     return Tokenizer(tokenizer_keys(model))
 
@@ -45,36 +62,42 @@ class LLM:
     among them become the defaults of each call's own options, such as `max_tokens` and `seed`.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
-        self._model = load_model(model, keywords)
+    def __init__(self, model: ModelName, **keywords: Any) -> None:
+        self._chat = load_chat_model(model, keywords)
+        self._model = self._chat.model
         log.info("%s", self._model.plan)
         self._close = weakref.finalize(self, self._model.close)
 
-    def chat(self, messages: Messages, **options: Any) -> Completion:
-        """The assistant's next turn."""
-        return self._complete(self._request(messages, options, is_chat=True))
+    def chat(self, messages: Messages | str, **keywords: Any) -> Answer:
+        """The assistant's next turn. A string is one message of the user's."""
+        return self._answer([self._prepare(messages, keywords, is_chat=True)])[0]
 
-    def generate(self, prompt: str | Iterable[int], **options: Any) -> Completion:
+    def generate(self, prompt: str | Iterable[int], **keywords: Any) -> Answer:
         """The continuation of text or token ids, without the chat template."""
-        return self._complete(self._request(_listed(prompt), options, is_chat=False))
+        return self._answer([self._prepare(prompt, keywords, is_chat=False)])[0]
 
-    def stream(
-        self, prompt: Messages | str | Iterable[int], **options: Any
-    ) -> Generator[Piece, None, None]:
-        """`chat` or `generate`, piece by piece. Closing the iterator stops the generation."""
-        given = _listed(prompt)
-        is_chat = bool(given) and isinstance(given[0], Mapping)
-        return self._pieces(self._request(given, options, is_chat=is_chat))
+    def batch(self, prompts: Iterable[Prompt], **keywords: Any) -> list[Answer]:
+        """The answers to many prompts, in their order. Each is messages, raw text or token ids."""
+        return self._answer(self._prepare_all(prompts, keywords))
+
+    def stream(self, prompt: Prompt, **keywords: Any) -> Generator[AnswerPiece, None, None]:
+        """The answer to messages, raw text or token ids, piece by piece.
+
+        Closing the iterator stops the generation.
+        """
+        return self._pieces(self._prepare(prompt, keywords))
 
     def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        """The ids of raw text. `add_special` adds the BOS and EOS that the model expects."""
         return self._model.tokenizer.encode(text, add_special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of token ids, special tokens included."""
         return self._model.tokenizer.decode(ids)
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
-        """[len(ids), vocabulary]: each row predicts the token after its own."""
-        return self._model.logits(_listed(ids))
+        """An array of [len(ids), vocabulary]. Each row predicts the token after its own."""
+        return self._model.logits(as_list(ids))
 
     def close(self) -> None:
         """Free the model. Calls that are under way raise an error."""
@@ -86,26 +109,143 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _pieces(self, request: Request) -> Generator[Piece, None, None]:
-        yield from self._model.stream(request)  # Holding `self` keeps the model open.
+    def _prepare(
+        self, prompt: Any, keywords: Mapping[str, Any], is_chat: bool | None = None
+    ) -> Call:
+        """Without `is_chat`, the prompt's type says whether the chat template applies."""
+        self._model.engine.check_process()
+        prompt = as_list(prompt)
+        fields = {name: value for name, value in keywords.items() if name in CALL_KEYWORDS}
+        options = {name: value for name, value in keywords.items() if name not in CALL_KEYWORDS}
+        is_chat = are_messages(prompt) if is_chat is None else is_chat
+        return prepare_call(self._chat, prompt, fields, request_options(options), is_chat=is_chat)
 
-    def _complete(self, request: Request) -> Completion:
-        *_, last = self._model.stream(request, only_last=True)
-        assert last.completion is not None
-        return last.completion
+    def _prepare_all(self, prompts: Iterable[Prompt], keywords: Mapping[str, Any]) -> list[Call]:
+        """Every prompt is checked before the first one runs, so a mistake wastes no work."""
+        if isinstance(prompts, str):
+            raise InputError("prompts must be a list of prompts, not one string", "prompts")
+        calls = []
+        for number, prompt in enumerate(as_list(prompts)):
+            try:
+                calls.append(self._prepare(prompt, keywords))
+            except InputError as error:
+                error.args = (f"prompts[{number}]: {error}",)
+                raise
+        return calls
 
-    def _request(self, prompt: Any, keywords: Mapping[str, Any], *, is_chat: bool) -> Request:
-        model, options = self._model, self._model.defaults.changed(request_options(keywords))
-        request = (
-            model.chat_request(prompt, options)
-            if is_chat
-            else Request(model.prompt(prompt), options)
-        )
-        model.engine.check(request)
-        return request
+    def _new_batch(self, answers: Answers, calls: Sequence[Call]) -> Batch:
+        """One request more than the slots waits, so that a slot is filled as soon as it is free."""
+        return Batch(answers, calls, self._model.settings.scheduler.parallel + 1)
+
+    def _answer(self, calls: Sequence[Call]) -> list[Answer]:
+        answers = BlockingAnswers(self._model.engine, streams=False)
+        batch = self._new_batch(answers, calls)
+        with closing(answers), progress_bar(calls) as advance:
+            batch.fill()
+            for update in answers.updates():
+                batch.finish(update)
+                batch.fill()
+                advance()
+        return batch.results()
+
+    def _pieces(self, call: Call) -> Generator[AnswerPiece, None, None]:
+        # The generator holds `self`, which keeps the model open.
+        with closing(BlockingAnswers(self._model.engine, streams=True)) as answers:
+            answers.submit(call.choices)
+            for update in answers.updates():
+                yield piece_of(update, call.parsed_as)
 
 
-def _listed(prompt: Any) -> Any:
-    if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
-        raise InputError(f"a prompt cannot be of type {type(prompt).__name__}", "prompt")
-    return prompt if isinstance(prompt, str) else list(prompt)
+class AsyncLLM:
+    """`LLM` for asyncio, with the same keywords and methods. Nothing blocks the event loop.
+
+    The model is loaded by `async with`, or else by the first call. Concurrent calls are batched,
+    and cancelling a task stops its generation.
+    """
+
+    def __init__(self, model: ModelName, **keywords: Any) -> None:
+        Config.from_keywords(keywords)  # A wrong keyword is reported here, where it was written.
+        self._load = partial(LLM, model, **keywords)
+        self._loading: asyncio.Future[LLM] | None = None
+        self._is_closed = False
+
+    async def chat(self, messages: Messages | str, **keywords: Any) -> Answer:
+        """The assistant's next turn. A string is one message of the user's."""
+        llm = await self._loaded()
+        call = await asyncio.to_thread(llm._prepare, messages, keywords, is_chat=True)
+        return (await self._answer(llm, [call]))[0]
+
+    async def generate(self, prompt: str | Iterable[int], **keywords: Any) -> Answer:
+        """The continuation of text or token ids, without the chat template."""
+        llm = await self._loaded()
+        call = await asyncio.to_thread(llm._prepare, prompt, keywords, is_chat=False)
+        return (await self._answer(llm, [call]))[0]
+
+    async def batch(self, prompts: Iterable[Prompt], **keywords: Any) -> list[Answer]:
+        """The answers to many prompts, in their order. Each is messages, raw text or token ids."""
+        llm = await self._loaded()
+        return await self._answer(llm, await asyncio.to_thread(llm._prepare_all, prompts, keywords))
+
+    async def stream(self, prompt: Prompt, **keywords: Any) -> AsyncGenerator[AnswerPiece, None]:
+        """The answer to messages, raw text or token ids. Fast tokens share a piece.
+
+        Closing the iterator stops the generation.
+        """
+        llm = await self._loaded()
+        call = await asyncio.to_thread(llm._prepare, prompt, keywords)
+        with closing(AsyncAnswers(llm._model.engine, streams=True)) as answers:
+            await asyncio.to_thread(answers.submit, call.choices)
+            async with aclosing(answers.updates()) as updates:
+                async for update in updates:
+                    if update:
+                        yield piece_of(update, call.parsed_as)
+
+    async def tokenize(self, text: str, add_special: bool = False) -> list[int]:
+        """The ids of raw text. `add_special` adds the BOS and EOS that the model expects."""
+        return await asyncio.to_thread((await self._loaded()).tokenize, text, add_special)
+
+    async def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of token ids, special tokens included."""
+        return await asyncio.to_thread((await self._loaded()).detokenize, ids)
+
+    async def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """An array of [len(ids), vocabulary]. Each row predicts the token after its own."""
+        return await asyncio.to_thread((await self._loaded()).logits, ids)
+
+    async def close(self) -> None:
+        """Free the model. Calls that are under way raise an error."""
+        self._is_closed = True
+        if self._loading:
+            await asyncio.wait([self._loading])
+            if not self._loading.exception():
+                await asyncio.to_thread(self._loading.result().close)
+
+    async def __aenter__(self) -> Self:
+        await self._loaded()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _loaded(self) -> LLM:
+        if self._is_closed:
+            raise BusyError("the model has been closed")
+        if self._loading is None:
+            self._loading = asyncio.get_running_loop().run_in_executor(None, self._load)
+        if self._loading.done():  # perhaps on an earlier event loop
+            return self._loading.result()
+        return await asyncio.shield(self._loading)  # Other calls may be waiting for it too.
+
+    @staticmethod
+    async def _answer(llm: LLM, calls: Sequence[Call]) -> list[Answer]:
+        answers = AsyncAnswers(llm._model.engine, streams=False)
+        batch = llm._new_batch(answers, calls)
+        with closing(answers), progress_bar(calls) as advance:
+            await asyncio.to_thread(batch.fill)
+            async with aclosing(answers.updates()) as updates:
+                async for update in updates:
+                    if update:
+                        batch.finish(update)
+                        await asyncio.to_thread(batch.fill)
+                        advance()
+        return batch.results()

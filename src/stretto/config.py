@@ -9,6 +9,7 @@ from stretto.base.options import Options
 from stretto.base.settings import SETTINGS, Settings
 from stretto.chat.settings import ChatSettings
 from stretto.compat.keywords import ForeignSettings, ForeignValues, split_foreign
+from stretto.text.turn_forms import check_given_template
 
 # The keywords that `LLM` takes.
 MODEL_SETTINGS = (
@@ -39,7 +40,9 @@ class Config:
         chat = ChatSettings(**_take(values, ChatSettings.names()))
         if chat.default_max_tokens is not None:
             sampling["max_tokens"] = chat.default_max_tokens
-        return Config(Settings(**values), chat, sampling, foreign)
+        settings = Settings(**values)
+        check_given_template(settings.source.chat_template)
+        return Config(settings, chat, sampling, foreign)
 
 
 def request_options(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Scheduling and page ownership, with no model: a page holds the tokens that led up to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stretto.engine.scheduler import ROWS_BESIDE_DECODING, Scheduler
+from stretto.engine.scheduler import PREFILL_ROWS_BESIDE_DECODE, Group, Scheduler
 from stretto.graph.cache_kinds import FULL, STATE, WindowedCache, Workload
 from stretto.graph.step import PAGE, Limits
 from stretto.memory.pool import PagePool
@@ -17,12 +17,17 @@ from stretto.memory.sequence import Sequence
 class Work:
     sequence: Sequence
     length: int
+    group: Group = field(default_factory=Group)
     is_over: bool = False
     wants_all_logits: bool = False
     computed: int = 0
 
-    def reuse(self):
+    def reuse_prefix(self):
         self.sequence.reuse()
+
+    def fail(self, error):
+        self.is_over = True
+        self.error = error
 
 
 class Bench:
@@ -32,8 +37,9 @@ class Bench:
         self.scheduler = Scheduler(Limits(rows, rows, context, pages), self.pools, parallel)
         self.slots = {}
 
-    def add(self, tokens, generated=1):
-        work = Work(Sequence(list(tokens), self.pools, shares=True), len(tokens) + generated)
+    def add(self, tokens, generated=1, group=None):
+        sequence = Sequence(list(tokens), self.pools, shares=True)
+        work = Work(sequence, len(tokens) + generated, group or Group())
         self.scheduler.waiting.append(work)
         return work
 
@@ -89,8 +95,9 @@ requests = st.tuples(
 )
 def test_every_row_sees_its_own_past_and_no_page_leaks(works, kinds, rows):
     bench = Bench(256, rows, 3, kinds)
+    groups = [None, Group(3), Group(9)]
     for number, (shared, own, generated, steps, cancelled) in enumerate(works):
-        work = bench.add([1] * shared + [number] * own, generated)
+        work = bench.add([1] * shared + [number] * own, generated, groups[shared % 3])
         for _ in range(steps):
             bench.step()
         work.is_over |= cancelled
@@ -110,7 +117,7 @@ def test_a_long_prompt_does_not_freeze_a_stream():
     stream = bench.add([1], 50)
     bench.step()
     prompt = bench.add([2] * 900)
-    assert bench.step() == [(stream, 1), (prompt, ROWS_BESIDE_DECODING)]
+    assert bench.step() == [(stream, 1), (prompt, PREFILL_ROWS_BESIDE_DECODE)]
 
 
 def test_a_windowed_layer_holds_only_its_window_and_the_next_turn_is_still_cached():
@@ -139,3 +146,51 @@ def test_a_cancel_between_two_looks_leaks_no_page():
         for _ in range(10):
             bench.scheduler.schedule()
         assert (bench.scheduler.running, bench.pools[FULL].held) == ([], 0)
+
+
+@pytest.mark.parametrize("rows", [4, 512])
+def test_the_oldest_prompt_advances_in_every_step_while_short_ones_keep_coming(rows):
+    bench = Bench(8192, rows, 8)
+    long = bench.add(range(1000))
+    for number in range(1000):
+        while len(bench.scheduler.running) + len(bench.scheduler.waiting) < 8:
+            bench.add([number + 5000, len(bench.scheduler.waiting)] * 60, 3)
+        before = long.computed
+        bench.step()
+        least = PREFILL_ROWS_BESIDE_DECODE // 2 if rows == 512 else 1
+        assert long.is_over or long.computed - before >= least
+        if long.is_over:
+            return
+    raise AssertionError("the long prompt never finished")
+
+
+@pytest.mark.parametrize(("slots", "choices"), [(8, 128), (8, 8), (2, 128)])
+def test_many_choices_of_one_request_never_keep_another_request_waiting(slots, choices):
+    bench = Bench(8192, 128, slots)
+    group = Group(choices)
+    for _ in range(choices):
+        bench.add([1, 2], 10, group)
+    bench.step()
+    assert len(bench.scheduler.running) == (slots if choices == slots else slots - 1)
+    others = [bench.add([3, number], 5) for number in range(slots // 2)]
+    assert set(others) <= {work for work, _ in bench.step()}
+    bench.finish()
+
+
+def test_with_one_slot_requests_take_turns_with_the_choices_of_another():
+    bench = Bench(parallel=1)
+    group = Group(20)
+    choices = [bench.add([1], 2, group) for _ in range(20)]
+    other = bench.add([2], 2)
+    while not other.is_over:
+        bench.step()
+    assert sum(choice.is_over for choice in choices) == 1
+
+
+def test_a_request_that_cannot_be_admitted_fails_alone():
+    bench = Bench()
+    broken, sound = bench.add([1]), bench.add([2])
+    broken.reuse_prefix = lambda: 1 / 0
+    bench.finish()
+    assert "ZeroDivisionError" in str(broken.error)
+    assert sound.computed == 1

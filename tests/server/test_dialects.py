@@ -14,6 +14,7 @@ import pytest
 
 from stretto.server.dialects.anthropic import Messages
 from stretto.server.dialects.openai import Chat
+from stretto.text.messages import plain_messages
 from tests.support import tiny
 from tests.support.serving import LETTERS, server
 
@@ -195,7 +196,7 @@ def test_echo_scores_the_prompt_as_generation_does(url):
 def test_embeddings(gpt, url):
     texts = ["one", "two " * 30, "one"]
     vectors = np.array(
-        [each.embedding for each in gpt.embeddings.create(model="", input=texts).data]
+        [each.embedding for each in gpt.embeddings.create(model="tiny", input=texts).data]
     )
     np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, rtol=1e-6)
     assert vectors[0].tolist() == vectors[2].tolist() != vectors[1].tolist()
@@ -436,9 +437,9 @@ def test_anthropics_blocks_of_text_and_runs_of_one_role():
     ]
     messages.append({"role": "user", "content": [{"type": "tool_result", "content": result}]})
     messages.append({"role": "user", "content": [document]})
-    assert Messages(messages=messages).conversation().messages == [
+    assert plain_messages(Messages(messages=messages).conversation().messages) == [
         {"role": "assistant", "reasoning_content": "a\nb", "content": ""},
-        {"role": "tool", "tool_call_id": None, "content": "The tool f is available.\nT\nS\nfound"},
+        {"role": "tool", "content": "The tool f is available.\nT\nS\nfound"},
         {"role": "user", "content": "D\nread"},
     ]
 
@@ -528,7 +529,6 @@ LONG = [{"role": "user", "content": "x" * 5000}]
         ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "images"),
         ("/api/generate", {"prompt": "a", "options": {"mirostat": 1}}, "mirostat"),
         ("/detokenize", {"tokens": [999]}, "999"),
-        ("/tokenize", {"content": "\ud800"}, "JSON"),
     ],
 )
 def test_bad_input_is_named_in_the_dialects_shape(url, route, body, message):

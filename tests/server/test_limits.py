@@ -4,6 +4,7 @@ import httpx2
 import pytest
 from pydantic import ValidationError
 
+from stretto.chat.body import Body, validate
 from stretto.server import body
 from tests.support import tiny
 from tests.support.commands import refusal
@@ -35,7 +36,7 @@ def test_without_a_cache_folder_a_file_is_served_and_outlives_its_template(
 
 
 def test_a_list_of_wrong_items_is_described_once():
-    class Asked(body.Body):
+    class Asked(Body):
         prompt: list[int] | list[list[int]]
 
     with pytest.raises(ValidationError) as caught:
@@ -44,5 +45,5 @@ def test_a_list_of_wrong_items_is_described_once():
 
 
 def test_unknown_fields_cannot_flood_the_log(caplog):
-    body.Body.model_validate({f"unknown{n}": 1 for n in range(5000)})
+    validate(Body, {f"unknown{n}": 1 for n in range(5000)})
     assert 0 < len(caplog.records) <= 16

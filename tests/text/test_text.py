@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from stretto import StrettoError, load_tokenizer
 from stretto.formats.metadata import Metadata
 from stretto.text import template
+from stretto.text.messages import plain_messages
 from stretto.text.pretokenizers import PRE_TOKENIZERS
 from stretto.text.stream import TextStream
 from stretto.text.tokenizer import Tokenizer
@@ -173,7 +174,7 @@ def test_llama_cpps_vocabulary_files(name):
 
 
 def render(source, messages=({"role": "user", "content": "é"},)):
-    return template.ChatTemplate(scored(source).vocabulary).render(messages)
+    return template.ChatTemplate(scored(source).vocabulary).render(plain_messages(messages))
 
 
 def test_what_templates_use():

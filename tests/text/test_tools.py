@@ -15,7 +15,7 @@ from stretto.engine.constraints import Constraints, ConstraintState
 from stretto.formats.metadata import Metadata
 from stretto.models.checkpoints import recipe_for
 from stretto.store.checkpoint import Checkpoint
-from stretto.text.chat import ChatFormat
+from stretto.text.chat_format import ChatFormat
 from stretto.text.grammar import Grammars, Lark, json_grammar
 from stretto.text.reply import Kind, Markers, Reply
 from stretto.text.template import ChatTemplate

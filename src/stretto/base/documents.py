@@ -69,19 +69,22 @@ def read(
     *,
     version: Version | None = None,
     max_bytes: int = MAX_TEXT_BYTES,
+    keeps_comments: bool = False,
 ) -> Any:
     """Read a file as plain data, for a reader that must look at it before it calls `validate`."""
     try:
         text = read_text(path, max_bytes)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    data = parse(text, str(path), language)
+    data = parse(text, str(path), language, keeps_comments=keeps_comments)
     if version:
         version.check(data, str(path))
     return data
 
 
-def parse(text: str, source: str, language: Language = "JSON") -> Any:
+def parse(
+    text: str, source: str, language: Language = "JSON", *, keeps_comments: bool = False
+) -> Any:
     """Parse text as plain data without its comment keys. `source` names the text in messages."""
     try:
         data = tomllib.loads(text) if language == "TOML" else json.loads(text)
@@ -89,7 +92,7 @@ def parse(text: str, source: str, language: Language = "JSON") -> Any:
         raise InputError(f"{source} is not valid {language}: {error}") from None
     if is_too_deep(data):
         raise InputError(f"{source} is nested more than {MAX_NESTING} levels deep")
-    return _without_comments(data)
+    return data if keeps_comments else _without_comments(data)
 
 
 def validate(model: type[T], data: Any, source: str) -> T:

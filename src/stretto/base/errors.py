@@ -39,3 +39,17 @@ class DeviceError(StrettoError):
 
 class ClusterError(DeviceError):
     """So is a node, or what ran on it."""
+
+
+class ClientLeftError(StrettoError):
+    """The client has closed its connection, so nobody awaits the result."""
+
+    def __init__(self, message: str = "the client has left") -> None:
+        super().__init__(message)
+
+
+def as_stretto_error(error: Exception, what_happened: str) -> StrettoError:
+    """The error itself if it was raised on purpose, and otherwise one that describes it."""
+    if isinstance(error, StrettoError):
+        return error
+    return StrettoError(f"{what_happened}: {error!r}")

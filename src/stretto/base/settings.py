@@ -49,13 +49,6 @@ def _comma_list(value: Any) -> list[str]:
     return [str(item).strip().lower() for item in items]
 
 
-def _chat_template(name: str, value: Any) -> str:
-    if not re.search(r"^chatml$|\{[{%]", str(value or "chatml")):
-        message = "--chat-template must be Jinja text or chatml; without it, the model's is used"
-        raise InputError(message, name)
-    return str(value)
-
-
 @dataclass(frozen=True)
 class SourceSettings(Group):
     """Where a model's parts come from."""
@@ -65,9 +58,9 @@ class SourceSettings(Group):
     )
     chat_template: str | None = setting(
         None,
-        Parsed(_chat_template, "JINJA"),
+        Text("JINJA"),
         "--chat-template",
-        "Use this chat template in place of the model's own.",
+        "Use this chat template, or a built-in one such as chatml, in place of the model's own.",
     )
     chat_template_file: Path | None = setting(
         None, ExistingFile(), "--chat-template-file", "Read that chat template from a file."

@@ -16,6 +16,9 @@ from stretto.base.documents import Document
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.files import read_text
 from stretto.bench.speed import REPORT_VERSION
+from stretto.chat.chat_model import ChatModel
+from stretto.chat.conversation import Conversation
+from stretto.chat.settings import ChatSettings
 from stretto.engine.request import Completion
 from stretto.runtime.model import Model
 
@@ -84,7 +87,7 @@ def compare(
 
 def _answer(model: Model, prompt: str, options: dict[str, Any]) -> Completion:
     messages = [{"role": "user", "content": prompt}]
-    request = model.chat_request(messages, model.defaults.changed(options))
+    request = ChatModel(model, ChatSettings()).prepare(Conversation(messages, options)).request
     return model.engine.complete(request)
 
 

@@ -1,7 +1,7 @@
 """From a conversation or a raw prompt to the engine's request and a parser for its answer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -9,8 +9,9 @@ from operator import eq
 from typing import Any
 
 from stretto import models
-from stretto.base.errors import InputError
+from stretto.base.errors import ContextError, InputError
 from stretto.base.options import Options
+from stretto.base.pacing import Pause, never_pause
 from stretto.chat.conversation import Conversation
 from stretto.chat.grammars import Constraint, answer_grammar, check_reply
 from stretto.chat.prepared import Prepared
@@ -19,17 +20,25 @@ from stretto.chat.thinking import Budgets, Thinking, card_options, read_card
 from stretto.engine.constraints import Constraints
 from stretto.engine.request import Request
 from stretto.runtime.model import Model
+from stretto.text.messages import plain_messages
 from stretto.text.reply import Markers, Reply
-from stretto.text.template import plain_messages
 from stretto.text.tools.form import Tool
 
 # A model that writes in channels always reasons, at one of three levels. Other efforts are "high".
 _CHANNEL_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
+# The most tokens that are counted or returned for one request, unless the context holds more.
+MAX_TEXT_TOKENS = 1 << 20
+# A prompt that is too long is counted this far beyond the context. Agents read its exact length
+# from the error to decide how much to compact, and no more is needed for that.
+_COUNTED_OVERFLOW = 1 << 17
+# An earlier turn stands in for a history of ids. The template's text after it continues that.
+_STAND_IN = "\ufffc"
+_STAND_IN_TURNS = ({"role": "user", "content": "."}, {"role": "assistant", "content": _STAND_IN})
 
 
 @dataclass(frozen=True)
 class RenderedPrompt:
-    """A conversation as the chat template writes it."""
+    """A conversation as the chat template writes it, with the caller's text escaped."""
 
     text: str
     is_reasoning: bool  # whether it ends in the middle of the model's reasoning
@@ -67,10 +76,10 @@ class ChatModel:
             self._variables.setdefault("reasoning_effort", settings.reasoning_effort)
         self._splits_reasoning = settings.reasoning_format != "none"
 
-    def prepare(self, conversation: Conversation) -> Prepared:
+    def prepare(self, conversation: Conversation, pause: Pause = never_pause) -> Prepared:
         """The request for the assistant's next turn. Long prompts and large schemas take time."""
-        rendered = self.render(conversation)
-        prompt = self.model.prompt(rendered.text)
+        rendered = self.render(conversation, pause)
+        prompt = self.encode(rendered.text, pause, after=conversation.history)
         tools = conversation.callable_tools()
         options = self.defaults.changed(conversation.options)
         terminator = self._terminator
@@ -98,40 +107,78 @@ class ChatModel:
             self.model.chat.form if tools else None,
             tools,
         )
-        return Prepared(
-            Request(prompt, options, constraints, pinned=pinned),
-            new_reply,
-            partial(check_reply, constraint=conversation.constraint, tools=tools),
-        )
+        request = Request(prompt, options, constraints, pinned=pinned)
+        return Prepared(request, new_reply, _check(conversation.constraint, tools))
 
     def prepare_raw(
         self,
-        prompt: str | Sequence[int],
+        prompts: Sequence[str | Sequence[int]],
         options: Mapping[str, Any],
         constraint: Constraint | None = None,
-    ) -> Prepared:
-        """The request that continues text or token ids, without the chat template."""
+        pause: Pause = never_pause,
+    ) -> list[Prepared]:
+        """Requests that continue texts or token ids, without the chat template."""
         matcher = None
         if constraint:
             matcher = self.model.grammars.compile(constraint.grammar, constraint.field)
-        request = Request(
-            self.model.prompt(prompt), self.defaults.changed(options), Constraints(matcher=matcher)
-        )
-        return Prepared(request, check=partial(check_reply, constraint=constraint, tools=()))
+        shared_options = self.defaults.changed(options)
+        batch = []
+        for prompt in prompts:
+            ids = self.encode(prompt, pause) if isinstance(prompt, str) else prompt
+            request = Request(ids, shared_options, Constraints(matcher=matcher))
+            self.model.engine.check(request)  # now, so that no more work is wasted on the others
+            batch.append(Prepared(request, check=_check(constraint, ())))
+        return batch
 
-    def count_tokens(self, conversation: Conversation) -> int:
+    @property
+    def most_counted_tokens(self) -> int:
+        """The length at which tokenizing a prompt stops, since it is far too long."""
+        return self.model.plan.limits.context + _COUNTED_OVERFLOW
+
+    def encode(self, text: str, pause: Pause = never_pause, after: Sequence[int] = ()) -> list[int]:
+        """The ids of a prompt, or of its rest `after` some ids. Control tokens in it are parsed."""
+        limit = self.most_counted_tokens
+        if after:
+            ids = [*after, *self.model.tokenizer.encode(text, limit=limit, pause=pause)]
+        else:
+            ids = self.model.tokenizer.encode_prompt(text, limit=limit, pause=pause)
+        if len(ids) > limit:
+            size = f"{len(text)} characters (more than {limit} tokens)"
+            raise ContextError(size, limit + 1, self.model.plan.limits.context)
+        return ids
+
+    @property
+    def most_text_tokens(self) -> int:
+        return max(MAX_TEXT_TOKENS, self.model.plan.limits.context)
+
+    def check_count(self, ids: Sequence[int], field: str) -> None:
+        """Refuse a text that was tokenized up to `most_text_tokens`, and has more."""
+        if len(ids) > self.most_text_tokens:
+            message = f"{field} has more than {self.most_text_tokens} tokens; send less at a time"
+            raise InputError(message, field)
+
+    def count_tokens(self, conversation: Conversation, pause: Pause = never_pause) -> int:
         """The length of the conversation's prompt, even if the context cannot hold it."""
-        return len(self.model.tokenizer.encode_prompt(self.render(conversation).text))
+        text = self.render(conversation, pause).text
+        ids = self.model.tokenizer.encode_prompt(text, limit=self.most_text_tokens, pause=pause)
+        self.check_count(ids, "messages")
+        return len(ids)
 
-    def render(self, conversation: Conversation) -> RenderedPrompt:
+    def render(self, conversation: Conversation, pause: Pause = never_pause) -> RenderedPrompt:
         """Apply the chat template, and add the start of the answer if the caller wrote one."""
         is_asked = conversation.thinking.enabled is not None
         thinking = conversation.thinking if is_asked else self._thinking
-        variables = self._thinking_variables(thinking)
+        escape = self.model.chat.escaper.escape
+        variables = escape(self._thinking_variables(thinking))
         variables = self._variables | variables if is_asked else variables | self._variables
-        variables |= conversation.variables
-        tools = () if conversation.tool_choice == "none" else conversation.tools
-        prompt, answer_start = self.model.chat.render(conversation.messages, tools, variables)
+        variables |= escape(conversation.variables, pause)
+        messages = conversation.messages
+        if conversation.history:
+            messages = [*_STAND_IN_TURNS, *messages]
+        tools = conversation.listed_tools()
+        prompt, answer_start = self.model.chat.render(messages, tools, variables, pause)
+        if conversation.history:
+            prompt = _after_stand_in(prompt)
 
         is_constrained = conversation.constraint or conversation.tool_choice == "required"
         if answer_start and is_constrained:
@@ -226,6 +273,22 @@ class ChatModel:
         turns = plain_messages(conversation.messages)
         system = list(takewhile(lambda turn: turn["role"] == "system", turns))
         # The preamble is what the prompt shares with one that asks another question.
-        other = replace(conversation, messages=[*system, {"role": "user", "content": "\ufffc"}])
+        messages = [*system, {"role": "user", "content": _STAND_IN}]
+        other = replace(conversation, messages=messages, history=())
         tokens = self.model.tokenizer.encode_prompt(self.render(other).text)
         return sum(takewhile(bool, map(eq, prompt, tokens)))
+
+
+def _check(constraint: Constraint | None, tools: Sequence[Tool]) -> Callable[[Reply], None] | None:
+    """The last check of an answer, if it has a format or tools that could need one."""
+    if constraint or tools:
+        return partial(check_reply, constraint=constraint, tools=tools)
+    return None
+
+
+def _after_stand_in(prompt: str) -> str:
+    _, found, rest = prompt.partition(_STAND_IN)
+    if not found:
+        message = "context cannot be used, because the chat template drops earlier answers"
+        raise InputError(message, "context")
+    return rest

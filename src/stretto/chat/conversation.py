@@ -26,10 +26,18 @@ class Conversation:
     thinking: Thinking = field(default_factory=Thinking)
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     splits_reasoning: bool = True  # False leaves the reasoning in the answer's text
+    unlisted_tools: frozenset[str] = frozenset()  # that the prompt's list of tools leaves out
+    history: Sequence[int] = ()  # the ids of an earlier prompt and answer, which `messages` follow
 
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise InputError(f"tools: a request may have {MAX_TOOLS} tools", "tools")
+
+    def listed_tools(self) -> list[Tool]:
+        """The tools that the chat template shows to the model."""
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in self.tools if tool.name not in self.unlisted_tools]
 
     def callable_tools(self) -> list[Tool]:
         """The tools that the answer may call."""

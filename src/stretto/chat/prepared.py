@@ -1,5 +1,6 @@
 """A request that is ready for the engine, with the means to read its answer."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,15 @@ class Prepared:
     new_reply: Callable[[], Reply] = Reply
     # Raises if an answer that ended by itself breaks a rule that its grammar could not enforce.
     check: Callable[[Reply], None] | None = None
+
+
+def with_salt(batch: Sequence[Prepared], salt: str, api_key: str | None = None) -> list[Prepared]:
+    """Keep these requests' cached prefixes apart from those of every other salt and API key.
+
+    Otherwise the count of cached tokens would confirm a guess at another user's prompt.
+    """
+    joined = json.dumps([api_key, salt]).encode() if salt or api_key else b""
+    return [replace(each, request=replace(each.request, cache_salt=joined)) for each in batch]
 
 
 def with_choices(batch: Sequence[Prepared], n: int) -> list[Prepared]:

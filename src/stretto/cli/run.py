@@ -3,24 +3,28 @@
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from stretto.base.errors import InputError
+from stretto.base.errors import ContextError, InputError, StrettoError
 from stretto.base.files import decode_text
-from stretto.cli.flags import engine_flags, model_flag, sampling_flags
+from stretto.cli.flags import chat_flags, engine_flags, model_flag, sampling_flags
 
 if TYPE_CHECKING:
-    from stretto.engine.request import Completion, Request
-    from stretto.runtime.model import Model
+    from stretto.chat.call import Call
+    from stretto.chat.chat_model import ChatModel
+    from stretto.chat.results import Answer
 
 log = logging.getLogger(__name__)
 
+Message = dict[str, Any]
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # characters that a terminal would obey
 _HELP = "Ctrl-C stops an answer, /clear starts again, /exit leaves. A final \\ continues a line."
 
 
@@ -28,9 +32,18 @@ _HELP = "Ctrl-C stops an answer, /clear starts again, /exit leaves. A final \\ c
 @click.argument("model", required=False)
 @click.argument("prompt", required=False)
 @model_flag
-@click.option("-p", "--prompt", "flagged", metavar="TEXT", help="In place of the argument.")
-@click.option("-sys", "--system-prompt", "system", metavar="TEXT", help="A system message.")
+@click.option("-p", "--prompt", "flagged", metavar="TEXT", help="The prompt, given as a flag.")
+@click.option(
+    "-sys", "--system-prompt", "system", metavar="TEXT", help="Begin with this system message."
+)
 @click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
+@click.option(
+    "-j",
+    "--json-schema",
+    metavar="FILE",
+    help="Make the answer follow this JSON schema, given as a file or as JSON text.",
+)
+@chat_flags
 @sampling_flags
 @engine_flags
 def run(
@@ -40,46 +53,69 @@ def run(
     flagged: str | None,
     system: str | None,
     raw: bool,
+    json_schema: str | None,
     **keywords: Any,
 ) -> None:
-    """Answer PROMPT and piped input, or chat in the terminal."""
-    from stretto.api import load_model
+    """Answer PROMPT and piped input, or chat in the terminal.
+
+    Only the answer goes to stdout. The model's reasoning goes to stderr.
+    """
+    from stretto.api import load_chat_model
     from stretto.store.resolve import could_be_model
 
-    words = [word for word in (model, prompt) if word is not None]
-    if named is None and words and (len(words) == 2 or could_be_model(words[0])):
-        named = words.pop(0)
-    words += [] if flagged is None else [flagged]
-    if len(words) > 1 or (raw and system):
+    texts = [word for word in (model, prompt) if word is not None]
+    if named is None and texts and (len(texts) == 2 or could_be_model(texts[0])):
+        named = texts.pop(0)
+    if flagged is not None:
+        texts.append(flagged)
+    if len(texts) > 1 or (raw and system):
         raise click.UsageError("give one prompt, in quotes, and no system prompt with --raw")
-    is_chat = not words and sys.stdin is not None and sys.stdin.isatty()
-    if not is_chat:
-        words += filter(None, [_piped()])
-        if not words:
+    is_interactive = not texts and sys.stdin is not None and sys.stdin.isatty()
+    if not is_interactive:
+        texts += filter(None, [_piped_text()])
+        if not texts:
             raise InputError("there is no prompt: give one as an argument, or pipe it in")
+    fields = {"json_schema": _read_schema(json_schema)} if json_schema else {}
     if named is None:
         log.info("no model was named: using %s", DEFAULT_MODEL)
+        named = DEFAULT_MODEL
     opening = [{"role": "system", "content": system}] if system else []
-    with closing(load_model(DEFAULT_MODEL if named is None else named, keywords)) as loaded:
-        if is_chat:
-            _chat(loaded, opening, raw)
+    chat = load_chat_model(named, keywords)
+    with closing(chat.model):
+        if is_interactive:
+            _converse(chat, opening, fields, raw=raw)
             return
-        request = _request(loaded, [*opening, {"role": "user", "content": "\n\n".join(words)}], raw)
-        _note(str(loaded.plan))
-        if _answer(loaded, request)[1]:
+        question = {"role": "user", "content": "\n\n".join(texts)}
+        call = _prepare(chat, [*opening, question], fields, raw=raw)
+        _note(str(chat.model.plan))
+        _, was_interrupted = _print_answer(chat, call)
+        if was_interrupted:
             raise click.Abort
 
 
-def _piped() -> str:
+def _piped_text() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     return decode_text(sys.stdin.buffer.read(), "the piped input")
 
 
-def _chat(model: "Model", opening: list[dict[str, str]], raw: bool) -> None:
+def _read_schema(given: str) -> Any:
+    """The schema in a file. As in llama.cpp, the argument may also be the schema itself."""
+    from stretto.base import documents
+
+    if given.lstrip().startswith("{"):
+        return documents.parse(given, "--json-schema", keeps_comments=True)
+    return documents.read(Path(given), keeps_comments=True)
+
+
+def _converse(
+    chat: "ChatModel", opening: list[Message], fields: Mapping[str, Any], *, raw: bool
+) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` editing and history)
-    _note(f"{model.plan}\n{_HELP}")
+    if not raw:
+        chat.model.chat.render([{"role": "user", "content": "."}])  # Can this model chat at all?
+    _note(f"{chat.model.plan}\n{_HELP}")
     messages = list(opening)
     while (line := _read_turn()) not in (None, "/exit", "/quit", "/bye"):
         if line == "/clear":
@@ -87,61 +123,84 @@ def _chat(model: "Model", opening: list[dict[str, str]], raw: bool) -> None:
         elif line == "/help":
             _note(_HELP)
         elif line:
-            turn = [*messages, {"role": "user", "content": line}]
+            asked = [*messages, {"role": "user", "content": line}]
             try:
-                answer, _ = _answer(model, _request(model, turn, raw))
-                messages = [*turn, {"role": "assistant", "content": answer}]
-            except InputError as error:
+                answer, _ = _print_answer(chat, _prepare(chat, asked, fields, raw=raw))
+                messages = [*asked, answer]
+            except ContextError as error:
                 _note(f"{error}, or type /clear")
+            except StrettoError as error:
+                _note(str(error))
 
 
 def _read_turn() -> str | None:
+    """The user's next message. It is None at the end of the input, and empty after Ctrl-C."""
     lines: list[str] = []
     try:
         while not lines or lines[-1].endswith("\\"):
-            if not sys.stdout.isatty():
+            if sys.stdout.isatty():
+                lines.append(input("  " if lines else "> "))
+            else:  # `input` would write its prompt to stdout, among the answers.
                 click.echo("> ", nl=False, err=True)
-            lines.append(input(("  " if lines else "> ") if sys.stdout.isatty() else ""))
+                lines.append(input())
     except (EOFError, KeyboardInterrupt) as leaving:
         click.echo(err=True)
         return None if isinstance(leaving, EOFError) else ""
     return "\n".join(line.removesuffix("\\") for line in lines).strip()
 
 
-def _request(model: "Model", messages: Sequence[dict[str, str]], raw: bool) -> "Request":
-    from stretto.engine.request import Request
+def _prepare(
+    chat: "ChatModel", messages: Sequence[Message], fields: Mapping[str, Any], *, raw: bool
+) -> "Call":
+    from stretto.chat.call import prepare_call
 
-    if raw:
-        text = "".join(message["content"] for message in messages)
-        request = Request(model.prompt(text), model.defaults)
-    else:
-        request = model.chat_request(messages, model.defaults)
-    model.engine.check(request)
-    return request
+    prompt = "".join(message["content"] for message in messages) if raw else messages
+    return prepare_call(chat, prompt, fields, {}, is_chat=not raw)
 
 
-def _answer(model: "Model", request: "Request") -> tuple[str, bool]:
-    """Print the answer as it comes. Returns its text, and whether it was interrupted."""
-    text, done, is_terminal = "", None, sys.stdout.isatty()
-    with suppress(KeyboardInterrupt), closing(model.stream(request)) as pieces:
-        for piece in pieces:
-            text, done = text + piece.text, piece.completion
-            print(_CONTROL.sub("", piece.text) if is_terminal else piece.text, end="", flush=True)
+def _print_answer(chat: "ChatModel", call: "Call") -> tuple[Message, bool]:
+    """Print the answer as it comes. Returns it as a message, and whether it was interrupted."""
+    from stretto.chat.answers import BlockingAnswers
+    from stretto.chat.results import piece_of
+
+    texts = []
+    done = None
+    is_reasoning = False
+    answers = BlockingAnswers(chat.model.engine, streams=True)
+    with suppress(KeyboardInterrupt), closing(answers):
+        answers.submit(call.choices)
+        for update in answers.updates():
+            piece = piece_of(update, None)
+            done = piece.completion
+            if piece.reasoning:
+                click.secho(_CONTROL.sub("", piece.reasoning), dim=True, err=True, nl=False)
+                is_reasoning = True
+            if is_reasoning and (piece.text or done):
+                click.echo("\n", err=True)
+                is_reasoning = False
+            texts.append(piece.text)
+            shown = _CONTROL.sub("", piece.text) if sys.stdout.isatty() else piece.text
+            print(shown, end="", flush=True)
     print(flush=True)
-    _note(_summary(done, model.plan.limits.context) if done else "stopped")
-    return text, done is None
+    if done is None:
+        _note("stopped")
+        return {"role": "assistant", "content": "".join(texts)}, True
+    _note(_summary(done, chat.model.plan.limits.context))
+    return done.message, False
 
 
-def _summary(done: "Completion", context: int) -> str:
-    t = done.timings
-    cached = f" ({t.cache_n} more cached)" if t.cache_n else ""
-    is_full = done.finish_reason == "length" and done.usage.total_tokens >= context
-    return (
-        f"read {t.prompt_n} tokens{cached} at {t.prompt_per_second:.0f} tok/s, "
-        f"wrote {t.predicted_n} at {t.predicted_per_second:.1f} tok/s"
-        + (f", {t.draft_n_accepted} of {t.draft_n} drafts accepted" if t.draft_n else "")
-        + (f"; the context of {context} tokens is full" if is_full else "")
+def _summary(done: "Answer", context: int) -> str:
+    timings = done.timings
+    cached = f" ({timings.cache_n} more cached)" if timings.cache_n else ""
+    summary = (
+        f"prefill: {timings.prompt_n} tokens{cached} at {timings.prompt_per_second:.0f} tok/s, "
+        f"decode: {timings.predicted_n} tokens at {timings.predicted_per_second:.1f} tok/s"
     )
+    if timings.draft_n:
+        summary += f", {timings.draft_n_accepted} of {timings.draft_n} drafts accepted"
+    if done.finish_reason == "length" and done.usage.total_tokens >= context:
+        summary += f"; the context of {context} tokens is full"
+    return summary
 
 
 def _note(text: str) -> None:

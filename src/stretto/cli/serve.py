@@ -103,13 +103,14 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
         is_local = ipaddress.ip_address(address).is_loopback
         if not (is_local or keys):
             log.warning("anyone who can reach %s may use this server: consider --api-key", address)
-        hosts = [name.lower() for name in (own["host"], *own["allowed_host"])]
         origins = [each for given in own["cors_origin"] for each in given.split(",")]
         access = Access(
             keys,
             origins,
             not own["no_cors"],
-            hosts if is_local or own["allowed_host"] else None,
+            own["allowed_host"],
+            own["host"],
+            is_local,
         )
         pin_workers(machine.allowed_cpus() if own["cpu_strict"] else ())
         with (_replicated if own["replicas"] else _local)(
@@ -122,7 +123,14 @@ def serve(line: Translation, /, model: str | None, named: str | None, **keywords
                 f"[{address}]" if ":" in address else address,
                 port,
             )
-            app.serve(application, access, listener, own["ssl_cert_file"], own["ssl_key_file"])
+            app.serve(
+                application,
+                access,
+                listener,
+                own["timeout"],
+                own["ssl_cert_file"],
+                own["ssl_key_file"],
+            )
 
 
 @contextmanager

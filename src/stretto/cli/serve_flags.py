@@ -65,8 +65,16 @@ server_flags = flag_group(
     click.option(
         "--pooling",
         type=click.Choice(["mean", "last", "cls"]),
-        default="mean",
-        help="For embeddings.",
+        help="Pool embeddings this way, in place of the file's own. It lets a chat model embed.",
+    ),
+    click.option(
+        "-to",
+        "--timeout",
+        type=float,
+        default=600,
+        show_default=True,
+        metavar="SECONDS",
+        help="Drop a client that sends or reads nothing for this long. With 0, none is dropped.",
     ),
 )
 affinity_flags = flag_group(

@@ -1,4 +1,4 @@
-"""Decoding steps that a device takes on its own, each fed with the tokens of the one before."""
+"""Bursts: decode steps that a device takes on its own, each fed with the samples of the last."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,23 +10,30 @@ from stretto.graph.program import Bursting
 
 @dataclass(frozen=True)
 class Burst:
+    """Steps that are under way on a device, each with one row for every generation."""
+
     generations: Sequence[Generation]
     steps: int
-    samples: Callable[[], list[Rows]]  # waits for them
+    wait_for_samples: Callable[[], list[Rows]]
 
     def accept(self) -> None:
-        """What an answer drew beyond its end is dropped, like a wrong draft."""
-        for rows in self.samples():
-            for generation, sample in zip(self.generations, rows, strict=True):
+        """Wait for the samples. Those beyond an answer's end are dropped, like a wrong draft."""
+        for samples in self.wait_for_samples():
+            for generation, sample in zip(self.generations, samples, strict=True):
                 generation.accept_row(sample)
 
 
-def launch(program: Bursting, generations: Sequence[Generation], behind: int = 0) -> Burst | None:
-    """As many steps as can be known now, after those that are under way."""
-    room = min(0 if each.is_over else each.foresight for each in generations) - behind
-    position = max(each.sequence.num_computed_tokens for each in generations) + behind
-    steps = min(program.burst_length(len(generations), position, room), room) if room > 0 else 0
-    if not (steps and all(each.sequence.reserve(behind + steps) for each in generations)):
+def launch_burst(
+    program: Bursting, generations: Sequence[Generation], in_flight: int = 0
+) -> Burst | None:
+    """Start as many steps as can be planned now, behind `in_flight` steps that are under way."""
+    predictable = min(0 if each.is_over else each.predictable_steps for each in generations)
+    room = predictable - in_flight
+    if room <= 0:
         return None
-    planned = [[each.span_ahead(behind + n) for each in generations] for n in range(steps)]
-    return Burst(generations, steps, program.launch(planned, is_fed=behind > 0))
+    position = max(each.sequence.num_computed_tokens for each in generations) + in_flight
+    steps = min(program.burst_length(len(generations), position, room), room)
+    if not (steps and all(each.sequence.reserve(in_flight + steps) for each in generations)):
+        return None
+    planned = [[each.span_ahead(in_flight + step) for each in generations] for step in range(steps)]
+    return Burst(generations, steps, program.launch(planned, is_fed=in_flight > 0))

@@ -2,24 +2,21 @@
 
 import atexit
 import logging
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
-from itertools import takewhile
-from operator import eq
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.errors import ClusterError, ContextError, DeviceError, InputError, ModelError
+from stretto.base.errors import ClusterError, DeviceError, InputError, ModelError
 from stretto.base.options import Options
 from stretto.base.settings import PrefixCacheSettings, Settings
-from stretto.engine.constraints import Constraints
-from stretto.engine.loop import Engine, ModelRunner
+from stretto.engine.engine import Engine
 from stretto.engine.prefix_cache import PrefixCache
-from stretto.engine.request import Piece, Request
+from stretto.engine.request import Request
+from stretto.engine.runner import ModelRunner
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.graph.cache_kinds import CacheKind
@@ -34,10 +31,9 @@ from stretto.runtime.host import Host
 from stretto.runtime.programs import Programs
 from stretto.speculation.networks import DRAFTERS
 from stretto.speculation.speculator import Speculator
-from stretto.text.chat import ChatFormat
+from stretto.text.chat_format import ChatFormat
 from stretto.text.grammar import Grammars
-from stretto.text.reply import Kind, Reply
-from stretto.text.template import ChatTemplate, plain_messages
+from stretto.text.template import ChatTemplate
 from stretto.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -182,52 +178,6 @@ class Model:
             programs.close,
             programs.bursts,
         )
-
-    def prompt(self, prompt: str | Sequence[int]) -> Sequence[int]:
-        if not isinstance(prompt, str):
-            return prompt
-        context = self.plan.limits.context
-        if (
-            least := len(prompt) // self.tokenizer.vocabulary.longest
-        ) > context:  # so skip the work
-            raise ContextError(f"{len(prompt)} characters", least, context)
-        return self.tokenizer.encode_prompt(prompt)
-
-    def chat_request(self, messages: Sequence[Mapping[str, Any]], options: Options) -> Request:
-        text, markers = "".join(self.chat.render(messages)), self.chat.markers
-        prompt, constraints = self.prompt(text), Constraints()
-        if markers.answer:
-            shown = self.tokenizer.controls_in(markers.spelled)
-            constraints = Constraints(
-                shown, markers=markers, is_answering=markers.has_begun_answer(text)
-            )
-        return Request(prompt, options, constraints, pinned=self.preamble(prompt, messages))
-
-    def preamble(
-        self, prompt: Sequence[int], messages: Any, render: Callable[[Any], str] | None = None
-    ) -> int:
-        """Under --fa-window, the tokens up to the end of the instructions and tools."""
-        if not self.settings.lossy.fa_window:
-            return 0
-        leading = list(takewhile(lambda turn: turn["role"] == "system", plain_messages(messages)))
-        other = [*leading, {"role": "user", "content": "\ufffc"}]
-        tokens = self.tokenizer.encode_prompt(
-            render(other) if render else self.chat.render(other)[0]
-        )
-        return sum(takewhile(bool, map(eq, prompt, tokens)))
-
-    def stream(self, request: Request, *, only_last: bool = False) -> Generator[Piece, None, None]:
-        """The engine's pieces. Of a chat model that writes in channels, the text is its answer."""
-        reply = Reply(self.chat.markers) if request.constraints.shown else None
-        with closing(self.engine.stream(request, only_last=only_last and not reply)) as pieces:
-            for piece in pieces:
-                if reply:
-                    deltas = reply.feed(piece.text, last=bool(done := piece.completion))
-                    text = "".join(delta.text for delta in deltas if delta.kind is Kind.TEXT)
-                    piece = replace(
-                        piece, text=text, completion=done and replace(done, text=reply.text)
-                    )
-                yield piece
 
     def logits(self, ids: Sequence[int], first: int = 0) -> NDArray[np.float32]:
         """For each position from `first` on, the prediction of the token after it."""

@@ -1,73 +1,65 @@
-"""The application, and running it on a socket."""
+"""The application: its routes, and the middleware around them."""
 
-import signal
 import socket
 import sys
 from pathlib import Path
 
-import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from stretto.base.errors import StrettoError
-from stretto.server import pages, status
+from stretto.server import connections, pages, status
 from stretto.server.dialects import anthropic, llamacpp, ollama, openai, responses
 from stretto.server.guard import Access, Guard
 from stretto.server.refusals import refusal
+from stretto.server.request_log import RequestLog, attach_record, logging_in_background
 from stretto.server.wire import Service, status_of
+from stretto.server.workers import Workers
 
-# How long the engine's thread may wait for the GIL between two steps; Python's default is 5 ms.
+# How long the engine's thread may wait for the GIL between two steps. Python's default is 5 ms.
 SWITCH_INTERVAL = 2e-4
 
+_API_ROUTERS = [each.router for each in (openai, responses, anthropic, llamacpp, ollama, status)]
 
-def create_app(service: Service) -> FastAPI:
+
+def create_app(service: Service) -> ASGIApp:
+    """The routes of one served model. With replicas, each of them runs this application."""
     sys.setswitchinterval(SWITCH_INTERVAL)
     app = FastAPI(openapi_url=None)
     app.state.service = service
-    for module in (openai, responses, anthropic, llamacpp, ollama, status):
-        app.include_router(module.router)
+    app.state.workers = Workers(lambda: service.model.engine.is_busy)
+    for router in _API_ROUTERS:
+        app.include_router(router)
     if service.has_pages:
         app.include_router(pages.router)
 
     @app.exception_handler(StrettoError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: Exception) -> Response:
-        return refusal(
-            request,
-            error,
-            error.status_code if isinstance(error, HTTPException) else status_of(error),
-        )
+        code = error.status_code if isinstance(error, HTTPException) else status_of(error)
+        return refusal(request, error, code)
 
-    return app
-
-
-def guarded(app: ASGIApp, access: Access) -> ASGIApp:
-    app = Guard(app, access, refusal)
-    if not access.cors:
-        return app
-    origins = access.origin_pattern
-    return CORSMiddleware(app, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"])
+    return attach_record(app)
 
 
 def serve(
     app: ASGIApp,
     access: Access,
     listener: socket.socket,
+    timeout: float,
     certificate: Path | None = None,
     key: Path | None = None,
 ) -> None:
-    """Until a signal, after which answers under way are finished and no more are taken."""
-    config = uvicorn.Config(
-        guarded(app, access),
-        log_level="warning",
-        lifespan="off",
-        ssl_certfile=certificate,
-        ssl_keyfile=key,
-        ws="none",
-    )
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again when it has drained, which must not skip our own closing.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    server.run([listener])
+    """Serve the application behind the access rules and the request log, until a signal."""
+    app = Guard(app, access, refusal)
+    if access.cors:
+        app = CORSMiddleware(
+            app, allow_origin_regex=access.origin_pattern, allow_methods=["*"], allow_headers=["*"]
+        )
+    routers = (*_API_ROUTERS, pages.router)
+    routes = [each for router in routers for each in router.routes if isinstance(each, Route)]
+    with logging_in_background():
+        connections.run(RequestLog(app, routes), listener, timeout, certificate, key)

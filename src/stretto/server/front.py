@@ -13,6 +13,7 @@ from stretto.base.errors import BusyError, ClusterError, StrettoError
 from stretto.cluster.replicas import Replicas
 from stretto.server import status
 from stretto.server.body import read_bytes
+from stretto.server.guard import API_KEY
 from stretto.server.refusals import last_event, refusal
 from stretto.server.routing import Routes, beginnings
 from stretto.server.wire import Json, json_response, status_of
@@ -23,8 +24,11 @@ _ALL_LOST = "every replica was lost and is being started again; try again shortl
 
 
 class Front:
+    """An ASGI application that routes each request to a replica that is up."""
+
     def __init__(self, replicas: Replicas) -> None:
-        self._replicas, self._routes = replicas, Routes(len(replicas))
+        self._replicas = replicas
+        self._routes = Routes(len(replicas))
         self._down: dict[int, asyncio.Task[None]] = {}  # each with the task that awaits its return
 
     @property
@@ -33,7 +37,7 @@ class Front:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        scope = {name: scope[name] for name in _PASSED}
+        scope = {name: scope[name] for name in (*_PASSED, API_KEY)}
         try:
             if scope["path"] in ("/status/json", "/metrics") and scope["method"] == "GET":
                 now = await self._status(scope | {"path": "/status/json"})
@@ -53,6 +57,7 @@ class Front:
             await refusal(request, error, status_of(error))(scope, receive, send)
 
     async def _ask(self, number: int, scope: Scope, body: bytes) -> AsyncGenerator[Message, None]:
+        """One replica's response. A replica that is lost is marked as down until it returns."""
         self._routes.active[number] += 1
         try:
             async with aclosing(self._replicas.ask(number, scope, body)) as messages:
@@ -71,15 +76,16 @@ class Front:
         del self._down[number]
 
     async def _pass_on(self, scope: Scope, body: bytes, send: Send) -> None:
-        """Until its response has begun, a request can go to another."""
-        keys, has_begun, events = await asyncio.to_thread(beginnings, body), False, 0
+        """Relay a request. If its replica is lost before the response begins, try another."""
+        keys = await asyncio.to_thread(beginnings, body)
+        has_begun = False
+        events = 0
         for _ in range(len(self._replicas)):
             if not self._up:
                 break
+            replica = self._routes.choose(keys, self._up)
             try:
-                async with aclosing(
-                    self._ask(self._routes.choose(keys, self._up), scope, body)
-                ) as messages:
+                async with aclosing(self._ask(replica, scope, body)) as messages:
                     async for message in messages:
                         has_begun = True
                         events += message.get("body", b"").count(b"\n\n")
@@ -93,6 +99,8 @@ class Front:
         raise BusyError(_ALL_LOST)
 
     async def _status(self, scope: Scope) -> Json:
+        """The sum of the replicas' status, and each one's own."""
+
         async def of(number: int) -> Json | None:
             try:
                 parts = [each.get("body", b"") async for each in self._ask(number, scope, b"")]
@@ -102,7 +110,8 @@ class Front:
 
         up = self._up
         found = dict(zip(up, await asyncio.gather(*map(of, up)), strict=True))
-        if not (known := [each for each in found.values() if each]):
+        known = [each for each in found.values() if each]
+        if not known:
             raise BusyError(_ALL_LOST)
         return status.summed(known) | {
             "replicas": [found.get(n) for n in range(len(self._replicas))]

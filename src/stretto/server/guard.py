@@ -1,70 +1,110 @@
 """Who may talk to the server: the Host header, the page's origin, and the API key."""
 
+import ipaddress
 import re
 import secrets
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fastapi import Request, Response
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_LOCAL = (
+API_KEY = "stretto.api_key"  # in a request's scope: the server's key that the client showed
+
+_LOCAL_NAME = (
     r"(localhost|[\w.-]+\.localhost|127(\.\d{1,3}){3}|\[::1\]|0\.0\.0\.0|host\.docker\.internal)"
 )
-_OPEN_PATHS = re.compile(r"/(|status|static/.*|(v1/)?health)")
+_PATHS_WITHOUT_KEY = re.compile(r"/(|status|static/.*|(v1/)?health)")
 
 
 @dataclass(frozen=True)
 class Access:
+    """Which clients, pages and host names the server accepts."""
+
     api_keys: Sequence[str] = ()
     origins: Sequence[str] = ()  # besides local ones; "*" for all
     cors: bool = True
-    hosts: Sequence[str] | None = ()  # besides local names; None for all
+    allowed_hosts: Sequence[str] = ()  # from --allowed-host
+    listen_host: str = "127.0.0.1"  # from --host
+    is_loopback: bool = True  # whether only this machine can connect
 
     @property
     def origin_pattern(self) -> str:
+        """A regular expression for the origins whose pages may call the server."""
+        if not self.cors:
+            return "(?!)"
         named = (".*" if each == "*" else re.escape(each.rstrip("/")) for each in self.origins)
-        return "|".join([rf"https?://{_LOCAL}(:\d+)?", *named]) if self.cors else "(?!)"
+        return "|".join([rf"https?://{_LOCAL_NAME}(:\d+)?", *named])
+
+    def allows_host(self, name: str) -> bool:
+        """Whether a request may have this Host, in lower case and without a port.
+
+        A web page can point a public name of its own at this machine (DNS rebinding), and the
+        browser then takes the server for part of that page. The page cannot forge the Host header.
+        """
+        named = [each.lower() for each in (self.listen_host, *self.allowed_hosts)]
+        if name in named or re.fullmatch(_LOCAL_NAME, name):
+            return True
+        if self.is_loopback:
+            return False
+        if self.api_keys and not self.allowed_hosts:
+            return True  # Such a page does not have the key.
+        is_single_label = "." not in name
+        is_own = name == socket.gethostname().lower()
+        return is_single_label or is_own or name.endswith(".local") or _is_address(name)
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return False
+    return True
 
 
 class Guard:
+    """ASGI middleware that refuses the requests which `Access` does not allow."""
+
     def __init__(
         self, app: ASGIApp, access: Access, refuse: Callable[[Request, Exception, int], Response]
     ) -> None:
-        self._app, self._access, self._refuse = app, access, refuse
+        self._app = app
+        self._access = access
+        self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (problem := self._problem(request := Request(scope))):
-            await self._refuse(request, PermissionError(problem[1]), problem[0])(
-                scope, receive, send
-            )
-        else:
+        request = Request(scope)
+        scope[API_KEY] = self._matching_key(request.headers)
+        problem = self._problem(request)
+        if problem is None:
             await self._app(scope, receive, send)
+            return
+        status, message = problem
+        response = self._refuse(request, PermissionError(message), status)
+        await response(scope, receive, send)
 
     def _problem(self, request: Request) -> tuple[int, str] | None:
-        access, headers = self._access, request.headers
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
-        # A page elsewhere can point its own name at loopback, but cannot forge this header.
-        name = re.sub(r":\d+$", "", host)
-        if not (access.hosts is None or re.fullmatch(_LOCAL, name) or name in access.hosts):
+        """The status and the message of a refusal, or None if the request may pass."""
+        access = self._access
+        host = request.headers.get("host", "localhost").lower()
+        if not access.allows_host(re.sub(r":\d+$", "", host).removesuffix(".")):
             return 403, "this Host is not allowed; add it with --allowed-host"
         # Browsers send some requests without asking first, so withholding a header is not enough.
-        if (
-            origin
-            and origin.partition("://")[2] != host
-            and not re.fullmatch(access.origin_pattern, origin)
-        ):
+        origin = request.headers.get("origin")
+        is_foreign = origin and origin.partition("://")[2] != host
+        if origin and is_foreign and not re.fullmatch(access.origin_pattern, origin):
             return 403, "this origin is not allowed; add it with --cors-origin"
-        if not access.api_keys or _OPEN_PATHS.fullmatch(request.scope["path"]):
-            return None
-        offered = (
-            re.sub("(?i)^bearer ", "", headers.get("authorization", "")),
-            headers.get("x-api-key", ""),
-        )
-        if any(
-            secrets.compare_digest(a.encode("latin-1"), b.encode())
-            for a in offered
-            for b in access.api_keys
-        ):
-            return None
-        return 401, "the API key is missing or wrong"
+        needs_key = access.api_keys and not _PATHS_WITHOUT_KEY.fullmatch(request.scope["path"])
+        if needs_key and request.scope[API_KEY] is None:
+            return 401, "the API key is missing or wrong"
+        return None
+
+    def _matching_key(self, headers: Headers) -> str | None:
+        bearer = re.sub("(?i)^bearer ", "", headers.get("authorization", ""))
+        for offered in (bearer, headers.get("x-api-key", "")):
+            for key in self._access.api_keys:
+                if secrets.compare_digest(offered.encode("latin-1"), key.encode()):
+                    return key
+        return None

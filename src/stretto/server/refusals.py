@@ -19,11 +19,12 @@ def _body(path: str, error: Exception, status: int) -> Json:
 
 
 def refusal(request: Request, error: Exception, status: int) -> Response:
+    """The response for an error that came before anything was sent."""
     return json_response(_body(request.scope["path"], error, status), status)
 
 
 def last_event(path: str, error: Exception, number: int) -> str:
-    """For a stream that another process has begun, with `number` events so far."""
+    """The error event that ends a stream which a replica began, after `number` events."""
     body = _body(path, error, status_of(error))
     if path.startswith("/api/"):
         return to_json(body) + "\n"

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 _REMEMBERED = 1 << 16  # requests
@@ -12,14 +13,17 @@ _MOST_TURNS = 1 << 14
 
 
 def _text(content: Any) -> str:
-    """Without the marks that clients move from turn to turn, such as `cache_control`."""
+    """A turn's text, without marks such as `cache_control`, which clients move about."""
     parts = content if isinstance(content, list) else [content]
     texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
     return "".join(text for text in texts if isinstance(text, str))
 
 
 def _turns(body: dict[str, Any]) -> Iterator[object]:
-    """Without system prompts: some change with every request, and conversations share them."""
+    """The parts of a request that its next turn will repeat.
+
+    System prompts are left out: some change with every request, and conversations share them.
+    """
     for name in ("messages", "input", "prompt", "input_prefix"):
         given = body.get(name)
         if isinstance(given, list) and given and isinstance(given[0], dict):
@@ -37,12 +41,11 @@ def _turns(body: dict[str, Any]) -> Iterator[object]:
 
 def beginnings(raw: bytes) -> list[bytes]:
     """A key for the request up to each of its turns, the whole last."""
-    keys, digest = list[bytes](), hashlib.blake2b(digest_size=12)
+    keys: list[bytes] = []
+    digest = hashlib.blake2b(digest_size=12)
     try:
         body = json.loads(raw)
-        for _, turn in zip(
-            range(_MOST_TURNS), _turns(body if isinstance(body, dict) else {}), strict=False
-        ):
+        for turn in islice(_turns(body if isinstance(body, dict) else {}), _MOST_TURNS):
             digest.update(ascii(turn).encode())
             keys.append(digest.digest())
     except (ValueError, RecursionError):  # The replica says what is wrong with it.
@@ -51,6 +54,8 @@ def beginnings(raw: bytes) -> list[bytes]:
 
 
 class Routes:
+    """Remembers which replica has each recent conversation in its prefix cache."""
+
     def __init__(self, replicas: int) -> None:
         self.active = [0] * replicas  # requests under way
         self._owners: OrderedDict[bytes, int] = OrderedDict()
@@ -61,9 +66,11 @@ class Routes:
         owners = (self._owners.get(key) for key in reversed(keys))
         chosen = next((owner for owner in owners if owner in candidates), None)
         if chosen is None:
-            turn = (self._last + 1, len(self.active))
-            chosen = min(candidates, key=lambda n: (self.active[n], (n - turn[0]) % turn[1]))
-            self._last = chosen if keys else self._last
+            # Equally busy replicas take turns, starting after the one that was chosen last.
+            count = len(self.active)
+            chosen = min(candidates, key=lambda n: (self.active[n], (n - self._last - 1) % count))
+            if keys:
+                self._last = chosen
         if keys:
             self._owners[keys[-1]] = chosen
             self._owners.move_to_end(keys[-1])

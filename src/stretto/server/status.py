@@ -22,6 +22,7 @@ _METRICS = (
     (CounterMetricFamily, "requests", "finished", "Requests answered"),
     (CounterMetricFamily, "requests", "preempted", "Times that a request gave up its pages"),
     (CounterMetricFamily, "tokens", "prompt", "Prompt tokens computed"),
+    (CounterMetricFamily, "tokens", "prompt_seconds", "Seconds in steps with prefill"),
     (CounterMetricFamily, "tokens", "cached", "Prompt tokens taken from a cache"),
     (CounterMetricFamily, "tokens", "generated", "Tokens generated"),
     (CounterMetricFamily, "tokens", "drafted", "Guessed tokens that the model checked"),
@@ -83,12 +84,14 @@ def snapshot(service: Service) -> Json:
         "uptime_seconds": int(time.time()) - service.started,
         "requests": {
             "running": len(engine.scheduler.running),
+            "prefilling": sum(not each.has_first_token for each in list(engine.scheduler.running)),
             "waiting": engine.waiting,
             "finished": totals.finished,
             "preempted": engine.scheduler.preemptions,
         },
         "tokens": {
             "prompt": totals.prompt,
+            "prompt_seconds": totals.prompt_seconds,
             "cached": totals.cached,
             "generated": totals.generated,
             "drafted": totals.drafted,

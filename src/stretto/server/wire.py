@@ -11,11 +11,12 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
-from stretto.base.errors import BusyError, DeviceError, InputError, StrettoError
+from stretto.base.errors import BusyError, ClientLeftError, DeviceError, InputError, StrettoError
 from stretto.chat.chat_model import ChatModel
 from stretto.engine.request import Completion
 from stretto.runtime.model import Model
 from stretto.server.body import TooLargeError
+from stretto.server.request_log import CLIENT_LEFT
 
 Json = dict[str, Any]
 KEEP_ALIVE = ": keep-alive\n\n"
@@ -23,9 +24,11 @@ KEEP_ALIVE = ": keep-alive\n\n"
 
 @dataclass(frozen=True)
 class Service:
+    """The served model, and how the server presents it."""
+
     chat: ChatModel
     name: str
-    pooling: str
+    pooling: str | None  # from --pooling, which wins over the file's own
     has_pages: bool = True  # for chat and status
     started: int = field(default_factory=lambda: int(time.time()))
 
@@ -33,13 +36,18 @@ class Service:
     def model(self) -> Model:
         return self.chat.model
 
+    def is_named(self, name: str | None) -> bool:
+        """Whether a request's `model` means this model, and not merely whichever is served."""
+        given = (name or "").lower().removesuffix(":latest").removesuffix(".gguf")
+        return given == self.name.lower().removesuffix(":latest").removesuffix(".gguf")
+
     def ran_out_of_context(self, done: Completion) -> bool:
         is_full = done.usage.total_tokens >= self.model.plan.limits.context
         return done.finish_reason == "length" and is_full
 
 
 def timestamp(seconds: float | None = None) -> str:
-    """As RFC 3339 has it; the present, unless `seconds` are given."""
+    """A time in the form of RFC 3339. It is the present, unless `seconds` are given."""
     moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
     return moment.isoformat().replace("+00:00", "Z")
 
@@ -54,7 +62,7 @@ def new_id(prefix: str) -> str:
 
 
 def to_json(value: Any) -> str:
-    """ASCII, so that no client mistakes a Unicode line separator for the end of an event."""
+    """JSON in ASCII, so that no client takes a Unicode line separator for an event's end."""
     return json.dumps(value, separators=(",", ":"))
 
 
@@ -64,6 +72,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 def event(value: Any) -> str:
+    """A server-sent event without a name."""
     return f"data: {to_json(value)}\n\n"
 
 
@@ -76,7 +85,7 @@ def streamed(
     on_error: Callable[[StrettoError], str],
     media_type: str = "text/event-stream",
 ) -> Response:
-    """Once a stream has begun, an error can only be its last event."""
+    """A streamed response. Once it has begun, an error can only be its last event."""
 
     async def guarded() -> AsyncIterator[str]:
         try:
@@ -89,6 +98,14 @@ def streamed(
     return StreamingResponse(guarded(), headers=headers, media_type=media_type)
 
 
+_STATUSES = (
+    (TooLargeError, 413),
+    (InputError, 400),
+    (ClientLeftError, CLIENT_LEFT),
+    (BusyError | DeviceError, 503),
+)
+
+
 def status_of(error: Exception) -> int:
-    statuses = ((TooLargeError, 413), (InputError, 400), (BusyError | DeviceError, 503))
-    return next((status for kind, status in statuses if isinstance(error, kind)), 500)
+    """The HTTP status that an error earns."""
+    return next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)

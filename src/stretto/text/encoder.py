@@ -1,24 +1,29 @@
-"""From text to token ids: literal tokens are cut out, the rest into words, and each is merged."""
+"""From text to token ids: the text is cut into words, and the symbols of each word are merged."""
 
 import logging
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import chain
 
 import regex
 
-from stretto.text.merging import merge, ranking
+from stretto.base.pacing import Pause
+from stretto.text.merging import WINDOW, merge, merge_in_windows, ranking
 from stretto.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from stretto.text.vocabulary import LETTER_OF_BYTE, SPACE, Vocabulary
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 1 << 15, 64
+# The ids of short words are cached. Longer words seldom come twice.
+_CACHED_WORDS = 1 << 15
+_LONGEST_CACHED = 64
+_WORDS_BETWEEN_PAUSES = 128
 
 
 def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
+    """The rules by which this vocabulary cuts text into words."""
     if not vocabulary.is_byte_level:
         return PreTokenizer((), adds_bos=True)
     name = vocabulary.meta.text("pre", "default")
@@ -27,102 +32,116 @@ def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
-class Literals:
-    """Finds the tokens that stand in text as they are spelled: leftmost, then longest."""
-
-    def __init__(self, vocabulary: Vocabulary, tokens: list[int]) -> None:
-        self._ids = {vocabulary.tokens[token]: token for token in tokens}
-        lengths = defaultdict(set)
-        for text in self._ids:
-            lengths[text[0]].add(len(text))
-        self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
-        self._starts = re.compile(f"[{re.escape(''.join(lengths))}]" if lengths else "(?!)")
-        name = vocabulary.metadata.text("general.name", "").lower()
-        # Phi-3's markers swallow the white space after them, and only its name says so.
-        is_phi3 = vocabulary.model == "llama" and ("phi-3" in name or "phi3" in name)
-        plain = ("<unk>", "<s>", "<|endoftext|>")
-        swallowing = [token for text, token in self._ids.items() if is_phi3 and text not in plain]
-        self._lstrip = set(vocabulary.extra.items("lstrip_token_ids", int, []))
-        self._rstrip = set(vocabulary.extra.items("rstrip_token_ids", int, swallowing))
-
-    def split(self, text: str) -> Iterator[str | int]:
-        done = at = 0
-        while found := self._starts.search(text, at):
-            start, at = found.span()
-            spellings = (text[start : start + length] for length in self._lengths[found[0]])
-            if spelling := next((each for each in spellings if each in self._ids), None):
-                token, at = self._ids[spelling], start + len(spelling)
-                yield text[done:start].rstrip() if token in self._lstrip else text[done:start]
-                yield token
-                while token in self._rstrip and text[at : at + 1].isspace():
-                    at += 1
-                done = at
-        yield text[done:]
+def _cut(pattern: regex.Pattern[str], pieces: Iterable[str]) -> Iterator[str]:
+    """Each match of the pattern and each gap between matches, lazily and without empty ones."""
+    for piece in pieces:
+        done = 0
+        for found in pattern.finditer(piece):
+            start, end = found.span()
+            if start > done:
+                yield piece[done:start]
+            if end > start:
+                yield found[0]
+            done = end
+        if done < len(piece):
+            yield piece[done:]
 
 
 class Encoder:
+    """Encodes plain text. It never yields a control token, whatever the text spells."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
         if vocabulary.is_byte_level and "pre" not in vocabulary.meta:
             log.warning(
                 "this old file names no pre-tokenizer, so answers may be worse; get a newer one"
             )
-        pre, extra = pre_tokenizer(vocabulary), vocabulary.extra
-        self._rank, self._whole_words = (
-            ranking(vocabulary),
-            extra.flag("whole_words", pre.whole_words),
-        )
-        self._nfc, self._metaspace = extra.flag("nfc", False), extra.text("metaspace", "")
-        self._splits = [regex.compile(f"({pattern})") for pattern in pre.splits]
+        rules = pre_tokenizer(vocabulary)
+        self._vocabulary = vocabulary
+        self._rank = ranking(vocabulary)
+        self._whole_words = vocabulary.extra.flag("whole_words", rules.whole_words)
+        self._nfc = vocabulary.extra.flag("nfc", False)
+        self._metaspace = vocabulary.extra.text("metaspace", "")
+        self._splits = [regex.compile(pattern) for pattern in rules.splits]
         if not vocabulary.is_byte_level:
             # No merge crosses from a character to a space unless some token holds that pair.
             joined = set(re.findall(f"(?s){SPACE}(?<=(.).)", "\0".join(vocabulary.tokens)))
             self._splits = [regex.compile(f"(?<![{re.escape(''.join(joined))}\0])(?={SPACE})")]
-        self._remembered = lru_cache(_REMEMBERED_WORDS)(self._word)
+        # The symbol of each byte; a byte that the vocabulary lacks is dropped.
+        self._letters = {
+            byte: letter if letter in vocabulary.ids else None
+            for byte, letter in LETTER_OF_BYTE.items()
+        }
+        self._cached_word = lru_cache(_CACHED_WORDS)(self._encode_word)
 
-    def encode(self, text: str, literals: Literals, *, continues: bool = False) -> list[int]:
-        """If it `continues` other text, it is spelled exactly: nothing is added or normalised."""
-        ids: list[int] = []
-        for part in literals.split(text):
-            if isinstance(part, int):
-                ids.append(part)
-            elif part:
-                words = [
-                    self._spaced(part) if continues else self._normalise(part, is_first=not ids)
-                ]
-                for pattern in self._splits:
-                    words = [piece for word in words for piece in pattern.split(word) if piece]
-                for word in words:
-                    ids += (self._word if len(word) > _LONGEST_REMEMBERED else self._remembered)(
-                        word
-                    )
-        return ids
-
-    def _spaced(self, text: str) -> str:
+    def spaced(self, text: str) -> str:
+        """The text with its spaces as the vocabulary writes them, and nothing else changed."""
         return text if self._vocabulary.is_byte_level else text.replace(" ", SPACE)
 
-    def _normalise(self, text: str, *, is_first: bool) -> str:
-        text = unicodedata.normalize("NFC", text) if self._nfc else text
-        if self._vocabulary.is_byte_level:
-            return text
-        text = self._spaced(text)
-        spared = text.startswith(SPACE) or (self._metaspace == "first" and not is_first)
-        return SPACE * (self._vocabulary.adds_space and not (self._metaspace and spared)) + text
+    def normalised(self, text: str, *, is_first: bool) -> str:
+        """The text as the model's tokenizer prepares it. `is_first` says that no token precedes."""
+        if self._nfc:
+            text = unicodedata.normalize("NFC", text)
+        text = self.spaced(text)
+        is_exempt = text.startswith(SPACE) or (self._metaspace == "first" and not is_first)
+        if self._vocabulary.adds_space and not (self._metaspace and is_exempt):
+            return SPACE + text
+        return text
 
-    def _word(self, word: str) -> list[int]:
-        vocabulary, ids = self._vocabulary, self._vocabulary.ids
-        if vocabulary.is_byte_level:
-            letters = (LETTER_OF_BYTE[byte] for byte in word.encode())
-            word = "".join(letter for letter in letters if letter in ids)
-        if self._whole_words and word in ids:
-            return [ids[word]]
-        tokens: list[int | None] = []
-        for part in merge(word, self._rank):
-            if part in ids:
-                tokens.append(ids[part])
-            elif vocabulary.is_byte_level:
-                tokens += map(ids.get, part)
+    def extend(self, ids: list[int], text: str, limit: int, pause: Pause) -> None:
+        """Append the ids of a spaced or normalised text, and stop once there are over `limit`."""
+        words: Iterable[str] = [text]
+        for pattern in self._splits:
+            words = _cut(pattern, words)
+        for number, word in enumerate(words):
+            if len(word) <= _LONGEST_CACHED:
+                ids += self._cached_word(word)
+                if number % _WORDS_BETWEEN_PAUSES == 0:
+                    pause()
+            elif len(word) <= WINDOW:
+                ids += self._encode_word(word)
+                pause()
             else:
-                spelled = [ids.get(f"<0x{byte:02X}>") for byte in part.encode()]
-                tokens += [vocabulary.unknown] if None in spelled else spelled
-        return [token for token in tokens if token is not None]
+                self._extend_by_long_word(ids, word, limit, pause)
+            if len(ids) > limit:
+                return
+
+    def _symbols(self, word: str) -> str:
+        if self._vocabulary.is_byte_level:
+            return word.encode().decode("latin-1").translate(self._letters)
+        return word
+
+    def _encode_word(self, word: str) -> list[int]:
+        symbols = self._symbols(word)
+        if self._whole_words and symbols in self._vocabulary.ids:
+            return self._encode_part(symbols)
+        return list(chain.from_iterable(map(self._encode_part, merge(symbols, self._rank))))
+
+    def _extend_by_long_word(self, ids: list[int], word: str, limit: int, pause: Pause) -> None:
+        pieces = []
+        for start in range(0, len(word), WINDOW):
+            pieces.append(self._symbols(word[start : start + WINDOW]))
+            pause()
+        counts: list[int] = []  # of the ids of each part so far
+        for taken_back, parts in merge_in_windows("".join(pieces), self._rank):
+            for _ in range(taken_back):
+                del ids[len(ids) - counts.pop() :]
+            for part in parts:
+                tokens = self._encode_part(part)
+                ids += tokens
+                counts.append(len(tokens))
+            if len(ids) > limit + WINDOW:  # Ids within a window of the end may yet be taken back.
+                return
+            pause()
+
+    def _encode_part(self, part: str) -> list[int]:
+        """A merged part's token, or else the tokens of its bytes."""
+        vocabulary = self._vocabulary
+        token = vocabulary.ids.get(part)
+        if token is not None and token not in vocabulary.reserved:
+            return [token]
+        if vocabulary.is_byte_level:
+            return [vocabulary.ids[letter] for letter in part]
+        names = [f"<0x{byte:02X}>" for byte in part.encode()]
+        if all(name in vocabulary.ids for name in names):
+            return [vocabulary.ids[name] for name in names]
+        return [] if vocabulary.unknown is None else [vocabulary.unknown]

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from stretto.base.errors import InputError
-from stretto.text.tokenizer import Tokenizer
+from stretto.base.pacing import Pause, never_pause
+from stretto.text.tokenizer import NO_LIMIT, Tokenizer
 
 _SPELLINGS = {
     "pre": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<｜fim▁begin｜>", "<PRE>", "▁<PRE>"),
@@ -15,23 +16,41 @@ _SPELLINGS = {
 
 
 def infill_prompt(
-    tokenizer: Tokenizer, prefix: str, suffix: str, files: Sequence[tuple[str, str]]
+    tokenizer: Tokenizer,
+    prefix: str,
+    suffix: str,
+    files: Sequence[tuple[str, str]],
+    limit: int = NO_LIMIT,
+    pause: Pause = never_pause,
 ) -> list[int]:
-    """Other files come first, since they change least and so stay cached."""
+    """The prompt for the code between `prefix` and `suffix`, cut short once it exceeds `limit`.
+
+    Other files, each a name and a text, come first, since they change least and so stay cached.
+    """
     vocabulary = tokenizer.vocabulary
-
-    def marker(name: str) -> list[int]:
-        spelled = next((vocabulary.ids[s] for s in _SPELLINGS[name] if s in vocabulary.ids), None)
+    markers: dict[str, int] = {}
+    for name, spellings in _SPELLINGS.items():
+        spelled = next((vocabulary.ids[each] for each in spellings if each in vocabulary.ids), None)
         token = vocabulary.special_id(f"fim_{name}", spelled)
-        return [] if token is None else [token]
-
-    def plain(text: str) -> list[int]:
-        return tokenizer.encode_continuation(text, controls=False)
-
-    if not all(map(marker, ("pre", "suf", "mid"))):
+        if token is not None:
+            markers[name] = token
+    if not {"pre", "suf", "mid"} <= markers.keys():
         raise InputError("this model has no fill-in-the-middle tokens", "input_suffix")
-    ids = tokenizer.encode_prompt("") + (marker("rep") and marker("rep") + plain("project\n"))
+    ids = tokenizer.encode_prompt("")
+
+    def add(marker: str, text: str) -> None:
+        if marker in markers:
+            ids.append(markers[marker])
+        room = limit - len(ids)
+        ids.extend(tokenizer.encode_continuation(text, controls=False, limit=room, pause=pause))
+
+    if "rep" in markers:
+        add("rep", "project\n")
     for name, text in files:
-        ids += marker("sep") + plain(f"{name}\n{text}" if marker("sep") else f"{text}\n\n")
-    ids += marker("sep") and marker("sep") + plain("current\n")
-    return [*ids, *marker("pre"), *plain(prefix), *marker("suf"), *plain(suffix), *marker("mid")]
+        add("sep", f"{name}\n{text}" if "sep" in markers else f"{text}\n\n")
+    if "sep" in markers:
+        add("sep", "current\n")
+    add("pre", prefix)
+    add("suf", suffix)
+    add("mid", "")
+    return ids

@@ -24,6 +24,8 @@ def _by_case(number: str, ending: str = "") -> str:
 
 @dataclass(frozen=True)
 class PreTokenizer:
+    """The patterns that cut text into words, and the defaults that come with their name."""
+
     splits: tuple[str, ...]  # each pattern cuts the pieces that the one before it left
     whole_words: bool = False  # a word that is a token is taken as it is, without merging
     adds_bos: bool = False  # unless the file says otherwise

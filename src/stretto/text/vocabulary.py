@@ -16,6 +16,7 @@ _ENDS_OF_TURN = (
     *("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<fim_pad>", "<file_sep>", "<repo_name>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
+_TURN_MARKER = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>|<start_of_turn>|\[/?(INST|SYSTEM_PROMPT)\]")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level vocabularies write each unprintable byte as a letter from U+0100 on.
@@ -26,8 +27,11 @@ LETTER_OF_BYTE = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
 
 
 class Vocabulary:
+    """The tokens of a model, as its metadata lists them."""
+
     def __init__(self, metadata: Metadata) -> None:
-        self.metadata, self.meta = metadata, metadata.under("tokenizer.ggml")
+        self.metadata = metadata
+        self.meta = metadata.under("tokenizer.ggml")
         self.extra = metadata.under("stretto.tokenizer")  # what GGUF's own keys cannot say
         self.model = self.meta.text("model")
         if self.model not in ("gpt2", "llama", "gemma4"):
@@ -39,11 +43,14 @@ class Vocabulary:
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         unwanted = self.meta.items("suppress_tokens", int, [])
         self.suppressed = [token for token in unwanted if 0 <= token < len(self.tokens)]
-        defaults = (1, 2, 0) if self.model == "llama" and len(self.tokens) > 2 else (None,) * 3
-        self.bos, self.eos, self.unknown = map(self.special_id, ("bos", "eos", "unknown"), defaults)
+        has_usual_ids = self.model == "llama" and len(self.tokens) > 2  # SentencePiece's
+        self.unknown = self.special_id("unknown", 0 if has_usual_ids else None)
+        self.bos = self.special_id("bos", 1 if has_usual_ids else None)
+        self.eos = self.special_id("eos", 2 if has_usual_ids else None)
         self.stops = self._stops()
 
     def special_id(self, name: str, default: int | None = None) -> int | None:
+        """The id that the file gives for a role such as "bos" or "fim_pre"."""
         key = f"{name}_token_id"
         if self.meta.get(key) in (None, -1, 2**32 - 1):
             return default
@@ -54,14 +61,14 @@ class Vocabulary:
         named = [self.ids[name] for name in _ENDS_OF_TURN if name in self.ids]
         for token in named:
             self.kinds[token] = TokenType.CONTROL
-        ends_message = self.ids.get("<|end|>") if "<|return|>" in self.ids else None  # in gpt-oss
         if "</s>" in self.ids and self.kinds[self.ids["</s>"]] == TokenType.CONTROL:
             named.append(self.ids["</s>"])
         listed = self.extra.items("stop_token_ids", int, [])
         found = [self.eos, self.special_id("eot"), self.special_id("eom"), *named, *listed]
-        return frozenset(t for t in found if t is not None and 0 <= t < len(self.tokens)) - {
-            ends_message
-        }
+        stops = {token for token in found if token is not None and 0 <= token < len(self.tokens)}
+        if "<|return|>" in self.ids:  # In gpt-oss, <|end|> ends a message but not the turn.
+            stops.discard(self.ids.get("<|end|>", -1))
+        return frozenset(stops)
 
     @property
     def is_byte_level(self) -> bool:
@@ -72,20 +79,33 @@ class Vocabulary:
         return self.model == "llama" and self.meta.flag("add_space_prefix", True)
 
     @cached_property
-    def longest(self) -> int:
-        return max(map(len, self.tokens))
-
-    @cached_property
     def literal_tokens(self) -> list[int]:
         """Those that are recognised in text as they are spelled, before any splitting."""
         literal = {int(TokenType.CONTROL), int(TokenType.USER_DEFINED), int(TokenType.UNKNOWN)}
         found = (n for n, kind in enumerate(self.kinds) if kind in literal)
         return [n for n in found if self.tokens[n] and self.ids[self.tokens[n]] == n]
 
+    @cached_property
+    def reserved(self) -> frozenset[int]:
+        """The tokens that only a chat template may write, and never a message's text.
+
+        Other literal tokens, such as Gemma's runs of spaces and Qwen's <think>, are words like any
+        other. Some files give turn markers their kind, so the spelling counts too.
+        """
+        return frozenset(
+            token
+            for token in self.literal_tokens
+            if self.kinds[token] != TokenType.USER_DEFINED
+            or token in self.stops
+            or token == self.bos
+            or _TURN_MARKER.fullmatch(self.tokens[token])
+        )
+
     def is_control(self, token: int) -> bool:
         return token < len(self.kinds) and self.kinds[token] == TokenType.CONTROL
 
     def bytes_of(self, token: int) -> bytes:
+        """What the token adds to a text."""
         if token >= len(self.tokens) or self.kinds[token] == TokenType.UNUSED:
             return b""  # An embedding table may have more rows than there are tokens.
         text, kind = self.tokens[token], self.kinds[token]

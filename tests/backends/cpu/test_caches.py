@@ -12,6 +12,9 @@ from stretto.api import load_model
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.base.settings import CACHE_TYPES, Settings
+from stretto.chat.chat_model import ChatModel
+from stretto.chat.conversation import Conversation
+from stretto.chat.settings import ChatSettings
 from stretto.formats.caches import CACHE_FORMATS, F16, basis_for, packed
 from stretto.formats.model_file import open_model
 from stretto.graph.attention import Attention, KeyValues
@@ -243,7 +246,7 @@ def test_the_window_keeps_instructions_in_view(model_path):
     system = {"role": "system", "content": "Answer in verse. " * 5}
     messages = [system, {"role": "user", "content": "Why? " * 30}]
     with closing(load_model(model_path, {"fa_window": 16})) as model:
-        request = model.chat_request(messages, model.defaults)
+        request = ChatModel(model, ChatSettings()).prepare(Conversation(messages)).request
         pinned = model.tokenizer.decode(request.prompt[: request.pinned])
         assert system["content"].strip() in pinned
         assert "Why" not in pinned

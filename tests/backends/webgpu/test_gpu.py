@@ -324,7 +324,7 @@ def test_a_lost_device(device, path, monkeypatch, caplog):
                 handle.destroy()
 
         options = Options().changed({"max_tokens": 30, **SAMPLING})
-        model.engine.submit(Request(TOKENS[:1], options), sink)
+        model.engine.submit([Request(TOKENS[:1], options)], lambda _, event: sink(event))
         expected = generate(cpu, TOKENS[:1], 30).tokens
         assert generate(model, TOKENS[:1], 40).tokens[:30] == expected
         assert [token for _ in expected for token in events.get().tokens] == expected

@@ -282,7 +282,7 @@ _SAMPLING = (
     Refused("-sp --special --spm-infill", "drop the flag"),
 )
 _CHAT = (
-    Native("--chat-template", "Jinja text, or of the built-in names only chatml"),
+    Native("--chat-template", "Jinja text, or a [built-in name](server.md#chat-templates)"),
     Native("--reasoning-format", "auto, deepseek or none"),
     Native(
         "--chat-template-file --chat-template-kwargs -rea --reasoning --reasoning-effort "
@@ -319,7 +319,8 @@ _SERVER = (
     Alias("--usage", "--help"),
     Idle("--metrics --embedding --embeddings", "that route is always served"),
     Idle("--slots --no-slots --props", "/status and /props show the state, and never change it"),
-    Idle("-to --timeout --sse-ping-interval N", "a request lasts until its client leaves"),
+    Native("-to --timeout", "for a client that sends or reads nothing; 600 s by default"),
+    Idle("--sse-ping-interval N", "a silent stream gets a keep-alive every 5 s"),
     Idle("--sleep-idle-seconds N", "the model stays loaded"),
     Idle("--tags LIST", "the model has only its name"),
     Idle(

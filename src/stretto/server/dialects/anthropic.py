@@ -1,18 +1,19 @@
 """Anthropic's Messages API."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator
-from itertools import groupby
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from stretto.base.errors import ContextError, InputError
+from stretto.chat.answers import Update
+from stretto.chat.body import Body, announce
 from stretto.chat.conversation import Conversation
-from stretto.server.answers import Answers, Update
-from stretto.server.body import Body, announce, read_body
-from stretto.server.fields import Format, Function, Reasoned, Sampling, required_text, text_of
+from stretto.chat.fields import Format, Function, Reasoned, Salted, Sampling, text_of
+from stretto.server.answers import start_answers
+from stretto.server.body import read_body
+from stretto.server.dialects.anthropic_turns import Message, TurnReader
 from stretto.server.wire import (
     Json,
     Service,
@@ -23,6 +24,7 @@ from stretto.server.wire import (
     status_of,
     streamed,
 )
+from stretto.server.workers import in_worker
 from stretto.text.reply import Call, Kind
 
 router = APIRouter()
@@ -42,32 +44,32 @@ _DELTAS = {
 
 
 class AnyTool(Function):
-    without_effect = Function.without_effect | {
-        "cache_control",
-        "eager_input_streaming",
-        "defer_loading",
-    }
+    """A tool of the client's ("custom"), or one that Anthropic hosts."""
+
+    without_effect = Function.without_effect | {"cache_control", "eager_input_streaming"}
     type: str = "custom"
     name: str = Field(default="", max_length=256)  # which a hosted set of tools lacks
+    defer_loading: bool = False
 
 
 class ToolChoice(Body):
+    """Whether the answer must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 class OutputConfig(Body):
+    """The effort of reasoning, and the format of the answer."""
+
     effort: str | None = None
     format: Format | None = None
 
 
-class Message(Body):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[dict[str, Any]]
+class Messages(Sampling, Reasoned, Salted):
+    """The body of `/v1/messages`."""
 
-
-class Messages(Sampling, Reasoned):
     without_effect = frozenset(
         {"model", "metadata", "service_tier", "cache_control", "context_management"}
     )
@@ -80,81 +82,39 @@ class Messages(Sampling, Reasoned):
     output_format: Format | None = None
 
     def conversation(self) -> Conversation:
-        system, choice = text_of(self.system, "system"), self.tool_choice
-        messages = [{"role": "system", "content": system}] * bool(system)
-        for role, run in groupby(enumerate(self.messages), lambda each: each[1].role):
-            messages += _turns(role, run)
-        if not all(tool.name for tool in self.tools if tool.type == "custom"):
+        custom = [tool for tool in self.tools if tool.type == "custom"]
+        if not all(tool.name for tool in custom):
             raise InputError("tools: a custom tool needs a name", "tools")
-        for hosted in {tool.type for tool in self.tools} - {"custom"}:
-            announce(f"the hosted tool {hosted}")
+        hosted = {tool.type for tool in self.tools} - {"custom"}
+        for each in hosted:
+            announce(f"the hosted tool {each}")
+        # A deferred tool needs a tool of the client's to load it. Hosted ones never run here.
+        can_load = not all(tool.defer_loading for tool in custom)
+        can_load &= not any(each.startswith("tool_search") for each in hosted)
+        deferred = {tool.name: tool.tool() for tool in custom if tool.defer_loading and can_load}
+        reader = TurnReader(self.messages, deferred)
+        # One that is in use without a reference, as after a compaction, is listed with the others.
+        in_use = reader.called | {self.tool_choice.name}
+        unlisted = {name for name in deferred if name in reader.defined or name not in in_use}
+
+        system = text_of(self.system, "system")
+        messages = reader.turns
+        if system:
+            messages = [{"role": "system", "content": system}, *messages]
+        choice = self.tool_choice
         format = self.output_config.format or self.output_format
         return Conversation(
             messages,
             self.options(),
-            [tool.tool() for tool in self.tools if tool.type == "custom"],
-            "required" if choice.type in ("any", "tool") else choice.type,
-            [choice.name] if choice.type == "tool" else None,
-            not choice.disable_parallel_tool_use and choice.type != "tool",
-            format.constraint("output_config.format") if format else None,
-            self.asked_thinking(self.output_config.effort if self.thinking else "none"),
-            self.chat_template_kwargs,
+            [tool.tool() for tool in custom],
+            tool_choice="required" if choice.type in ("any", "tool") else choice.type,
+            only_tools=[choice.name] if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
+            constraint=format.constraint("output_config.format") if format else None,
+            thinking=self.asked_thinking(self.output_config.effort if self.thinking else "none"),
+            variables=self.chat_template_kwargs,
+            unlisted_tools=frozenset(unlisted),
         )
-
-
-def _blocks(content: Any) -> list[Any]:
-    return content if isinstance(content, list) else [{"text": content or ""}]
-
-
-def _text(block: Any, field: str) -> str:
-    """Of any block that holds nothing else."""
-    match block:
-        case {"type": "tool_reference", "tool_name": str(name)}:  # No tool is ever held back.
-            return f"The tool {name} is available."
-        case {"type": "document", "source": {"type": "text", "data": body}}:
-            heads = "title", "context"
-        case {"type": "document", "source": {"type": "content", "content": body}}:
-            heads = "title", "context"
-        case {"type": "search_result", "content": body}:
-            heads = "title", "source"
-        case {"type": kind} if kind != "text":
-            raise InputError(f"{field}: {kind!r:.40} blocks are supported only as text", field)
-        case _:
-            return required_text(block, "text", field)
-    return "\n".join(
-        filter(None, (text_of(each, field) for each in (*map(block.get, heads), body)))
-    )
-
-
-def _turns(role: str, run: Iterable[tuple[int, Message]]) -> Iterator[Json]:
-    """Numbered messages of one role are one turn. Its tool results become messages of their own."""
-    turn: Json = {"role": role}
-    texts, has_results = [], False
-    blocks = ((f"messages[{n}].content", block) for n, m in run for block in _blocks(m.content))
-    for field, block in blocks:
-        match block.get("type"):
-            case "thinking":
-                thoughts = turn.get("reasoning_content"), required_text(block, "thinking", field)
-                turn["reasoning_content"] = "\n".join(filter(None, thoughts))
-            case "redacted_thinking":
-                pass
-            case "tool_use":
-                function = {
-                    "name": required_text(block, "name", field),
-                    "arguments": block.get("input"),
-                }
-                turn.setdefault("tool_calls", []).append(
-                    {"id": block.get("id"), "function": function}
-                )
-            case "tool_result":
-                parts = (_text(part, field) for part in _blocks(block.get("content")))
-                content = "Error: " * bool(block.get("is_error")) + "\n".join(parts)
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
-                has_results = True
-            case _:
-                texts.append(_text(block, field))
-    if texts or not has_results:
-        yield turn | {"content": "\n".join(texts)}
 
 
 def error_body(error: Exception, status: int) -> Json:
@@ -173,29 +133,55 @@ def _block(kind: Kind, text: str, call: Call | None = None, arguments: Any = Non
     return {"type": "text", "text": text}
 
 
-def _block_end(kind: Kind, index: int) -> str:
-    """Clients send reasoning back only if it was signed."""
-    signed = {"type": "signature_delta", "signature": ""}
-    signing = named_event("content_block_delta", index=index, delta=signed)
-    return signing * (kind is Kind.REASONING) + named_event("content_block_stop", index=index)
+class _BlockStream:
+    """Turns an answer's deltas into the events that open, extend and close its content blocks."""
+
+    def __init__(self) -> None:
+        self._index = -1
+        self._kind: Kind | None = None  # of the open block
+
+    def events(self, update: Update) -> Iterator[str]:
+        for delta in update.deltas:
+            if delta.kind is Kind.CALL or delta.kind not in (self._kind, Kind.ARGUMENTS):
+                yield from self.close()
+                self._index += 1
+                self._kind = delta.kind
+                call = update.reply.calls[delta.call] if delta.kind is Kind.CALL else None
+                yield self._event("content_block_start", content_block=_block(delta.kind, "", call))
+            if delta.kind in _DELTAS:
+                type, key = _DELTAS[delta.kind]
+                yield self._event("content_block_delta", delta={"type": type, key: delta.text})
+
+    def close(self) -> Iterator[str]:
+        if self._kind is Kind.REASONING:  # Clients send reasoning back only if it was signed.
+            signature = {"type": "signature_delta", "signature": ""}
+            yield self._event("content_block_delta", delta=signature)
+        if self._kind:
+            yield self._event("content_block_stop")
+
+    def _event(self, type: str, **fields: Any) -> str:
+        return named_event(type, index=self._index, **fields)
 
 
 def _stop(service: Service, update: Update) -> Json:
     done = update.done
-    cut = "model_context_window_exceeded" if service.ran_out_of_context(done) else "max_tokens"
-    ended = "stop_sequence" if done.stop else "tool_use" if update.ends_in_calls else "end_turn"
-    return {
-        "stop_reason": cut if done.finish_reason == "length" else ended,
-        "stop_sequence": done.stop,
-    }
+    if service.ran_out_of_context(done):
+        reason = "model_context_window_exceeded"
+    elif done.finish_reason == "length":
+        reason = "max_tokens"
+    elif done.stop:
+        reason = "stop_sequence"
+    else:
+        reason = "tool_use" if update.ends_in_calls else "end_turn"
+    return {"stop_reason": reason, "stop_sequence": done.stop}
 
 
-def _usage(read: int, cached: int = 0, written: int = 0) -> Json:
+def _usage(computed: int, cached: int = 0, generated: int = 0) -> Json:
     return {
-        "input_tokens": read,
+        "input_tokens": computed,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
-        "output_tokens": written,
+        "output_tokens": generated,
     }
 
 
@@ -207,42 +193,29 @@ def _final_usage(update: Update) -> Json:
 
 @router.post("/v1/messages")
 async def messages(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Messages)
-    prepared = await asyncio.to_thread(lambda: service.chat.prepare(body.conversation()))
-    answers = Answers(http, [prepared], streams=body.stream)
+    service = service_of(http)
+    body = await read_body(http, Messages)
+    prepared = await in_worker(http, lambda pause: service.chat.prepare(body.conversation(), pause))
+    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
 
     async def events() -> AsyncIterator[str]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield named_event(
-            "message_start", message=head | empty | {"usage": _usage(len(prepared.request.prompt))}
-        )
-        index, current = -1, None
+        usage = _usage(len(prepared.request.prompt))
+        yield named_event("message_start", message=head | empty | {"usage": usage})
+        blocks = _BlockStream()
         async for update in answers.updates():
             if update is None:
                 yield named_event("ping")
                 continue
-            for delta in update.deltas:
-                if delta.kind is Kind.CALL or delta.kind not in (current, Kind.ARGUMENTS):
-                    if current:
-                        yield _block_end(current, index)
-                    index, current = index + 1, delta.kind
-                    call = update.reply.calls[delta.call] if current is Kind.CALL else None
-                    yield named_event(
-                        "content_block_start", index=index, content_block=_block(current, "", call)
-                    )
-                if delta.kind in _DELTAS:
-                    type, key = _DELTAS[delta.kind]
-                    yield named_event(
-                        "content_block_delta", index=index, delta={"type": type, key: delta.text}
-                    )
+            found = list(blocks.events(update))
             if update.piece.completion:
-                if current:
-                    yield _block_end(current, index)
-                yield named_event(
-                    "message_delta", delta=_stop(service, update), usage=_final_usage(update)
-                )
-                yield named_event("message_stop")
+                found += blocks.close()
+                stop = _stop(service, update)
+                found.append(named_event("message_delta", delta=stop, usage=_final_usage(update)))
+                found.append(named_event("message_stop"))
+            if found:
+                yield "".join(found)
 
     if body.stream:
         return streamed(events(), lambda error: named_event(**error_body(error, status_of(error))))
@@ -257,6 +230,7 @@ async def messages(http: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Messages)
-    tokens = await asyncio.to_thread(lambda: service.chat.count_tokens(body.conversation()))
+    chat = service_of(http).chat
+    body = await read_body(http, Messages)
+    tokens = await in_worker(http, lambda pause: chat.count_tokens(body.conversation(), pause))
     return json_response({"input_tokens": tokens})

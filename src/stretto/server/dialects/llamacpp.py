@@ -1,8 +1,8 @@
 """llama-server's own routes."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any, ClassVar
 
 from fastapi import APIRouter, Request, Response
@@ -11,11 +11,15 @@ from pydantic import AliasChoices, Field
 import stretto
 from stretto.base.errors import ContextError, InputError
 from stretto.base.options import Options
+from stretto.base.pacing import Pause
+from stretto.chat.answers import Update
+from stretto.chat.body import Body
+from stretto.chat.fields import OTHER_SAMPLERS, Constrained, Salted, Sampling
+from stretto.chat.prepared import Prepared
 from stretto.engine.request import Completion
-from stretto.server.answers import Answers, Update
-from stretto.server.body import Body, read_body
-from stretto.server.dialects.openai import Chat, described
-from stretto.server.fields import OTHER_SAMPLERS, Constrained
+from stretto.server.answers import start_answers
+from stretto.server.body import read_body
+from stretto.server.dialects.openai import Chat, logprob_json
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
@@ -25,10 +29,16 @@ from stretto.server.wire import (
     service_of,
     status_of,
     streamed,
+    to_json,
 )
+from stretto.server.workers import in_worker
+from stretto.text.escaping import unescape
 from stretto.text.infill import infill_prompt
+from stretto.text.tokenizer import Tokenizer
 
 router = APIRouter()
+
+_TOKENS_BETWEEN_PAUSES = 4096
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -38,7 +48,9 @@ _ERROR_TYPES = {
 }
 
 
-class Complete(Constrained):
+class Complete(Sampling, Constrained, Salted):
+    """The body of `/completion`."""
+
     without_effect = frozenset(
         {"model", "id_slot", "slot_id", "n_keep", "t_max_prompt_ms", "timings_per_token"}
     )
@@ -58,11 +70,15 @@ class Complete(Constrained):
 
 
 class Chunk(Body):
+    """Another file that helps to fill in the middle."""
+
     text: str
     filename: str = "tmp"
 
 
 class Infill(Complete):
+    """The body of `/infill`."""
+
     prompt: str = ""
     input_prefix: str
     input_suffix: str
@@ -70,6 +86,8 @@ class Infill(Complete):
 
 
 class Tokenize(Body):
+    """The body of `/tokenize`."""
+
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -77,6 +95,8 @@ class Tokenize(Body):
 
 
 class Detokenize(Body):
+    """The body of `/detokenize`."""
+
     tokens: list[int] = Field(default_factory=list)
 
 
@@ -94,35 +114,49 @@ def error_body(error: Exception, status: int) -> Json:
     return {"error": body}
 
 
-def _mixed_prompt(service: Service, prompt: str | list[str | int]) -> Sequence[int]:
-    if isinstance(prompt, str):
-        return service.model.prompt(prompt)
-    if len(prompt) > 1 and all(isinstance(part, str) for part in prompt):
+def _mixed_prompt(service: Service, prompt: str | list[str | int], pause: Pause) -> Sequence[int]:
+    """The ids of a prompt that is text, or a list of texts and ids."""
+    parts = [prompt] if isinstance(prompt, str) else prompt
+    if len(parts) > 1 and all(isinstance(part, str) for part in parts):
         raise InputError("prompt: send a batch to /v1/completions", "prompt")
     ids: list[int] = []
-    for part in prompt:
-        encode = service.model.tokenizer.encode if ids else service.model.prompt
-        ids += [part] if isinstance(part, int) else encode(part)
+    for part in parts:
+        if isinstance(part, int):
+            ids.append(part)
+        elif ids:
+            room = service.chat.most_counted_tokens - len(ids)
+            ids += service.model.tokenizer.encode(part, limit=room, pause=pause)
+        else:
+            ids += service.chat.encode(part, pause)
+        if len(ids) > service.chat.most_counted_tokens:
+            break  # The engine refuses it.
     return ids
 
 
 @router.post("/completion")
 @router.post("/completions")
 async def completion(http: Request) -> Response:
+    service = service_of(http)
     body = await read_body(http, Complete)
-    return await _respond(
-        http, body, await asyncio.to_thread(_mixed_prompt, service_of(http), body.prompt)
-    )
+    return await _respond(http, body, lambda pause: _mixed_prompt(service, body.prompt, pause))
 
 
 @router.post("/infill")
 async def infill(http: Request) -> Response:
-    body, tokenizer = await read_body(http, Infill), service_of(http).model.tokenizer
-    files = [(chunk.filename, chunk.text) for chunk in body.input_extra]
-    ids = await asyncio.to_thread(
-        infill_prompt, tokenizer, body.input_prefix + body.prompt, body.input_suffix, files
-    )
-    return await _respond(http, body, ids)
+    service = service_of(http)
+    body = await read_body(http, Infill)
+
+    def prompt(pause: Pause) -> Sequence[int]:
+        return infill_prompt(
+            service.model.tokenizer,
+            body.input_prefix + body.prompt,
+            body.input_suffix,
+            [(chunk.filename, chunk.text) for chunk in body.input_extra],
+            service.chat.most_counted_tokens,
+            pause,
+        )
+
+    return await _respond(http, body, prompt)
 
 
 def _settings(options: Options) -> Json:
@@ -132,12 +166,15 @@ def _settings(options: Options) -> Json:
 
 
 def _ending(service: Service, done: Completion) -> Json:
+    """The fields that only the last result of a completion has."""
+    stop_type = "limit" if done.finish_reason == "length" else "eos"
     return {
         "model": service.name,
         "has_new_line": "\n" in done.text,
-        "stop_type": "word" if done.stop else "limit" if done.finish_reason == "length" else "eos",
+        "stop_type": "word" if done.stop else stop_type,
         "stopping_word": done.stop or "",
-        "tokens_cached": done.usage.total_tokens - bool(done.tokens),
+        "tokens_cached": done.usage.total_tokens
+        - (1 if done.tokens else 0),  # The last one never ran.
         "tokens_evaluated": done.usage.prompt_tokens,
         "tokens_predicted": done.usage.completion_tokens,
         "truncated": service.ran_out_of_context(done),
@@ -146,28 +183,35 @@ def _ending(service: Service, done: Completion) -> Json:
 
 
 def _selected(result: Json, paths: list[str]) -> Json:
+    """The fields that `response_fields` names, such as "timings/prompt_n"; all without any."""
     chosen: Json = {}
     for path in paths:
         value: Any = result
         for key in path.split("/"):
             value = value.get(key) if isinstance(value, dict) else None
-        chosen |= {} if value is None else {path: value}
+        if value is not None:
+            chosen[path] = value
     return chosen if paths else result
 
 
-async def _respond(http: Request, body: Complete, prompt: Sequence[int]) -> Response:
+async def _respond(
+    http: Request, body: Complete, make_prompt: Callable[[Pause], Sequence[int]]
+) -> Response:
     service = service_of(http)
-    prepared = await asyncio.to_thread(
-        lambda: service.chat.prepare_raw(prompt, body.sampling(), body.constraint())
-    )
-    request = replace(
-        prepared.request, least_indent=body.n_indent, line_deadline=body.t_max_predict_ms / 1000
-    )
-    asked: Json = {"generation_settings": _settings(request.options)}
-    service.model.engine.check(request)
-    if "prompt" in (body.response_fields or ["prompt"]):
-        asked["prompt"] = await asyncio.to_thread(service.model.tokenizer.decode, prompt)
-    answers = Answers(http, [replace(prepared, request=request)], streams=body.stream)
+    asked: Json = {}  # The last result repeats the request.
+
+    def prepare(pause: Pause) -> Prepared:
+        prompt = make_prompt(pause)
+        (raw,) = service.chat.prepare_raw([prompt], body.sampling(), body.constraint(), pause)
+        asked["generation_settings"] = _settings(raw.request.options)
+        if not body.response_fields or "prompt" in body.response_fields:
+            asked["prompt"] = service.model.tokenizer.decode(prompt, pause=pause)
+        deadline = body.t_max_predict_ms / 1000
+        request = replace(raw.request, least_indent=body.n_indent, line_deadline=deadline)
+        return replace(raw, request=request)
+
+    prepared = await in_worker(http, prepare)
+    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
 
     def result(update: Update) -> Json:
         piece = update.piece
@@ -175,7 +219,7 @@ async def _respond(http: Request, body: Complete, prompt: Sequence[int]) -> Resp
         fields["tokens"] = piece.tokens if body.stream or body.return_tokens else []
         if body.n_probs:
             fields["completion_probabilities"] = [
-                described(service.model.tokenizer, e) for e in piece.logprobs
+                logprob_json(service.model.tokenizer, e) for e in piece.logprobs
             ]
         if not piece.completion:
             return fields
@@ -189,38 +233,62 @@ async def _respond(http: Request, body: Complete, prompt: Sequence[int]) -> Resp
 
 @router.post("/tokenize")
 async def tokenize(http: Request) -> Response:
-    body, tokenizer = await read_body(http, Tokenize), service_of(http).model.tokenizer
-    ids = await asyncio.to_thread(
-        tokenizer.encode, body.content, body.add_special, parse_special=body.parse_special
-    )
+    service = service_of(http)
+    tokenizer = service.model.tokenizer
+    body = await read_body(http, Tokenize)
 
-    def piece(data: bytes) -> str | list[int]:
-        text = data.decode(errors="ignore")
-        return text if text.encode() == data else list(data)
+    def result(pause: Pause) -> bytes:
+        ids = tokenizer.encode(
+            body.content,
+            body.add_special,
+            parse_special=body.parse_special,
+            limit=service.chat.most_text_tokens,
+            pause=pause,
+        )
+        service.chat.check_count(ids, "content")
+        # The JSON is written in slices, because one call for it all would hold the GIL for long.
+        entry = cache(partial(_piece_json, tokenizer)) if body.with_pieces else str
+        slices = []
+        for first in range(0, len(ids), _TOKENS_BETWEEN_PAUSES):
+            slices.append(",".join(map(entry, ids[first : first + _TOKENS_BETWEEN_PAUSES])))
+            pause()
+        return b'{"tokens":[%b]}' % ",".join(slices).encode()
 
-    described = ({"id": token, "piece": piece(tokenizer.bytes_of(token))} for token in ids)
-    return json_response({"tokens": list(described) if body.with_pieces else ids})
+    return Response(await in_worker(http, result), media_type="application/json")
+
+
+def _piece_json(tokenizer: Tokenizer, token: int) -> str:
+    """A token with its text, or with its bytes if they are not whole characters."""
+    data = tokenizer.bytes_of(token)
+    text = data.decode(errors="ignore")
+    return to_json({"id": token, "piece": text if text.encode() == data else list(data)})
 
 
 @router.post("/detokenize")
 async def detokenize(http: Request) -> Response:
+    tokenizer = service_of(http).model.tokenizer
     body = await read_body(http, Detokenize)
-    return json_response(
-        {"content": await asyncio.to_thread(service_of(http).model.tokenizer.decode, body.tokens)}
+    return await in_worker(
+        http, lambda pause: json_response({"content": tokenizer.decode(body.tokens, pause=pause)})
     )
 
 
 @router.post("/apply-template")
 async def apply_template(http: Request) -> Response:
+    chat = service_of(http).chat
     body = await read_body(http, Chat)
-    rendered = await asyncio.to_thread(lambda: service_of(http).chat.render(body.conversation()))
-    return json_response({"prompt": rendered.text})
+
+    def result(pause: Pause) -> Response:
+        return json_response({"prompt": unescape(chat.render(body.conversation(), pause).text)})
+
+    return await in_worker(http, result)
 
 
 @router.get("/props")
 async def props(http: Request) -> Response:
     service = service_of(http)
-    model, defaults = service.model, _settings(service.chat.defaults)
+    model = service.model
+    defaults = _settings(service.chat.defaults)
     return json_response(
         {
             "default_generation_settings": {"n_ctx": model.plan.limits.context, "params": defaults},

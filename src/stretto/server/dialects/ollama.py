@@ -1,8 +1,8 @@
 """Ollama's API. Whatever model a request names, the served one answers."""
 
-import asyncio
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -10,15 +10,18 @@ from pydantic import Field
 
 from stretto import models
 from stretto.base.errors import InputError
+from stretto.base.pacing import Pause
+from stretto.chat.answers import Update
+from stretto.chat.body import Body
 from stretto.chat.conversation import Conversation
+from stretto.chat.fields import FunctionTool, Salted, Sampling
 from stretto.chat.grammars import Constraint
 from stretto.chat.prepared import Prepared
 from stretto.chat.thinking import Thinking
-from stretto.server.answers import Answers, Update
-from stretto.server.body import Body, read_body
-from stretto.server.dialects.openai import described
-from stretto.server.embedding import embed
-from stretto.server.fields import FunctionTool, Sampling
+from stretto.server.answers import start_answers
+from stretto.server.body import read_body
+from stretto.server.dialects.openai import logprob_json
+from stretto.server.embedding import embed, file_pooling
 from stretto.server.wire import (
     Json,
     Service,
@@ -28,6 +31,7 @@ from stretto.server.wire import (
     timestamp,
     to_json,
 )
+from stretto.server.workers import in_worker
 from stretto.text.grammar import json_grammar
 from stretto.text.infill import infill_prompt
 from stretto.text.reply import Kind
@@ -38,12 +42,16 @@ API_VERSION = "0.12.0"  # of Ollama; clients compare it with the least that they
 
 
 class ModelOptions(Sampling):
+    """The `options` of a request. Those for loading a model are the server's flags here."""
+
     without_effect = frozenset(
         {"num_ctx", "num_keep", "num_batch", "num_thread", "num_gpu", "use_mmap"}
     )
 
 
-class Common(Body):
+class Common(Salted):
+    """The fields that `/api/chat` and `/api/generate` share."""
+
     without_effect = frozenset({"model", "keep_alive"})
     only_neutral: ClassVar = {"images": ([],), "context": ([],), "template": ("",)}
     stream: bool = True
@@ -59,130 +67,155 @@ class Common(Body):
 
     def sampling(self) -> Json:
         options = self.options.options(logprobs=self.top_logprobs if self.logprobs else None)
-        return options | (
-            {"max_tokens": -1} if options["max_tokens"] == -2 else {}
-        )  # "fill the context"
+        if options["max_tokens"] == -2:  # Ollama's "fill the context"
+            options["max_tokens"] = -1
+        return options
 
     def conversation(self, messages: list[Json], tools: list[FunctionTool]) -> Conversation:
-        thinking = (
-            Thinking.of_effort(self.think) if isinstance(self.think, str) else Thinking(self.think)
-        )
-        listed = [tool.function.tool() for tool in tools]
+        think = self.think
         return Conversation(
-            messages, self.sampling(), listed, constraint=self.constraint(), thinking=thinking
+            messages,
+            self.sampling(),
+            [tool.function.tool() for tool in tools],
+            constraint=self.constraint(),
+            thinking=Thinking.of_effort(think) if isinstance(think, str) else Thinking(think),
         )
 
 
 class Chat(Common):
+    """The body of `/api/chat`."""
+
     messages: list[dict[str, Any]] = Field(default_factory=list)
     tools: list[FunctionTool] = Field(default_factory=list)
 
 
 class Generate(Common):
+    """The body of `/api/generate`."""
+
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    context: list[int] = Field(default_factory=list)  # the tokens of the conversation so far
+
+    @property
+    def uses_template(self) -> bool:
+        return not (self.raw or self.suffix)
 
 
 class Embed(Body):
-    without_effect = frozenset(
-        {"model", "keep_alive", "options", "truncate"}
-    )  # It never truncates.
+    """The body of `/api/embed`."""
+
+    without_effect = frozenset({"keep_alive", "options"})
+    model: str | None = None
     input: str | list[str] = ""
     dimensions: int | None = None
+    truncate: bool = False  # Ollama's default would drop the end of a text unasked.
 
 
 class EmbedOne(Body):
+    """The body of `/api/embeddings`."""
+
     without_effect = Embed.without_effect
+    model: str | None = None
     prompt: str = ""
+    truncate: bool = False
 
 
 def error_body(error: Exception, status: int) -> Json:
     return {"error": str(error)}
 
 
-def _message(given: Json, number: int) -> Json:
+def _message(given: Json) -> Json:
+    """One of Ollama's messages in OpenAI's form."""
+    content = given.get("content") or ""
     if given.get("images"):
-        raise InputError(
-            f"messages[{number}].images: images are not supported", f"messages[{number}].images"
-        )
-    renamed = {
+        content = [{"type": "text", "text": content}, {"type": "image"}]
+    return {
+        "role": given.get("role"),
+        "content": content,
+        "tool_calls": given.get("tool_calls"),
         "reasoning_content": given.get("thinking"),
         "name": given.get("tool_name"),
         "tool_call_id": given.get("tool_call_id"),
     }
-    message = {
-        "role": given.get("role"),
-        "content": given.get("content") or "",
-        "tool_calls": given.get("tool_calls"),
-    }
-    return {
-        key: value
-        for key, value in (message | renamed).items()
-        if value is not None and value != []
-    }
 
 
 def _texts(update: Update | None, key: str) -> Json:
-    deltas = update.deltas if update else []
-    text, thinking = (
-        "".join(d.text for d in deltas if d.kind is kind) for kind in (Kind.TEXT, Kind.REASONING)
-    )
-    return {key: text} | ({"thinking": thinking} if thinking else {})
+    """The new text under `key`, and any new reasoning."""
+    if update is None:
+        return {key: ""}
+    texts = {key: update.text_of(Kind.TEXT)}
+    thinking = update.text_of(Kind.REASONING)
+    return texts | {"thinking": thinking} if thinking else texts
 
 
 @router.post("/chat")
 async def chat(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Chat)
-    messages = [_message(each, number) for number, each in enumerate(body.messages)]
+    service = service_of(http)
+    body = await read_body(http, Chat)
+
+    def prepare(pause: Pause) -> Prepared:
+        messages = list(map(_message, body.messages))
+        return service.chat.prepare(body.conversation(messages, body.tools), pause)
 
     def content(update: Update | None) -> Json:
         message = {"role": "assistant"} | _texts(update, "content")
-        if (
-            update and update.piece.completion and update.reply.calls
-        ):  # Arguments are objects, so whole.
+        # Arguments are objects here, so the calls come whole, at the end.
+        if update and update.piece.completion and update.reply.calls:
             message["tool_calls"] = [
                 {
                     "id": call.id,
-                    "function": {"index": n, "name": call.name, "arguments": call.parsed},
+                    "function": {"index": index, "name": call.name, "arguments": call.parsed},
                 }
-                for n, call in enumerate(update.reply.calls)
+                for index, call in enumerate(update.reply.calls)
                 if call.is_whole
             ]
         return {"message": message}
 
-    def prepared() -> Prepared | None:
-        return service.chat.prepare(body.conversation(messages, body.tools)) if messages else None
+    prepared = await in_worker(http, prepare) if body.messages else None
+    return await _respond(http, body, prepared, content)
 
-    return await _respond(http, body, await asyncio.to_thread(prepared), content)
+
+def _prepare_generate(service: Service, body: Generate, pause: Pause) -> Prepared:
+    if body.uses_template:
+        messages = [{"role": "user", "content": body.prompt}]
+        # Clients repeat the system prompt with every turn, but the model needs it only once.
+        history = service.model.tokenizer.decode(body.context, pause=pause)
+        if body.system.strip() not in history:
+            messages.insert(0, {"role": "system", "content": body.system})
+        conversation = replace(body.conversation(messages, []), history=body.context)
+        return service.chat.prepare(conversation, pause)
+    if body.context:
+        raise InputError("context cannot be combined with raw or suffix", "context")
+    prompt: str | list[int] = body.prompt
+    if body.suffix:
+        limit = service.chat.most_counted_tokens
+        prompt = infill_prompt(service.model.tokenizer, body.prompt, body.suffix, [], limit, pause)
+    return service.chat.prepare_raw([prompt], body.sampling(), body.constraint(), pause)[0]
 
 
 @router.post("/generate")
 async def generate(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Generate)
+    service = service_of(http)
+    body = await read_body(http, Generate)
+    prepared = None
+    if body.prompt or body.suffix:
+        prepared = await in_worker(http, lambda pause: _prepare_generate(service, body, pause))
 
-    def prepared() -> Prepared | None:
-        if body.suffix:
-            ids = infill_prompt(service.model.tokenizer, body.prompt, body.suffix, [])
-            return service.chat.prepare_raw(ids, body.sampling(), body.constraint())
-        if not body.prompt:
-            return None
-        if body.raw:
-            return service.chat.prepare_raw(body.prompt, body.sampling(), body.constraint())
-        system = [{"role": "system", "content": body.system}] * bool(body.system)
-        return service.chat.prepare(
-            body.conversation([*system, {"role": "user", "content": body.prompt}], [])
-        )
+    def content(update: Update | None) -> Json:
+        fields = _texts(update, "response")
+        if prepared and update and update.piece.completion and body.uses_template:
+            fields["context"] = [*prepared.request.prompt, *update.done.tokens]
+        return fields
 
-    return await _respond(
-        http, body, await asyncio.to_thread(prepared), lambda update: _texts(update, "response")
-    )
+    return await _respond(http, body, prepared, content)
 
 
 async def _respond(
     http: Request, body: Common, prepared: Prepared | None, content: Callable[[Update | None], Json]
 ) -> Response:
+    """Answer with one object or with lines of JSON. `content` gives the route's own fields."""
     service = service_of(http)
 
     def result(update: Update | None) -> Json:
@@ -194,16 +227,16 @@ async def _respond(
         }
         if update and update.piece.logprobs:
             scores = update.piece.logprobs
-            fields["logprobs"] = [described(service.model.tokenizer, each) for each in scores]
+            fields["logprobs"] = [logprob_json(service.model.tokenizer, each) for each in scores]
         if not (update and update.piece.completion):
             return fields
-        done, timings = update.done, update.done.timings
-        return fields | {
+        timings = update.done.timings
+        return fields | {  # Durations are in nanoseconds.
             "done": True,
-            "done_reason": done.finish_reason,
+            "done_reason": update.done.finish_reason,
             "total_duration": int(1e6 * (timings.prompt_ms + timings.predicted_ms)),
             "load_duration": 0,
-            "prompt_eval_count": done.usage.prompt_tokens,
+            "prompt_eval_count": update.done.usage.prompt_tokens,
             "prompt_eval_duration": int(1e6 * timings.prompt_ms),
             "eval_count": timings.predicted_n,
             "eval_duration": int(1e6 * timings.predicted_ms),
@@ -211,9 +244,10 @@ async def _respond(
 
     if prepared is None:  # An empty request only asks that the model be loaded.
         return json_response(result(None) | {"done": True, "done_reason": "load"})
-    answers = Answers(http, [prepared], streams=body.stream)
+    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
     if not body.stream:
-        return json_response(result((await answers.whole())[0]))
+        (whole,) = await answers.whole()
+        return json_response(result(whole))
     lines = (to_json(result(update)) + "\n" async for update in answers.updates())
     return streamed(
         lines, lambda error: to_json(error_body(error, 500)) + "\n", "application/x-ndjson"
@@ -223,17 +257,22 @@ async def _respond(
 @router.post("/embed")
 async def embeddings(http: Request) -> Response:
     body = await read_body(http, Embed)
-    vectors, tokens = await embed(http, body.input, body.dimensions) if body.input else ([], 0)
-    result = {"embeddings": [vector.tolist() for vector in vectors], "prompt_eval_count": tokens}
-    return json_response({"model": service_of(http).name, **result})
+    fields: Json = {"model": service_of(http).name, "embeddings": [], "prompt_eval_count": 0}
+    if body.input:
+        result = await embed(http, body.model, body.input, body.dimensions, truncates=body.truncate)
+        fields["embeddings"] = [vector.tolist() for vector in result.vectors]
+        fields["prompt_eval_count"] = result.tokens
+    return json_response(fields)
 
 
 @router.post("/embeddings")
 async def embedding(http: Request) -> Response:
     """The older route, for one text."""
     body = await read_body(http, EmbedOne)
-    vector = (await embed(http, body.prompt, None))[0][0].tolist() if body.prompt else []
-    return json_response({"embedding": vector})
+    if not body.prompt:
+        return json_response({"embedding": []})
+    result = await embed(http, body.model, body.prompt, truncates=body.truncate)
+    return json_response({"embedding": result.vectors[0].tolist()})
 
 
 def _summary(service: Service) -> Json:
@@ -269,7 +308,13 @@ async def running(http: Request) -> Response:
 @router.post("/show")
 async def show(http: Request) -> Response:
     service = service_of(http)
-    model, summary = service.model, _summary(service)
+    model = service.model
+    summary = _summary(service)
+    capabilities = ["completion", "tools"]
+    if model.chat.reasons:
+        capabilities.append("thinking")
+    if service.pooling or file_pooling(service):
+        capabilities.append("embedding")
     info = {
         key: value
         for key, value in model.file.metadata.values.items()
@@ -283,7 +328,7 @@ async def show(http: Request) -> Response:
             "parameters": "",
             "template": model.template.source,
             "model_info": info | {"general.parameter_count": model.file.parameters},
-            "capabilities": ["completion", "tools", *["thinking"] * model.chat.reasons],
+            "capabilities": capabilities,
         }
     )
 

@@ -1,30 +1,26 @@
 """OpenAI's chat completions, text completions, embeddings and model list."""
 
-import asyncio
 import base64
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
 
 from stretto.base.errors import ContextError, InputError, StrettoError
+from stretto.base.pacing import Pause
+from stretto.chat.answers import Update, in_order
+from stretto.chat.body import Body
 from stretto.chat.conversation import Conversation
+from stretto.chat.fields import OTHER_SAMPLERS, ChatFields, Constrained, Salted, Sampling
 from stretto.chat.prepared import MAX_CHOICES, Prepared, with_choices
 from stretto.engine.request import Logprob
-from stretto.server.answers import Answers, Update
-from stretto.server.body import Body, read_body
+from stretto.server.answers import start_answers
+from stretto.server.body import read_body
 from stretto.server.embedding import embed
-from stretto.server.fields import (
-    OTHER_SAMPLERS,
-    AllowedTools,
-    Constrained,
-    FunctionTool,
-    Reasoned,
-    required_text,
-)
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
@@ -36,11 +32,13 @@ from stretto.server.wire import (
     streamed,
     timestamp,
 )
+from stretto.server.workers import in_worker
 from stretto.text.reply import Call, Kind
 from stretto.text.tokenizer import Tokenizer
 
 router = APIRouter()
 
+# Fields that matter only to a hosted service.
 BOOKKEEPING = frozenset(
     {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -48,23 +46,24 @@ BOOKKEEPING = frozenset(
 
 
 class StreamOptions(Body):
+    """What a stream sends besides its text."""
+
     without_effect = frozenset({"include_obfuscation"})
     include_usage: bool = False
 
 
-class Generate(Constrained):
+class Generate(Sampling, Constrained, Salted):
+    """The fields that chat and text completions share."""
+
     without_effect = BOOKKEEPING
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
 
 
-class Allowed(Body):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
+class Chat(Generate, ChatFields):
+    """The body of `/v1/chat/completions`."""
 
-
-class Chat(Generate, Reasoned):
     only_neutral: ClassVar = OTHER_SAMPLERS | {
         "modalities": (["text"],),
         "functions": ([],),
@@ -74,93 +73,88 @@ class Chat(Generate, Reasoned):
         **dict.fromkeys(("audio", "web_search_options"), ()),
     }
     messages: list[Any]
-    tools: list[FunctionTool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool | Allowed = "auto"
-    parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     add_generation_prompt: bool = True
     continue_final_message: Literal[True, False, "content"] | None = None
-    reasoning_format: str = "auto"
 
-    def _turns(self) -> list[Any]:
-        """Earlier reasoning may come under either name that an answer gives it."""
-        turns = [
-            {"reasoning_content": turn["reasoning"]} | turn
-            if isinstance(turn, dict) and isinstance(turn.get("reasoning"), str)
-            else turn
-            for turn in self.messages
-        ]
-        last = turns[-1] if len(turns) > 1 and isinstance(turns[-1], dict) else {}
-        continues = last.get("role") == "assistant" and not last.get("tool_calls")
-        rule = "a last message is continued if, and only if, it is the assistant's text"
-        if (asked := self.continue_final_message) is not None and bool(asked) != continues:
-            raise InputError(f"continue_final_message: {rule}", "continue_final_message")
+    def conversation(self) -> Conversation:
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs needs logprobs to be true", "top_logprobs")
+        self._check_continuation()
+        options = self.options(logprobs=self.top_logprobs if self.logprobs else None)
+        return self.conversation_of(self.messages, options)
+
+    def _check_continuation(self) -> None:
+        """vLLM's two switches may only confirm what the messages imply."""
+        last = self.messages[-1] if len(self.messages) > 1 else None
+        is_answer = isinstance(last, dict) and last.get("role") == "assistant"
+        continues = isinstance(last, dict) and is_answer and not last.get("tool_calls")
+        asked = self.continue_final_message
+        if asked is not None and bool(asked) != continues:
+            raise InputError(
+                "continue_final_message: a last message is continued if, and only if, it is the "
+                "assistant's text",
+                "continue_final_message",
+            )
         if not (self.add_generation_prompt or asked):
             raise InputError(
                 "add_generation_prompt can be false only with continue_final_message",
                 "add_generation_prompt",
             )
-        return turns
-
-    def _choice(self) -> tuple[str, list[str] | None]:
-        """Whether to call, and the names that may be called."""
-        choice = self.tool_choice
-        if isinstance(choice, Allowed):
-            field, allowed = "tool_choice.allowed_tools.tools.function", choice.allowed_tools
-            names = [required_text(each.get("function"), "name", field) for each in allowed.tools]
-            return allowed.mode, names
-        return (choice, None) if isinstance(choice, str) else ("required", [choice.function.name])
-
-    def conversation(self) -> Conversation:
-        if self.top_logprobs and not self.logprobs:
-            raise InputError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return Conversation(
-            self._turns(),
-            self.options(logprobs=self.top_logprobs if self.logprobs else None),
-            [tool.function.tool() for tool in self.tools],
-            *self._choice(),
-            self.parallel_tool_calls and not isinstance(self.tool_choice, FunctionTool),
-            self.constraint(),
-            self.asked_thinking(),
-            self.chat_template_kwargs,
-            splits_reasoning=self.reasoning_format != "none",
-        )
 
 
 class Text(Generate):
+    """The body of `/v1/completions`."""
+
     only_neutral: ClassVar = OTHER_SAMPLERS | {"best_of": (1,), "suffix": ("",)}
     prompt: str | list[int] | list[str] | list[list[int]]
     echo: bool = False
     logprobs: Any = None
 
+    def prompts(self) -> list[Any]:
+        """The batch of prompts, each of which is text or token ids."""
+        given = self.prompt
+        if isinstance(given, str) or not given or isinstance(given[0], int):
+            return [given]
+        if len(given) > MAX_CHOICES:
+            raise InputError(f"prompt may be a batch of {MAX_CHOICES}", "prompt")
+        return list(given)
+
 
 class Embeddings(Body):
-    without_effect = BOOKKEEPING
+    """The body of `/v1/embeddings`."""
+
+    without_effect = BOOKKEEPING | {"cache_salt"}  # Embeddings never use the prefix cache.
+    model: str | None = None
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
 
 
 def error_body(error: Exception, status: int) -> Json:
-    codes = {401: "invalid_api_key"}
+    code = None
+    if isinstance(error, ContextError):
+        code = "context_length_exceeded"
+    elif status == 401:
+        code = "invalid_api_key"
     return {
         "error": {
             "message": str(error),
             "type": "invalid_request_error" if status < 500 else "server_error",
             "param": getattr(error, "field", None),
-            "code": "context_length_exceeded"
-            if isinstance(error, ContextError)
-            else codes.get(status),
+            "code": code,
         }
     }
 
 
-def error_event(error: StrettoError) -> str:
+def _error_event(error: StrettoError) -> str:
     return event(error_body(error, status_of(error)))
 
 
-def described(tokenizer: Tokenizer, each: Logprob) -> Json:
+def logprob_json(tokenizer: Tokenizer, scored: Logprob) -> Json:
+    """A token's log-probability and its alternatives, as chat completions give them."""
+
     def entry(token: int, logprob: float) -> Json:
         data = tokenizer.bytes_of(token)
         return {
@@ -170,7 +164,8 @@ def described(tokenizer: Tokenizer, each: Logprob) -> Json:
             "bytes": list(data),
         }
 
-    return entry(each.token, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]}
+    alternatives = [entry(token, logprob) for token, logprob in scored.top]
+    return entry(scored.token, scored.logprob) | {"top_logprobs": alternatives}
 
 
 @router.get("/models")
@@ -198,8 +193,9 @@ async def models(http: Request) -> Response:
 @router.post("/chat/completions")
 @router.post("/v1/chat/completions")
 async def chat(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Chat)
-    prepared = await asyncio.to_thread(lambda: service.chat.prepare(body.conversation()))
+    service = service_of(http)
+    body = await read_body(http, Chat)
+    prepared = await in_worker(http, lambda pause: service.chat.prepare(body.conversation(), pause))
     started: set[int] = set()
 
     def choice(update: Update) -> Json:
@@ -207,18 +203,20 @@ async def chat(http: Request) -> Response:
         if update.index not in started:
             started.add(update.index)
             message = {"role": "assistant", "content": ""} | message
-        content = [described(service.model.tokenizer, each) for each in update.piece.logprobs]
-        entry: Json = {"delta" if body.stream else "message": message}
-        entry["logprobs"] = {"content": content} if body.logprobs else None
-        if done := update.piece.completion:
+        entry: Json = {"delta" if body.stream else "message": message, "logprobs": None}
+        if body.logprobs:
+            scores = [logprob_json(service.model.tokenizer, each) for each in update.piece.logprobs]
+            entry["logprobs"] = {"content": scores}
+        done = update.piece.completion
+        if done:
             entry["finish_reason"] = "tool_calls" if update.ends_in_calls else done.finish_reason
-            if prepared.request.constraints.budget is not None:
-                entry["finish_details"] = {
-                    "close_kind": "hard" if done.reasoning_was_cut else "natural",
-                    "thinking_tokens": done.reasoning_tokens,
-                    "content_tokens": len(done.tokens) - done.reasoning_tokens,
-                    "total_tokens": len(done.tokens),
-                }
+        if done and prepared.request.constraints.budget is not None:
+            entry["finish_details"] = {
+                "close_kind": "hard" if done.reasoning_was_cut else "natural",
+                "thinking_tokens": done.reasoning_tokens,
+                "content_tokens": len(done.tokens) - done.reasoning_tokens,
+                "total_tokens": len(done.tokens),
+            }
         return entry
 
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -238,9 +236,9 @@ def _message(update: Update) -> Json:
     message: Json = {"content": reply.text or (None if reply.calls else "")}
     if reply.reasoning:
         message |= {"reasoning_content": reply.reasoning, "reasoning": reply.reasoning}
-    return message | (
-        {"tool_calls": [_call(c, c.arguments) for c in reply.calls]} if reply.calls else {}
-    )
+    if reply.calls:
+        message["tool_calls"] = [_call(call, call.arguments) for call in reply.calls]
+    return message
 
 
 def _delta(update: Update) -> Json:
@@ -255,57 +253,51 @@ def _delta(update: Update) -> Json:
         else:
             key = "content" if each.kind is Kind.TEXT else "reasoning_content"
             delta[key] = delta.get(key, "") + each.text
-    return delta | ({"tool_calls": list(calls.values())} if calls else {})
+    if calls:
+        delta["tool_calls"] = list(calls.values())
+    return delta
 
 
 @router.post("/v1/completions")
 async def text(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Text)
-    given: Any = body.prompt
-    prompts = (
-        given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
-    )
-    tokenizer, options = service.model.tokenizer, body.options(logprobs=body.logprobs)
-    if len(prompts) > MAX_CHOICES:
-        raise InputError(f"prompt may be a batch of {MAX_CHOICES}", "prompt")
+    service = service_of(http)
+    tokenizer = service.model.tokenizer
+    body = await read_body(http, Text)
+    prompts = body.prompts()
+    echoes: list[str] = []
 
-    def prepared(prompt: Any) -> Prepared:
-        raw = service.chat.prepare_raw(prompt, options, body.constraint())
+    def prepare(pause: Pause) -> list[Prepared]:
+        options = body.options(logprobs=body.logprobs)
         scores_prompt = body.echo and body.logprobs is not None
-        return replace(raw, request=replace(raw.request, scores_prompt=scores_prompt))
+        batch = []
+        for prompt, raw in zip(
+            prompts,
+            service.chat.prepare_raw(prompts, options, body.constraint(), pause),
+            strict=True,
+        ):
+            batch.append(replace(raw, request=replace(raw.request, scores_prompt=scores_prompt)))
+            if body.echo:
+                is_text = isinstance(prompt, str)
+                echoes.append(prompt if is_text else tokenizer.decode(prompt, pause=pause))
+        return batch
 
-    batch = await asyncio.to_thread(lambda: list(map(prepared, prompts)))
-    offsets: dict[int, int] = {}
-
-    def spelled(token: int) -> str:
-        return tokenizer.bytes_of(token).decode(errors="replace")
-
-    def alternatives(each: Logprob) -> Json:
-        """With the token itself. Where two have one spelling, the likelier stands for both."""
-        return {spelled(t): p for t, p in [(each.token, each.logprob), *each.top[::-1]]}
+    batch = await in_worker(http, prepare)
+    text_offsets: dict[int, int] = {}  # where the next token of each choice starts
 
     def choice(update: Update) -> Json:
-        piece, number = update.piece, update.index // body.n
-        echoes, opening = body.echo and update.index not in offsets, ""
+        piece = update.piece
+        number = update.index // body.n
         scored: list[tuple[int, Logprob | None]] = [
-            (e.token, e) for e in (*piece.prompt_logprobs, *piece.logprobs)
+            (each.token, each) for each in (*piece.prompt_logprobs, *piece.logprobs)
         ]
-        if echoes:
-            ids = batch[number].request.prompt
-            opening = prompts[number] if isinstance(prompts[number], str) else tokenizer.decode(ids)
-            scored.insert(0, (ids[0], None))  # Nothing predicts the first token.
-        tokens, starts = [spelled(token) for token, _ in scored], [offsets.get(update.index, 0)]
-        for token in tokens:
-            starts.append(starts[-1] + len(token))
-        offsets[update.index] = starts.pop()
-        logprobs = {
-            "tokens": tokens,
-            "token_logprobs": [each and each.logprob for _, each in scored],
-            "top_logprobs": [each and alternatives(each) for _, each in scored],
-            "text_offset": starts,
-        }
+        echo = ""
+        if body.echo and update.index not in text_offsets:
+            echo = echoes[number]
+            scored.insert(0, (batch[number].request.prompt[0], None))  # Nothing predicts it.
+        logprobs = _legacy_logprobs(tokenizer, scored, text_offsets.get(update.index, 0))
+        text_offsets[update.index] = logprobs["text_offset"].pop()
         return {
-            "text": opening + piece.text,
+            "text": echo + piece.text,
             "logprobs": None if body.logprobs is None else logprobs,
             "finish_reason": piece.completion and piece.completion.finish_reason,
         }
@@ -313,17 +305,41 @@ async def text(http: Request) -> Response:
     return await _respond(http, body, batch, choice, "cmpl-", "text_completion")
 
 
+def _legacy_logprobs(
+    tokenizer: Tokenizer, scored: Sequence[tuple[int, Logprob | None]], offset: int
+) -> Json:
+    """Log-probabilities as text completions give them, with one more offset for the end."""
+
+    def spelled(token: int) -> str:
+        return tokenizer.bytes_of(token).decode(errors="replace")
+
+    def alternatives(each: Logprob) -> Json:
+        """With the token itself. Where two have one spelling, the likelier stands for both."""
+        ranked = [(each.token, each.logprob), *reversed(each.top)]
+        return {spelled(token): logprob for token, logprob in ranked}
+
+    tokens = [spelled(token) for token, _ in scored]
+    return {
+        "tokens": tokens,
+        "token_logprobs": [each and each.logprob for _, each in scored],
+        "top_logprobs": [each and alternatives(each) for _, each in scored],
+        "text_offset": list(accumulate(map(len, tokens), initial=offset)),
+    }
+
+
 async def _respond(
     http: Request,
     body: Generate,
-    prepared: list[Prepared],
+    batch: list[Prepared],
     choice: Callable[[Update], Json],
-    prefix: str,
+    id_prefix: str,
     kind: str,
 ) -> Response:
-    answers = Answers(http, with_choices(prepared, body.n), streams=body.stream)
+    """Answer with one object or a stream of chunks. `choice` describes an update of one choice."""
+    choices = await in_worker(http, lambda _: with_choices(batch, body.n))
+    answers = await start_answers(http, choices, body.cache_salt, streams=body.stream)
     head = {
-        "id": new_id(prefix),
+        "id": new_id(id_prefix),
         "object": kind,
         "created": int(time.time()),
         "model": service_of(http).name,
@@ -348,24 +364,25 @@ async def _respond(
         yield "data: [DONE]\n\n"
 
     if body.stream:
-        return streamed(events(), error_event)
+        return streamed(events(), _error_event)
     whole = await answers.whole()
     return json_response(head | {"choices": list(map(entry, whole))} | _totals(whole, body.n))
 
 
 def _totals(updates: list[Update], n: int) -> Json:
-    """A prompt counts once, however many choices it has."""
-    done = [update.done for update in sorted(updates, key=lambda update: update.index)]
-    prompt = sum(each.usage.prompt_tokens for each in done[::n])
+    """The usage and timings of finished choices. A prompt counts once, however many it has."""
+    done = [update.done for update in in_order(updates)]
+    first_choices = done[::n]
+    prompt = sum(each.usage.prompt_tokens for each in first_choices)
+    cached = sum(each.timings.cache_n for each in first_choices)
     completion = sum(each.usage.completion_tokens for each in done)
+    reasoning = sum(each.reasoning_tokens for each in done)
     usage = {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": sum(each.timings.cache_n for each in done[::n])},
-        "completion_tokens_details": {
-            "reasoning_tokens": sum(each.reasoning_tokens for each in done)
-        },
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
     return {"usage": usage, "timings": dict(done[0].timings)}
 
@@ -373,19 +390,19 @@ def _totals(updates: list[Update], n: int) -> Json:
 @router.post("/v1/embeddings")
 async def embeddings(http: Request) -> Response:
     body = await read_body(http, Embeddings)
-    if not all(isinstance(each, str) for each in body.input):
+    if isinstance(body.input, list) and not all(isinstance(each, str) for each in body.input):
         raise InputError(
             "input must be text: clients send another model's token ids "
             "(in LangChain, set check_embedding_ctx_length=False)",
             "input",
         )
-    vectors, tokens = await embed(http, body.input, body.dimensions)
-    as_text = body.encoding_format == "base64"
-    encoded = [base64.b64encode(v.tobytes()).decode() if as_text else v.tolist() for v in vectors]
-    data = [
-        {"object": "embedding", "index": n, "embedding": each} for n, each in enumerate(encoded)
-    ]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    result = await embed(http, body.model, body.input, body.dimensions)
+    data = []
+    for index, vector in enumerate(result.vectors):
+        is_base64 = body.encoding_format == "base64"
+        encoded = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
+        data.append({"object": "embedding", "index": index, "embedding": encoded})
+    usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
     return json_response(
         {"object": "list", "data": data, "model": service_of(http).name, "usage": usage}
     )

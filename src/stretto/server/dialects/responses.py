@@ -1,8 +1,8 @@
 """OpenAI's Responses API, without stored state: each request carries its whole input."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from itertools import count
 from typing import Any, ClassVar, Literal
 
@@ -10,20 +10,24 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from stretto.base.errors import InputError, StrettoError
+from stretto.chat.answers import KEEP_ALIVE_SECONDS, Update
+from stretto.chat.body import Body, announce
 from stretto.chat.conversation import Conversation
-from stretto.server.answers import KEEP_ALIVE_SECONDS, Answers, Update
-from stretto.server.body import Body, announce, read_body
-from stretto.server.dialects.openai import BOOKKEEPING
-from stretto.server.fields import (
+from stretto.chat.fields import (
     OTHER_SAMPLERS,
     AllowedTools,
     Format,
     Function,
     Reasoned,
+    Salted,
     Sampling,
     required_text,
     text_of,
 )
+from stretto.server.answers import start_answers
+from stretto.server.body import read_body
+from stretto.server.dialects.openai import BOOKKEEPING
+from stretto.server.dialects.responses_output import Event, Origin, OutputItems
 from stretto.server.wire import (
     Json,
     json_response,
@@ -32,11 +36,11 @@ from stretto.server.wire import (
     service_of,
     streamed,
 )
-from stretto.text.reply import Call, Delta, Kind
+from stretto.server.workers import in_worker
+from stretto.text.messages import is_media
 from stretto.text.tools.form import Tool
 
 router = APIRouter()
-Event = tuple[str, Json]
 
 # A custom tool takes free text, which models write as the one argument of a function.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -44,6 +48,8 @@ _OWN_TOOLS = ("function", "custom", "namespace")  # which the client runs
 
 
 class AnyTool(Function):
+    """A function, a custom tool, a namespace of those, or a tool that OpenAI hosts."""
+
     type: str
     name: str = Field(default="", max_length=256)
     format: dict[str, Any] = Field(default_factory=dict)
@@ -51,26 +57,34 @@ class AnyTool(Function):
 
 
 class Item(BaseModel):
-    """Of the input, as far as it brings tools."""
+    """An item of the input, of which only the tools that it brings are read here."""
 
     tools: list[AnyTool] = Field(default_factory=list)
 
 
 class Chosen(Body):
+    """A `tool_choice` that names the one tool to call."""
+
     type: Literal["function", "custom"]
     name: str
     namespace: str = ""
 
 
 class Allowed(AllowedTools):
+    """A `tool_choice` that narrows the tools which may be called."""
+
     type: Literal["allowed_tools"]
 
 
 class TextOptions(Body):
+    """The format of the answer's text."""
+
     format: Format | None = None
 
 
-class Create(Sampling, Reasoned):
+class Create(Sampling, Reasoned, Salted):
+    """The body of `/v1/responses`."""
+
     without_effect = BOOKKEEPING | {"include", "client_metadata", "stream_options"}
     only_neutral: ClassVar = OTHER_SAMPLERS | {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
@@ -89,7 +103,7 @@ class Create(Sampling, Reasoned):
 
     @property
     def all_tools(self) -> list[AnyTool]:
-        """A template has one place for them, wherever in the input they came."""
+        """The tools of the request and of its items. A template has one place for all."""
         items = [] if isinstance(self.items, str) else self.items
         return [*self.tools, *(tool for item in items for tool in item.tools)]
 
@@ -107,15 +121,17 @@ class Create(Sampling, Reasoned):
         return choice, None
 
     def conversation(self) -> Conversation:
+        tool_choice, only_tools = self._choice()
         return Conversation(
             _messages(self),
             self.options(),
-            [tool for tool, _, _ in _tools(self.all_tools)],
-            *self._choice(),
-            self.parallel_tool_calls and not isinstance(self.tool_choice, Chosen),
-            self.text.format.constraint("text.format") if self.text.format else None,
-            self.asked_thinking(),
-            self.chat_template_kwargs,
+            [tool for tool, _ in _flat_tools(self.all_tools)],
+            tool_choice=tool_choice,
+            only_tools=only_tools,
+            parallel_calls=self.parallel_tool_calls and not isinstance(self.tool_choice, Chosen),
+            constraint=self.text.format.constraint("text.format") if self.text.format else None,
+            thinking=self.asked_thinking(),
+            variables=self.chat_template_kwargs,
         )
 
 
@@ -123,147 +139,80 @@ def _flat_name(namespace: Any, name: str) -> str:
     return f"{str(namespace).rstrip('_')}__{name}" if namespace else name
 
 
-def _tools(listed: list[AnyTool], namespace: str = "") -> Iterator[tuple[Tool, AnyTool, str]]:
+def _flat_tools(listed: list[AnyTool], namespace: str = "") -> Iterator[tuple[Tool, Origin]]:
+    """Each tool as the function that the model sees, and as the client declared it."""
     for each in listed:
         if each.type in _OWN_TOOLS and not each.name:
             raise InputError(f"tools: a {each.type} needs a name", "tools")
         name = _flat_name(namespace, each.name)
+        origin = Origin(each.name, namespace, is_custom=each.type == "custom")
         if each.type == "namespace":
-            yield from _tools(each.tools, each.name)
+            yield from _flat_tools(each.tools, each.name)
         elif each.type == "function":
-            yield Tool(name, each.description, each.parameters), each, namespace
+            yield replace(each.tool(), name=name), origin
         elif each.type == "custom":
-            syntax = each.format.get("definition")
-            description = each.description + (
-                f"\nThe input follows this grammar:\n{syntax}" if syntax else ""
-            )
-            yield Tool(name, description, _FREE_TEXT), each, namespace
+            description = each.description
+            if each.format.get("definition"):
+                description += f"\nThe input follows this grammar:\n{each.format['definition']}"
+            yield Tool(name, description, _FREE_TEXT), origin
         else:
             announce(f"the hosted tool {each.type}")
 
 
 def _messages(body: Create) -> list[Json]:
-    messages: list[Json] = [{"role": "system", "content": body.instructions}] * bool(
-        body.instructions
-    )
+    """The instructions and the input's items, as chat messages."""
+    messages: list[Json] = []
+    if body.instructions:
+        messages.append({"role": "system", "content": body.instructions})
 
     def assistant() -> Json:
-        """A turn's reasoning, text and calls arrive as separate items."""
+        """The assistant's current turn, whose reasoning, text and calls are separate items."""
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     for number, item in enumerate(items):
-        field, kind = f"input[{number}]", item.get("type", "message")
+        field = f"input[{number}]"
+        kind = item.get("type", "message")
         if kind == "message" and item.get("role") == "assistant":
             assistant()["content"] += text_of(item.get("content"), f"{field}.content")
         elif kind == "message":
-            messages.append(
-                {
-                    "role": item.get("role"),
-                    "content": text_of(item.get("content"), f"{field}.content"),
-                }
-            )
+            content = _parts(item.get("content"), f"{field}.content")
+            messages.append({"role": item.get("role"), "content": content})
         elif kind == "reasoning":
-            assistant()["reasoning_content"] = text_of(
-                item.get("content") or item.get("summary"), field
-            )
+            thought = item.get("content") or item.get("summary")
+            assistant()["reasoning_content"] = text_of(thought, field)
         elif kind in ("function_call", "custom_tool_call"):
-            arguments = (
-                item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
-            )
-            name = _flat_name(item.get("namespace"), required_text(item, "name", field))
-            call = {"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}}
-            assistant().setdefault("tool_calls", []).append(call)
+            assistant().setdefault("tool_calls", []).append(_earlier_call(item, field))
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            content = text_of(item.get("output"), f"{field}.output")
+            result = text_of(item.get("output"), f"{field}.output")
             messages.append(
-                {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
+                {"role": "tool", "tool_call_id": item.get("call_id"), "content": result}
             )
         elif kind != "additional_tools":
             raise InputError(f"{field}.type: {kind!r:.40} is not supported", f"{field}.type")
     return messages
 
 
-class _Output:
-    """Turns deltas into output items, and into the events that build them."""
+def _parts(content: Any, field: str) -> list[Any]:
+    """A message's content. Pictures stay, for `plain_messages` to refuse or to leave out."""
+    if not isinstance(content, list):
+        return [{"text": text_of(content, field)}]
+    return [part if is_media(part) else {"text": text_of([part], field)} for part in content]
 
-    def __init__(self, origins: dict[str, tuple[AnyTool, str]]) -> None:
-        self.items: list[Json] = []
-        self._origins, self._text = origins, ""
-        self._kind: Kind | None = None
-        self._call = Call("")
 
-    def _event(self, type: str, **fields: Any) -> Event:
-        place = {"output_index": len(self.items) - 1, "item_id": self.items[-1]["id"]}
-        return f"response.{type}", place | fields
-
-    def _part(self) -> Json:
-        if self._kind is Kind.REASONING:
-            return {"type": "reasoning_text", "text": self._text}
-        return {"type": "output_text", "text": self._text, "annotations": []}
-
-    def add(self, delta: Delta, update: Update) -> Iterator[Event]:
-        if delta.kind is Kind.CALL or (
-            delta.kind is not Kind.ARGUMENTS and delta.kind is not self._kind
-        ):
-            yield from self.close()
-            yield from self._open(delta, update)
-        if delta.kind is Kind.CALL:
-            return
-        self._text += delta.text
-        if delta.kind is not Kind.ARGUMENTS:
-            yield self._event(
-                f"{self._part()['type']}.delta", content_index=0, delta=delta.text, logprobs=[]
-            )
-        elif self.items[-1]["type"] == "function_call":
-            yield self._event("function_call_arguments.delta", delta=delta.text)
-
-    def _open(self, delta: Delta, update: Update) -> Iterator[Event]:
-        self._kind, self._text = delta.kind, ""
-        item: Json = {"type": "message", "id": new_id("msg_"), "role": "assistant", "content": []}
-        if delta.kind is Kind.REASONING:
-            item = {"type": "reasoning", "id": new_id("rs_"), "summary": [], "content": []}
-        elif delta.kind is Kind.CALL:
-            self._call = call = update.reply.calls[delta.call]
-            tool, namespace = self._origins.get(call.name, (AnyTool(type="function"), ""))
-            is_custom = tool.type == "custom"
-            item = (
-                {"type": "custom_tool_call", "input": ""}
-                if is_custom
-                else {"type": "function_call", "arguments": ""}
-            )
-            item |= {"id": new_id("fc_"), "call_id": call.id, "name": tool.name or call.name}
-            item |= {"namespace": namespace} if namespace else {}
-        self.items.append(item | {"status": "in_progress"})
-        yield self._event("output_item.added", item=dict(self.items[-1]))
-        if delta.kind is not Kind.CALL:
-            yield self._event("content_part.added", content_index=0, part=self._part())
-
-    def close(self, status: str = "completed") -> Iterator[Event]:
-        if self._kind is None:
-            return
-        item = self.items[-1]
-        if item["type"] == "custom_tool_call":
-            item["input"] = str(self._call.parsed.get("input", self._text))
-            yield self._event("custom_tool_call_input.delta", delta=item["input"])
-            yield self._event("custom_tool_call_input.done", input=item["input"])
-        elif item["type"] == "function_call":
-            item["arguments"] = self._text
-            yield self._event(
-                "function_call_arguments.done", name=item["name"], arguments=self._text
-            )
-        else:
-            item["content"] = [part := self._part()]
-            yield self._event(f"{part['type']}.done", content_index=0, text=self._text, logprobs=[])
-            yield self._event("content_part.done", content_index=0, part=part)
-        item["status"], self._kind = status, None
-        yield self._event("output_item.done", item=item)
+def _earlier_call(item: Json, field: str) -> Json:
+    is_custom = item["type"] == "custom_tool_call"
+    arguments = {"input": item.get("input")} if is_custom else item.get("arguments")
+    name = _flat_name(item.get("namespace"), required_text(item, "name", field))
+    return {"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}}
 
 
 def _ending(update: Update) -> Json:
-    done, is_cut = update.done, update.done.finish_reason == "length"
+    """The fields that a response gains when its answer ends."""
+    done = update.done
+    is_cut = done.finish_reason == "length"
     return {
         "status": "incomplete" if is_cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
@@ -282,10 +231,11 @@ def _ending(update: Update) -> Json:
 
 @router.post("/v1/responses")
 async def create(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Create)
-    prepared = await asyncio.to_thread(lambda: service.chat.prepare(body.conversation()))
-    answers = Answers(http, [prepared], streams=body.stream)
-    output = _Output({tool.name: (origin, space) for tool, origin, space in _tools(body.all_tools)})
+    service = service_of(http)
+    body = await read_body(http, Create)
+    prepared = await in_worker(http, lambda pause: service.chat.prepare(body.conversation(), pause))
+    output = OutputItems({tool.name: origin for tool, origin in _flat_tools(body.all_tools)})
+    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
     response = {
         "id": new_id("resp_"),
         "object": "response",
@@ -308,6 +258,7 @@ async def create(http: Request) -> Response:
         return named_event(type, sequence_number=next(numbers), **fields)
 
     def absorb(update: Update) -> Iterator[Event]:
+        """Add the update to the response, and yield the events that say so."""
         for delta in update.deltas:
             yield from output.add(delta, update)
         if update.piece.completion:
@@ -340,6 +291,7 @@ async def create(http: Request) -> Response:
 
 @router.post("/v1/responses/input_tokens")
 async def input_tokens(http: Request) -> Response:
-    service, body = service_of(http), await read_body(http, Create)
-    tokens = await asyncio.to_thread(lambda: service.chat.count_tokens(body.conversation()))
+    chat = service_of(http).chat
+    body = await read_body(http, Create)
+    tokens = await in_worker(http, lambda pause: chat.count_tokens(body.conversation(), pause))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})

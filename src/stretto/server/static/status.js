@@ -45,13 +45,27 @@ function showHistory(kind, history) {
   chart.querySelector("polygon").setAttribute("points", `${left},1 ${points} ${HISTORY - 1},1`);
 }
 
-function showRates({ tokens, uptime_seconds: uptime }) {
+// A chunk of a prompt can take seconds, and its tokens are counted only when it ends. So the speed
+// of prefill is measured over the time of those chunks, and stands until the next one has ended.
+function prefillRate({ tokens, requests }) {
+  const seconds = tokens.prompt_seconds - previous.tokens.prompt_seconds;
+  if (seconds > 0) return (tokens.prompt - previous.tokens.prompt) / seconds;
+  if (!requests.prefilling) return 0;
+  return rates.prompt.at(-1) || (tokens.prompt_seconds ? tokens.prompt / tokens.prompt_seconds : 0);
+}
+
+function showRates(status) {
+  const { tokens, requests, uptime_seconds: uptime } = status;
   const now = performance.now() / 1000;
-  const isSameServer = previous && uptime >= previous.uptime;
-  for (const [kind, history] of isSameServer ? Object.entries(rates) : []) {
-    history.push(Math.max(0, tokens[kind] - previous.tokens[kind]) / (now - previous.now));
-    if (history.length > HISTORY) history.shift();
-    showHistory(kind, history);
+  if (previous && uptime >= previous.uptime) {
+    const generated = (tokens.generated - previous.tokens.generated) / (now - previous.now);
+    const newest = { generated, prompt: prefillRate(status) };
+    for (const [kind, history] of Object.entries(rates)) {
+      history.push(Math.max(0, newest[kind]));
+      if (history.length > HISTORY) history.shift();
+      showHistory(kind, history);
+    }
+    if (requests.prefilling && !newest.prompt) fill({ "prompt-rate": "…" });
   }
   previous = { tokens, uptime, now };
 }

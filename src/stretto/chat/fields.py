@@ -1,6 +1,7 @@
-"""Fields that several dialects spell alike."""
+"""Request fields that several HTTP dialects and the Python API spell alike."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -11,10 +12,12 @@ from pydantic import AliasChoices, Field, field_validator
 from stretto.base.errors import InputError
 from stretto.base.logit_bias import parse_logit_bias
 from stretto.base.options import Options
+from stretto.chat.body import Body, Neutral, NeutralRange
+from stretto.chat.conversation import Conversation
 from stretto.chat.grammars import Constraint
 from stretto.chat.thinking import Thinking
-from stretto.server.body import Body, Neutral, NeutralRange
 from stretto.text.grammar import gbnf_grammar, json_grammar, regex_grammar
+from stretto.text.messages import is_media, media_note
 from stretto.text.tools.form import Tool
 
 # Other servers' samplers and constraints, with the values that switch them off.
@@ -31,7 +34,7 @@ OTHER_SAMPLERS: dict[str, Neutral] = {
 
 
 class Sampling(Body):
-    """`Options` checks these."""
+    """The sampling options, under all their spellings. `Options` checks their values."""
 
     only_neutral: ClassVar = OTHER_SAMPLERS
 
@@ -93,6 +96,8 @@ class Sampling(Body):
 
 
 class Function(Body):
+    """A tool that the client runs, with the JSON schema of its arguments."""
+
     without_effect = frozenset({"strict"})  # A required call always follows its schema.
 
     name: str = Field(min_length=1, max_length=256)
@@ -106,21 +111,29 @@ class Function(Body):
 
 
 class FunctionTool(Body):
+    """A function as OpenAI's chat completions wrap it."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class AllowedTools(Body):
+    """The subset of the tools that may, or must, be called."""
+
     mode: Literal["auto", "required"]
     tools: list[dict[str, Any]]
 
 
 class Schema(Body):
+    """A JSON schema with OpenAI's fields around it."""
+
     without_effect = frozenset({"name", "description", "strict"})
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class Format(Schema):
+    """A response format: plain text, any JSON object, or a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
 
@@ -132,32 +145,39 @@ class Format(Schema):
         return None if self.type == "text" else Constraint(grammar, field)
 
 
-class Constrained(Sampling):
+class Constrained(Body):
+    """The fields that hold an answer to a format. A request may give one of them."""
+
     response_format: Format | None = None
     json_schema: dict[str, Any] | None = None
     grammar: str = ""
     regex: str = Field(default="", validation_alias=AliasChoices("regex", "guided_regex"))
 
     def constraint(self) -> Constraint | None:
-        given = [
-            self.response_format and self.response_format.constraint("response_format"),
-            self.json_schema is not None
-            and Constraint(json_grammar(self.json_schema), "json_schema"),
-            self.grammar and Constraint(gbnf_grammar(self.grammar, "grammar"), "grammar"),
-            self.regex and Constraint(regex_grammar(self.regex), "regex"),
-        ]
-        found = [each for each in given if isinstance(each, Constraint)]
+        found: list[Constraint] = []
+        if self.response_format:
+            found += filter(None, [self.response_format.constraint("response_format")])
+        if self.json_schema is not None:
+            found.append(Constraint(json_grammar(self.json_schema), "json_schema"))
+        if self.grammar:
+            found.append(Constraint(gbnf_grammar(self.grammar, "grammar"), "grammar"))
+        if self.regex:
+            found.append(Constraint(regex_grammar(self.regex), "regex"))
         if len(found) > 1:
             raise InputError(f"give {found[0].field} or {found[1].field}, not both", found[1].field)
         return found[0] if found else None
 
 
 class Effort(Body):
+    """OpenAI's `reasoning` object."""
+
     without_effect = frozenset({"summary", "generate_summary"})
     effort: str | None = None
 
 
 class ThinkingSwitch(Body):
+    """Anthropic's `thinking` object."""
+
     without_effect = frozenset({"display"})
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # The last is off too.
     budget_tokens: int | None = Field(default=None, ge=0)
@@ -165,6 +185,8 @@ class ThinkingSwitch(Body):
 
 
 class Reasoned(Body):
+    """The fields that switch reasoning on or off and limit it, in every dialect's spelling."""
+
     reasoning: Effort = Effort()
     reasoning_effort: str | None = None
     thinking: ThinkingSwitch | None = None
@@ -176,8 +198,10 @@ class Reasoned(Body):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def asked_thinking(self, effort: str | None = None) -> Thinking:
+        """What these fields ask for. `effort` applies where they name none."""
         asked = Thinking.of_effort(self.reasoning.effort or self.reasoning_effort or effort)
-        if switch := self.thinking:
+        switch = self.thinking
+        if switch:
             is_on = switch.type in ("enabled", "adaptive")
             asked = Thinking(is_on, asked.effort, switch.budget_tokens, switch.reply_budget)
         if self.reasoning_budget_tokens >= 0 and asked.enabled is not False:
@@ -185,19 +209,82 @@ class Reasoned(Body):
         return asked
 
 
+class Salted(Body):
+    """A request that shares cached prefixes only with those of the same salt."""
+
+    cache_salt: str = Field(default="", max_length=1024)
+
+
+class AllowedChoice(Body):
+    """A `tool_choice` that narrows the tools which may be called."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ChatFields(Constrained, Reasoned):
+    """What OpenAI's chat completions ask of an answer, besides its sampling."""
+
+    tools: list[FunctionTool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool | AllowedChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_format: str = "auto"
+
+    def conversation_of(self, messages: list[Any], options: Mapping[str, Any]) -> Conversation:
+        tool_choice, only_tools = self._tool_choice()
+        names_one_tool = isinstance(self.tool_choice, FunctionTool)
+        return Conversation(
+            list(map(_with_reasoning_content, messages)),
+            options,
+            [tool.function.tool() for tool in self.tools],
+            tool_choice=tool_choice,
+            only_tools=only_tools,
+            parallel_calls=self.parallel_tool_calls and not names_one_tool,
+            constraint=self.constraint(),
+            thinking=self.asked_thinking(),
+            variables=self.chat_template_kwargs,
+            splits_reasoning=self.reasoning_format != "none",
+        )
+
+    def _tool_choice(self) -> tuple[str, list[str] | None]:
+        """Whether to call, and the names that may be called."""
+        choice = self.tool_choice
+        if isinstance(choice, FunctionTool):
+            return "required", [choice.function.name]
+        if isinstance(choice, AllowedChoice):
+            field = "tool_choice.allowed_tools.tools.function"
+            allowed = choice.allowed_tools
+            names = [required_text(each.get("function"), "name", field) for each in allowed.tools]
+            return allowed.mode, names
+        return choice, None
+
+
+def _with_reasoning_content(message: Any) -> Any:
+    """Earlier reasoning may come under either of the names that an answer gives it."""
+    if isinstance(message, dict) and isinstance(message.get("reasoning"), str):
+        return {"reasoning_content": message["reasoning"]} | message
+    return message
+
+
 def text_of(content: Any, field: str) -> str:
-    """A string, or the text of a list of blocks."""
+    """A string, or the text of a list of blocks. A picture among them becomes a note."""
     if content is None or isinstance(content, str):
         return content or ""
+    texts = []
     blocks: list[Any] = content if isinstance(content, list) else [None]
     for block in blocks:
-        if not (isinstance(block, dict) and isinstance(block.get("text"), str)):
+        if is_media(block):
+            texts.append(media_note(block))
+        elif isinstance(block, dict) and isinstance(block.get("text"), str):
+            texts.append(block["text"])
+        else:
             kind = block.get("type") if isinstance(block, dict) else type(block).__name__
             raise InputError(f"{field} must be text; {kind!s:.40} is not supported", field)
-    return "\n".join(block["text"] for block in blocks)
+    return "\n".join(texts)
 
 
 def required_text(item: Any, key: str, field: str) -> str:
+    """The string that an object of the request must have under `key`."""
     value = item.get(key) if isinstance(item, dict) else None
     if not isinstance(value, str):
         raise InputError(f"{field}.{key} must be a string", f"{field}.{key}")

@@ -1,0 +1,84 @@
+"""Tokenizing takes linear work, stops at a limit or on request, and is exact for long words."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stretto import StrettoError, load_tokenizer
+from stretto.base import pacing
+from stretto.text import merging
+
+
+def in_windows(symbols, rank):
+    parts = []
+    for taken_back, more in merging.merge_in_windows(symbols, rank):
+        parts[len(parts) - taken_back :] = more
+    return parts
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32), st.text("ab", max_size=300), st.integers(1, 40))
+def test_merging_in_windows_equals_merging_the_whole_word(seed, word, window):
+    """Ranks are random, so a late symbol can change merges far to its left."""
+
+    def rank(left, right):
+        draw = random.Random(f"{seed} {left} {right}")
+        return draw.randrange(6) if draw.random() < 0.7 and len(left + right) < 12 else None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(merging, "WINDOW", window)
+        patch.setattr(merging, "_OVERLAP", 1)
+        assert in_windows(word, rank) == merging.merge(word, rank)
+
+
+def test_a_run_of_one_letter_is_merged_once_and_then_reused():
+    ranked = []
+
+    def rank(left, right):
+        ranked.append(left)
+        return len(left) if left == right and len(left) < 8 else None
+
+    assert in_windows("a" * 400_001, rank) == ["a" * 8] * 50_000 + ["a"]
+    assert len(ranked) < 20 * merging.WINDOW
+
+
+@pytest.fixture(scope="module")
+def tokenizer(model_path):
+    return load_tokenizer(model_path)
+
+
+@pytest.mark.parametrize("unit", ["l", "the ", "<|im_end|>", "<", "é", "1", " ", "\n"])
+def test_encoding_stops_soon_after_its_limit_with_the_texts_first_ids(tokenizer, unit):
+    ids = tokenizer.encode(unit * 200_000, limit=1000)
+    assert 1000 < len(ids) < 1000 + 3 * merging.WINDOW
+    assert ids[:1000] == tokenizer.encode(unit * 3000)[:1000]
+
+
+@pytest.mark.parametrize("unit", ["l", "the ", "<|im_end|>", "<"])
+def test_a_pause_can_end_encoding(tokenizer, unit):
+    pacer = pacing.Pacer(pacing.Throttle(lambda: False))
+    calls = []
+
+    def pause():
+        calls.append(None)
+        if len(calls) == 10:
+            pacer.cancel()
+        pacer.pause()
+
+    with pytest.raises(StrettoError, match="the client has left"):
+        tokenizer.encode(unit * 200_000, pause=pause)
+    assert len(calls) == 10
+
+
+def test_slow_work_waits_only_while_the_engine_runs_and_its_savings_are_spent(monkeypatch):
+    monkeypatch.setattr(pacing.time, "monotonic", lambda: 0.0)
+    assert pacing.Throttle(lambda: False).charge(100) == 0
+    throttle = pacing.Throttle(lambda: True)
+    assert throttle.charge(pacing.SAVED_SECONDS) == 0
+    assert throttle.charge(1) == 1 / pacing.SHARE_OF_A_CORE
+
+
+def test_half_a_surrogate_pair_is_the_replacement_character(tokenizer):
+    assert tokenizer.decode(tokenizer.encode("a\ud83cb\ud83c\udf89")) == "a\ufffdb🎉"
