@@ -1,1 +1,1 @@
-"""The vector language, its targets, the object cache and the worker pool."""
+"""The vector language, its targets, the object cache and the thread pool."""
