@@ -200,7 +200,7 @@ class Attention(Op):
     cache: KeyValues
     scale: float
     sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
-    sight: AttentionMask = AttentionMask.CAUSAL
+    mask: AttentionMask = AttentionMask.CAUSAL
     # The window of `--fa-window`, for a cache that has none. Pinned positions stay visible.
     reach: int | None = None
 
@@ -219,18 +219,18 @@ class Attention(Op):
     def is_well_formed(self) -> bool:
         if self.reach and self.cache.window:
             return False
-        if self.cache.is_packed and self.sight.has_stairs:
+        if self.cache.is_packed and self.mask.has_stairs:
             return False
         sinks_fit = self.sinks is None or len(self.sinks) == self.heads
         return sinks_fit and self.queries.width % self.cache.keys.width == 0
 
     def _visible(self, context: Context, span: Span, row: int, cache: Rows) -> Rows:
         """The keys and values that a row attends to, as [position][head][key and value]."""
-        window_end, last = self.sight.reach(span)
+        window_end, last = self.mask.reach(span)
         indices = np.arange(last + 1)
-        if self.sight.is_causal:
+        if self.mask.is_causal:
             indices = np.r_[: span.start, span.start + np.array(span.path(row))]
-        if self.sight is AttentionMask.CAUSAL:
+        if self.mask is AttentionMask.CAUSAL:
             window_end = len(indices) - 1
         first = first_visible(window_end, self.reach or self.cache.window)
         pinned = min(first, span.pinned) if self.reach else 0

@@ -118,12 +118,12 @@ def test_attention(
         assert np.abs(actual["y"] - expected["y"]).mean() < 32 * ULP
 
 
-@pytest.mark.parametrize("sight", AttentionMask)
+@pytest.mark.parametrize("mask", AttentionMask)
 @pytest.mark.parametrize("window", [None, 21])
-def test_what_wanted_rows_see_of_a_latent_cache(sight, window, guard_pages, rng):
+def test_what_logits_rows_see_of_a_latent_cache(mask, window, guard_pages, rng):
     q, k, block = Input(3 * 44, wanted=True), Input(44), Input(44, wanted=True)
     cache = KeyValues(ops.Overlay(k, block), 37, 1, window)
-    y = Attention(q, cache, 0.2, normal(rng, 3), sight)
+    y = Attention(q, cache, 0.2, normal(rng, 3), mask)
     graph = Graph({"y": y}, {"q": q, "k": k, "block": block})
     limits, steps = limits_for(graph, 250, context=300), []
     for start, rows, wanted in ((0, 240, []), (240, 40, range(10, 40)), (280, 3, [2, 0])):

@@ -196,10 +196,10 @@ def test_attention(heads, kv_heads, sizes, rotated, interleaved, window, rng):
     compare(graph, limits, steps, rng, ulps=2**13)
 
 
-@pytest.mark.parametrize("sight", AttentionMask)
-def test_what_wanted_rows_see_of_a_latent_cache(sight, rng):
+@pytest.mark.parametrize("mask", AttentionMask)
+def test_what_logits_rows_see_of_a_latent_cache(mask, rng):
     q, k, block = Input(3 * 44, wanted=True), Input(44), Input(44, wanted=True)
-    y = Attention(q, KeyValues(ops.Overlay(k, block), 37, 1, 21), 0.2, None, sight)
+    y = Attention(q, KeyValues(ops.Overlay(k, block), 37, 1, 21), 0.2, None, mask)
     graph = Graph({"y": y}, {"q": q, "k": k, "block": block})
     limits, parts = (
         limits_for(graph, 250, context=300),

@@ -159,7 +159,7 @@ def _attention(
     k = norm_and_rope(layer, "attn_k_norm", k, rotations, size)
     # The cache's window counts the block's first row too.
     cache = kv_cache(layer, k, v, window + 1 if window else None)
-    y = Attention(q, cache, size**-0.5, sight=mask)
+    y = Attention(q, cache, size**-0.5, mask=mask)
     return linear(layer, "attn_output", y, config.hidden_size)
 
 

@@ -80,7 +80,7 @@ def run_layers(model: Model, x: Op, caches: dict[bool, KeyValues], cache_owners:
             problem = f"leaves layer {layer.index} no KV cache to read"
             raise model.metadata.error(_SHARED_KV_LAYERS, problem)
         q = norm_and_rope(layer, "attn_q_norm", q, rotations, head_size)
-        y = linear(layer, "attn_output", Attention(q, cache, 1.0, sight=mask), config.hidden_size)
+        y = linear(layer, "attn_output", Attention(q, cache, 1.0, mask=mask), config.hidden_size)
         x += norm(layer, "post_attention_norm", y)
         x += norm(layer, "post_ffw_norm", _feed_forward(layer, x))
         if layer_embeddings:

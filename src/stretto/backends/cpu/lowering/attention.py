@@ -132,7 +132,7 @@ class KVCaches:
         tables = builder.tables.caches[kv.kind]
         pattern = AttentionPattern(
             only_logits_rows=op.only_logits_rows,
-            mask=op.sight,
+            mask=op.mask,
             window=op.reach or kv.window,
             keeps_pinned=bool(op.reach),
             is_quantised=kv.is_packed,

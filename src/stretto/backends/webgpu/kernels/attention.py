@@ -237,7 +237,7 @@ def _entry_point(adapter: Adapter, work: _Workgroup) -> str:
 
 def _define_mask(shader: Shader, op: Attention, partials: Scratch, *, is_quantised: bool) -> None:
     """Define what a row attends to, as `AttentionMask` says, and where its partial results go."""
-    mask = op.sight
+    mask = op.mask
     if mask is AttentionMask.CAUSAL:
         window_end = "row_field(row, ROW_POSITION)"
     elif mask is AttentionMask.PAST:
