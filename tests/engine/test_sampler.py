@@ -12,7 +12,7 @@ from stretto.base.options import Options
 from stretto.formats.metadata import Metadata
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Span
-from stretto.runtime.model import recommended_options
+from stretto.runtime.sampling_defaults import recommended_options
 from tests.support.tiny import FIXTURES
 
 MODEL = FIXTURES / "qwen3/peer.gguf"
