@@ -12,16 +12,18 @@ from stretto.graph.ops import Rows
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt of token ids, and how its answer is generated."""
+
     prompt: Sequence[int]
     options: Options
     constraints: Constraints = field(default_factory=Constraints)
-    # Given each prompt position with its row of each output; once more after a preemption.
+    # Is given each prompt position with its row of each output, and again after a preemption.
     on_row: Callable[[int, Mapping[str, Rows]], None] | None = None
     scores_prompt: bool = False  # whether the prompt's own tokens get log-probabilities
     # For code completion: stop at a line indented less, or at a line's end after these seconds.
     least_indent: int = 0
     line_deadline: float = 0
-    pinned: int = 0  # leading tokens that stay in view of attention with a limited reach
+    pinned: int = 0  # leading tokens that attention still sees under `--fa-window`
     # Requests reuse each other's KV cache and drafting history only if their salts are equal.
     cache_salt: bytes = field(default=b"", repr=False)
 
@@ -45,6 +47,8 @@ class _Figures(Mapping[str, Any]):
 
 @dataclass(frozen=True, eq=False)
 class Usage(_Figures):
+    """The tokens of a prompt and its answer, as OpenAI counts them."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -52,7 +56,7 @@ class Usage(_Figures):
 
 @dataclass(frozen=True, eq=False)
 class Timings(_Figures):
-    """As llama-server reports them. The first token counts towards the prompt's time."""
+    """Counts and times under llama-server's names. The first token is part of the prefill."""
 
     cache_n: int
     prompt_n: int
@@ -67,6 +71,8 @@ class Timings(_Figures):
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token's log-probability under the model's own distribution, before any sampler."""
+
     token: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens at this position, best first
@@ -74,6 +80,8 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Completion:
+    """A whole answer, as the engine generated it."""
+
     text: str
     tokens: list[int]  # without the token that ended the turn
     finish_reason: str  # "stop" or "length"
@@ -97,6 +105,7 @@ class Piece:
 
     @staticmethod
     def joined(pieces: Sequence["Piece"]) -> "Piece":
+        """Consecutive pieces of one answer, as one."""
         return Piece(
             "".join(piece.text for piece in pieces),
             [token for piece in pieces for token in piece.tokens],

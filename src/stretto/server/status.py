@@ -16,6 +16,7 @@ from stretto.server.wire import Json, Service, json_response, service_of
 
 router = APIRouter()
 
+# Each metric's type, the group and name of its figure in the status, and its help.
 _METRICS = (
     (GaugeMetricFamily, "requests", "running", "Requests that take part in steps"),
     (GaugeMetricFamily, "requests", "waiting", "Requests in the queue"),
@@ -25,13 +26,13 @@ _METRICS = (
     (CounterMetricFamily, "tokens", "prompt_seconds", "Seconds in steps with prefill"),
     (CounterMetricFamily, "tokens", "cached", "Prompt tokens taken from a cache"),
     (CounterMetricFamily, "tokens", "generated", "Tokens generated"),
-    (CounterMetricFamily, "tokens", "drafted", "Guessed tokens that the model checked"),
-    (CounterMetricFamily, "tokens", "accepted", "Guessed tokens that were right"),
+    (CounterMetricFamily, "tokens", "drafted", "Drafted tokens that the model verified"),
+    (CounterMetricFamily, "tokens", "accepted", "Drafted tokens that were accepted"),
     (GaugeMetricFamily, "memory", "resident", "Bytes of the whole process"),
     (GaugeMetricFamily, "memory", "weights", "Bytes of weights"),
-    (GaugeMetricFamily, "memory", "cache_held", "Bytes of pages that requests hold"),
-    (GaugeMetricFamily, "memory", "cache_idle", "Bytes of pages kept for later requests"),
-    (GaugeMetricFamily, "memory", "cache_total", "Bytes of all pages"),
+    (GaugeMetricFamily, "memory", "cache_held", "Bytes of KV cache pages that requests hold"),
+    (GaugeMetricFamily, "memory", "cache_idle", "Bytes of KV cache pages kept for later requests"),
+    (GaugeMetricFamily, "memory", "cache_total", "Bytes of all KV cache pages"),
     (GaugeMetricFamily, "experts", "slots", "Experts held in each layer"),
     (CounterMetricFamily, "experts", "hits", "Experts that a step found in their slots"),
     (CounterMetricFamily, "experts", "misses", "Experts that had to be read for a step"),
@@ -44,11 +45,11 @@ _METRICS = (
     ),
     (GaugeMetricFamily, "experts", "hit_rate", "Share of the experts needed that were hits"),
     (CounterMetricFamily, "gpu", "submissions", "Command buffers given to the GPU"),
-    (CounterMetricFamily, "gpu", "dispatches", "Kernels in those"),
+    (CounterMetricFamily, "gpu", "dispatches", "Kernels dispatched on the GPU"),
     (CounterMetricFamily, "gpu", "bytes_written", "Bytes sent to the GPU"),
-    (CounterMetricFamily, "gpu", "bytes_read", "Bytes read back"),
+    (CounterMetricFamily, "gpu", "bytes_read", "Bytes read back from the GPU"),
     (CounterMetricFamily, "gpu", "f32_retries", "Steps that overflowed f16 and ran again in f32"),
-    (GaugeMetricFamily, "gpu", "bytes_held", "Bytes of its memory in use"),
+    (GaugeMetricFamily, "gpu", "bytes_held", "Bytes of GPU memory in use"),
 )
 
 
@@ -68,7 +69,7 @@ def _rates(tokens: Json) -> Json:
 
 
 def summed(snapshots: list[Json]) -> Json:
-    """Of replicas. What cannot be added is the first one's."""
+    """The status of several replicas as one. A figure that cannot be added is the first one's."""
     groups = {
         group: {name: sum(each[group][name] for each in snapshots) for name in snapshots[0][group]}
         for group in ("requests", "tokens", "memory")
@@ -77,14 +78,19 @@ def summed(snapshots: list[Json]) -> Json:
 
 
 def snapshot(service: Service) -> Json:
-    engine, plan = service.model.engine, service.model.plan
-    totals, sizes = engine.totals, plan.footprint.page_bytes
+    """The server's status. The engine goes on meanwhile, so figures may be a step apart."""
+    engine = service.model.engine
+    plan = service.model.plan
+    totals = engine.totals
+    sizes = plan.footprint.page_bytes
+    running = list(engine.scheduler.running)
+    gpu_counts = service.model.programs.gpu_counts
     return {
         "model": service.name,
         "uptime_seconds": int(time.time()) - service.started,
         "requests": {
-            "running": len(engine.scheduler.running),
-            "prefilling": sum(not each.has_first_token for each in list(engine.scheduler.running)),
+            "running": len(running),
+            "prefilling": sum(not each.has_first_token for each in running),
             "waiting": engine.waiting,
             "finished": totals.finished,
             "preempted": engine.scheduler.preemptions,
@@ -106,9 +112,7 @@ def snapshot(service: Service) -> Json:
             "cache_total": plan.footprint.cache,
         },
         "experts": _experts(service.model),
-        "gpu": asdict(service.model.programs.gpu_counts)
-        if service.model.programs.gpu_counts
-        else None,
+        "gpu": asdict(gpu_counts) if gpu_counts else None,
         "device": plan.device,
         "pid": os.getpid(),
         "context": plan.limits.context,
@@ -128,7 +132,11 @@ async def metrics(http: Request) -> Response:
 
 
 def as_metrics(now: Json) -> Response:
+    """A status in Prometheus's text format."""
+
     class Figures(Collector):
+        """The figures of that one status."""
+
         def collect(self) -> Iterator[Metric]:
             for family, group, name, meaning in _METRICS:
                 unit = "_bytes" if group == "memory" else ""
