@@ -82,7 +82,7 @@ def test_a_network_matches_transformers(name, source, with_head, tmp_path, monke
         drafter = f"{DRAFTERS / name}:BF16" if source == "ours" else lucebox(tmp_path)
     expected, run, seen = (
         np.load(DRAFTERS / name / "guesses.npz"),
-        networks._NetworkDrafter._run,
+        networks.NetworkDrafter._run,
         [],
     )
 
@@ -91,7 +91,7 @@ def test_a_network_matches_transformers(name, source, with_head, tmp_path, monke
         seen.extend(outputs["logits"].copy()[name == "qwen3" :])
         return outputs
 
-    monkeypatch.setattr(networks._NetworkDrafter, "_run", recorded)
+    monkeypatch.setattr(networks.NetworkDrafter, "_run", recorded)
     with LLM(model, model_draft=drafter, verify_width=4, ubatch_size=19, ctx_size=128) as llm:
         for anchor, logits in zip(expected["anchors"], expected["logits"], strict=True):
             seen.clear()

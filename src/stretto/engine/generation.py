@@ -48,7 +48,7 @@ class Generation:
         if request.options.max_tokens >= 0:
             self._max_tokens = min(self._max_tokens, request.options.max_tokens)
         self._sampler = Sampler(request, sequence.tokens, shared.tokenizer)
-        self._constraints = self._sampler.steering
+        self._constraints = self._sampler.constraints
         self._output = Output(request, shared.tokenizer, sink)
         self._stopwatch = Stopwatch()
         self._counted = 0  # its prompt tokens that `Totals.prompt` includes
@@ -102,7 +102,7 @@ class Generation:
         logits_indices = self._prompt_samples(start, rows) if self.wants_all_logits else {}
         if rows == sequence.pending:
             self._cursor = Cursor(self._sampler, self._constraints)
-            logits_indices[rows - 1] = self._cursor.draw
+            logits_indices[rows - 1] = self._cursor.params
         return Span(
             sequence.tokens[start : start + rows],
             start,

@@ -24,7 +24,7 @@ from stretto.graph.ops import Rows
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Span
 from stretto.memory.sequence import Sequence
-from stretto.speculation.speculator import walk
+from stretto.speculation.speculator import accepted_path
 
 # For each sequence that goes on, the hidden states of its accepted rows, if a drafter reads them.
 Features = dict[Sequence, Rows | None]
@@ -108,7 +108,7 @@ class StepLoop:
         for place, span in enumerate(spans.values()):
             if span.parents and place not in program.failed:
                 sampled = span_outputs[place]["sample"][:, Slot.TOKEN].astype(int).tolist()
-                paths[place] = walk(span, sampled)
+                paths[place] = accepted_path(span, sampled)
         if paths:
             # The paths join the KV cache first, because accepting a row may publish its page.
             program.commit({place: path[-1] for place, path in paths.items()})

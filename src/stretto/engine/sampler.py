@@ -45,7 +45,7 @@ class Sampler:
     def __init__(self, request: Request, tokens: list[int], tokenizer: Tokenizer) -> None:
         options = request.options.in_effect()
         self.tokenizer = tokenizer
-        self.steering = ConstraintState(request.constraints, tokenizer)
+        self.constraints = ConstraintState(request.constraints, tokenizer)
         self._options = options
         self._tokens = tokens
         self._seed = secrets.randbits(64) if options.seed == -1 else options.seed
@@ -70,7 +70,7 @@ class Sampler:
             self._repeats = {(): self._repeats_after(self._dry, (token,))}
         self._tokens.append(token)
         self._counts[token] += 1
-        self.steering.accept(token)
+        self.constraints.accept(token)
 
     def key(self, offset: int) -> int:
         """Return the noise key of the token that comes so many places after the next."""
@@ -129,20 +129,20 @@ class Cursor:
         self._allowed = constraints.allowed()
 
     @cached_property
-    def draw(self) -> SamplingParams:
+    def params(self) -> SamplingParams:
         """The sampling parameters of the token that comes next."""
         return self._sampler.params(self._drafted, self._allowed)
 
     def ahead(self, count: int) -> SamplingParams:
         """Return the parameters `count` tokens later, as far as they are known without those."""
-        return replace(self.draw, key=self._sampler.key(len(self._drafted) + count), allowed=None)
+        return replace(self.params, key=self._sampler.key(len(self._drafted) + count), allowed=None)
 
     def after(self, token: int) -> "Cursor | None":
         """Return the position after a draft token, unless it is forbidden or ends the answer."""
         tokenizer = self._sampler.tokenizer
         if token >= tokenizer.size or token in tokenizer.vocabulary.stops:
             return None
-        if not self.draw.allows(token):
+        if not self.params.allows(token):
             return None
         try:
             return Cursor(self._sampler, self._constraints.after(token), (*self._drafted, token))

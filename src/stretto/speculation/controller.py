@@ -1,126 +1,145 @@
-"""How wide a step should be: the width that gives most tokens a second, by measured costs."""
+"""The speculation controller: how many draft tokens should this step verify?
+
+There is no fixed number of speculative tokens. Each decode step takes the number that maximises
+
+    expected tokens / (seconds spent on drafting + seconds of the target's forward pass)
+
+The numerator. Every sequence gets one token in any case. Each draft token adds its cumulative
+probability: the probability that it and all its ancestors in the draft tree are accepted. Drafters
+estimate that from how often similar proposals were accepted before.
+
+The denominator. Each draft token is one more row in the forward pass. `StepCosts` predicts the
+pass's time for any number of rows from the steps that have run, on this machine and under its load.
+
+The choice. The draft tokens of all sequences are ranked by cumulative probability, and the step
+verifies the prefix of that ranking with the best ratio. A child never outranks its parent, so each
+prefix is a set of whole trees. The best prefix may be empty, as it often is in a large batch, where
+further rows are no longer cheap. That step is plain decoding.
+
+A draft model's passes cost time too. Before each one, its drafter asks `is_worthwhile` whether
+the tokens that it expects to add would raise the ratio.
+"""
 
 import time
-from bisect import bisect_left
-from collections import deque
 from collections.abc import Iterable, Sequence
-from statistics import median_low
+from typing import NamedTuple
 
+from stretto.speculation.costs import StepCosts
 from stretto.speculation.tree import Draft, Node
 
-_SAMPLES, _SETTLED = 5, 2
-_LIFETIME = 500  # steps, after which a width that nobody has used is tried afresh
-_FRESH = 48  # steps, after which a cost fades, and a new sample outweighs the earlier ones
-_DOUBT_A_STEP, _MOST_DOUBT = 0.004, 0.2  # shares of a cost
-_LEAST_SLOPE = 0.02  # the hope for a row that has not been measured, as a share of the step
-_MARGIN = 1.02  # by which a draft must beat none
-_LEAST_CHANCE = 0.04
+# Speculation must be predicted to beat plain decoding by this factor, since predictions are noisy.
+_MIN_SPEEDUP = 1.02
+# Less likely tokens are not even ranked, however cheap a row seems. This bounds the trees' growth.
+_MIN_PROBABILITY = 0.04
+# The cheapest extra row is looked for among so many more rows, since the cost rises in leaps.
+_PROBED_EXTRA_ROWS = (1, 4)
 
 
-class Costs:
-    """Seconds for a step of so many rows: a level that follows the machine, times a shape."""
+class Forecast(NamedTuple):
+    """What a drafter expects of one more pass of its network."""
 
-    def __init__(self) -> None:
-        self._level, self._steps, self._previous = 1.0, 0, 0
-        self._samples: dict[int, deque[float]] = {}
-        self._seen: dict[int, int] = {}
-        self._known: list[int] = []
-        self._shape: list[float] = []
-
-    def knows(self, rows: int) -> bool:
-        return len(self._samples.get(rows, ())) >= _SETTLED
-
-    def record(self, rows: int, seconds: float) -> None:
-        """Two widths are compared only in neighbouring steps, which meet the same noise."""
-        is_known, self._steps = self.knows(rows), self._steps + 1
-        samples = self._samples.setdefault(rows, deque(maxlen=_SAMPLES))
-        surprise = seconds / self._level / median_low(samples) if is_known else 1.0
-        while self._steps - self._seen.get(rows, 0) > _FRESH and len(samples) > 1:
-            samples.popleft()
-        if rows != self._previous or not is_known:
-            samples.append(seconds / self._level)
-        self._level *= min(max(surprise, 0.5), 2) ** (0.5 if rows == self._previous else 0.2)
-        self._previous, self._seen[rows] = rows, self._steps
-        self._reshape()
-
-    def _reshape(self) -> None:
-        """A width that met a slow moment would never be chosen again, so its cost fades."""
-        for stale in [n for n, step in self._seen.items() if self._steps - step > _LIFETIME]:
-            del self._samples[stale], self._seen[stale]
-        self._known = known = sorted(self._samples)
-        self._shape = shape = [median_low(self._samples[n]) for n in known]
-        for i in reversed(range(len(known) - 1)):  # Fewer rows never take longer.
-            shape[i] = min(shape[i : i + 2])
-        for i in range(1, len(known)):
-            staleness = max(self._steps - self._seen[known[i]] - _FRESH, 0)
-            doubt = min(staleness * _DOUBT_A_STEP, _MOST_DOUBT)
-            shape[i] = max(shape[i] * (1 - doubt), shape[i - 1])
-
-    def seconds(self, rows: int) -> float:
-        """Hopeful where nothing has been measured, so that it will be."""
-        known, shape = self._known, self._shape
-        if not known:
-            return 0.0
-        right = bisect_left(known, rows)
-        if right < len(known):
-            return self._level * max(
-                shape[right] * rows / known[right], shape[right - 1] if right else 0
-            )
-        slope = (shape[-1] - shape[0]) / max(known[-1] - known[0], 1)
-        return self._level * (shape[-1] + (rows - known[-1]) * max(slope, _LEAST_SLOPE * shape[0]))
+    probabilities: list[float]  # the cumulative probability of each token that it would add
+    seconds: float
 
 
-class Round:
-    """The drafts of one step, while they grow. `room` is the most rows that they may add."""
+class _Ranked(NamedTuple):
+    probability: float  # cumulative
+    node: Node
+    draft: Draft
 
-    def __init__(self, drafts: list[Draft], rows: int, room: int, costs: Costs | None) -> None:
-        """Without costs, every draft is run as far as its limits allow."""
-        self.drafts, self._rows, self._room, self._costs = drafts, rows, room, costs
-        self._all = drafts  # `drafts` are those that are to grow
-        self.least = 0.0  # the chance below which no node can pay for its row
-        if costs:
-            plain = costs.seconds(rows)
-            slopes = ((costs.seconds(rows + more) / plain - 1) / more for more in (1, 4))
-            self.least = max(rows * min(slopes), _LEAST_CHANCE)
-        self._started, self._seconds = time.perf_counter(), list[float]()
+
+class _Plan(NamedTuple):
+    tokens_per_second: float
+    draft_tokens: int
+
+
+class Controller:
+    """Makes the decisions of one step. Drafters grow `drafts`, and then `choose` prunes them."""
+
+    def __init__(
+        self, drafts: list[Draft], batch_size: int, max_draft_tokens: int, costs: StepCosts | None
+    ) -> None:
+        """`batch_size` counts all sequences of the step, with or without a draft.
+
+        Without `costs`, time is ignored and every draft is verified as far as the limits allow.
+        That is what --verify-width asks for.
+        """
+        self.drafts = drafts  # those that are to grow, which the caller may narrow down
+        self._all_drafts = drafts
+        self._batch_size = batch_size
+        self._max_draft_tokens = max_draft_tokens
+        self._costs = costs
+        # A token whose cumulative probability is below this cannot pay for its row.
+        self.min_probability = self._break_even_probability(costs) if costs else 0.0
+        self._started = time.perf_counter()
+        self._pass_seconds: list[float] = []  # predictions, by the number of draft tokens
+
+    def _break_even_probability(self, costs: StepCosts) -> float:
+        """Return the tokens that plain decoding yields in the time of the cheapest extra row."""
+        plain = costs.seconds(self._batch_size)
+        relative_row_cost = min(
+            (costs.seconds(self._batch_size + extra) / plain - 1) / extra
+            for extra in _PROBED_EXTRA_ROWS
+        )
+        return max(self._batch_size * relative_row_cost, _MIN_PROBABILITY)
 
     @property
-    def is_probe(self) -> bool:
-        """A new answer may suit a drafter that the last one did not."""
-        return self._rows == 1 and self.drafts[0].is_first
+    def must_explore(self) -> bool:
+        """Whether a network should draft whatever its forecast says.
 
-    def _ranked(self) -> list[tuple[float, Node, Draft]]:
-        found = [(*each, draft) for draft in self._all for each in draft.best_first(self.least)]
-        return sorted(found, key=lambda each: -each[0])[: self._room]
+        It should at the start of a lone answer, which may suit it better than the last one did.
+        """
+        return self._batch_size == 1 and self.drafts[0].is_first_step
 
-    def _best(self, chances: Sequence[float], more_seconds: float = 0) -> tuple[float, int]:
-        """The most tokens a second, and how many of these nodes give them."""
-        assert self._costs
-        known = range(len(self._seconds), len(chances) + 1)
-        self._seconds += [self._costs.seconds(self._rows + count) for count in known]
-        spent, tokens = time.perf_counter() - self._started + more_seconds, float(self._rows)
-        best = (_MARGIN * tokens / (spent + self._seconds[0]), 0)
-        for count, chance in enumerate(chances, 1):
-            tokens += chance
-            best = max(best, (tokens / (spent + self._seconds[count]), count))
-        return best
-
-    def pays(self, steps: Iterable[tuple[list[float], float]]) -> bool:
-        """Whether some first of a drafter's steps are worth their time: (new chances, seconds)."""
+    def is_worthwhile(self, forecasts: Iterable[Forecast]) -> bool:
+        """Whether the first pass of a drafter, or its first few together, would raise the rate."""
         if not self._costs:
             return True
-        chances, spent = [chance for chance, _, _ in self._ranked()], 0.0
-        without = self._best(chances)[0]
-        for gains, seconds in steps:
-            chances, spent = sorted(chances + gains, reverse=True)[: self._room], spent + seconds
-            if self._best(chances, spent)[0] > without:
+        probabilities = [each.probability for each in self._ranking()]
+        present = self._best_plan(self._costs, probabilities)
+        drafting_seconds = 0.0
+        for forecast in forecasts:
+            probabilities = sorted(probabilities + forecast.probabilities, reverse=True)
+            del probabilities[self._max_draft_tokens :]
+            drafting_seconds += forecast.seconds
+            plan = self._best_plan(self._costs, probabilities, drafting_seconds)
+            if plan.tokens_per_second > present.tokens_per_second:
                 return True
         return False
 
     def choose(self) -> dict[Draft, list[Node]]:
-        ranked, chosen = self._ranked(), dict[Draft, list[Node]]()
-        if self._costs and ranked:
-            ranked = ranked[: self._best([chance for chance, _, _ in ranked])[1]]
-        for _, node, draft in ranked:
-            chosen.setdefault(draft, []).append(node)
+        """Return the nodes to verify, for each draft that has any."""
+        ranking = self._ranking()
+        if self._costs and ranking:
+            plan = self._best_plan(self._costs, [each.probability for each in ranking])
+            del ranking[plan.draft_tokens :]
+        chosen: dict[Draft, list[Node]] = {}
+        for each in ranking:
+            chosen.setdefault(each.draft, []).append(each.node)
         return chosen
+
+    def _ranking(self) -> list[_Ranked]:
+        """Return the likeliest nodes of all drafts, best first, as many as a step has room for."""
+        nodes = [
+            _Ranked(probability, node, draft)
+            for draft in self._all_drafts
+            for probability, node in draft.best_first(self.min_probability)
+        ]
+        nodes.sort(key=lambda each: -each.probability)
+        return nodes[: self._max_draft_tokens]
+
+    def _best_plan(
+        self, costs: StepCosts, probabilities: Sequence[float], more_drafting_seconds: float = 0
+    ) -> _Plan:
+        """Return the best prefix of draft tokens with these descending cumulative probabilities."""
+        for count in range(len(self._pass_seconds), len(probabilities) + 1):
+            self._pass_seconds.append(costs.seconds(self._batch_size + count))
+        drafting_seconds = time.perf_counter() - self._started + more_drafting_seconds
+
+        expected_tokens = float(self._batch_size)
+        best = _Plan(_MIN_SPEEDUP * expected_tokens / (drafting_seconds + self._pass_seconds[0]), 0)
+        for count, probability in enumerate(probabilities, 1):
+            expected_tokens += probability
+            rate = expected_tokens / (drafting_seconds + self._pass_seconds[count])
+            best = max(best, _Plan(rate, count))
+        return best

@@ -1,19 +1,24 @@
-"""What every drafter offers."""
+"""The interface of a drafter, which is what vLLM calls a proposer."""
 
 from collections.abc import Collection
 
 from stretto.graph.ops import Rows
 from stretto.memory.sequence import Sequence
-from stretto.speculation.controller import Round
+from stretto.speculation.controller import Controller
 
 
 class Drafter:
-    def grow(self, round: Round) -> None:
-        """Add guesses to the round's drafts, as far as that pays."""
+    """A source of draft tokens. It may keep state for each sequence."""
+
+    def propose(self, controller: Controller) -> None:
+        """Add tokens to the controller's drafts, as long as that is worth the time."""
         raise NotImplementedError
 
     def follow(self, sequence: Sequence, features: Rows | None, *, is_prompt: bool) -> None:
-        """The target has stored more of this sequence. The features are of its newest rows."""
+        """Take note that the target has computed more of a sequence.
+
+        `features` holds the target's hidden states for the newest rows, if the drafter reads any.
+        """
 
     def retain(self, sequences: Collection[Sequence]) -> None:
-        """Forget all others."""
+        """Drop the state of all sequences but these."""

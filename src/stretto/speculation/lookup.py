@@ -1,87 +1,127 @@
-"""Drafts from the sequence's own history: what followed its newest tokens before."""
+"""Prompt lookup (n-gram) drafting: propose what followed the newest tokens earlier in the text."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stretto.memory.sequence import Sequence
-from stretto.speculation.controller import Round
+from stretto.speculation.controller import Controller
 from stretto.speculation.drafter import Drafter
-from stretto.speculation.tree import Draft, Node, Rate, Rates
+from stretto.speculation.tree import AcceptanceRate, AcceptanceRates, Draft
 
-# Matches are told apart by these lengths. Each kind starts from a hope and learns its own rate.
-_HOPES = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.6, 6: 0.7, 9: 0.8, 14: 0.88, 22: 0.93}
-_LENGTHS = list(_HOPES)
-_COPYING = 6  # a match so long that the answer is taken to be copying from there
-_RECENT = 8
+# Matches are grouped by length, from each of these up to the next. Each group learns its own
+# acceptance rate, starting from this prior.
+_PRIORS = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.6, 6: 0.7, 9: 0.8, 14: 0.88, 22: 0.93}
+_GROUPS = list(_PRIORS)
+_MAX_MATCH = _GROUPS[-1]  # Longer matches are not told apart.
+_MATCHES_USED = 2  # The longest matches each become a branch of the draft.
+
+# A match of this length means that the answer is copying a passage. After an edit breaks the match,
+# the copy is taken to go on at the same distance while half of the recent tokens agree there.
+_COPY_MATCH = 6
+_RECENT_TOKENS = 8
+_RESUMED_COPY_PRIOR = 0.5
 
 
-def _spelled(tokens: list[int]) -> str:
-    """A character for each token, since `str.rfind` searches far faster than Python could."""
-    return "".join([chr(token % 0x110000) for token in tokens])
+class Match(NamedTuple):
+    """An earlier occurrence of a text's last tokens."""
+
+    end: int  # the index of the token that followed it
+    length: int
 
 
-def matches(text: str, least: int) -> Iterator[tuple[int, int]]:
-    """Where the text's end has ended before, and how much of it: ever more, and further back."""
-    length, stop = least, len(text) - 1
-    while length <= _LENGTHS[-1] and (start := text.rfind(text[-length:], 0, stop)) >= 0:
-        stop = start + length
-        while length < min(stop, _LENGTHS[-1]) and text[stop - length - 1] == text[-length - 1]:
+def _as_text(tokens: list[int]) -> str:
+    """Return one character for each token, since `str.rfind` is far faster than a Python loop."""
+    return "".join([chr(token % (sys.maxunicode + 1)) for token in tokens])
+
+
+def matches(text: str, min_length: int) -> Iterator[Match]:
+    """Yield earlier occurrences of the text's end, each longer and further back than the last."""
+    length = min_length
+    end = len(text) - 1
+    while length <= _MAX_MATCH:
+        start = text.rfind(text[-length:], 0, end)
+        if start < 0:
+            return
+        end = start + length
+        while length < min(end, _MAX_MATCH) and text[end - length - 1] == text[-length - 1]:
             length += 1
-        yield stop, length
+        yield Match(end, length)
         length += 1
 
 
 @dataclass
 class _History:
-    text: str = ""
-    distance: int = 0  # back to what was last copied
+    text: str = ""  # the sequence's tokens, as `_as_text` gives them
+    copy_distance: int = 0  # how far back the passage lies that was last being copied, if any
 
 
-class Lookup(Drafter):
-    def __init__(self, least: int, most: int | None) -> None:
-        """It needs a match of `least` tokens, and adds at most `most` in one chain."""
-        self._least, self._most, self._rates = least, most, Rates()
+class LookupDrafter(Drafter):
+    """Drafts from the sequence's own tokens. It goes on from a network's chain if there is one."""
+
+    def __init__(self, min_match: int, max_chain: int | None) -> None:
+        """It needs a match of `min_match` tokens, and adds at most `max_chain` for each match."""
+        self._min_match = min_match
+        self._max_chain = max_chain
+        self._rates = AcceptanceRates()
         self._histories: dict[Sequence, _History] = {}
 
     def retain(self, sequences: Collection[Sequence]) -> None:
-        self._histories = {s: self._histories[s] for s in sequences if s in self._histories}
+        for sequence in self._histories.keys() - sequences:
+            del self._histories[sequence]
 
-    def grow(self, round: Round) -> None:
-        for draft in round.drafts:
-            history = self._histories.setdefault(draft.sequence, _History())
-            history.text += _spelled(draft.sequence.tokens[len(history.text) :])
-            node = draft.tip or draft.root
-            text = history.text + _spelled(node.path)
-            found = list(matches(text, self._least))[::-1]
-            if found and found[0][1] >= _COPYING and not draft.tip:
-                history.distance = len(text) - found[0][0]
-            for rank, (source, length) in enumerate(found[:2]):
-                self._copy(draft, node, source, length, self._rate(length, rank), round.least)
-            source = len(text) - history.distance
-            if history.distance and source not in dict(found[:2]):
-                # An edit has broken the match, and the copy may well go on in step.
-                same = [text[source - n] == text[-n] for n in range(1, min(source, _RECENT) + 1)]
-                if 2 * sum(same) >= _RECENT:
-                    rate = self._rates.of(("in step", *same[:2]), 0.5)
-                    self._copy(draft, node, source, _COPYING, rate, round.least)
+    def propose(self, controller: Controller) -> None:
+        for draft in controller.drafts:
+            self._propose_for(draft, controller.min_probability)
 
-    def _rate(self, length: int, rank: int = 0) -> Rate:
-        kind = _LENGTHS[bisect_right(_LENGTHS, length) - 1]
-        return self._rates.of((kind, rank), _HOPES[kind] / (1 + rank))
+    def _propose_for(self, draft: Draft, min_probability: float) -> None:
+        history = self._histories.setdefault(draft.sequence, _History())
+        history.text += _as_text(draft.sequence.tokens[len(history.text) :])
+        text = history.text + _as_text((draft.tip or draft.root).path)
+
+        longest = list(matches(text, self._min_match))[::-1][:_MATCHES_USED]
+        if longest and longest[0].length >= _COPY_MATCH and not draft.tip:
+            history.copy_distance = len(text) - longest[0].end
+        for rank, match in enumerate(longest):
+            self._copy(draft, match, self._rate(match.length, rank), min_probability)
+
+        source = len(text) - history.copy_distance
+        if history.copy_distance and all(match.end != source for match in longest):
+            distances = range(1, min(source, _RECENT_TOKENS) + 1)
+            agrees = [text[source - back] == text[-back] for back in distances]
+            if 2 * sum(agrees) >= _RECENT_TOKENS:
+                # Whether the last two tokens agree tells if the edit is over.
+                rate = self._rates.of(("resumed copy", *agrees[:2]), _RESUMED_COPY_PRIOR)
+                self._copy(draft, Match(source, _COPY_MATCH), rate, min_probability)
+
+    def _rate(self, length: int, rank: int = 0) -> AcceptanceRate:
+        """Return the rate of matches of about this length. Rank 0 is a text's longest match."""
+        group = _GROUPS[bisect_right(_GROUPS, length) - 1]
+        return self._rates.of((group, rank), _PRIORS[group] / (1 + rank))
 
     def _copy(
-        self, draft: Draft, node: Node, source: int, length: int, rate: Rate, least: float
+        self, draft: Draft, match: Match, rate: AcceptanceRate, min_probability: float
     ) -> None:
-        tokens, guessed, chance = draft.sequence.tokens, node.path, node.chance
-        most = draft.depth - node.depth
-        for at in range(source, source + (most if self._most is None else min(most, self._most))):
-            guessed.append(tokens[at] if at < len(tokens) else guessed[at - len(tokens)])
-            if (known := node.children.get(guessed[-1])) and known.odds >= rate.value:
-                node = known  # A better guess has said the same, and this one teaches nothing.
+        """Propose the tokens that followed a match, as a chain. `rate` is that of the first."""
+        tokens = draft.sequence.tokens
+        node = draft.tip or draft.root
+        drafted = node.path
+        probability = node.cumulative_probability
+        count = draft.max_depth - node.depth
+        if self._max_chain is not None:
+            count = min(count, self._max_chain)
+        for copied, source in enumerate(range(match.end, match.end + count), 1):
+            # A copy that reaches the sequence's end goes on through its own tokens, as a loop does.
+            token = tokens[source] if source < len(tokens) else drafted[source - len(tokens)]
+            drafted.append(token)
+            existing = node.children.get(token)
+            if existing and existing.estimate >= rate.value:
+                node = existing  # A better proposal says the same, so this one would teach nothing.
             else:
-                node = node.offer(guessed[-1], rate, is_fresh=False)
-            if (chance := chance * node.odds) < least:
+                node = node.propose(token, rate, is_independent=False)
+            probability *= node.estimate
+            if probability < min_probability:
                 return
-            length += 1
-            rate = self._rate(length)
+            rate = self._rate(match.length + copied)

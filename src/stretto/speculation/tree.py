@@ -1,4 +1,8 @@
-"""A draft is a tree of guesses. Every drafter adds to the same one, and the best nodes are run."""
+"""A sequence's draft: a tree of proposed tokens, which all drafters add to.
+
+Each node has a conditional probability, that it is accepted if its parent is. The product of those
+along its path is its cumulative probability, by which the controller ranks nodes.
+"""
 
 import heapq
 import itertools
@@ -10,129 +14,177 @@ from typing import Protocol
 from stretto.graph.sampling import SamplingParams
 from stretto.memory.sequence import Sequence
 
-_PRIOR_TRIALS, _MOST_TRIALS = 4, 64
+_PRIOR_TRIALS = 4  # A rate's prior weighs as much as so many observations.
+_MAX_TRIALS = 64  # From here on a rate is a moving average, so that it follows a change of text.
 
 
-class Place(Protocol):
-    """An answer as it would stand after some more tokens."""
+class Cursor(Protocol):
+    """A position in an answer, possibly after some draft tokens. The engine implements it."""
 
     @property
-    def draw(self) -> SamplingParams: ...
+    def params(self) -> SamplingParams:
+        """The sampling parameters of the token that comes next."""
+        ...
 
     def ahead(self, count: int) -> SamplingParams:
-        """What is known of the draw so many tokens later."""
+        """Return the parameters `count` tokens later, as far as they are known without those."""
         ...
 
-    def after(self, token: int) -> "Place | None":
-        """None if the token cannot come next, or ends the answer."""
+    def after(self, token: int) -> "Cursor | None":
+        """Return the position after a draft token, unless it is forbidden or ends the answer."""
         ...
 
 
-class Rate:
-    """How often guesses of one kind have been right of late."""
+class AcceptanceRate:
+    """How often proposals of one kind have been right of late."""
 
     def __init__(self, prior: float) -> None:
-        self.value, self._trials = prior, _PRIOR_TRIALS
+        self.value = prior
+        self._trials = _PRIOR_TRIALS
 
     def observe(self, outcome: float, weight: float = 1) -> None:
-        self._trials = min(self._trials + 1, _MOST_TRIALS)
+        self._trials = min(self._trials + 1, _MAX_TRIALS)
         self.value += (outcome - self.value) * weight / self._trials
 
 
-class Rates(dict[Hashable, Rate]):
-    def of(self, kind: Hashable, prior: float) -> Rate:
-        return self.get(kind) or self.setdefault(kind, Rate(prior))
+class AcceptanceRates:
+    """An acceptance rate for each kind of proposal that a drafter tells apart."""
+
+    def __init__(self) -> None:
+        self._rates: dict[Hashable, AcceptanceRate] = {}
+
+    def of(self, kind: Hashable, prior: float) -> AcceptanceRate:
+        """Return the rate of this kind, which starts at `prior` when it is first asked for."""
+        if kind not in self._rates:
+            self._rates[kind] = AcceptanceRate(prior)
+        return self._rates[kind]
 
 
 @dataclass(eq=False)
 class Node:
+    """One token of a draft."""
+
     token: int
     parent: "Node | None" = None
     depth: int = 0
-    odds: float = 0.0  # that it is right if its parent is
-    rates: list[Rate] = field(default_factory=list)  # of the guesses that named it
-    children: dict[int, "Node"] = field(default_factory=dict)
+    # The proposers' estimate of its conditional probability. Siblings' may sum to more than 1.
+    estimate: float = 0.0
+    rates: list[AcceptanceRate] = field(default_factory=list)  # those that learn from its outcome
+    children: dict[int, "Node"] = field(default_factory=dict)  # by token
 
     @cached_property
-    def place(self) -> Place | None:
-        place = self.parent.place if self.parent else None
-        return place and place.after(self.token)
+    def cursor(self) -> Cursor | None:
+        """The position after this token, or None if the answer cannot go on from here."""
+        before = self.parent.cursor if self.parent else None
+        return before.after(self.token) if before else None
 
     @property
     def path(self) -> list[int]:
-        """The tokens after the root's."""
+        """The tokens after the root's, down to this one."""
         return [*self.parent.path, self.token] if self.parent else []
 
     @property
-    def chance(self) -> float:
-        return self.parent.chance * self.parent.odds_of(self) if self.parent else 1.0
+    def cumulative_probability(self) -> float:
+        """The probability that this node and all its ancestors are accepted."""
+        if not self.parent:
+            return 1.0
+        return self.parent.cumulative_probability * self.parent.conditional_probability(self)
 
-    def offer(self, token: int, rate: Rate, *, is_fresh: bool = True) -> "Node":
-        """A fresh guess is further evidence; any other only repeats one in another way."""
-        if not (child := self.children.get(token)):
-            child = self.children[token] = Node(token, self, self.depth + 1)
-        agreed = 1 - (1 - child.odds) * (1 - rate.value)
-        child.odds = agreed if is_fresh else max(child.odds, rate.value)
+    def conditional_probability(self, child: "Node") -> float:
+        """Return a child's estimate, scaled down if need be, as only one child can be accepted."""
+        return child.estimate / max(1.0, sum(each.estimate for each in self.children.values()))
+
+    def propose(self, token: int, rate: AcceptanceRate, *, is_independent: bool = True) -> "Node":
+        """Add a child, or strengthen the one that has this token, and return it.
+
+        An independent proposal is further evidence: the token is wrong only if both proposals are.
+        Any other proposal may restate an earlier one, so the higher estimate stands.
+        """
+        if token not in self.children:
+            self.children[token] = Node(token, self, self.depth + 1)
+        child = self.children[token]
+        if is_independent:
+            child.estimate = 1 - (1 - child.estimate) * (1 - rate.value)
+        else:
+            child.estimate = max(child.estimate, rate.value)
         child.rates.append(rate)
         return child
 
-    def odds_of(self, child: "Node") -> float:
-        return child.odds / max(1.0, sum(each.odds for each in self.children.values()))
+    def force(self, token: int) -> None:
+        """Make this token the only child, and a certain one."""
+        child = self.children.get(token) or Node(token, self, self.depth + 1)
+        child.estimate = 1.0
+        self.children = {token: child}
 
 
 @dataclass(eq=False)
 class Draft:
+    """The tree of one sequence in one step, with its limits."""
+
     sequence: Sequence
-    length: int  # of that, when the draft began
-    root: Node  # its newest token, which has not been run
-    depth: int  # limits
-    size: int
-    has_branches: bool
-    is_first: bool  # of its answer
-    tip: Node | None = None  # the end of the chain that a network has grown
+    start_length: int  # of the sequence, when the draft began
+    root: Node  # the sequence's newest token, which the target has yet to run
+    max_depth: int
+    max_nodes: int  # without the root
+    may_branch: bool
+    is_first_step: bool  # whether this is the answer's first decode step
+    tip: Node | None = None  # the end of the chain of a network's first choices
 
     def best_first(
-        self, least: float, expand: Callable[[Node], None] | None = None
+        self, min_probability: float, expand: Callable[[Node], None] | None = None
     ) -> Iterator[tuple[float, Node]]:
-        """The likeliest nodes with their chances. `expand` may give a node its children."""
-        heap, count, order = [(-1.0, 0, self.root)], 0, itertools.count()
-        while heap and count <= self.size:
-            minus_chance, _, node = heapq.heappop(heap)
-            if not node.place:
+        """Yield the likeliest nodes within the limits, each with its cumulative probability.
+
+        `expand` may give a node its children just before they are needed. Where a grammar allows
+        only one token, that token becomes the node's only child.
+        """
+        arrival = itertools.count()  # Of equally likely nodes, the earlier proposal comes first.
+        heap = [(-1.0, 0, self.root)]
+        visited = 0
+        while heap and visited <= self.max_nodes:
+            negated, _, node = heapq.heappop(heap)
+            probability = -negated
+            if not node.cursor:
                 continue
-            if count:
-                yield -minus_chance, node
-            if not self.has_branches:
+            if node is not self.root:
+                yield probability, node
+            if not self.may_branch:
                 heap.clear()
-            count += 1
-            if node.depth == self.depth:
+            visited += 1
+            if node.depth == self.max_depth:
                 continue
-            if (forced := node.place.draw.only_token) is not None:
-                node.children = {
-                    forced: node.children.get(forced) or Node(forced, node, node.depth + 1)
-                }
-                node.children[forced].odds = 1.0
+            forced = node.cursor.params.only_token
+            if forced is not None:
+                node.force(forced)
             elif expand:
                 expand(node)
             for child in node.children.values():
-                if (chance := -minus_chance * node.odds_of(child)) >= least:
-                    heapq.heappush(heap, (-chance, next(order), child))
+                cumulative = probability * node.conditional_probability(child)
+                if cumulative >= min_probability:
+                    heapq.heappush(heap, (-cumulative, next(arrival), child))
 
     def rows(self, chosen: Iterable[Node]) -> tuple[list[Node], list[int]]:
-        """The root and these nodes, with their parents' rows. The likeliest chain lies first."""
-        kept, nodes, parents, stack = set(chosen), list[Node](), [], [(self.root, -1)]
+        """Lay the root and these nodes out as rows, and return them with each one's parent row.
+
+        The order is depth first, with the likeliest chain first. If that chain is accepted, its
+        entries of the KV cache are already in place.
+        """
+        kept = set(chosen)
+        nodes: list[Node] = []
+        parents = []
+        stack = [(self.root, -1)]
         while stack:
             node, parent = stack.pop()
-            children = sorted(node.children.values(), key=lambda child: -child.odds)
+            children = sorted(node.children.values(), key=lambda child: -child.estimate)
             stack += [(child, len(nodes)) for child in reversed(children) if child in kept]
             nodes.append(node)
             parents.append(parent)
         return nodes, parents
 
-    def learn(self, tokens: Iterable[int]) -> None:
-        """Judge every guess that stood beside one of the true tokens, whether or not it was run."""
+    def learn(self, generated: Iterable[int]) -> None:
+        """Update the rates of all proposals for the generated tokens' places, verified or not."""
         node = self.root
-        for token in tokens:
+        for token in generated:
             for child in node.children.values():
                 for rate in child.rates:
                     rate.observe(child.token == token)

@@ -1,0 +1,132 @@
+"""Autoregressive drafters: one pass of the network for each level of the draft.
+
+The network's first choices form a chain, whose end is the draft's tip. Their rivals become leaves.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import zip_longest
+
+from stretto.graph.cache_kinds import STATE
+from stretto.graph.ops import Rows
+from stretto.graph.step import Span
+from stretto.speculation.controller import Controller, Forecast
+from stretto.speculation.networks.base import DraftState, NetworkDrafter
+from stretto.speculation.networks.candidates import candidates
+from stretto.speculation.tree import Draft
+
+# How many passes are forecast. The target's cost rises in leaps, so two more draft tokens may pay
+# where one does not.
+_FORECAST_PASSES = 4
+
+
+class ChainDrafter(NetworkDrafter):
+    """Drafts with a small model that has the target's vocabulary."""
+
+    @property
+    def _reruns_chain(self) -> bool:
+        """A recurrent state cannot drop a token, so each pass runs the whole chain tentatively."""
+        return STATE in self._pools
+
+    def propose(self, controller: Controller) -> None:
+        # The drafts that are still growing, each with the network's features for its next pass.
+        growing: dict[Draft, list[Rows]] = {
+            draft: [] for draft in self._admit(controller, extra_rows=0)
+        }
+        while growing:
+            growing = self._extend(growing)
+            rows = len(growing)
+            if self._reruns_chain:
+                rows = sum(draft.tip.depth for draft in growing if draft.tip)
+                if rows > self._limits.tree_rows:
+                    return
+            if growing and not controller.is_worthwhile(self._forecasts(list(growing), rows)):
+                return
+
+    def _extend(self, growing: dict[Draft, list[Rows]]) -> dict[Draft, list[Rows]]:
+        """Add a level to each draft in one pass, and return the drafts that can take another."""
+        spans = []
+        features: list[Rows] = []
+        for draft, own_features in growing.items():
+            spans.append(self._next_span(draft))
+            features += own_features or self._features(self._states[draft.sequence], spans[-1])
+        outputs = self._run(spans, features)
+
+        still_growing: dict[Draft, list[Rows]] = {}
+        for number, (draft, span) in enumerate(zip(growing, spans, strict=True)):
+            state = self._states[draft.sequence]
+            self._note_cached(state, draft)
+            (params,) = span.logits_indices.values()
+            found = candidates(outputs["sample"][number].tolist(), params)
+            tip = self._calibration.add_children(draft.tip or draft.root, found)
+            if not tip:
+                continue
+            draft.tip = tip
+            if tip.cursor and tip.depth < draft.max_depth and state.own.reserve(tip.depth):
+                still_growing[draft] = growing[draft] if self._reruns_chain else []
+                if "features" in outputs:
+                    still_growing[draft].append(outputs["features"][number].copy())
+        return still_growing
+
+    def _next_span(self, draft: Draft) -> Span:
+        """Return the rows of a draft's next pass: first its pending tokens, and later its tip."""
+        state = self._states[draft.sequence]
+        node = draft.tip or draft.root
+        assert node.cursor
+        start = state.own.num_computed_tokens
+        tokens = state.pending_tokens
+        if draft.tip:
+            tokens = node.path if self._reruns_chain else [node.token]
+            start += node.depth - len(tokens)
+        span = self._span(state, start, tokens, {len(tokens) - 1: node.cursor.params})
+        if draft.tip and self._reruns_chain:
+            return replace(span, parents=range(-1, len(tokens) - 1))  # A tree is tentative.
+        return span
+
+    def _note_cached(self, state: DraftState, draft: Draft) -> None:
+        """Record what the pass that has just run left in the network's KV cache."""
+        if not draft.tip:
+            state.own.advance(state.own.pending)
+            self._drop_used_features(state)
+        elif not (self._reads_features or self._reruns_chain):
+            # Only then is a draft token's entry the same as if it had been a real token.
+            state.cached_draft = draft.tip.path
+
+    def _forecasts(self, drafts: list[Draft], rows: int) -> Iterator[Forecast]:
+        chains = []
+        for draft in drafts:
+            tip = draft.tip or draft.root
+            length = min(_FORECAST_PASSES, draft.max_depth - tip.depth)
+            chains.append(self._calibration.expected_chain(tip, length))
+        for level in zip_longest(*chains, fillvalue=0.0):
+            yield Forecast(list(level), self._costs.seconds(rows))
+            rows = rows + len(drafts) if self._reruns_chain else len(drafts)
+
+
+class HeadDrafter(ChainDrafter):
+    """Drafts with a multi-token prediction (MTP) head.
+
+    Each row reads the features from which its token was sampled: the target's for a real token,
+    and the head's own for a draft token.
+    """
+
+    _FEATURE_LAG = 1
+
+
+class AssistantDrafter(HeadDrafter):
+    """Drafts with Gemma's assistant, a head that attends to the target's KV cache.
+
+    It caches nothing itself, and runs every draft token at the sequence's newest position.
+    """
+
+    def _catch_up(self, state: DraftState, end: int) -> None:
+        state.own.advance(max(end - state.own.num_computed_tokens, 0))
+        self._drop_used_features(state)
+
+    def _next_span(self, draft: Draft) -> Span:
+        target = draft.sequence
+        node = draft.tip or draft.root
+        assert node.cursor
+        sampled = {0: node.cursor.params}
+        span = self._span(self._states[target], target.num_computed_tokens, [node.token], sampled)
+        return replace(span, pages=target.tables)
