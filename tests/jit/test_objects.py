@@ -88,7 +88,7 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
     graph = build_graph(open_model(tiny.FIXTURES / "deepseek4/peer.gguf"), 64)
     own = AttendSparsely | MergeShortlists | Shortlist | SinkhornRow | SoftmaxPool
     kernels |= {k for k in kernels_of(graph, target) if isinstance(k, own)}
-    lossy = Lossy(keys=CACHE_FORMATS["tcq3"], values=CACHE_FORMATS["q8_0"], reach=9)
+    lossy = Lossy(keys=CACHE_FORMATS["tcq3"], values=CACHE_FORMATS["q8_0"], window=9)
     kernels |= kernels_of(build_graph(open_model(tmp_path / "tiny.gguf"), 64, lossy), target)
     kernels |= {Formula(Apply(f, (Load("x"),)), FLOATS) for f in ("softplus", "relu2")}
     kernels |= {RunMain(), RunWorker(), Shutdown(), Formula(Apply("gelu", (Load("x"),)), FLOATS)}

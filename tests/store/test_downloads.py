@@ -173,3 +173,11 @@ def test_the_nearest_quantisation_is_taken_named_and_remembered(hub, model_path)
     assert hub.transfers == [("m-Q5_K_M.gguf", 0)]
     assert resolve("some/Other:eagle3-Q4_K_M").name == "eagle3-m-Q4_K_M.gguf"
     assert resolve("some/Other", offline=True) == Path(done.stdout.strip())
+
+
+def test_a_pulled_embedder_keeps_its_pooling(hub):
+    hub.repos["some/Model"] |= {
+        "modules.json": b'[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]',
+        "1_Pooling/config.json": b'{"pooling_mode_lasttoken": true}',
+    }
+    assert open_model(pull("some/Model")).metadata.get("llama.pooling_type") == 3

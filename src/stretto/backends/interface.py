@@ -16,7 +16,7 @@ from stretto.backends.gpu.submit_policy import SubmitPolicy
 from stretto.backends.residency import Residency
 from stretto.base.errors import ModelError
 from stretto.graph.ops import Op
-from stretto.graph.program import Graph, Sharing, Timed
+from stretto.graph.program import Graph, JobTiming, ShardProgram
 from stretto.graph.step import Limits, Step
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import Target
@@ -103,10 +103,10 @@ class LoadOptions:
     submit_policy: SubmitPolicy | None = None  # for a GPU; None is the default policy
 
 
-class LocalProgram(Sharing, Protocol):
+class LocalProgram(ShardProgram, Protocol):
     """A program that runs in this process."""
 
-    def profile(self, step: Step) -> list[Timed]:
+    def profile(self, step: Step) -> list[JobTiming]:
         """Run the step, and then time each of its jobs."""
         ...
 

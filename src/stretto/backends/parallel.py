@@ -20,7 +20,7 @@ from stretto.base.errors import StrettoError
 from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import Rows
-from stretto.graph.program import Program, Sharing, shown
+from stretto.graph.program import Program, ShardProgram, copy_outputs
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Kept, Span, Step, tokens_before
 
@@ -169,7 +169,7 @@ class Pipeline(_ProgramGroup):
             values = {**inputs, **earlier_outputs}
             outputs = program.run(step, {name: values[name] for name in self._input_names[index]})
             self.failed |= {span_indices[span]: error for span, error in program.failed.items()}
-            return {**earlier_outputs, **shown(step, outputs)}
+            return {**earlier_outputs, **copy_outputs(step, outputs)}
 
         future = self._threads[0].submit(run_stage, 0, None)
         for index in range(1, len(self.members)):
@@ -233,7 +233,7 @@ def _with_sampled_tokens(spans: list[Span], previous: Future[NamedRows] | None) 
 class TensorParallelGroup(_ProgramGroup):
     """Tensor parallelism: every shard runs the whole step, and rank 0 returns the outputs."""
 
-    def __init__(self, shards: Sequence[Sharing]) -> None:
+    def __init__(self, shards: Sequence[ShardProgram]) -> None:
         super().__init__(shards)
         self._partial_sums: list[Any] = [None] * len(shards)
         self._barrier = threading.Barrier(len(shards), self._reduce)

@@ -10,7 +10,7 @@ from stretto.base.errors import InputError
 from stretto.bench.speed import Test, matrices
 from stretto.graph.attention import Attention
 from stretto.graph.experts import Experts
-from stretto.graph.program import Timed
+from stretto.graph.program import JobTiming
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import PAGE, Span, pages_for
 from stretto.runtime.model import Model
@@ -29,7 +29,7 @@ def profile(model: Model, test: Test, limit: float = 0) -> list[dict[str, Any]]:
     rows = min(test.n_prompt, model.plan.limits.rows) or 1
     position = test.n_depth + test.n_gen // 2
     jobs = _median_jobs(model, _span(model, rows, position))
-    jobs_by_kind: dict[str, list[Timed]] = defaultdict(list)
+    jobs_by_kind: dict[str, list[JobTiming]] = defaultdict(list)
     for job in jobs:
         jobs_by_kind[job.kind].append(job)
     total_seconds = sum(job.seconds for job in jobs)
@@ -62,13 +62,13 @@ def _span(model: Model, rows: int, position: int) -> Span:
     return Span(tokens, position, pages, {rows - 1: sampling})
 
 
-def _median_jobs(model: Model, span: Span) -> list[Timed]:
+def _median_jobs(model: Model, span: Span) -> list[JobTiming]:
     """Run a step repeatedly, and return each job that had work with its median time."""
     programs = model.programs.on_gpu or model.programs.on_cpu
     holds_all_experts = model.plan.slots >= model.plan.experts
     if len(programs) != 1 or programs[0] is not model.program or not holds_all_experts:
         raise InputError("--profile needs the whole model, with all its experts, on one device")
-    runs: list[list[Timed]] = []
+    runs: list[list[JobTiming]] = []
     started = time.perf_counter()
     while len(runs) < _MIN_RUNS or time.perf_counter() - started < _MIN_SECONDS:
         runs.append(programs[0].profile([span]))
@@ -92,7 +92,7 @@ def _work(model: Model, rows: int, position: int) -> Counter[str]:
         work["Experts" if isinstance(op, Experts) else "Linear"] += count * amount
     for op in model.plan.graph.ops:
         if is_decode and isinstance(op, Attention):
-            visible = min(position + 1, op.reach or op.cache.window or position + 1)
+            visible = min(position + 1, op.lossy_window or op.cache.window or position + 1)
             page_bytes = page_layout(op.cache, is_packed=True).layer_bytes
             work["Attention"] += visible * page_bytes // PAGE
     return work

@@ -20,7 +20,7 @@ from stretto.formats.held_file import HeldFile
 from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import AllReduce, Exchange, Rows
-from stretto.graph.program import Graph, shown
+from stretto.graph.program import Graph, copy_outputs
 from stretto.graph.step import Kept, Step
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
@@ -122,7 +122,7 @@ class Shard:
 
     def run(self, index: int, step: Step, inputs: Mapping[str, Rows]) -> StepResult:
         program = self.programs[index]
-        outputs = shown(step, program.run(step, inputs))
+        outputs = copy_outputs(step, program.run(step, inputs))
         return StepResult(outputs, program.failed, program.traffic)
 
     def begin(self, index: int, step: Step) -> Rows | StepResult:

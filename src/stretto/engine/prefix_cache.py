@@ -78,7 +78,9 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
             (settings.lossy.cache_type_k, settings.lossy.cache_type_v),
         )
     )
-    lossy_windows = [op.reach for op in graph.ops if isinstance(op, Attention) and op.reach]
+    lossy_windows = [
+        op.lossy_window for op in graph.ops if isinstance(op, Attention) and op.lossy_window
+    ]
     if lossy_windows:
         add(lossy_windows)
     if len(plan.devices.shards) > 1:
@@ -98,7 +100,7 @@ def _routing_text(routing: Routing) -> str:
         f"Routing(experts={routing.experts!r}, used={routing.used!r}, scoring={routing.scoring!r}, "
         f"normalises={routing.normalises!r}, scale={routing.scale!r}, "
         f"groups={routing.groups!r}, groups_used={routing.groups_used!r}, "
-        f"thinning=Thinning(most={routing.pruning.most!r}, share={routing.pruning.share!r}))"
+        f"thinning=Thinning(most={routing.pruning.max_experts!r}, share={routing.pruning.share!r}))"
     )
 
 

@@ -140,7 +140,7 @@ class KeyValues(Op):
             context.state[self] = np.zeros((pages, PAGE, self.heads, sum(self.stored_sizes)), "f4")
         cache: Rows = context.state[self]
         heads = [x.reshape(len(x), self.heads, -1) for x in inputs]
-        stored = [turned(x, basis) for x, basis in zip(heads, self.bases, strict=False)]
+        stored = [in_basis(x, basis) for x, basis in zip(heads, self.bases, strict=False)]
         both = np.concatenate(stored, axis=2)
         if isinstance(self.values, int):
             both = np.concatenate([both, both[..., -self.values :]], axis=2)
@@ -187,7 +187,7 @@ class KeyValues(Op):
             self._quantise_full_pages(context, span, len(path))
 
 
-def turned(heads: Rows, basis: Basis | None) -> Rows:
+def in_basis(heads: Rows, basis: Basis | None) -> Rows:
     """The heads in the basis in which the cache stores them."""
     return heads @ basis.matrix if basis else heads
 
@@ -202,7 +202,7 @@ class Attention(Op):
     sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
     mask: AttentionMask = AttentionMask.CAUSAL
     # The window of `--fa-window`, for a cache that has none. Pinned positions stay visible.
-    reach: int | None = None
+    lossy_window: int | None = None
 
     @property
     def heads(self) -> int:
@@ -217,7 +217,7 @@ class Attention(Op):
         return [self.queries]
 
     def is_well_formed(self) -> bool:
-        if self.reach and self.cache.window:
+        if self.lossy_window and self.cache.window:
             return False
         if self.cache.is_packed and self.mask.has_stairs:
             return False
@@ -232,8 +232,8 @@ class Attention(Op):
             indices = np.r_[: span.start, span.start + np.array(span.path(row))]
         if self.mask is AttentionMask.CAUSAL:
             window_end = len(indices) - 1
-        first = first_visible(window_end, self.reach or self.cache.window)
-        pinned = min(first, span.pinned) if self.reach else 0
+        first = first_visible(window_end, self.lossy_window or self.cache.window)
+        pinned = min(first, span.pinned) if self.lossy_window else 0
         indices = np.r_[indices[:pinned], indices[first:]]
         pages = self.cache.pages_of(context.limits, span, window_end, indices)
         return np.asarray(cache[pages, indices % PAGE])
@@ -252,7 +252,7 @@ class Attention(Op):
         # The axes are h for a KV head, g for a query in its group, p for a position, d for a value.
         key_basis, value_basis = self.cache.bases
         k, v = np.split(visible, [self.cache.stored_sizes[0]], axis=2)
-        q = turned(query.reshape(self.cache.heads, -1, self.cache.key_size), key_basis)
+        q = in_basis(query.reshape(self.cache.heads, -1, self.cache.key_size), key_basis)
         sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
         scores = np.einsum("hgd,phd->hgp", q, k) * self.scale
         top = np.maximum(scores.max(axis=2, keepdims=True), sinks)

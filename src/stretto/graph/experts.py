@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stretto.formats.model_file import Stack
 from stretto.graph.functions import FUNCTIONS, LIMITS
-from stretto.graph.ops import Context, Linear, Norm, Op, Rows, wanted_rows
+from stretto.graph.ops import Context, Linear, Norm, Op, Rows, logits_rows_of
 
 MAX_EXPERTS = 4096  # in one layer
 MAX_USED = 64  # by one row
@@ -36,7 +36,7 @@ class Traffic:
 class ExpertPruning:
     """A lossy option: a row drops its lightest experts, and the rest are renormalised."""
 
-    most: int = MAX_USED  # the most experts that a row keeps
+    max_experts: int = MAX_USED  # the most experts that a row keeps
     share: float = 1.0  # The heaviest experts are kept until they have this share of the weight.
 
 
@@ -62,14 +62,14 @@ class Routing:
     @property
     def ranks(self) -> int:
         """How many experts a row's route has room for."""
-        return min(self.used, self.pruning.most)
+        return min(self.used, self.pruning.max_experts)
 
     @property
     def group_size(self) -> int:
         return self.experts // self.groups
 
     @property
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         """Whether the numbers of experts and groups agree."""
         return (
             self.experts % self.groups == 0
@@ -105,12 +105,12 @@ class Route(Op):
             and 0 <= self.table.min() <= self.table.max() < self.routing.experts
         ):
             return False
-        return self.routing.is_sound and sizes == {self.routing.experts}
+        return self.routing.is_valid and sizes == {self.routing.experts}
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         tokens = np.array([token for span in context.step for token in span.tokens])
         if self.only_logits_rows:
-            tokens = tokens[wanted_rows(context.step)]
+            tokens = tokens[logits_rows_of(context.step)]
         routes = list(map(self._route, inputs[0], tokens))
         return np.array(routes, np.float32).reshape(-1, self.width)
 
@@ -196,7 +196,7 @@ class Experts(Op):
         return self.down.weights[0].rows
 
     @property
-    def hidden(self) -> int:
+    def intermediate_size(self) -> int:
         """The intermediate size of one expert's MLP."""
         return self.down.weights[0].columns
 
@@ -213,7 +213,7 @@ class Experts(Op):
         return (
             self.function in FUNCTIONS
             and {len(stack) for stack in self.stacks} == {experts}
-            and {up.weights[0].shape for up in self.ups} == {(self.hidden, self.x.width)}
+            and {up.weights[0].shape for up in self.ups} == {(self.intermediate_size, self.x.width)}
             and biases_fit
         )
 

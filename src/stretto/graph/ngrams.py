@@ -14,12 +14,12 @@ class NgramEmbed(Embed):
     """
 
     multipliers: tuple[int, ...]  # for the hash: of the row's token, the one before it, and so on
-    stretches: tuple[range, ...]  # each head's rows of the table
+    head_rows: tuple[range, ...]  # each head's rows of the table
     boundary: int  # N-grams do not cross this token. It stands in for all that lie beyond it.
 
     @property
     def heads(self) -> int:
-        return len(self.stretches)
+        return len(self.head_rows)
 
     @property
     def vocabulary(self) -> int:
@@ -30,7 +30,7 @@ class NgramEmbed(Embed):
         return (
             0 < len(self.multipliers) - 1 <= LOOK_BACK
             and self.heads % (len(self.multipliers) - 1) == 0
-            and all(0 <= each.start < each.stop <= self.table.rows for each in self.stretches)
+            and all(0 <= each.start < each.stop <= self.table.rows for each in self.head_rows)
         )
 
     def ids(self, step: Step) -> list[int]:
@@ -42,7 +42,7 @@ class NgramEmbed(Embed):
             for distance, token in enumerate(earlier):
                 hashed ^= token * self.multipliers[distance + 1]
                 first = distance * heads_per_length
-                heads = self.stretches[first : first + heads_per_length]
+                heads = self.head_rows[first : first + heads_per_length]
                 ids += (rows[hashed % len(rows)] for rows in heads)
         return ids
 

@@ -115,7 +115,7 @@ class Input(Op):
     """Rows that the caller supplies."""
 
     columns: int
-    wanted: bool = False
+    is_gathered: bool = False
 
     @cached_property
     def width(self) -> int:
@@ -123,7 +123,7 @@ class Input(Op):
 
     @cached_property
     def only_logits_rows(self) -> bool:
-        return self.wanted
+        return self.is_gathered
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -301,7 +301,7 @@ class GatherRows(Op):
         return not self.x.only_logits_rows
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        return inputs[0][wanted_rows(context.step)]
+        return inputs[0][logits_rows_of(context.step)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -326,11 +326,11 @@ class Overlay(Op):
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         rows = inputs[0].copy()
-        rows[wanted_rows(context.step)] = inputs[1]
+        rows[logits_rows_of(context.step)] = inputs[1]
         return rows
 
 
-def wanted_rows(step: Step) -> list[int]:
+def logits_rows_of(step: Step) -> list[int]:
     """The indices of the step's logits rows, among all its rows."""
     first = 0
     rows = []

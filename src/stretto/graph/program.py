@@ -42,7 +42,7 @@ class Graph:
         return [op for op in self.ops if isinstance(op, Entries)]
 
     @cached_property
-    def hashed(self) -> list[NgramEmbed]:
+    def ngram_embeddings(self) -> list[NgramEmbed]:
         """The n-gram embeddings. The host hashes their tokens, so they rule out decode bursts."""
         return [op for op in self.ops if isinstance(op, NgramEmbed)]
 
@@ -100,7 +100,7 @@ class Program(Protocol):
     def close(self) -> None: ...
 
 
-class Timed(NamedTuple):
+class JobTiming(NamedTuple):
     """The time that one job of a step took, as a profile reports it."""
 
     kind: str
@@ -108,7 +108,7 @@ class Timed(NamedTuple):
     seconds: float
 
 
-class Sharing(Program, Protocol):
+class ShardProgram(Program, Protocol):
     """The program of one tensor-parallel shard, whose graph has `AllReduce` ops."""
 
     exchange: Exchange
@@ -130,7 +130,7 @@ class Bursting(Protocol):
         ...
 
 
-def shown(step: Step, outputs: Mapping[str, Rows]) -> dict[str, Rows]:
+def copy_outputs(step: Step, outputs: Mapping[str, Rows]) -> dict[str, Rows]:
     """Copies of a run's outputs. Logits are left out if they serve only for sampling."""
     needs_logits = "sample" not in outputs or any(span.shows_logits for span in step)
     return {
@@ -138,7 +138,7 @@ def shown(step: Step, outputs: Mapping[str, Rows]) -> dict[str, Rows]:
     }
 
 
-def wanted(x: Op, *needed: Op) -> Op:
+def gather_logits_rows(x: Op, *needed: Op) -> Op:
     """The logits rows of `x`, gathered as early in the graph as possible.
 
     An op that feeds no KV cache, no recurrent state and no `needed` op is computed for the logits

@@ -21,7 +21,7 @@ class Recurrent(Op):
         raise NotImplementedError
 
     @property
-    def moving(self) -> dict[str, Op]:
+    def state_inputs(self) -> dict[str, Op]:
         """The inputs that update the state, by name. Queries only read it."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: op for name, op in values.items() if isinstance(op, Op) and name != "queries"}

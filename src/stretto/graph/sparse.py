@@ -87,14 +87,14 @@ class Entries(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TopKIndexer(Op):
-    """The indices of the `budget` best complete groups in ascending order, padded with zeros.
+    """The indices of the `top_k` best complete groups in ascending order, padded with zeros.
 
     A group's score is the sum over heads of weight * relu(query . key). A tie goes to the earliest.
     """
 
     queries: Op
     keys: Entries
-    budget: int
+    top_k: int
     weights: Op | None = None  # one for each head; by default all are 1
 
     @property
@@ -103,20 +103,20 @@ class TopKIndexer(Op):
 
     @cached_property
     def width(self) -> int:
-        return self.budget
+        return self.top_k
 
     def is_well_formed(self) -> bool:
         weights_fit = self.weights is None or self.weights.width == self.heads
         heads_fit = self.queries.width % self.keys.width == 0
-        return weights_fit and heads_fit and self.budget > 0 and self.keys.window is None
+        return weights_fit and heads_fit and self.top_k > 0 and self.keys.window is None
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
-        chosen = np.zeros((len(inputs[0]), self.budget), np.float32)
+        chosen = np.zeros((len(inputs[0]), self.top_k), np.float32)
         for index, (span, row, position) in enumerate(_rows(context.step)):
             keys = self.keys.read(context, span, row, np.arange((position + 1) // self.keys.period))
             matches = np.maximum(keys @ inputs[0][index].reshape(self.heads, -1).T, 0)
             scores = matches @ inputs[2][index] if self.weights else matches.sum(axis=1)
-            best = np.sort(np.argsort(-scores, kind="stable")[: self.budget])
+            best = np.sort(np.argsort(-scores, kind="stable")[: self.top_k])
             chosen[index, : len(best)] = best
         return chosen
 
@@ -135,7 +135,7 @@ class SparseAttention(Op):
     cache_heads: int
     size: int  # of a query, a key and a value
     scale: float
-    choice: TopKIndexer | None = None
+    indexer: TopKIndexer | None = None
     summaries: Entries | None = None
     sinks: NDArray[np.float32] | None = None  # for each head, the score of a key with no value
 
@@ -146,13 +146,13 @@ class SparseAttention(Op):
     @property
     def period(self) -> int:
         """The positions in a group, or 0 if there are no groups."""
-        groups = self.summaries or (self.choice and self.choice.keys)
+        groups = self.summaries or (self.indexer and self.indexer.keys)
         return groups.period if groups else 0
 
     @property
-    def opens_groups(self) -> bool:
+    def expands_groups(self) -> bool:
         """Whether a row attends to every position of a selected group, and not to a summary."""
-        return bool(self.choice and not self.summaries)
+        return bool(self.indexer and not self.summaries)
 
     def is_well_formed(self) -> bool:
         key_width = self.cache_heads * self.size
@@ -163,7 +163,7 @@ class SparseAttention(Op):
             and grouped.width == self.cache.width
             and self.cache.width in (key_width, 2 * key_width)
             and not (self.period and grouped.window)
-            and (self.choice is None or self.choice.keys.period == self.period)
+            and (self.indexer is None or self.indexer.keys.period == self.period)
             and (self.sinks is None or len(self.sinks) == self.heads)
         )
 
@@ -172,8 +172,8 @@ class SparseAttention(Op):
     ) -> Rows:
         """The cache entries that a row attends to. `selected` is the indexer's row, if any."""
         complete = (position + 1) // self.period if self.period else 0
-        groups = selected[:complete].astype(int) if self.choice else np.arange(complete)
-        if self.opens_groups:
+        groups = selected[:complete].astype(int) if self.indexer else np.arange(complete)
+        if self.expands_groups:
             in_groups = (groups[:, None] * self.period + np.arange(self.period)).ravel()
             positions = np.r_[in_groups, complete * self.period : position + 1]
             return self.cache.read(context, span, row, positions)
@@ -186,7 +186,7 @@ class SparseAttention(Op):
         sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache_heads, -1, 1)
         results = []
         for index, (span, row, position) in enumerate(_rows(context.step)):
-            selected = rows_of[self.choice][index] if self.choice else np.empty(0)
+            selected = rows_of[self.indexer][index] if self.indexer else np.empty(0)
             visible = self._visible(context, span, row, position, selected)
             visible = visible.reshape(len(visible), self.cache_heads, -1, self.size)
             k, v = visible[:, :, 0], visible[:, :, -1]

@@ -7,7 +7,7 @@ from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Concat, Linear, Op, Sample
-from stretto.graph.program import Graph, wanted
+from stretto.graph.program import Graph, gather_logits_rows
 from stretto.graph.split import layer_inputs
 from stretto.models.config import Config
 from stretto.models.family import DEFAULT_LONGEST_ANSWER, Family, families
@@ -102,7 +102,7 @@ def build_graph(
     if taps:
         inputs = [*layer_inputs(Graph({"logits": logits})), _output_layer(logits).x]
         features["features"] = reduce(Concat, (inputs[layer] for layer in taps))
-    logits = wanted(logits, *features.values())
+    logits = gather_logits_rows(logits, *features.values())
     hidden = _output_layer(logits).x
     return Graph({"hidden": hidden, "logits": logits, "sample": Sample(logits), **features})
 

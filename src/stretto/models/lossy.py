@@ -18,16 +18,16 @@ class Lossy:
     pruning: ExpertPruning = field(default_factory=ExpertPruning)
     keys: CacheFormat = F16
     values: CacheFormat = F16
-    reach: int | None = None
+    window: int | None = None
 
     def applied(self, logits: Op) -> Op:
         """The model's ops with these options. Pruning is applied where the router is built."""
-        is_plain = self.keys.is_float and self.values.is_float and not self.reach
+        is_plain = self.keys.is_float and self.values.is_float and not self.window
         return logits if is_plain else rewritten(logits, self._changed)
 
     def _changed(self, op: Op) -> Op:
         if isinstance(op, Attention) and op.cache.window is None:
-            return replace(op, reach=self.reach)
+            return replace(op, lossy_window=self.window)
         if not isinstance(op, KeyValues):
             return op
         if op.window and op.window <= TAIL.POSITIONS + 1:

@@ -43,7 +43,7 @@ def route(
         groups_used=metadata.integer("expert_group_used_count", 0, least=0) or groups,
         pruning=layer.config.pruning,
     )
-    if not routing.is_sound:
+    if not routing.is_valid:
         problem = f"does not suit {count} experts in {groups} groups"
         raise metadata.error("expert_used_count", problem)
     bias = weights.vector("exp_probs_b.bias", count, otherwise=0.0)

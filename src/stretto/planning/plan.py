@@ -108,7 +108,7 @@ class Plan:
         the host must act on each token before the next step.
         """
         has_expert_cache = self.slots < self.experts
-        if self.draft or self.residency.lazy or self.graph.hashed or has_expert_cache:
+        if self.draft or self.residency.lazy or self.graph.ngram_embeddings or has_expert_cache:
             return False
         first, *later = self.stages
         if not later:

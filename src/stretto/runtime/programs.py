@@ -15,7 +15,7 @@ from stretto.base.settings import Settings
 from stretto.cluster.shard import RemoteDevice
 from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Embed
-from stretto.graph.program import Bursting, Program, Sharing
+from stretto.graph.program import Bursting, Program, ShardProgram
 from stretto.models import read_config
 from stretto.planning.placement import stages_by_device
 from stretto.planning.plan import Plan
@@ -49,7 +49,7 @@ class Programs:
         self._plan = plan
         self._settings = settings
         self._host = host
-        self._program_of: dict[Stage, Sharing] = {}
+        self._program_of: dict[Stage, ShardProgram] = {}
         self._resources = ExitStack()
         self.on_cpu: list[CpuProgram] = []
         self.on_gpu: list[GpuProgram] = []

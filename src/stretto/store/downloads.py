@@ -81,7 +81,9 @@ def download_small_files(repository: Repository) -> Checkpoint:
     """Download a checkpoint's config and tokenizer, without its weights."""
     folder = _downloads_folder(repository)
     names = set(checkpoint.SMALL_FILES) & set(repository.files)
-    return Checkpoint(repository.name, {name: repository.fetch(name, folder) for name in names})
+    # A file keeps its subfolder, since a pooling module has a config.json of its own.
+    files = {name: repository.fetch(name, (folder / name).parent) for name in names}
+    return Checkpoint(repository.name, files)
 
 
 def discard_downloads(repository: Repository, used: Iterable[str]) -> None:

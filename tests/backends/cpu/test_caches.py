@@ -83,7 +83,7 @@ def attention(names, heads, kv_heads, sizes, window=None, reach=None, is_latent=
     given |= {} if is_latent else {"v": Input(kv_heads * sizes[1])}
     formats = (CACHE_FORMATS[name] for name in names)
     cache = KeyValues(given["k"], given.get("v", sizes[1]), kv_heads, window, *formats)
-    return Graph({"y": Attention(given["q"], cache, sizes[0] ** -0.5, reach=reach)}, given)
+    return Graph({"y": Attention(given["q"], cache, sizes[0] ** -0.5, lossy_window=reach)}, given)
 
 
 def on_cpu(target):

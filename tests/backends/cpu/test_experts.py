@@ -50,7 +50,7 @@ def test_routes(routing, target, rng):
     ("pruning", "expected"),
     [
         (ExpertPruning(), [3, 0, 2, 0.4, 0.2, 0.2]),
-        (ExpertPruning(most=2), [3, 0, 0.8 * 2 / 3, 0.8 / 3]),
+        (ExpertPruning(max_experts=2), [3, 0, 0.8 * 2 / 3, 0.8 / 3]),
         (ExpertPruning(share=0.7), [3, 0, -1, 0.8 * 2 / 3, 0.8 / 3, 0]),
         (ExpertPruning(share=0.1), [3, -1, -1, 0.8, 0, 0]),
     ],

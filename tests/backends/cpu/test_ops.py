@@ -121,7 +121,7 @@ def test_attention(
 @pytest.mark.parametrize("mask", AttentionMask)
 @pytest.mark.parametrize("window", [None, 21])
 def test_what_logits_rows_see_of_a_latent_cache(mask, window, guard_pages, rng):
-    q, k, block = Input(3 * 44, wanted=True), Input(44), Input(44, wanted=True)
+    q, k, block = Input(3 * 44, is_gathered=True), Input(44), Input(44, is_gathered=True)
     cache = KeyValues(ops.Overlay(k, block), 37, 1, window)
     y = Attention(q, cache, 0.2, normal(rng, 3), mask)
     graph = Graph({"y": y}, {"q": q, "k": k, "block": block})

@@ -20,7 +20,7 @@ TEMPERATURE_FIRST = (Filter.TEMPERATURE, Filter.TOP_P)
 
 
 def sampling(logits, draws):
-    given = Input(logits.shape[1], wanted=True)
+    given = Input(logits.shape[1], is_gathered=True)
     graph = Graph({"sample": Sample(given)}, {"logits": given})
     limits = limits_for(graph, len(draws))
     step = [span(limits, [0] * len(draws), wanted=dict(enumerate(draws)))]

@@ -198,7 +198,7 @@ def test_attention(heads, kv_heads, sizes, rotated, interleaved, window, rng):
 
 @pytest.mark.parametrize("mask", AttentionMask)
 def test_what_logits_rows_see_of_a_latent_cache(mask, rng):
-    q, k, block = Input(3 * 44, wanted=True), Input(44), Input(44, wanted=True)
+    q, k, block = Input(3 * 44, is_gathered=True), Input(44), Input(44, is_gathered=True)
     y = Attention(q, KeyValues(ops.Overlay(k, block), 37, 1, 21), 0.2, None, mask)
     graph = Graph({"y": y}, {"q": q, "k": k, "block": block})
     limits, parts = (
@@ -220,7 +220,7 @@ def test_what_logits_rows_see_of_a_latent_cache(mask, rng):
     ("names", "sizes", "more"),
     [
         *((names, (64, 64), {}) for names in PAIRS[1:]),
-        (("q8_0", "q4_0"), (80, 40), {"reach": 100}),
+        (("q8_0", "q4_0"), (80, 40), {"lossy_window": 100}),
         (("turbo4", "turbo4"), (192, 128), {"is_latent": True}),
     ],
     ids=str,
@@ -282,7 +282,7 @@ def test_sampling(rng):
     ]
     logits = np.round(normal(rng, len(draws), width) * 32) / 16  # with ties
     logits[0, 9] = np.nan
-    x = Input(width, wanted=True)
+    x = Input(width, is_gathered=True)
     graph, limits = Graph({"sample": ops.Sample(x)}, {"x": x}), Limits(128, 128, 128, {})
     steps = [([Span([0] * len(draws), 0, {}, dict(enumerate(draws)))], {"x": logits})]
     ours, expected = (
@@ -295,7 +295,7 @@ def test_sampling(rng):
 @pytest.mark.parametrize("width", [5, 1500])
 def test_every_filter_in_any_order(width, rng):
     logits, params = rows_with_every_filter(rng, 128, width)
-    x = Input(width, wanted=True)
+    x = Input(width, is_gathered=True)
     graph, limits = Graph({"sample": ops.Sample(x)}, {"x": x}), Limits(128, 128, 128, {})
     steps = [([Span([0] * len(params), 0, {}, dict(enumerate(params)))], {"x": logits})]
     ours, expected = (

@@ -29,7 +29,7 @@ from stretto.formats.open_files import OpenFiles
 from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import Exchange, Rows, Sample
-from stretto.graph.program import Graph, Timed
+from stretto.graph.program import Graph, JobTiming
 from stretto.graph.step import Kept, Limits, Step
 from stretto.jit import memory
 from stretto.jit.pool import TaskList, ThreadPool
@@ -239,7 +239,7 @@ class CpuProgram:
             span_of_row = np.repeat(range(len(sizes)), sizes)
             self.failed |= {int(span_of_row[row]): error for row, error in errors.items()}
 
-    def profile(self, step: Step) -> list[Timed]:
+    def profile(self, step: Step) -> list[JobTiming]:
         """Run the step, and then time each of its jobs by itself. All experts must be resident."""
         self.run(step)
         timed = []
@@ -248,7 +248,7 @@ class CpuProgram:
             self._tasks.run(number, number + 1)
             seconds = time.perf_counter() - started
             tiles = int(job.units[0]) * job.tiles_per_unit
-            timed.append(Timed(_profile_label(job), tiles, seconds))
+            timed.append(JobTiming(_profile_label(job), tiles, seconds))
         return timed
 
     def commit(self, kept: Kept) -> None:

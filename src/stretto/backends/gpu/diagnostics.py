@@ -24,7 +24,7 @@ from stretto.formats.model_file import Tensor
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.cache_kinds import FULL, CacheKind
 from stretto.graph.ops import Elementwise, Embed, Input, Linear, Norm, Sample
-from stretto.graph.program import Graph, wanted
+from stretto.graph.program import Graph, gather_logits_rows
 from stretto.graph.sampling import SamplingParams, Slot, sample
 from stretto.graph.step import Limits, Span
 from stretto.jit.pool import ThreadPool
@@ -78,7 +78,7 @@ def _one_layer_model(table: Tensor) -> Graph:
     keys = Rope(k, angles, _HEAD_SIZE, False)
     attended = Attention(queries, KeyValues(keys, v, _HIDDEN_SIZE // _HEAD_SIZE), 0.02)
     y = Elementwise("swiglu", attended, Linear(x, table.slice(96, _HIDDEN_SIZE)))
-    logits = wanted(Linear(y, table))
+    logits = gather_logits_rows(Linear(y, table))
     return Graph({"logits": logits, "sample": Sample(logits)})
 
 

@@ -28,7 +28,7 @@ from stretto.formats.open_files import OpenFiles
 from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.experts import Traffic
 from stretto.graph.ops import AllReduce, Elementwise, Exchange, Op, Rows, Sample
-from stretto.graph.program import Timed
+from stretto.graph.program import JobTiming
 from stretto.graph.sampling import Slot
 from stretto.graph.step import Kept, Step
 
@@ -167,7 +167,7 @@ class GpuProgram:
     def _make_table(self, step: Step, *, is_fed: bool = False) -> tuple[Table, Shape]:
         self._lowered.limits.check(step, self._graph.vocabulary)
         table = Table(step, self._lowered.table_kinds)
-        table.look_up(self._graph.hashed)
+        table.look_up(self._graph.ngram_embeddings)
         return table, table.for_running(self._sampled_vocabulary, is_fed=is_fed)
 
     def _result_region(self, op: Op, shape: Shape) -> Region:
@@ -300,7 +300,7 @@ class GpuProgram:
         return run_next_segment(regions)
 
     def burst_length(self, rows: int, position: int, room: int) -> int:
-        needs_host = self._hybrid_layers or self._graph.inputs or self._graph.hashed
+        needs_host = self._hybrid_layers or self._graph.inputs or self._graph.ngram_embeddings
         if needs_host or not self._sample_name:
             return 0
         return self._policy.burst_steps(StepFacts(rows, position, room, self._last_step_overflowed))
@@ -344,7 +344,7 @@ class GpuProgram:
                 commands = StepCommands(uploaded, self._workspace.dispatches(jobs, shape))
                 self._submitter.submit_in_chunks(commands)
 
-    def profile(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> list[Timed]:
+    def profile(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> list[JobTiming]:
         """Run the step, and then run it again with each dispatch timed."""
         self.run(step, inputs)
         _, shape = self._make_table(step)
@@ -354,7 +354,7 @@ class GpuProgram:
             together = self._policy.batches_profile()
             times = self.driver.time(list(dispatches.values()), together=together)
         return [
-            Timed(self._job_kind(job), math.prod(dispatch.grid), seconds)
+            JobTiming(self._job_kind(job), math.prod(dispatch.grid), seconds)
             for (job, dispatch), seconds in zip(dispatches.items(), times, strict=True)
         ]
 

@@ -61,7 +61,7 @@ class Builder:
         self.target = target  # the CPU's, whose layout of weights the GPU shares
         # The kinds of cache whose page tables are in the step's table, in that order.
         self.table_kinds = [kind for kind in graph.cache_kinds if kind is not STATE]
-        self.hashed = graph.hashed
+        self.hashed = graph.ngram_embeddings
         self.graph_inputs = set(graph.inputs.values())
         self._reader_counts = Counter(source for op in graph.ops for source in op.inputs)
         self._graph_ends = {*graph.inputs.values(), *graph.outputs.values()}

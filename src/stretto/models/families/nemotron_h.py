@@ -6,7 +6,7 @@ import numpy as np
 
 from stretto.formats.metadata import Metadata
 from stretto.graph.ops import Norm, Op
-from stretto.graph.program import wanted
+from stretto.graph.program import gather_logits_rows
 from stretto.models.conversion.recipe import CheckpointType, Recipe, default_sizes
 from stretto.models.conversion.steps import add_experts, base_recipe, require
 from stretto.models.family import Family, MtpBlock
@@ -50,7 +50,7 @@ def _mtp_forward(block: Layer, model: Model, embedding: Op, features: Op) -> tup
     x += attention(block, norm(block, "attn_norm", x), rotations=None)
     x += _mixture(block, norm(block, "post_attention_norm", x))
     weight = block.weights.vector("nextn.shared_head_norm.weight", x.width)
-    x = wanted(Norm(x, weight, block.config.norm_epsilon, is_centred=True))
+    x = gather_logits_rows(Norm(x, weight, block.config.norm_epsilon, is_centred=True))
     return x, x
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from stretto.formats.metadata import Metadata
 from stretto.graph.attention import Attention, Rotations
 from stretto.graph.ops import Elementwise, Op, Slice
-from stretto.graph.program import wanted
+from stretto.graph.program import gather_logits_rows
 from stretto.models.conversion.recipe import CheckpointType, Recipe, Transform, default_sizes
 from stretto.models.conversion.rope import rope_parameters
 from stretto.models.conversion.steps import add_experts, base_recipe, layer_types
@@ -58,9 +58,9 @@ def _gated_attention(layer: Layer, x: Op, rotations: Rotations) -> Op:
 def _mtp_forward(block: Layer, model: Model, embedding: Op, features: Op) -> tuple[Op, Op]:
     x = _run_layer(block, mtp_input(block, embedding, features), scaled_rotations(model))
     if "nextn.shared_head_norm.weight" in block.weights:
-        x = wanted(norm(block, "nextn.shared_head_norm", x))
+        x = gather_logits_rows(norm(block, "nextn.shared_head_norm", x))
     else:
-        x = wanted(norm(model, "output_norm", x))
+        x = gather_logits_rows(norm(model, "output_norm", x))
     return x, x
 
 

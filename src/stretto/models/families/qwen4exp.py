@@ -13,7 +13,7 @@ from stretto.formats.metadata import Metadata
 from stretto.graph.attention import Rotations
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Concat, Elementwise, Op, Slice
-from stretto.graph.program import wanted
+from stretto.graph.program import gather_logits_rows
 from stretto.graph.recurrent import Convolution, Pooling
 from stretto.graph.sparse import Entries, SparseAttention
 from stretto.graph.step import LOOK_BACK
@@ -184,7 +184,7 @@ def _mtp_forward(block: Layer, model: Model, embedding: Op, features: Op) -> tup
 
     x = reduce(Concat, map(join, range(0, features.width, hidden_size)))
     block.mark_input(x)
-    x = wanted(_run_layer(block, x, scaled_rotations(model)))
+    x = gather_logits_rows(_run_layer(block, x, scaled_rotations(model)))
     return x, _merge_streams(block, "nextn.hc_head", x)
 
 

@@ -133,8 +133,8 @@ class KVCaches:
         pattern = AttentionPattern(
             only_logits_rows=op.only_logits_rows,
             mask=op.mask,
-            window=op.reach or kv.window,
-            keeps_pinned=bool(op.reach),
+            window=op.lossy_window or kv.window,
+            keeps_pinned=bool(op.lossy_window),
             is_quantised=kv.is_packed,
         )
         work = tables.work_items(pattern)

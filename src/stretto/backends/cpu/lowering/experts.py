@@ -100,7 +100,7 @@ def lower_experts(
     sorted_rows = Buffer(i32.size * max_routes)
     # These have one row for each route, in sorted order.
     permuted = {each: Buffer(max_routes * each.stride(op.x.width)) for each in up_layouts}
-    hidden = Buffer(max_routes * down_layout.stride(op.hidden))
+    hidden = Buffer(max_routes * down_layout.stride(op.intermediate_size))
     results = Buffer(max_routes * FLOATS.stride(op.width))
 
     arguments: Arguments = {
@@ -132,7 +132,9 @@ def lower_experts(
     if op.limit:
         ups = [formula.Apply(clamp, (up, op.limit)) for clamp, up in zip(LIMITS, ups, strict=False)]
     activated = formula.Apply(op.function, tuple(ups))
-    body.append(_batched_job(slots, activated, hidden, op.hidden, down_layout, arguments))
+    body.append(
+        _batched_job(slots, activated, hidden, op.intermediate_size, down_layout, arguments)
+    )
     arguments = {}
     down = project(-1, op.down, hidden, arguments)
     body.append(_batched_job(slots, down, results, op.width, FLOATS, arguments))

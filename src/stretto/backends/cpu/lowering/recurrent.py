@@ -60,14 +60,14 @@ class RecurrentStates:
         else:
             assert isinstance(op, Recurrence)
             for_output = {"queries": builder.buffer(op.queries)}
-        inputs = {name: builder.buffer(each) for name, each in op.moving.items()}
+        inputs = {name: builder.buffer(each) for name, each in op.state_inputs.items()}
         arguments: Arguments = {**inputs, **state_weights, **for_output, "out": out}
         jobs = [self._job(op, self._scan, arguments, out)]
         if not self._scan.tree_rows:
             return jobs
 
         for_replay = dict(state_weights)
-        for name, each in op.moving.items():
+        for name, each in op.state_inputs.items():
             saved = Buffer(self._scan.tree_rows * FLOATS.stride(each.width), lasting=True)
             arguments = {"x": inputs[name], "rows": self._tables.tree_rows, "out": saved}
             gather = GatherRow(each.width, FLOATS)

@@ -69,7 +69,7 @@ class EntryCaches:
     def select_top_k(self, op: TopKIndexer) -> list[Job]:
         builder = self._builder
         period = op.keys.period
-        shortlist_bytes = 2 * op.budget * u32.size
+        shortlist_bytes = 2 * op.top_k * u32.size
         shortlists = Buffer(builder.limits.rows * sparse.SHORTLISTS * shortlist_bytes)
         arguments: Arguments = {"queries": builder.buffer(op.queries), "shortlists": shortlists}
         if op.weights:
@@ -77,11 +77,11 @@ class EntryCaches:
         shortlist = sparse.Shortlist(
             keys=self._cache("keys", op.keys, arguments),
             heads=op.heads,
-            budget=op.budget,
+            budget=op.top_k,
             max_groups=builder.limits.context // period,
             has_weights=bool(op.weights),
         )
-        merge = sparse.MergeShortlists(period, op.budget)
+        merge = sparse.MergeShortlists(period, op.top_k)
         row_infos = builder.tables.entries.row_infos
         return [
             Job(shortlist, arguments, shortlists, builder.tables.row_count(), sparse.SHORTLISTS),
@@ -91,9 +91,9 @@ class EntryCaches:
     def attend(self, op: SparseAttention) -> list[Job]:
         builder = self._builder
         arguments: Arguments = {"queries": builder.buffer(op.queries)}
-        if op.choice:
-            arguments["choice"] = builder.buffer(op.choice)
-        if not op.opens_groups:
+        if op.indexer:
+            arguments["choice"] = builder.buffer(op.indexer)
+        if not op.expands_groups:
             arguments["window"] = op.cache.window or builder.limits.context
         if op.sinks is not None:  # A tile reads a whole vector from any head on.
             arguments["sinks"] = padded(np.pad(op.sinks, (0, sparse.LANES)))
@@ -105,7 +105,7 @@ class EntryCaches:
             size=op.size,
             scale=op.scale,
             period=op.period,
-            budget=op.choice.budget if op.choice else 0,
+            budget=op.indexer.top_k if op.indexer else 0,
             has_sinks=op.sinks is not None,
         )
         job = builder.row_job(op, FLOATS, kernel, **arguments)

@@ -248,7 +248,7 @@ def mixture(builder: Builder, op: Experts, slot_count: int, host_rows: int) -> M
     routing = op.route.routing
     layer = _LayerBuilder(builder, op, slot_count)
     x = builder.result(op.x)
-    hidden = layer.array_by_choice(op.hidden)
+    hidden = layer.array_by_choice(op.intermediate_size)
     results = layer.array_by_choice(op.width)
     body = layer.project(op.ups, _activation(op), x, f"row / {routing.ranks}", hidden)
     body += layer.project((op.down,), "{0}", hidden, "row", results)

@@ -192,11 +192,11 @@ def _save_and_replay(builder: Builder, op: Recurrent, records: Stored) -> tuple[
     """The job that saves the inputs of the trees' rows, and the job that replays accepted rows."""
     saver = Shader(builder)
     replayer = Shader(builder)
-    stride = sum(x.width for x in op.moving.values())  # A row's inputs lie side by side.
+    stride = sum(x.width for x in op.state_inputs.values())  # A row's inputs lie side by side.
     saved = Stored(4 * stride * builder.limits.tree_rows)
     body = _FIND_TREE_ROW
     offset = 0
-    for name, x in op.moving.items():
+    for name, x in op.state_inputs.items():
         body += wgsl(
             _SAVE_INPUT,
             width=x.width,
@@ -209,18 +209,18 @@ def _save_and_replay(builder: Builder, op: Recurrent, records: Stored) -> tuple[
             _LOAD_INPUT, name=name, saved=replayer.bind(saved), stride=stride, offset=offset
         )
         offset += x.width
-    grid_x = ceil_div(max(x.width for x in op.moving.values()), _THREADS)
+    grid_x = ceil_div(max(x.width for x in op.state_inputs.values()), _THREADS)
     saving = saver.job(
         entry(builder.adapter, _THREADS, body), lambda shape: (grid_x, shape.tree_rows, 1)
     )
-    saved_inputs = {name: f"saved_{name}" for name in op.moving}
+    saved_inputs = {name: f"saved_{name}" for name in op.state_inputs}
     return saving, _walk(replayer, op, records, saved_inputs, emits=False)
 
 
 def recur(builder: Builder, op: Recurrent, records: Stored) -> list[Job]:
     """The op's jobs in a step. The job that commits draft trees is added to the builder."""
     shader = Shader(builder)
-    inputs = {name: shader.value(x) for name, x in op.moving.items()}
+    inputs = {name: shader.value(x) for name, x in op.state_inputs.items()}
     walking = _walk(shader, op, records, inputs, emits=True)
     if not builder.limits.tree_rows:
         return [walking]

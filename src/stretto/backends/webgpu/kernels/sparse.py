@@ -182,7 +182,7 @@ def choose(builder: Builder, op: TopKIndexer, keys: Store) -> list[Job]:
     adapter = builder.adapter
     max_groups = builder.limits.context // op.keys.period + 1
     scores = Scratch(4 * max_groups, builder.limits.rows)
-    sizes = {"period": op.keys.period, "budget": op.budget, "max_groups": max_groups}
+    sizes = {"period": op.keys.period, "budget": op.top_k, "max_groups": max_groups}
 
     scorer = Shader(builder)
     keys.bind(scorer, "keys")
@@ -282,7 +282,7 @@ def attend(builder: Builder, op: SparseAttention, cache: Store, summaries: Store
     cache.bind(shader, "cache")
     (summaries or cache).bind(shader, "summary")
     period = op.period or context + 1  # Without groups, none is ever complete.
-    if op.opens_groups:
+    if op.expands_groups:
         entries_per_group = period
         first_recent = f"end / {period} * {period}"
         chosen_at = f"cache_at(row, chosen * {period} + n % {period})"
@@ -296,8 +296,8 @@ def attend(builder: Builder, op: SparseAttention, cache: Store, summaries: Store
         sinks = f"vec4f({', '.join(f'{table}[heads[{n}]]' for n in range(4))})"
     query = shader.value(op.queries)
     chosen_group = "n"
-    if op.choice:
-        chosen_group = f"i32({shader.value(op.choice)}(row, n / {entries_per_group}))"
+    if op.indexer:
+        chosen_group = f"i32({shader.value(op.indexer)}(row, n / {entries_per_group}))"
     body = wgsl(
         _ATTEND,
         query=query,
@@ -307,7 +307,7 @@ def attend(builder: Builder, op: SparseAttention, cache: Store, summaries: Store
         head_width=op.cache.width // op.cache_heads,
         channels=ceil_div(op.size, _THREADS),
         period=period,
-        max_groups=op.choice.budget if op.choice else context,
+        max_groups=op.indexer.top_k if op.indexer else context,
         entries_per_group=entries_per_group,
         first_recent=first_recent,
         chosen_group=chosen_group,
