@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from stretto import LLM, StrettoError
 from stretto.api import load_model
+from stretto.chat.grammars import Constraint
 from stretto.engine.constraints import Constraints
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
 from stretto.speculation import networks
-from stretto.text.grammar import json_grammar
 from stretto.text.reply import Markers
 from tests.support import tiny
 from tests.support.commands import refusal, stretto
@@ -244,7 +244,7 @@ def test_grammars_and_the_thinking_budget(drafting):
             }
             schema |= {"required": ["a long name"], "additionalProperties": False}
             constraints = Constraints(
-                matcher=model.grammars.compile(json_grammar(schema), "format"),
+                matcher=Constraint("json_schema", schema, "format").compile(model),
                 markers=Markers("<think>", "</think>"),
                 is_reasoning=True,
                 budget=13,

@@ -7,14 +7,15 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from stretto import StrettoError
-from stretto.text.grammar import Lark
+from stretto.text.lark import Lark
 from stretto.text.reply import CHANNELS, Kind, Markers, Reply
+from stretto.text.schemas.document import SchemaError
 from stretto.text.tools import harmony
 from stretto.text.tools.choice import form_of
-from stretto.text.tools.form import Tool, loads_or_text
+from stretto.text.tools.form import loads_or_text
+from stretto.text.tools.tool import Tool
 from tests.support.fuzzing import documents, tries
-from tests.text.test_tools import FORMS, THINK, TOOLS, tokenizer_with
+from tests.support.tool_calls import FORMS, THINK, TOOLS, tokenizer_with
 
 CHANNELED = (
     f"{harmony.ANALYSIS}Hm.{CHANNELS.closing}<|channel|>commentary to=functions.weather json"
@@ -70,8 +71,8 @@ KEYWORDS += ["string", "array", "object", "city", "pattern", "maxLength", "minIt
 @example("<arg_key>", {"anyOf": 1}, {})
 def test_any_schema_of_a_tool_lets_its_calls_be_read(signs, schema, kind):
     form, tools = form_of(signs), [Tool("weather", "", {"properties": {"city": schema | kind}})]
-    with suppress(StrettoError, TypeError):  # The server turns the latter into the former.
-        form.grammar(Lark(tokenizer_with()), tools, parallel=True)
+    with suppress(SchemaError):
+        form.grammar(Lark(tokenizer_with()), [tools[0].signature()], parallel=True)
     reply = Reply(CHANNELS if "<|call|>" in signs else THINK, False, form, tools)
     reply.feed(ANSWERS[signs], last=True)
     assert reply.calls[0].name == "weather"

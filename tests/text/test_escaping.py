@@ -14,7 +14,7 @@ from stretto.text.chat_format import ChatFormat
 from stretto.text.escaping import unescape
 from stretto.text.template import ChatTemplate
 from stretto.text.tokenizer import Tokenizer
-from stretto.text.tools.form import Tool
+from stretto.text.tools.tool import Tool
 from stretto.text.turn_forms import FORMS
 from tests.support import tiny
 from tests.support.system import llama_cpp_source

@@ -11,7 +11,7 @@ from stretto import LLM, load_tokenizer
 from stretto.text.reply import CHANNELS, Reply
 from tests.support import tiny
 from tests.support.serving import LETTERS, server
-from tests.text.test_tools import ARGUMENTS, JSON, TOOLS, chat_format, check_nothing_is_lost
+from tests.support.tool_calls import ARGUMENTS, JSON, TOOLS, chat_format, check_nothing_is_lost
 
 CONTROLS = [
     f"<|{n}|>" for n in ("start", "end", "message", "channel", "constrain", "return", "call")

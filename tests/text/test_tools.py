@@ -12,89 +12,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stretto.engine.constraints import Constraints, ConstraintState
-from stretto.formats.metadata import Metadata
 from stretto.models.checkpoints import recipe_for
 from stretto.store.checkpoint import Checkpoint
-from stretto.text.chat_format import ChatFormat
-from stretto.text.grammar import Grammars, Lark, json_grammar
+from stretto.text.grammar import Grammars
+from stretto.text.lark import Lark, json_grammar
 from stretto.text.reply import Kind, Markers, Reply
-from stretto.text.template import ChatTemplate
-from stretto.text.tokenizer import Tokenizer
+from stretto.text.schemas.shapes import ANY_OBJECT
 from stretto.text.tools.choice import form_of
-from stretto.text.tools.form import Tool
 from tests.support import tiny
+from tests.support.tool_calls import (
+    ARGUMENTS,
+    CALL,
+    DSML,
+    FORMS,
+    THINK,
+    TOOLS,
+    chat_format,
+    check_nothing_is_lost,
+    tokenizer_with,
+)
 
-PROPERTIES = {
-    "city": {"type": "string"},
-    "code": {"type": "string", "pattern": r"^\d+$", "maxLength": 2},
-    "days": {"type": "integer", "minimum": 1, "maximum": 9},
-    "tags": {"type": "array", "items": {"enum": ["a", "b"]}, "maxItems": 2},
-}
-SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city", "days"]}
-TOOLS = [Tool("weather", "Forecast", SCHEMA | {"additionalProperties": False})]
-ARGUMENTS = {"city": 'Å "x" }\n1', "days": 2, "tags": ["a"]}
-JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
-CALL = f'{{"name": "weather", "arguments": {JSON}}}'
-XML = "".join(
-    f"<parameter={name}>\n{value if name == 'city' else json.dumps(value)}\n</parameter>\n"
-    for name, value in ARGUMENTS.items()
-)
-XML = f"<tool_call>\n<function=weather>\n{XML}</function>\n</tool_call>"
-GEMMA = f"{{city:'{ARGUMENTS['city']}',days:2,tags:['a']}}".replace("'", '<|"|>')
-GEMMA = f"<|tool_call>call:weather{GEMMA}<tool_call|>"
-PAIRS = "".join(
-    f"<arg_key>{name}</arg_key>~<arg_value>{value if name == 'city' else json.dumps(value)}"
-    "</arg_value>~"
-    for name, value in ARGUMENTS.items()
-)
-PAIRS = "~".join([f"<tool_call>weather~{PAIRS}</tool_call>"] * 2)
-DSML = "".join(
-    f'<~parameter name="{name}" string="{json.dumps(name == "city")}">'
-    f"{value if name == 'city' else json.dumps(value)}</~parameter>\n"
-    for name, value in ARGUMENTS.items()
-)
-DSML = f'<~invoke name="weather">\n{DSML}</~invoke>\n'
-DSML = f"<~tool_calls>\n{DSML * 2}</~tool_calls>".replace("~", "｜DSML｜")
-# The signs of a template, and how its model writes calls.
-FORMS = {
-    '<tool_call> "arguments"': "\n".join([f"<tool_call>\n{CALL}\n</tool_call>"] * 2),
-    "<function= <parameter=": f"{XML}\n{XML}",
-    "<|tool_call>": GEMMA * 2,
-    "｜DSML｜ tool_calls>": DSML,
-    "<arg_key>": PAIRS.replace("~", ""),
-    "<arg_key> </arg_key>\\n": PAIRS.replace("~", "\n"),
-    "[TOOL_CALLS]": f"[TOOL_CALLS][{CALL}, {CALL}]",
-    "[TOOL_CALLS] [ARGS]": f"[TOOL_CALLS]weather[ARGS]{JSON}" * 2,
-    "[TOOL_CALLS] [ARGS] [CALL_ID]": f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{JSON}" * 2,
-    "<|start_of_role|> <|tool_call|>": f"<|tool_call|>[{CALL}, {CALL}]",
-    '<|start_header_id|> "parameters": ': CALL.replace("arguments", "parameters"),
-}
-MARKERS = [
-    "<tool_call>",
-    "</tool_call>",
-    "<|tool_call>",
-    "<tool_call|>",
-    '<|"|>',
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    "<arg_key>",
-    "</arg_value>",
-    "｜DSML｜",
-]
-THINK = Markers("<think>", "</think>")
 every_form = pytest.mark.parametrize("signs", FORMS)
-
-
-def tokenizer_with(template="", marker_kind=3):
-    values = {
-        "model": "gpt2",
-        "pre": "gpt-2",
-        "tokens": tiny.TOKENS + MARKERS,
-        "merges": tiny.MERGES,
-    }
-    values |= {"token_type": [3] * 3 + [1] * 266 + [marker_kind] * len(MARKERS), "bos_token_id": 0}
-    keys = {f"tokenizer.ggml.{key}": value for key, value in values.items()}
-    return Tokenizer(Metadata("test", keys | {"tokenizer.chat_template": template}))
 
 
 def parsed(form, text, size=10**6, tools=TOOLS):
@@ -153,7 +91,7 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
     tokenizer, form, rng = tokenizer_with(marker_kind=marker_kind), form_of(signs), random.Random(0)
     lark = Lark(tokenizer)
     start = Grammars(tokenizer).compile(
-        lark.source(form.grammar(lark, TOOLS, parallel=True)), "tools"
+        lark.source(form.grammar(lark, [TOOLS[0].signature()], parallel=True)), "tools"
     )
     (matcher := start.copy()).consume([*tokenizer.encode(FORMS[signs]), 2])
     assert not matcher.error
@@ -185,10 +123,12 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
 def test_a_lazy_grammar_starts_at_a_call_even_within_reasoning(signs):
     tokenizer, form = tokenizer_with(), form_of(signs)
     lark, trigger = Lark(tokenizer), form.openings[0]
-    grammar = lark.source(form.grammar(lark, [TOOLS[0].unordered()], parallel=True))
+    grammar = lark.source(form.grammar(lark, [TOOLS[0].signature().in_any_order()], parallel=True))
     markers = Markers("<think>", "</think>", f"\n{trigger}")
     constraints = Constraints(
-        matcher=Grammars(tokenizer).compile(grammar, "tools"), trigger=trigger, markers=markers
+        matcher=Grammars(tokenizer).compile(grammar, "tools"),
+        triggers=tuple(form.triggers(["weather"])),
+        markers=markers,
     )
     steering, text, masks = (
         ConstraintState(constraints, tokenizer),
@@ -207,47 +147,13 @@ def test_a_lazy_grammar_starts_at_a_call_even_within_reasoning(signs):
 
 def test_json_may_be_indented_but_cannot_stall_in_white_space():
     tokenizer = tokenizer_with()
-    start = Grammars(tokenizer).compile(json_grammar({"type": "object"}), "format")
+    start = Grammars(tokenizer).compile(json_grammar((ANY_OBJECT,)), "format")
     for text, is_valid in (
         (json.dumps(ARGUMENTS, indent=4, ensure_ascii=False), True),
         ("{" + "\n " * 3, False),
     ):
         (matcher := start.copy()).consume(tokenizer.encode(text))
         assert is_valid == (not matcher.error)
-
-
-def chat_format(template):
-    return ChatFormat(ChatTemplate(tokenizer_with(template).vocabulary))
-
-
-def call(number):
-    return {"id": f"call_{number}", "function": {"name": "weather", "arguments": JSON}}
-
-
-AGENT = [
-    {"role": "system", "content": "x-anthropic-billing-header: cch=1;\nRULES"},
-    {"role": "user", "content": "CONTEXT"},
-    {"role": "user", "content": "QUESTION"},
-    {"role": "assistant", "content": None, "tool_calls": [call(1), call(2)]},
-    {"role": "tool", "tool_call_id": "call_1", "content": "SUNNY"},
-    {"role": "tool", "tool_call_id": "call_2", "content": "RAINY"},
-    {"role": "user", "content": "ASIDE"},
-    {"role": "assistant", "content": "ANSWER", "tool_calls": None},
-    {"role": "system", "content": "REMINDER"},
-    {"role": "user", "content": "MORE"},
-]
-
-
-def check_nothing_is_lost(chat):
-    prompt, _ = chat.render(AGENT, TOOLS)
-    places = [
-        prompt.index(word)
-        for word in ("QUESTION", "SUNNY", "RAINY", "ASIDE", "ANSWER", "REMINDER", "MORE")
-    ]
-    assert places == sorted(places)
-    assert all(word in prompt for word in ("RULES", "Forecast"))
-    assert "billing" not in prompt
-    return prompt
 
 
 def test_a_template_that_knows_only_alternating_turns():

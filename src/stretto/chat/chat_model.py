@@ -13,7 +13,7 @@ from stretto.base.errors import ContextError, InputError
 from stretto.base.options import Options
 from stretto.base.pacing import Pause, never_pause
 from stretto.chat.conversation import Conversation
-from stretto.chat.grammars import Constraint, answer_grammar, check_reply
+from stretto.chat.grammars import Constraint, check_reply, with_grammar
 from stretto.chat.prepared import Prepared
 from stretto.chat.settings import ChatSettings
 from stretto.chat.thinking import Budgets, Thinking, card_options, read_card
@@ -22,7 +22,7 @@ from stretto.engine.request import Request
 from stretto.runtime.model import Model
 from stretto.text.messages import plain_messages
 from stretto.text.reply import Markers, Reply
-from stretto.text.tools.form import Tool
+from stretto.text.tools.tool import Tool
 
 # A model that writes in channels always reasons, at one of three levels. Other efforts are "high".
 _CHANNEL_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
@@ -108,7 +108,7 @@ class ChatModel:
             tools,
         )
         request = Request(prompt, options, constraints, pinned=pinned)
-        return Prepared(request, new_reply, _check(conversation.constraint, tools))
+        return Prepared(request, new_reply, _check(conversation.constraint, tools, self._markers))
 
     def prepare_raw(
         self,
@@ -120,7 +120,7 @@ class ChatModel:
         """Requests that continue texts or token ids, without the chat template."""
         matcher = None
         if constraint:
-            matcher = self.model.grammars.compile(constraint.grammar, constraint.field)
+            matcher = constraint.compile(self.model)
         shared_options = self.defaults.changed(options)
         batch = []
         for prompt in prompts:
@@ -231,20 +231,13 @@ class ChatModel:
         )
         if not (tools or conversation.constraint):
             return constraints
-        matcher, trigger = answer_grammar(
+        return with_grammar(
+            constraints,
             self.model,
-            markers,
             conversation.constraint,
             tools,
             must_call=conversation.tool_choice == "required",
             parallel_calls=conversation.parallel_calls,
-        )
-        return replace(
-            constraints,
-            matcher=matcher,
-            trigger=trigger,
-            markers=replace(markers, interruption=f"\n{trigger}" if trigger else ""),
-            is_call=bool(tools),
         )
 
     def _parses_markers(
@@ -279,10 +272,12 @@ class ChatModel:
         return sum(takewhile(bool, map(eq, prompt, tokens)))
 
 
-def _check(constraint: Constraint | None, tools: Sequence[Tool]) -> Callable[[Reply], None] | None:
+def _check(
+    constraint: Constraint | None, tools: Sequence[Tool], markers: Markers | None = None
+) -> Callable[[Reply], None] | None:
     """The last check of an answer, if it has a format or tools that could need one."""
     if constraint or tools:
-        return partial(check_reply, constraint=constraint, tools=tools)
+        return partial(check_reply, constraint=constraint, tools=tools, markers=markers)
     return None
 
 

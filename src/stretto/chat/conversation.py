@@ -7,7 +7,7 @@ from typing import Any
 from stretto.base.errors import InputError
 from stretto.chat.grammars import Constraint
 from stretto.chat.thinking import Thinking
-from stretto.text.tools.form import Tool
+from stretto.text.tools.tool import Tool
 
 MAX_TOOLS = 512
 

@@ -16,9 +16,8 @@ from stretto.chat.body import Body, Neutral, NeutralRange
 from stretto.chat.conversation import Conversation
 from stretto.chat.grammars import Constraint
 from stretto.chat.thinking import Thinking
-from stretto.text.grammar import gbnf_grammar, json_grammar, regex_grammar
 from stretto.text.messages import is_media, media_note
-from stretto.text.tools.form import Tool
+from stretto.text.tools.tool import Tool
 
 # Other servers' samplers and constraints, with the values that switch them off.
 OTHER_SAMPLERS: dict[str, Neutral] = {
@@ -98,16 +97,15 @@ class Sampling(Body):
 class Function(Body):
     """A tool that the client runs, with the JSON schema of its arguments."""
 
-    without_effect = frozenset({"strict"})  # A required call always follows its schema.
-
     name: str = Field(min_length=1, max_length=256)
     description: str = ""
     parameters: dict[str, Any] = Field(
         default={"type": "object"}, validation_alias=AliasChoices("parameters", "input_schema")
     )
+    strict: bool = False
 
     def tool(self, prefix: str = "") -> Tool:
-        return Tool(prefix + self.name, self.description, self.parameters)
+        return Tool(prefix + self.name, self.description, self.parameters, self.strict)
 
 
 class FunctionTool(Body):
@@ -141,8 +139,9 @@ class Format(Schema):
         schema = self.json_schema.schema_ if self.json_schema else self.schema_
         if self.type == "json_schema" and schema is None:
             raise InputError(f"{field} needs a schema", field)
-        grammar = json_grammar({"type": "object"} if schema is None else schema)
-        return None if self.type == "text" else Constraint(grammar, field)
+        if self.type == "text":
+            return None
+        return Constraint("json_schema", {"type": "object"} if schema is None else schema, field)
 
 
 class Constrained(Body):
@@ -158,11 +157,11 @@ class Constrained(Body):
         if self.response_format:
             found += filter(None, [self.response_format.constraint("response_format")])
         if self.json_schema is not None:
-            found.append(Constraint(json_grammar(self.json_schema), "json_schema"))
+            found.append(Constraint("json_schema", self.json_schema, "json_schema"))
         if self.grammar:
-            found.append(Constraint(gbnf_grammar(self.grammar, "grammar"), "grammar"))
+            found.append(Constraint("gbnf", self.grammar, "grammar"))
         if self.regex:
-            found.append(Constraint(regex_grammar(self.regex), "regex"))
+            found.append(Constraint("regex", self.regex, "regex"))
         if len(found) > 1:
             raise InputError(f"give {found[0].field} or {found[1].field}, not both", found[1].field)
         return found[0] if found else None

@@ -9,7 +9,8 @@ from stretto.base.errors import InputError
 from stretto.text.messages import Message
 from stretto.text.template import ChatTemplate
 from stretto.text.tools.choice import form_of
-from stretto.text.tools.form import Tool, ToolForm
+from stretto.text.tools.form import ToolForm
+from stretto.text.tools.tool import Tool
 
 _PROBE_WORD = re.compile(r"PROBE\d")
 

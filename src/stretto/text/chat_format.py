@@ -20,7 +20,8 @@ from stretto.text.messages import Message, plain_messages
 from stretto.text.reply import CHANNELS, Markers
 from stretto.text.template import REMEDY, ChatTemplate
 from stretto.text.tools.choice import GENERIC
-from stretto.text.tools.form import Tool, ToolForm, compact, loads_or_text
+from stretto.text.tools.form import ToolForm, compact, loads_or_text
+from stretto.text.tools.tool import Tool
 
 # Claude Code starts its system prompt with a line that changes in every request.
 _BILLING_HEADER = re.compile(r"(?m)^x-anthropic-billing-header:.*\n?")

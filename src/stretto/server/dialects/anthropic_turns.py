@@ -9,7 +9,8 @@ from stretto.chat.body import Body
 from stretto.chat.fields import required_text, text_of
 from stretto.server.wire import Json
 from stretto.text.messages import is_media, media_note
-from stretto.text.tools.form import Tool, compact
+from stretto.text.tools.form import compact
+from stretto.text.tools.tool import Tool
 
 
 class Message(Body):

@@ -32,7 +32,6 @@ from stretto.server.wire import (
     to_json,
 )
 from stretto.server.workers import in_worker
-from stretto.text.grammar import json_grammar
 from stretto.text.infill import infill_prompt
 from stretto.text.reply import Kind
 
@@ -63,7 +62,7 @@ class Common(Salted):
 
     def constraint(self) -> Constraint | None:
         schema = {"type": "object"} if self.format == "json" else self.format
-        return Constraint(json_grammar(schema), "format") if self.format else None
+        return Constraint("json_schema", schema, "format") if self.format else None
 
     def sampling(self) -> Json:
         options = self.options.options(logprobs=self.top_logprobs if self.logprobs else None)

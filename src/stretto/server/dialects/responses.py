@@ -38,7 +38,7 @@ from stretto.server.wire import (
 )
 from stretto.server.workers import in_worker
 from stretto.text.messages import is_media
-from stretto.text.tools.form import Tool
+from stretto.text.tools.tool import Tool
 
 router = APIRouter()
 

@@ -1,13 +1,14 @@
-"""Which form a chat template teaches its model."""
+"""Recognising which form of tool call a chat template teaches its model."""
 
 from stretto.text.tools.form import ToolForm
+from stretto.text.tools.gemma import Gemma
 from stretto.text.tools.harmony import ANALYSIS, Harmony
 from stretto.text.tools.json_forms import Hermes, Listed, Llama3, MistralNamed
-from stretto.text.tools.tagged_forms import Dsml, Gemma, KeysAndValues, QwenXml
+from stretto.text.tools.tagged_forms import Dsml, KeysAndValues, QwenXml
 
-GENERIC = Hermes()
+GENERIC = Hermes()  # It is explained in the prompt when the template teaches no known form.
 
-# The first whose signs all stand in the template.
+# Each form, with the strings that show it in a template. The first whose strings all occur wins.
 _FORMS: tuple[tuple[tuple[str, ...], ToolForm], ...] = (
     ((ANALYSIS, "<|call|>"), Harmony()),
     (("<function=", "<parameter="), QwenXml()),
@@ -29,6 +30,9 @@ _FORMS: tuple[tuple[tuple[str, ...], ToolForm], ...] = (
 
 
 def form_of(template: str) -> ToolForm | None:
-    """None if it teaches none that Stretto reads; the generic form is then put in the prompt."""
+    """Find the form that a template's source writes. Return None if it has no known form."""
     source = template.replace('\\"', '"')
-    return next((form for signs, form in _FORMS if all(sign in source for sign in signs)), None)
+    for signs, form in _FORMS:
+        if all(sign in source for sign in signs):
+            return form
+    return None

@@ -1,81 +1,81 @@
-"""What every form of tool call offers."""
+"""The interface of a tool-call form: the syntax in which one family of models writes its calls."""
 
 import json
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stretto.base.nesting import is_too_deep
-from stretto.text.grammar import Lark
+from stretto.text.lark import Lark, Member
 from stretto.text.reader import Parsing, Reader
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    description: str = ""
-    parameters: Mapping[str, Any] = field(default_factory=lambda: {"type": "object"})
-
-    def for_template(self) -> dict[str, Any]:
-        parameters = {"type": "object", "properties": {}, **self.parameters}
-        function = {"name": self.name, "description": self.description, "parameters": parameters}
-        return {"type": "function", "function": function}
-
-    def unordered(self) -> "Tool":
-        """A grammar fixes the order of arguments, and so can shut out an optional one."""
-        listed = self.properties()
-        return self if listed and all(required for _, _, required in listed) else Tool(self.name)
-
-    def properties(self, schema: Any = None) -> list[tuple[str, Any, bool]]:
-        """Of its parameters or a part: each name, its schema, and whether it is required."""
-        schema = self.parameters if schema is None else schema
-        listed, required = schema.get("properties"), schema.get("required")
-        shared = {
-            key: self.parameters[key] for key in ("$defs", "definitions") if key in self.parameters
-        }
-        needed = {x for x in required if isinstance(x, str)} if isinstance(required, list) else ()
-        return [
-            (name, shared | each if isinstance(each, dict) else {}, name in needed)
-            for name, each in (listed.items() if isinstance(listed, dict) else ())
-        ]
+from stretto.text.schemas.shapes import Object, Shape
+from stretto.text.tools.tool import Signature, Tool
 
 
 class Calls(Protocol):
-    """Where a parser reports."""
+    """Receives the calls that a parser finds."""
 
-    tools: dict[str, Tool]
+    tools: dict[str, Tool]  # by name
 
-    def begin(self, name: str) -> None: ...
+    def begin(self, name: str) -> None:
+        """Start a call of the tool with this name."""
 
-    def arguments(self, json_text: str) -> None: ...
+    def arguments(self, json_text: str) -> None:
+        """Add a piece of JSON to the arguments of the latest call."""
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """Text that shows that the model has begun a call, so that the grammar starts to apply."""
+
+    pattern: str  # a regular expression, searched for in the end of the answer so far
+    proper_spelling: str  # of the same text in the grammar; it may refer to the pattern's groups
 
 
 class ToolForm(ABC):
-    openings: tuple[str, ...]  # the first is the proper one
-    markers: tuple[str, ...] = ()  # any others that may be control tokens
+    """Reads one syntax of tool calls, and writes the grammar that enforces it."""
+
+    openings: tuple[str, ...]  # markers that start a call; the grammar has the first
+    markers: tuple[str, ...] = ()  # any other markers, which may be control tokens too
     leads_answer = False  # whether a call can only stand at the start of an answer
     one_call_a_turn = False  # whether the template needs each call directly before its result
 
     @abstractmethod
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
-        """Read calls from one of the openings on."""
+        """Read calls, starting at one of the openings."""
 
     @abstractmethod
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        """An expression for calls of these tools, from the proper opening on."""
+    def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
+        """Write an expression for a call of one of these tools, or for several if `parallel`."""
+
+    def triggers(self, names: Sequence[str]) -> list[Trigger]:
+        """List the ways in which a call of these tools can begin. Earlier entries win."""
+        return [Trigger(re.escape(opening), self.openings[0]) for opening in self.openings]
 
     def spell(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        """Earlier calls, for a template that does not write them itself."""
+        """Write earlier calls into the history, for a template that does not write them itself."""
         return "\n".join(f"<tool_call>\n{compact(call)}\n</tool_call>" for call in calls)
 
 
+# The token that ends this marker may carry the wrong white space with it, or none.
+TOOL_CALL_TRIGGERS = (
+    Trigger(r"<tool_call>(?:\s+|(?=\S))", "<tool_call>\n"),
+    Trigger("<tool_call>", "<tool_call>"),
+)
+
+
 def compact(value: Any) -> str:
+    """Write a value as JSON on one line."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def loads_or_text(text: str) -> Any:
-    """What could not be written again stays text: NaN, 1e999, half a character, deep nesting."""
+    """Parse JSON, or return the text itself if it is not JSON that could be sent to a client.
+
+    NaN, 1e999, half a surrogate pair and very deep nesting could not be sent.
+    """
     try:
         value = json.loads(text)
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
@@ -85,4 +85,38 @@ def loads_or_text(text: str) -> Any:
 
 
 def repeated(call: str, separator: str, *, parallel: bool) -> str:
+    """Write an expression for one call, or for one or more if `parallel`."""
     return f"{call} ({separator} {call})*" if parallel else call
+
+
+def members_of(
+    lark: Lark,
+    option: Object,
+    member: Callable[[str | None, Shape], str],
+    separator: str = "",
+) -> str:
+    """Write an expression for the keys and values of an object, without its brackets.
+
+    `member` writes one key with its value. It gets None for a key that the schema does not list.
+    """
+    members = [
+        Member(member(name, shape), name in option.required)
+        for name, shape in option.properties.items()
+        if shape
+    ]
+    if option.any_order:
+        return lark.unordered_members(members, separator)
+    other = member(None, option.unlisted) if option.unlisted else ""
+    return lark.members(members, separator, other)
+
+
+def json_arguments(lark: Lark, tool: Signature) -> str:
+    """Write an expression for a tool's arguments as a JSON object."""
+    if not any(option.any_order for option in tool.options):
+        return lark.json(tool.options)
+
+    def member(name: str | None, shape: Shape) -> str:
+        return f"{lark.around('', compact(name), ': ')} {lark.json(shape)}"
+
+    insides = [members_of(lark, option, member, '", "') for option in tool.options]
+    return f'"{{" {lark.choice(insides)} "}}"'

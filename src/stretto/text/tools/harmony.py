@@ -1,29 +1,36 @@
-"""gpt-oss's form: an answer is a row of messages, each with a header that names its channel."""
+"""gpt-oss's form: an answer is a series of messages, each with a header that names its channel."""
 
 import re
 from collections.abc import Sequence
 
-from stretto.text.grammar import Lark
+from stretto.text.lark import Lark
 from stretto.text.reader import Parsing, Reader
-from stretto.text.tools.form import Calls, Tool, ToolForm
+from stretto.text.tools.form import Calls, ToolForm, Trigger, json_arguments
+from stretto.text.tools.tool import Signature
 
-NEXT_MESSAGE, BODY, END = "<|start|>assistant", "<|message|>", "<|end|>"
-ANALYSIS, FINAL = f"<|channel|>analysis{BODY}", f"<|channel|>final{BODY}"
+NEXT_MESSAGE = "<|start|>assistant"
+BODY = "<|message|>"
+END = "<|end|>"
+ANALYSIS = f"<|channel|>analysis{BODY}"
+FINAL = f"<|channel|>final{BODY}"
+
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 
 
 def read_header(reader: Reader) -> Parsing[str | None]:
-    """None if the text goes on without one, as it does after a prefilled start."""
+    """Read a message's header. Return None if it has none, as after a prefilled start."""
     yield from reader.accept(NEXT_MESSAGE)
     if not ((yield from reader.sees("<|channel|>")) or (yield from reader.sees(" to="))):
         return None
     header = yield from reader.text_before(BODY)
-    return header if (yield from reader.accept(BODY)) else ""
+    is_complete = yield from reader.accept(BODY)
+    return header if is_complete else ""
 
 
 def read_call(header: str, reader: Reader, calls: Calls) -> Parsing[bool]:
-    """False if the message is addressed to no tool."""
-    if not (recipient := _RECIPIENT.search(header)):
+    """Read a message's body as a call. Return False if the header addresses no tool."""
+    recipient = _RECIPIENT.search(header)
+    if not recipient:
         return False
     calls.begin(recipient[1])
     yield from reader.until([END], calls.arguments)
@@ -31,21 +38,28 @@ def read_call(header: str, reader: Reader, calls: Calls) -> Parsing[bool]:
 
 
 class Harmony(ToolForm):
-    """A call ends the turn, so there is one at a time."""
+    """A message that is addressed to a function. It ends the turn, so calls come one at a time."""
 
-    openings, markers = ("<|channel|>commentary to=functions.",), ("<|constrain|>",)
+    openings = ("<|channel|>commentary to=functions.",)
+    markers = ("<|constrain|>",)
     one_call_a_turn = True
 
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
-        yield from read_call((yield from read_header(reader)) or "", reader, calls)
+        header = yield from read_header(reader)
+        yield from read_call(header or "", reader, calls)
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        kinds = " | ".join(
-            lark.literal(kind) for kind in (" <|constrain|>json", "<|constrain|>json", " json")
-        )
-        header = lark.rule(f"({kinds})? {lark.literal(BODY)}")
-        each = (
-            f"{lark.literal(t.name)} {header} {lark.json({'type': 'object', **t.parameters})}"
-            for t in tools
-        )
-        return f"{lark.literal(self.openings[0])} {lark.rule(' | '.join(each))}"
+    def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
+        content_types = (" <|constrain|>json", "<|constrain|>json", " json")
+        content_type = lark.choice([lark.literal(each) for each in content_types])
+        channel = lark.literal("<|channel|>commentary")  # if the recipient came before it
+        header = lark.rule(f"({channel})? {content_type}? {lark.literal(BODY)}")
+        calls = [
+            f"{lark.around('', tool.name, '')} {header} {json_arguments(lark, tool)}"
+            for tool in tools
+        ]
+        return f"{lark.literal(self.openings[0])} {lark.choice(calls)}"
+
+    def triggers(self, names: Sequence[str]) -> list[Trigger]:
+        # The recipient may follow any channel, or come first in the header.
+        before = rf"<\|channel\|>\w+|{re.escape(NEXT_MESSAGE)}|\A"
+        return [Trigger(rf"(?:{before}) to=functions\.", self.openings[0])]

@@ -1,66 +1,94 @@
-"""Calls whose arguments are JSON: Hermes and Qwen, Granite, Llama 3 and Mistral."""
+"""Forms whose arguments are JSON: those of Hermes and Qwen, Granite, Llama 3 and Mistral."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stretto.text.grammar import Lark
+from stretto.text.lark import Lark
 from stretto.text.reader import Parsing, Reader
-from stretto.text.tools.form import Calls, Tool, ToolForm, compact, loads_or_text, repeated
+from stretto.text.tools.form import (
+    TOOL_CALL_TRIGGERS,
+    Calls,
+    ToolForm,
+    Trigger,
+    compact,
+    json_arguments,
+    loads_or_text,
+    repeated,
+)
+from stretto.text.tools.tool import Signature
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 def _read_call(reader: Reader, calls: Calls, *, known_only: bool = False) -> Parsing[bool]:
-    """One {"name": ..., "arguments": ...}, in either order. False if it is something else."""
-    named, early = False, ""
+    """Read `{"name": ..., "arguments": ...}`, in either order. Return whether it was a call.
+
+    With `known_only`, an object that names no known tool is not a call.
+    """
     if not (yield from reader.token("{")):
         return False
-    while (yield from reader.space()) is not None and (yield from reader.sees('"')):
+    has_name = False
+    unsent_arguments = ""  # which must wait if they come before the name
+    while True:
+        yield from reader.space()
+        if not (yield from reader.sees('"')):
+            break
         key = loads_or_text((yield from reader.json_text()))
         yield from reader.token(":")
         yield from reader.space()
-        if key in ("arguments", "parameters") and named and (yield from reader.sees("{")):
+        if key in _ARGUMENT_KEYS and has_name and (yield from reader.sees("{")):
             yield from reader.json_value(calls.arguments)
         else:
             text = yield from reader.json_text()
             value = loads_or_text(text)
-            if key in ("arguments", "parameters"):
-                early = value if isinstance(value, str) else text
-            elif key == "name" and not named and text.endswith('"') and value != text:
+            is_whole_string = text.endswith('"') and value != text
+            if key in _ARGUMENT_KEYS:
+                # Some models write the arguments as a string that holds JSON.
+                unsent_arguments = value if isinstance(value, str) else text
+            elif key == "name" and is_whole_string and not has_name:
                 if known_only and value not in calls.tools:
                     return False
                 calls.begin(value)
-                named = True
-            if named:
-                calls.arguments(early)
-                early = ""
+                has_name = True
+            if has_name:
+                calls.arguments(unsent_arguments)
+                unsent_arguments = ""
         yield from reader.token(",")
     yield from reader.token("}")
-    return named
+    return has_name
 
 
-def _call_rule(lark: Lark, tools: Sequence[Tool], key: str = "arguments") -> str:
-    def one(tool: Tool) -> str:
-        start = lark.literal(f'{{"name": {compact(tool.name)}, "{key}": ')
-        return f'{start} {lark.json({"type": "object", **tool.parameters})} "}}"'
+def _call_rule(lark: Lark, tools: Sequence[Signature], key: str = "arguments") -> str:
+    """Write an expression for an object with a tool's name, and its arguments under `key`."""
 
-    return lark.rule(" | ".join(map(one, tools)))
+    def call(tool: Signature) -> str:
+        start = lark.around('{"name": ', compact(tool.name), f', "{key}": ')
+        return f'{start} {json_arguments(lark, tool)} "}}"'
+
+    return lark.choice([call(tool) for tool in tools])
 
 
 class Hermes(ToolForm):
-    """Also the form for templates that know nothing of tools."""
+    """A JSON object between tags. It is also the form for templates that know nothing of tools."""
 
-    openings, markers = ("<tool_call>",), ("</tool_call>",)
+    openings = ("<tool_call>",)
+    markers = ("</tool_call>",)
 
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
         yield from reader.accept("<tool_call>")
         yield from _read_call(reader, calls)
         yield from reader.token("</tool_call>")
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        opening, closing = lark.literal("<tool_call>\n"), lark.literal("\n</tool_call>")
-        return repeated(
-            f"{opening} {_call_rule(lark, tools)} {closing}", '"\\n"', parallel=parallel
-        )
+    def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
+        opening = lark.literal("<tool_call>\n")
+        closing = lark.literal("\n</tool_call>")
+        call = f"{opening} {_call_rule(lark, tools)} {closing}"
+        return repeated(call, lark.literal("\n"), parallel=parallel)
+
+    def triggers(self, names: Sequence[str]) -> list[Trigger]:
+        return list(TOOL_CALL_TRIGGERS)
 
 
 @dataclass(frozen=True)
@@ -73,11 +101,12 @@ class Listed(ToolForm):
         for opening in self.openings:
             yield from reader.accept(opening)
         yield from reader.token("[")
-        while (yield from _read_call(reader, calls)) and (yield from reader.token(",")):
-            pass
+        while (yield from _read_call(reader, calls)):
+            if not (yield from reader.token(",")):
+                break
         yield from reader.token("]")
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
         listed = repeated(_call_rule(lark, tools), '", "', parallel=parallel)
         return f'{lark.literal(self.openings[0])} "[" {listed} "]"'
 
@@ -88,26 +117,38 @@ class Listed(ToolForm):
 class Llama3(ToolForm):
     """A bare JSON object, which is a call only if it names one of the tools."""
 
-    openings, leads_answer = ("{", "<|python_tag|>"), True
+    openings = ("{", "<|python_tag|>")
+    leads_answer = True
 
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
         yield from reader.accept("<|python_tag|>")
         while (yield from _read_call(reader, calls, known_only=True)):
             yield from reader.token(";")
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        return _call_rule(lark, tools, "parameters")  # Its template takes one call a turn.
+    def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
+        return repeated(_call_rule(lark, tools, "parameters"), '"; "', parallel=parallel)
+
+    def triggers(self, names: Sequence[str]) -> list[Trigger]:
+        # Any other JSON is an ordinary answer, so the grammar waits for the name of a tool.
+        name = "|".join(re.escape(compact(each)) for each in names)
+        start = r'\A\s*(?:<\|python_tag\|>\s*)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*'
+        return [
+            Trigger(rf"{start}({name}),\s+", r'{"name": \1, '),
+            Trigger(f"{start}({name})", r'{"name": \1'),
+        ]
 
     def spell(self, calls: Sequence[Mapping[str, Any]]) -> str:
-        return "; ".join(compact({"name": c["name"], "parameters": c["arguments"]}) for c in calls)
+        objects = ({"name": call["name"], "parameters": call["arguments"]} for call in calls)
+        return "; ".join(map(compact, objects))
 
 
 @dataclass(frozen=True)
 class MistralNamed(ToolForm):
-    """[TOOL_CALLS]name[CALL_ID]id[ARGS]{...}; newer models leave out the id."""
+    """`[TOOL_CALLS]name[CALL_ID]id[ARGS]{...}`. Newer models leave out the id."""
 
     has_id: bool
-    openings, markers = ("[TOOL_CALLS]",), ("[CALL_ID]", "[ARGS]")
+    openings = ("[TOOL_CALLS]",)
+    markers = ("[CALL_ID]", "[ARGS]")
 
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
         yield from reader.accept("[TOOL_CALLS]")
@@ -118,14 +159,13 @@ class MistralNamed(ToolForm):
             yield from reader.space()
             yield from reader.json_value(calls.arguments)
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], *, parallel: bool) -> str:
-        middle = f"{lark.literal('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/ " * self.has_id + lark.literal(
-            "[ARGS]"
-        )
-        each = (
-            f"{lark.literal(t.name)} {middle} {lark.json({'type': 'object', **t.parameters})}"
-            for t in tools
-        )
-        return repeated(
-            f"{lark.literal('[TOOL_CALLS]')} {lark.rule(' | '.join(each))}", "", parallel=parallel
-        )
+    def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
+        after_name = lark.literal("[ARGS]")
+        if self.has_id:
+            after_name = f"{lark.literal('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/ {after_name}"
+        calls = [
+            f"{lark.around('', tool.name, '')} {after_name} {json_arguments(lark, tool)}"
+            for tool in tools
+        ]
+        call = f"{lark.literal('[TOOL_CALLS]')} {lark.choice(calls)}"
+        return repeated(call, "", parallel=parallel)
