@@ -78,12 +78,14 @@ def test_a_basis_keeps_dot_products_and_spreads_an_outlier(name, size):
     assert abs(matrix).max() <= 32**-0.5 + 1e-6
 
 
-def attention(names, heads, kv_heads, sizes, window=None, reach=None, is_latent=False):
+def attention(names, heads, kv_heads, sizes, window=None, lossy_window=None, is_latent=False):
     given = {"q": Input(heads * sizes[0]), "k": Input(kv_heads * sizes[0])}
     given |= {} if is_latent else {"v": Input(kv_heads * sizes[1])}
     formats = (CACHE_FORMATS[name] for name in names)
     cache = KeyValues(given["k"], given.get("v", sizes[1]), kv_heads, window, *formats)
-    return Graph({"y": Attention(given["q"], cache, sizes[0] ** -0.5, lossy_window=reach)}, given)
+    return Graph(
+        {"y": Attention(given["q"], cache, sizes[0] ** -0.5, lossy_window=lossy_window)}, given
+    )
 
 
 def on_cpu(target):
@@ -134,9 +136,9 @@ def test_other_shapes(names, heads, sizes, more, guard_pages, rng):
 
 
 @pytest.mark.parametrize("name", ["f16", "turbo4"])
-@pytest.mark.parametrize(("reach", "pinned"), [(1, 70), (40, 45), (130, 4), (100, 290)])
-def test_a_limited_reach(name, reach, pinned, guard_pages, rng):
-    graph = attention((name, name), 6, 2, (64, 64), reach=reach)
+@pytest.mark.parametrize(("lossy_window", "pinned"), [(1, 70), (40, 45), (130, 4), (100, 290)])
+def test_a_limited_reach(name, lossy_window, pinned, guard_pages, rng):
+    graph = attention((name, name), 6, 2, (64, 64), lossy_window=lossy_window)
     check_against_the_reference(graph, on_cpu(NATIVE), rng, pinned)
 
 
@@ -144,8 +146,8 @@ def test_a_row_sees_the_pinned_and_the_near_and_reads_the_first_and_newest_exact
     """With equal scores and one-hot values, the result lists the weight of each position."""
     values, zeros = np.eye(256, dtype="f4"), np.zeros((256, 64), "f4")
 
-    def weights(name, reach):
-        graph = attention(("f16", name), 1, 1, (64, 256), reach=reach)
+    def weights(name, lossy_window):
+        graph = attention(("f16", name), 1, 1, (64, 256), lossy_window=lossy_window)
         limits = limits_for(graph, 256)
         step = [replace(span(limits, [0] * 256), pinned=10)]
         inputs = {"q": zeros, "k": zeros, "v": values}
