@@ -7,7 +7,7 @@ import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,7 @@ from stretto.chat.chat_model import ChatModel
 from stretto.chat.results import Answer, AnswerPiece, piece_of
 from stretto.compat.loading import prepare_for_loading
 from stretto.config import Config, request_options
+from stretto.keywords import ChatKeywords, GenerateKeywords, ModelKeywords
 from stretto.runtime.host import Host
 from stretto.runtime.model import Model
 from stretto.store.resolve import resolve, tokenizer_keys
@@ -62,25 +63,27 @@ class LLM:
     among them become the defaults of each call's own options, such as `max_tokens` and `seed`.
     """
 
-    def __init__(self, model: ModelName, **keywords: Any) -> None:
+    def __init__(self, model: ModelName, **keywords: Unpack[ModelKeywords]) -> None:
         self._chat = load_chat_model(model, keywords)
         self._model = self._chat.model
         log.info("%s", self._model.plan)
         self._close = weakref.finalize(self, self._model.close)
 
-    def chat(self, messages: Messages | str, **keywords: Any) -> Answer:
+    def chat(self, messages: Messages | str, **keywords: Unpack[ChatKeywords]) -> Answer:
         """The assistant's next turn. A string is one message of the user's."""
         return self._answer([self._prepare(messages, keywords, is_chat=True)])[0]
 
-    def generate(self, prompt: str | Iterable[int], **keywords: Any) -> Answer:
+    def generate(self, prompt: str | Iterable[int], **keywords: Unpack[GenerateKeywords]) -> Answer:
         """The continuation of text or token ids, without the chat template."""
         return self._answer([self._prepare(prompt, keywords, is_chat=False)])[0]
 
-    def batch(self, prompts: Iterable[Prompt], **keywords: Any) -> list[Answer]:
+    def batch(self, prompts: Iterable[Prompt], **keywords: Unpack[ChatKeywords]) -> list[Answer]:
         """The answers to many prompts, in their order. Each is messages, raw text or token ids."""
         return self._answer(self._prepare_all(prompts, keywords))
 
-    def stream(self, prompt: Prompt, **keywords: Any) -> Generator[AnswerPiece, None, None]:
+    def stream(
+        self, prompt: Prompt, **keywords: Unpack[ChatKeywords]
+    ) -> Generator[AnswerPiece, None, None]:
         """The answer to messages, raw text or token ids, piece by piece.
 
         Closing the iterator stops the generation.
@@ -163,30 +166,36 @@ class AsyncLLM:
     and cancelling a task stops its generation.
     """
 
-    def __init__(self, model: ModelName, **keywords: Any) -> None:
+    def __init__(self, model: ModelName, **keywords: Unpack[ModelKeywords]) -> None:
         Config.from_keywords(keywords)  # A wrong keyword is reported here, where it was written.
         self._load = partial(LLM, model, **keywords)
         self._loading: asyncio.Future[LLM] | None = None
         self._is_closed = False
 
-    async def chat(self, messages: Messages | str, **keywords: Any) -> Answer:
+    async def chat(self, messages: Messages | str, **keywords: Unpack[ChatKeywords]) -> Answer:
         """The assistant's next turn. A string is one message of the user's."""
         llm = await self._loaded()
         call = await asyncio.to_thread(llm._prepare, messages, keywords, is_chat=True)
         return (await self._answer(llm, [call]))[0]
 
-    async def generate(self, prompt: str | Iterable[int], **keywords: Any) -> Answer:
+    async def generate(
+        self, prompt: str | Iterable[int], **keywords: Unpack[GenerateKeywords]
+    ) -> Answer:
         """The continuation of text or token ids, without the chat template."""
         llm = await self._loaded()
         call = await asyncio.to_thread(llm._prepare, prompt, keywords, is_chat=False)
         return (await self._answer(llm, [call]))[0]
 
-    async def batch(self, prompts: Iterable[Prompt], **keywords: Any) -> list[Answer]:
+    async def batch(
+        self, prompts: Iterable[Prompt], **keywords: Unpack[ChatKeywords]
+    ) -> list[Answer]:
         """The answers to many prompts, in their order. Each is messages, raw text or token ids."""
         llm = await self._loaded()
         return await self._answer(llm, await asyncio.to_thread(llm._prepare_all, prompts, keywords))
 
-    async def stream(self, prompt: Prompt, **keywords: Any) -> AsyncGenerator[AnswerPiece, None]:
+    async def stream(
+        self, prompt: Prompt, **keywords: Unpack[ChatKeywords]
+    ) -> AsyncGenerator[AnswerPiece, None]:
         """The answer to messages, raw text or token ids. Fast tokens share a piece.
 
         Closing the iterator stops the generation.

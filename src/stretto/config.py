@@ -11,13 +11,12 @@ from stretto.chat.settings import ChatSettings
 from stretto.compat.keywords import ForeignSettings, ForeignValues, split_foreign
 from stretto.text.turn_forms import check_given_template
 
-# The keywords that `LLM` takes.
+# What `LLM` takes besides the options of a request.
 MODEL_SETTINGS = (
     *SETTINGS.values(),
     *ChatSettings.declarations().values(),
     *ForeignSettings.declarations().values(),
 )
-_FLAG_NAMES = {"temp": "temperature", "n_predict": "max_tokens", "predict": "max_tokens"}
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,9 @@ class Config:
     @staticmethod
     def from_keywords(keywords: Mapping[str, Any]) -> "Config":
         """Check the keywords, each of which may be any long flag. No model is opened."""
-        keywords = request_options(keywords)
-        sampling = _take(keywords, Options.names())
-        sampling = {name: value for name, value in sampling.items() if value is not None}
-        values, foreign = split_foreign(by_name(keywords, MODEL_SETTINGS))
+        values = by_name(keywords, (*MODEL_SETTINGS, *Options.declarations().values()))
+        values, foreign = split_foreign(values)
+        sampling = _take(values, Options.names())
         Options().changed(sampling)
         chat = ChatSettings(**_take(values, ChatSettings.names()))
         if chat.default_max_tokens is not None:
@@ -47,7 +45,7 @@ class Config:
 
 def request_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keywords of one call under the names of the fields of `Options`."""
-    return {_FLAG_NAMES.get(name, name): value for name, value in keywords.items()}
+    return by_name(keywords, Options.declarations().values())
 
 
 def _take(values: dict[str, Any], names: list[str]) -> dict[str, Any]:

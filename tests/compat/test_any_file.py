@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from stretto import StrettoError
 from stretto.cli import stretto as group
-from stretto.cli.migration import devices
-from stretto.cli.migration.table import PROFILE_VARIABLES, ROWS, VARIABLES
 from stretto.cli.serve import serve
 from stretto.compat import rules
+from stretto.compat.flags import devices
+from stretto.compat.flags.table import PROFILE_VARIABLES, ROWS, VARIABLES
 from tests.compat.test_rules import NOW
 from tests.support.fuzzing import documents, tries
 
@@ -46,7 +46,7 @@ def test_any_file_of_rules_decides_or_is_refused(scratch, name, table, data):
 
 FLAGS = {*ROWS, *(flag for each in serve.params for flag in each.opts if flag.startswith("-"))}
 FLAGS -= {"-h", "--help", "--help-all", "--usage", "--version", "--list-devices", "--log-file"}
-NAMES = [name for row in (*VARIABLES, *PROFILE_VARIABLES) for name in row.names.split()]
+NAMES = [name for row in (*VARIABLES, *PROFILE_VARIABLES) for name in row.patterns.split()]
 VALUES = st.sampled_from(
     [
         *("", " ", "0", "1", "-1", "0.5", "nan", "inf", "1e999", "9" * 30, "9" * 5000, "²", "٣"),

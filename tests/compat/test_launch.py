@@ -38,7 +38,7 @@ def test_a_profile_starts_with_sizes_beyond_the_model_and_pins_its_workers(tmp_p
     with server("--launch", f"{tmp_path}/p.json:a", "--set", f"MODEL={MOE}", "-dev", "none") as up:
         answer = httpx.post(f"{up.url}/v1/chat/completions", json=HI).json()
         assert (answer["model"], answer["usage"]["completion_tokens"]) == ("mine", 12)
-        assert up.said.count("no effect: -fa") == up.said.count("stretto calibrate") == 1
+        assert up.said.count("-fa has no effect") == up.said.count("stretto calibrate") == 1
         if machine.CAN_PIN and len(cpus := machine.allowed_cpus()) > 1:
             masks = [os.sched_getaffinity(each.id) for each in psutil.Process(up.pid).threads()]
             pinned = sorted(min(mask) for mask in masks if len(mask) == 1)

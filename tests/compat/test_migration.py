@@ -12,12 +12,12 @@ import pytest
 
 from stretto import StrettoError
 from stretto.cli import stretto as group
-from stretto.cli.migration import devices, values
-from stretto.cli.migration.manual import manual
-from stretto.cli.migration.rows import Alias, Native
-from stretto.cli.migration.table import FLAGS
-from stretto.cli.migration.words import Grammar
 from stretto.cli.serve import serve
+from stretto.compat.flags import devices, values
+from stretto.compat.flags.manual import manual
+from stretto.compat.flags.parser import FlagParser
+from stretto.compat.flags.rows import Alias, Native
+from stretto.compat.flags.table import FLAGS
 from tests.support.commands import refusal, stretto
 
 PROFILE = {
@@ -62,7 +62,7 @@ def test_the_manual_is_the_table():
 
 
 def test_the_table_agrees_with_the_command():
-    ours = Grammar(serve.get_params(click.Context(serve))).options
+    ours = FlagParser(serve.get_params(click.Context(serve))).options
     rows = [row for rows in FLAGS.values() for row in rows]
     spellings = [spelling for row in rows for spelling in row.spellings]
     assert len(spellings) == len(set(spellings))
@@ -200,12 +200,12 @@ def test_variables_of_the_process(resolved):
         ("m --max-ctx big", "--max-ctx takes a whole number"),
         ("m --jinja=1", "takes no value"),
         ("m --ds4-prefill fast", "exact, dense, sparse"),
-        ("m --mirostat 2", "--mirostat is not supported except as 0"),
+        ("m --mirostat 2", "--mirostat is not supported: .*set it to 0"),
         ("m --samplers 'top_k;penalties' --repeat-penalty 2", "list penalties first"),
         ("m --lora a.gguf", "--lora is not supported"),
         ("m --spec-draft-moe-expert-cache-size 8", "not supported"),
         ("m -ot 'blk.1[0-9].ffn_.*_exps=CPU'", "--n-cpu-moe"),
-        ("m --chat-template llama3", "Jinja text or chatml"),
+        ("m --chat-template nosuch", "chatml"),
         ("m --chat-template-kwargs [1]", "JSON object"),
         ("m --ssl-cert-file p.json", "PEM"),
         ("m -C 0", "hexadecimal"),
@@ -236,9 +236,9 @@ def test_a_mistake_is_named(line, said, resolved):
         ('{"a": ', "not valid JSON"),
         ('{"argv": []}', "should hold profiles"),
         ('{"a": {"argv": "llama-server -m m"}}', "argv should be a valid list"),
-        ('{"a": {"argv": ["x", null]}}', "has null in argv"),
+        ('{"a": {"argv": ["x", null]}}', "argv\\[1\\] should be text or a number"),
         ('{"a": {"argv": [], "environment": []}}', "environment should be an object"),
-        ('{"a": {"argv": [], "benchmark_affinity": "no"}}', "affinity should be True, False"),
+        ('{"a": {"argv": [], "benchmark_affinity": "no"}}', "affinity should be true or false"),
         ('{"a": {"argv": ["taskset", "1", "bin/llama-server"]}}', "never runs a program"),
         ('{"a": {"argv": ["x", "--launch", "q.json:a"]}}', "on the command line"),
     ],

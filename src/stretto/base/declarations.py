@@ -5,7 +5,8 @@ A setting is one field of a `Group`, made by `setting`:
     parallel: int = setting(8, Integer(1, 256), "-np --parallel", "Maximum requests in a batch.")
 
 Everything else follows from that line: the check of a value, the command line's flag and its help
-(cli/flags.py), the Python keywords (keywords.py) and the fingerprint of saved KV pages.
+(cli/flags.py), the Python keywords (config.py) and the fingerprint of saved KV pages. After a
+change, `python -m stretto.keywords` writes the keywords' types for editors again.
 """
 
 import difflib
@@ -26,7 +27,7 @@ class ValueType:
     """The values that a setting takes."""
 
     annotation = "str"  # the Python type of the keyword, as source text
-    metavar = "TEXT"  # what stands for the value in --help
+    metavar = "TEXT"  # what stands for the value in --help; empty for a flag that takes none
     flag_type: type = str  # what the command line converts the flag's text to
     # For a flag that may be repeated, what turns all of its values into the setting's one.
     from_flags: Callable[[Sequence[str]], Any] | None = None
@@ -147,6 +148,7 @@ class ExistingFile(ValueType):
     """The path of a file that exists. It is kept as a `Path`."""
 
     annotation = FilePath.annotation
+    flag_type = Path  # By this, cli/outputs.py knows it for an input.
     metavar = "FILE"
 
     def check(self, name: str, value: Any) -> Path:
@@ -191,6 +193,7 @@ class Setting:
     changes_kv: bool
     needs_gpu: bool
     bare: Any
+    variable: str | None
 
     @property
     def keywords(self) -> list[str]:
@@ -217,6 +220,7 @@ def setting(
     changes_kv: bool = False,
     needs_gpu: bool = False,
     bare: Any = None,
+    variable: str | None = None,
 ) -> Any:
     """Declare a field of a `Group`.
 
@@ -225,9 +229,12 @@ def setting(
 
     `changes_kv` says that it can change the bytes of a KV cache page. Pages that were saved under
     another value are then not reused. `needs_gpu` says that it has no effect without a GPU.
-    `bare` is the value of a flag whose value may be left out.
+    `bare` is the value of a flag whose value may be left out. `variable` names an environment
+    variable that stands in for the flag.
     """
-    declared = Setting("", default, type, tuple(flags.split()), help, changes_kv, needs_gpu, bare)
+    declared = Setting(
+        "", default, type, tuple(flags.split()), help, changes_kv, needs_gpu, bare, variable
+    )
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata={Setting: declared})
     return field(default=default, metadata={Setting: declared})

@@ -136,7 +136,10 @@ class Options(Group):
         "Add X to a token's logit. ID-inf bans the token. The flag may be repeated.",
     )
     stop: Sequence[str] = setting(
-        (), Parsed(_stops, "TEXT", "str | Sequence[str]"), "", "Strings that end the answer."
+        (),
+        Parsed(_stops, "TEXT", "str | Sequence[str]", from_flags=tuple),
+        "--stop",
+        "End the answer at this string. The flag may be repeated.",
     )
     ignore_eos: bool = setting(
         False, Switch(), "--ignore-eos", "Ban the tokens that end the model's turn."
@@ -147,7 +150,12 @@ class Options(Group):
         "",
         "Report each token's log-probability, with this many of the best alternatives.",
     )
-    cache_prompt: bool = setting(True, Switch(), "", "Use the prefix cache for this request.")
+    cache_prompt: bool = setting(
+        True,
+        Switch(),
+        "--cache-prompt/--no-cache-prompt",
+        "Use the prefix cache. It is on by default.",
+    )
     typical_p: float = setting(
         1.0,
         _WIDE,

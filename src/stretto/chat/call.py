@@ -14,18 +14,18 @@ from stretto.chat.prepared import MAX_CHOICES, Prepared, with_choices, with_salt
 from stretto.chat.results import ParsedAs
 
 
-class _RawFields(Constrained, Salted):
+class RawCallFields(Constrained, Salted):
     """The keywords of any call, other than the sampling options."""
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
 
 
-class _ChatFields(_RawFields, ChatFields):
+class ChatCallFields(RawCallFields, ChatFields):
     """The same for a chat."""
 
 
 # The keywords that this module reads. They mean what the server's fields of the same names mean.
-CALL_KEYWORDS = frozenset(_ChatFields.model_fields)
+CALL_KEYWORDS = frozenset(ChatCallFields.model_fields)
 
 
 @dataclass(frozen=True)
@@ -62,16 +62,16 @@ def prepare_call(
         given["tools"] = list(given["tools"])
     if isinstance(given.get("reasoning"), bool | str):
         _take_reasoning_switch(given)
-    fields: _RawFields
+    fields: RawCallFields
     if is_chat:
-        fields = chat_fields = validate(_ChatFields, given)
+        fields = chat_fields = validate(ChatCallFields, given)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         prepared = chat.prepare(chat_fields.conversation_of(messages, options))
         chat.model.engine.check(prepared.request)
     else:
-        for name in given.keys() - _RawFields.model_fields.keys():
+        for name in given.keys() - RawCallFields.model_fields.keys():
             raise InputError(f"{name} needs messages, and cannot apply to a raw prompt", name)
-        fields = validate(_RawFields, given)
+        fields = validate(RawCallFields, given)
         (prepared,) = chat.prepare_raw([prompt], options, fields.constraint())
     constraint = fields.constraint()
     if parsed_as is None and constraint and constraint.field in ("json_schema", "response_format"):

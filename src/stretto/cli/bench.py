@@ -22,11 +22,12 @@ from stretto.cli.flags import (
     memory_flags,
 )
 from stretto.cli.grid_flags import grid_flags, is_given
+from stretto.cli.sections import SectionedCommand
 
 log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("arguments", nargs=-1, metavar="[MODEL]...")
 @grid_flags
 @click.option(

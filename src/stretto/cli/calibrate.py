@@ -11,11 +11,12 @@ from stretto.base.files import read_text
 from stretto.base.outputs import EXPERT_PROFILE, check_output
 from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model
 from stretto.cli.outputs import command_inputs, force_flag
+from stretto.cli.sections import SectionedCommand
 
 DEFAULT_CONTEXT = 2048
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("model", required=False)
 @model_flag
 @click.option(

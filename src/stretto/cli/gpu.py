@@ -11,6 +11,7 @@ import click
 
 from stretto.base.errors import DeviceError
 from stretto.cli.flags import device_flags, gpu_flags, model_flag
+from stretto.cli.sections import SectionedCommand
 
 if TYPE_CHECKING:
     from stretto.backends.interface import Device
@@ -25,7 +26,7 @@ _MAX_KL = 0.01  # A model whose mean KL divergence from the CPU is higher counts
 _TIMED_RUNS = 2
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("model", required=False)
 @model_flag
 @click.option(

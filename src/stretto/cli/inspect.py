@@ -9,6 +9,7 @@ import click
 from stretto.base.files import human_size
 from stretto.base.settings import Settings
 from stretto.cli.flags import engine_flags, model_flag, one_model
+from stretto.cli.sections import SectionedCommand
 from stretto.config import Config
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from stretto.planning.plan import Plan
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("model", required=False)
 @model_flag
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")

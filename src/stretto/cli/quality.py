@@ -10,6 +10,7 @@ import click
 from stretto.base.files import read_text
 from stretto.base.settings import LossySettings
 from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model
+from stretto.cli.sections import SectionedCommand
 
 DEFAULT_CONTEXT = 512  # as in llama-perplexity
 
@@ -20,7 +21,7 @@ KL divergence    {kl_mean:.6f} mean, {kl_p99:.6f} at the 99th percentile
 same best token  {top1:.2%}"""
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("model", required=False)
 @model_flag
 @click.option(

@@ -13,6 +13,7 @@ import click
 from stretto.base.errors import ContextError, InputError, StrettoError
 from stretto.base.files import decode_text
 from stretto.cli.flags import chat_flags, engine_flags, model_flag, sampling_flags
+from stretto.cli.sections import SectionedCommand
 
 if TYPE_CHECKING:
     from stretto.chat.call import Call
@@ -28,7 +29,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # characters that a ter
 _HELP = "Ctrl-C stops an answer, /clear starts again, /exit leaves. A final \\ continues a line."
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.argument("model", required=False)
 @click.argument("prompt", required=False)
 @model_flag

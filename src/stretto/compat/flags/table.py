@@ -1,40 +1,50 @@
-"""Each flag and variable of llama-server, its expert-cache fork and dflash_server, with its fate.
+"""What becomes of each flag and variable of llama-server, its expert-cache fork and dflash_server.
 
-docs/migrating.md is written from this file by `manual`.
+manual.py writes docs/migrating.md from this table. A note is a whole sentence without its capital
+and full stop, because it also stands in the middle of messages.
 """
 
-from stretto.cli.migration import values
-from stretto.cli.migration.rows import Alias, Idle, Native, Refused, Row, Variable
+from stretto.compat.flags import values
+from stretto.compat.flags.rows import Alias, Ignored, Native, Refused, Row, Variable
+from stretto.compat.keywords import KV_STAYS_WITH_LAYER, NEVER_MAPPED
+
+VISIBLE_DEVICES = "--visible"  # stands for CUDA_VISIBLE_DEVICES and its like; no user can type it
 
 _ROLLBACK = "rollback is always fast and exact, across shards too"
-_ACTORS = "a ray:N device does that job"
-_ONE_POOL = "one set of workers does all the work"
+_ACTORS = "remote work runs on ray:N devices"
+_ONE_POOL = "one thread pool does all the work"
 _DRAFT_SIZE = "a draft's size follows its measured gain"
-_NO_SAMPLER = "there is no such sampler; drop the flag"
-_OWN_ROPE = "RoPE follows the model's file; drop the flag"
-_TEXT_ONLY = "only text is served; drop the flag"
-_PREFIXES = "any request reuses the pages of any earlier one"
+_NO_SAMPLER = "Stretto has no such sampler"
+_OWN_ROPE = "RoPE always follows the model's file"
+_TEXT_ONLY = "only text is served"
+_PREFIXES = "the prefix cache is shared by all requests, and has no slots"
 _PLAIN_LOG = "the log is a few plain lines; see --verbose and /status"
-_OTHER_CODE = "it concerns code that only the other server has"
-_WHOLE_DRAFTER = "a drafter holds all its weights in one place; use -ngld or --draft-device"
+_OTHER_CODE = "only the other server has the code that is concerned"
+_WHOLE_DRAFTER = (
+    "a draft model's experts stay with its layers; place those with -ngld or --draft-device"
+)
 
 _MODELS = (
-    Native("-m --model --offline -lm --load-mode -lzm --lazy-mode --ple-prefetch -hff --hf-file"),
+    Native("-m --model --offline -lzm --lazy-mode --ple-prefetch -hff --hf-file"),
+    Native(
+        "-lm --load-mode",
+        f"{NEVER_MAPPED}, so `none` and `mmap` mean `auto`, and `mmap+mlock` means `mlock`",
+    ),
     Alias("-hf -hfr --hf-repo REPO", "--model"),
     Alias("--mlock", "--load-mode mlock"),
     Alias("-dio --direct-io", "--load-mode dio"),
-    Alias("-fit --fit [on|off]", "--fit", "on if bare", values.fit),
-    Idle("--mmap --no-mmap --repack -nr --no-repack", "weights are always read and repacked"),
-    Idle("-ndio --no-direct-io", "that is the default"),
-    Idle("--warmup --no-warmup", "there is no warm-up pass"),
-    Idle("--check-tensors", "a file's structure is always checked, and its values never"),
-    Idle(
+    Alias("-fit --fit [on|off]", "--fit", "without a value, it means `on`", values.fit),
+    Ignored("--mmap --no-mmap --repack -nr --no-repack", "weights are always read and repacked"),
+    Ignored("-ndio --no-direct-io", "that is the default"),
+    Ignored("--warmup --no-warmup", "there is no warm-up pass"),
+    Ignored("--check-tensors", "a file's structure is always checked, and its values never"),
+    Ignored(
         "--mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload",
-        "no projector is ever loaded",
+        "no multimodal projector is ever loaded",
     ),
-    Idle(
+    Ignored(
         "--image-min-tokens --image-max-tokens -mmdev --mmproj-device --media-path VALUE",
-        "no projector is ever loaded",
+        "no multimodal projector is ever loaded",
     ),
     Refused("-mm --mmproj -mmu --mmproj-url FILE", _TEXT_ONLY),
     Refused("-mu --model-url -dr --docker-repo URL", "download the file and name it with -m"),
@@ -42,7 +52,7 @@ _MODELS = (
     Refused("--ple --shard FILE", "put the shards in one folder and name any of them"),
     Refused(
         "--lora --lora-scaled --control-vector --control-vector-scaled FILE",
-        "merge it into the model's file",
+        "merge the adapter or vector into the model's file",
     ),
     Refused(
         "--gpt-oss-20b-default --gpt-oss-120b-default --fim-qwen-1.5b-default "
@@ -54,36 +64,45 @@ _MODELS = (
     Refused("--models-dir --models-preset --models-max VALUE", "start one server for each model"),
 )
 _CONTEXT = (
-    Native("-c --ctx-size", "requests share the whole context; it is not divided by -np"),
-    Native("-ctk --cache-type-k -ctv --cache-type-v", "of llama.cpp's types: f16, q8_0 and q4_0"),
+    Native("-c --ctx-size", "requests share the whole context, which is not divided by `-np`"),
+    Native(
+        "-ctk --cache-type-k -ctv --cache-type-v",
+        "of llama.cpp's types, f16, q8_0 and q4_0 are supported",
+    ),
     Native(
         "-b --batch-size -ub --ubatch-size -cram --cache-ram --ctx-checkpoints --swa-checkpoints "
         "--cache-prompt --no-cache-prompt --prefix-cache-slots --prefill-cache-slots "
         "--kv-cache-dir --kv-cache-budget"
     ),
-    Native("--fa-window", "instructions and tools stay in view"),
-    Alias("-np --parallel N", "--parallel", "-1 is the default", values.parallel),
+    Native("--fa-window", "the system prompt and the tools stay in view"),
+    Alias("-np --parallel N", "--parallel", "the value -1 means the default", values.parallel),
     Alias("--max-ctx N", "--ctx-size"),
     Alias("--chunk N", "--ubatch-size"),
     Alias("-ctxcp N", "--ctx-checkpoints"),
-    Idle("-fa --flash-attn [on|off|auto|1|0|true|false]", "attention is always fused"),
-    Idle("-cb --cont-batching -nocb --no-cont-batching", "batching is always continuous"),
-    Idle("-kvu --kv-unified -no-kvu --no-kv-unified", "requests always share one paged cache"),
-    Idle("-dt --defrag-thold X", "requests always share one paged cache"),
-    Idle("--swa-full --cache-idle-slots --no-cache-idle-slots", _PREFIXES),
-    Idle("--cache-reuse -cms --checkpoint-min-step N", _PREFIXES),
-    Idle("-sps --slot-prompt-similarity X", _PREFIXES),
-    Idle("--slot-save-path DIR", "there are no slots to save; see --kv-cache-dir"),
-    Idle("--no-context-shift", "the context is never shifted"),
-    Idle("--keep N", "the context is never shifted"),
-    Idle("-fitt --fit-target -fitc --fit-ctx MIB", "--fit has its own margins; see --gpu-memory"),
-    Idle(
+    Ignored("-fa --flash-attn [on|off|auto|1|0|true|false]", "attention is always fused"),
+    Ignored("-cb --cont-batching -nocb --no-cont-batching", "batching is always continuous"),
+    Ignored(
+        "-kvu --kv-unified -no-kvu --no-kv-unified", "requests always share one paged KV cache"
+    ),
+    Ignored("-dt --defrag-thold X", "requests always share one paged KV cache"),
+    Ignored("--swa-full --cache-idle-slots --no-cache-idle-slots", _PREFIXES),
+    Ignored("--cache-reuse -cms --checkpoint-min-step N", _PREFIXES),
+    Ignored("-sps --slot-prompt-similarity X", _PREFIXES),
+    Ignored(
+        "--slot-save-path DIR", "there are no slots to save; --kv-cache-dir saves the prefix cache"
+    ),
+    Ignored("--no-context-shift", "the context is never shifted"),
+    Ignored("--keep N", "the context is never shifted"),
+    Ignored(
+        "-fitt --fit-target -fitc --fit-ctx MIB", "--fit has its own margins; see --gpu-memory"
+    ),
+    Ignored(
         "--ds4-prefill exact|dense|sparse",
         "prefill is always batched, uses the model's own indexer, and gives the bits of "
         "token-by-token decoding",
     ),
-    Idle("--ds4-fused-decode", "every step already runs as one prepared program"),
-    Refused("--context-shift", "an answer ends where the context does; drop it and raise -c"),
+    Ignored("--ds4-fused-decode", "every step already runs as one prepared program"),
+    Refused("--context-shift", "an answer ends where the context does; raise -c for longer ones"),
     Refused("--kv-unified-per-slot N", "requests share the whole context; use -c"),
     Refused("--rope-scaling TYPE", _OWN_ROPE),
     Refused("--rope-scale --rope-freq-scale X", _OWN_ROPE, (0, 1)),
@@ -95,104 +114,116 @@ _CONTEXT = (
 _PROCESSORS = (
     Native("-t --threads -Cr --cpu-range --cpu-strict"),
     Alias("-C --cpu-mask HEX", "--cpu-range", convert=values.cpu_mask),
-    Idle(
+    Ignored(
         "-tb --threads-batch -td --threads-draft --spec-draft-threads -tbd --threads-batch-draft "
         "--spec-draft-threads-batch --cpu-strict-batch --cpu-strict-draft --spec-draft-cpu-strict "
         "--cpu-strict-batch-draft --spec-draft-cpu-strict-batch N",
         _ONE_POOL,
     ),
-    Idle(
+    Ignored(
         "-Cb --cpu-mask-batch -Crb --cpu-range-batch -Cd --cpu-mask-draft -Crd --cpu-range-draft "
         "--spec-draft-cpu-mask --spec-draft-cpu-range -Cbd --cpu-mask-batch-draft "
         "--spec-draft-cpu-mask-batch CPUS",
         _ONE_POOL,
     ),
-    Idle(
+    Ignored(
         "--poll --poll-batch --poll-draft --spec-draft-poll --poll-batch-draft "
         "--spec-draft-poll-batch N",
         "workers spin briefly and then sleep",
     ),
-    Idle(
+    Ignored(
         "--prio --prio-batch --prio-draft --spec-draft-prio --prio-batch-draft "
         "--spec-draft-prio-batch N",
-        "priority is left alone; use nice",
+        "the process's priority is never changed; use nice",
     ),
-    Idle("--numa distribute|isolate|numactl", "the system places memory; use numactl"),
-    Idle("--threads-http N", "one event loop serves HTTP"),
+    Ignored("--numa distribute|isolate|numactl", "the operating system places memory; use numactl"),
+    Ignored("--threads-http N", "one event loop serves HTTP"),
 )
 _DEVICES = (
     Native(
         "-ngl --n-gpu-layers --gpu-layers -ngld --spec-draft-ngl --n-gpu-layers-draft "
         "--gpu-layers-draft",
-        "without a hardware GPU the CPU runs the model, with a notice",
+        "without a hardware GPU, the CPU runs the model and a notice says so",
     ),
     Native("-dev --device --target-devices --draft-device", "see [Device names](#device-names)"),
     Native(
-        "--list-devices --target-layer-split --target-split-mode -kvo --kv-offload -bs "
+        "--list-devices --target-layer-split --target-split-mode -bs "
         "--backend-sampling --decode-overlap --decode-boundary-overlap --phase-aware-workspace"
     ),
-    Native("-nkvo --no-kv-offload", "refused on a GPU, where a cache stays with its layer"),
+    Native("-kvo --kv-offload", f"it has no effect, because {KV_STAYS_WITH_LAYER}"),
+    Native("-nkvo --no-kv-offload", "it is refused when a GPU is in use; lower `-ngl` instead"),
     Alias("--target-device DEVICE", "--device"),
     Alias("-devd --device-draft --spec-draft-device DEVICE", "--draft-device"),
-    Alias("-mg --main-gpu N", "--main-gpu", "the device, where the model is not split"),
+    Alias("-mg --main-gpu N", "--main-gpu", "it chooses the device for a model that is not split"),
     Alias(
         "-ts --tensor-split LIST",
         "--tensor-split",
-        "`--target-layer-split`, over the first GPUs unless `--device` lists others",
+        "it means `--target-layer-split` over the first GPUs, or over those that `--device` lists",
     ),
     Alias(
         "-sm --split-mode none|layer|row|tensor",
         "--split-mode",
-        "`--target-split-mode`, over all GPUs unless `--device` lists others; row is tensor, and "
-        "none keeps one device",
+        "it means `--target-split-mode` over all GPUs, or over those that `--device` lists. "
+        "The value `row` means `tensor`, and `none` keeps the model on one device",
     ),
-    Idle("--peer-access", "transfers between devices go through the host"),
-    Idle(
+    Ignored("--peer-access", "transfers between devices go through the host"),
+    Ignored(
         "--draft-ipc-bin --draft-ipc-work-dir --target-shard-ipc-bin --target-shard-ipc-work-dir "
         "PATH",
         _ACTORS,
     ),
-    Idle("--draft-ipc-ring-cap N", _ACTORS),
-    Idle("--no-host --op-offload --no-op-offload", "an operation runs where its layer is"),
-    Refused("--rpc SERVERS", "use --target-devices with ray:N"),
+    Ignored("--draft-ipc-ring-cap N", _ACTORS),
+    Ignored("--no-host --op-offload --no-op-offload", "an op always runs on its layer's device"),
+    Refused("--rpc SERVERS", "other machines join through Ray; use --target-devices with ray:N"),
     Refused("-ncffn --n-cpu-ffn N", "a dense layer is placed whole; use -ngl", (0,)),
 )
 _EXPERTS = (
     Native(
         "--moe-expert-cache-size --moe-expert-cache-mib",
-        "slots are on the GPU, or without one in RAM; a size beyond the experts holds them all",
+        "the cache is on the GPU, or in RAM if there is no GPU. A size above the number of experts "
+        "holds them all",
     ),
     Native("--moe-expert-profile", "see [Expert profiles](#expert-profiles)"),
-    Native("--moe-profile-adapt --moe-gpu-miss-fraction"),
-    Native("--adaptive-experts", "applies to every token, not only to drafts"),
+    Native("--moe-profile-adapt", "the values `occurrence` and `occurrence-sync` both mean `on`"),
+    Native("--moe-gpu-miss-fraction"),
+    Native("--adaptive-experts", "it applies to every token, not only to drafts"),
     Native(
         "-ncmoe --n-cpu-moe",
-        "frees as much of the GPU as N layers' experts take, by giving every layer fewer slots",
+        "it frees as much GPU memory as N layers' experts take, by shrinking every layer's cache",
     ),
-    Alias("-cmoe --cpu-moe", f"--n-cpu-moe {values.ALL_LAYERS}", "keeps one token's slots"),
+    Alias(
+        "-cmoe --cpu-moe",
+        f"--n-cpu-moe {values.ALL_LAYERS}",
+        "the GPU keeps room for one token's experts",
+    ),
     Alias(
         "-ot --override-tensor PATTERN=CPU",
         "--n-cpu-moe",
-        "only for a pattern that names all experts, such as `exps=CPU`",
+        "the pattern must name all experts, as `exps=CPU` does",
         values.override_tensor,
     ),
     Alias("--moe-cache-mib N", "--moe-expert-cache-mib"),
-    Alias("--moe-cache-cpu-share X", "--moe-gpu-miss-fraction", "1 minus X", values.cpu_share),
+    Alias(
+        "--moe-cache-cpu-share X",
+        "--moe-gpu-miss-fraction",
+        "the miss fraction is 1 minus this share",
+        values.cpu_share,
+    ),
     Alias(
         "--moe-hybrid on|off",
         "--moe-hybrid",
-        "on is the default: the CPU computes most missed experts; off is "
-        "`--moe-gpu-miss-fraction 1`",
+        "with `on`, the default, the CPU computes most experts that miss the cache. The value "
+        "`off` means `--moe-gpu-miss-fraction 1`",
     ),
     Alias("--ds4-expert-top-k N", "--expert-top-k"),
-    Idle("--moe-expert-cache-host-pinned-mb N", "the GPU's driver stages uploads"),
-    Idle("--moe-source-graph-capacity", "every step already runs as one prepared program"),
-    Idle("--moe-early-router", "reads from a disk are always forecast, and uploads never"),
-    Idle(
+    Ignored("--moe-expert-cache-host-pinned-mb N", "the GPU's driver stages uploads"),
+    Ignored("--moe-source-graph-capacity", "every step already runs as one prepared program"),
+    Ignored("--moe-early-router", "experts are always prefetched from a disk, and never to a GPU"),
+    Ignored(
         "--spec-draft-moe-expert-profile --spec-draft-moe-profile-adapt VALUE",
-        "a drafter holds all its experts",
+        "a draft model holds all its experts",
     ),
-    Idle(
+    Ignored(
         "--moe-cache-allocation --spec-draft-moe-cache-allocation auto|uniform",
         "every layer has the same number of slots",
     ),
@@ -211,30 +242,32 @@ _SPECULATION = (
         "--draft-p-min --spec-lookup-chain --spec-lookup-chain-min --ddtree --ddtree-budget "
         "--verify-width --draft-swa"
     ),
-    Alias("--spec-type LIST", "--spec-type", "every ngram type is lookup", values.spec_type),
+    Alias(
+        "--spec-type LIST", "--spec-type", "every `ngram-` type means `lookup`", values.spec_type
+    ),
     Alias("--spec-default", "--spec-type auto"),
     Alias(
         "--draft PATH",
         "--model-draft",
-        "a .safetensors file stands for its folder, and a number is `--spec-draft-n-max`",
+        "a .safetensors file stands for its folder, and a number means `--spec-draft-n-max`",
         values.draft,
     ),
     Alias("--draft-n N", "--spec-draft-n-max"),
     Alias("-hfd -hfrd --hf-repo-draft --spec-draft-hf REPO", "--model-draft"),
-    Idle("--fast-rollback --no-fast-rollback --target-split-fast-rollback", _ROLLBACK),
-    Idle("--spec-mtp-rs-planes N", _ROLLBACK),
-    Idle(
+    Ignored("--fast-rollback --no-fast-rollback --target-split-fast-rollback", _ROLLBACK),
+    Ignored("--spec-mtp-rs-planes N", _ROLLBACK),
+    Ignored(
         "-ubd --spec-draft-ubatch-size --spec-draft-n-ubatch -cd --ctx-size-draft N",
-        "a drafter's sizes follow the model's",
+        "a draft model's sizes follow the target model's",
     ),
-    Idle(
+    Ignored(
         "-ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft "
         "--spec-draft-type-v TYPE",
-        "a drafter's own cache is f16, and never changes an answer",
+        "a draft model's KV cache is always f16, and never changes an answer",
     ),
-    Idle("--spec-draft-n-min --draft-min --draft-n-min N", _DRAFT_SIZE),
-    Idle("--spec-draft-p-split --draft-p-split X", _DRAFT_SIZE),
-    Idle(
+    Ignored("--spec-draft-n-min --draft-min --draft-n-min N", _DRAFT_SIZE),
+    Ignored("--spec-draft-p-split --draft-p-split X", _DRAFT_SIZE),
+    Ignored(
         "--spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match "
         + "".join(
             f"--spec-ngram{kind}-{size} "
@@ -242,14 +275,14 @@ _SPECULATION = (
             for size in ("size-n", "size-m", "min-hits")
         )
         + "N",
-        "look-up weighs matches of every length",
+        "prompt lookup weighs matches of every length",
     ),
-    Idle(
+    Ignored(
         "-lcs --lookup-cache-static -lcd --lookup-cache-dynamic FILE",
-        "look-up reads only the history of requests",
+        "prompt lookup reads only the history of requests",
     ),
-    Idle("--spec-draft-sampling greedy|probabilistic", "drafts never change an answer"),
-    Idle(
+    Ignored("--spec-draft-sampling greedy|probabilistic", "drafts never change an answer"),
+    Ignored(
         "--spec-draft-backend-sampling --no-spec-draft-backend-sampling",
         "drafts never change an answer",
     ),
@@ -263,10 +296,10 @@ _SAMPLING = (
         "--dry-sequence-breaker"
     ),
     Native("--samplers --sampler-seq --sampling-seq", "penalties and dry must come first"),
-    Alias("-n --n-predict --predict N", "--n-predict", "-2 is -1", values.predict),
+    Alias("-n --n-predict --predict N", "--n-predict", "the value -2 means -1", values.predict),
     Alias("-r --reverse-prompt TEXT", "--stop"),
-    Idle("-e --escape --no-escape", "the value of a flag is taken as it is"),
-    Idle(
+    Ignored("-e --escape --no-escape", "the value of a flag is taken as it is"),
+    Ignored(
         "--dynatemp-exp --mirostat-lr --mirostat-ent --adaptive-decay X",
         "it tunes a sampler that is off",
     ),
@@ -279,11 +312,13 @@ _SAMPLING = (
         "send grammar or json_schema with each request",
         ("",),
     ),
-    Refused("-sp --special --spm-infill", "drop the flag"),
+    Refused("-sp --special --spm-infill", "Stretto has no such mode"),
 )
 _CHAT = (
-    Native("--chat-template", "Jinja text, or a [built-in name](server.md#chat-templates)"),
-    Native("--reasoning-format", "auto, deepseek or none"),
+    Native(
+        "--chat-template", "it takes Jinja text, or a [built-in name](server.md#chat-templates)"
+    ),
+    Native("--reasoning-format", "it takes `auto`, `deepseek` or `none`"),
     Native(
         "--chat-template-file --chat-template-kwargs -rea --reasoning --reasoning-effort "
         "--reasoning-budget-message --think-max-tokens --hard-limit-reply-budget "
@@ -293,60 +328,76 @@ _CHAT = (
     Alias(
         "--reasoning-budget N",
         "--think-max-tokens",
-        "-1 sets none, and 0 is also `--reasoning off`",
+        "the value -1 sets no budget, and 0 also means `--reasoning off`",
         values.reasoning_budget,
     ),
-    Idle("--jinja", "the model's own template is always used"),
-    Idle("--prefill-assistant --no-skip-chat-parsing", "that is the default"),
-    Idle("--reasoning-preserve", "earlier reasoning always reaches the template"),
-    Refused("--no-jinja", "templates are always Jinja; drop the flag"),
-    Refused("--no-prefill-assistant", "a last assistant message is continued; drop the flag"),
+    Ignored("--jinja", "the model's own template is always used"),
+    Ignored("--prefill-assistant --no-skip-chat-parsing", "that is the default"),
+    Ignored("--reasoning-preserve", "earlier reasoning always reaches the template"),
+    Refused("--no-jinja", "templates are always Jinja"),
+    Refused("--no-prefill-assistant", "a last assistant message is always continued"),
     Refused("--skip-chat-parsing", "use --reasoning-format none, or /completion"),
     Refused("--no-reasoning-preserve", "use the template's own switch in --chat-template-kwargs"),
 )
 _SERVER = (
-    Native("--host --port", "one address; 127.0.0.1:8080 by default, also where theirs differs"),
-    Native("--pooling", "mean, last or cls"),
+    Native(
+        "--host --port",
+        "the server listens on one address, by default 127.0.0.1:8080, even where the other"
+        " server's default differs",
+    ),
+    Native("--pooling", "it takes `mean`, `last` or `cls`"),
     Native(
         "-a --alias --api-key --api-key-file --ssl-key-file --ssl-cert-file --no-cors --ui "
         "--no-ui --log-file -v --verbose --version"
     ),
     Alias("--model-name NAME", "--alias"),
-    Alias("--cors-origins LIST", "--cors-origin", "localhost is the default", values.cors_origins),
+    Alias(
+        "--cors-origins LIST",
+        "--cors-origin",
+        "the value `localhost` means the default",
+        values.cors_origins,
+    ),
     Alias("--webui", "--ui"),
     Alias("--no-webui", "--no-ui"),
     Alias("--log-verbose", "--verbose"),
     Alias("--usage", "--help"),
-    Idle("--metrics --embedding --embeddings", "that route is always served"),
-    Idle("--slots --no-slots --props", "/status and /props show the state, and never change it"),
-    Native("-to --timeout", "for a client that sends or reads nothing; 600 s by default"),
-    Idle("--sse-ping-interval N", "a silent stream gets a keep-alive every 5 s"),
-    Idle("--sleep-idle-seconds N", "the model stays loaded"),
-    Idle("--tags LIST", "the model has only its name"),
-    Idle(
+    Ignored("--metrics --embedding --embeddings", "that route is always served"),
+    Ignored("--slots --no-slots --props", "/status and /props show the state, and never change it"),
+    Native(
+        "-to --timeout", "it drops a client that sends or reads nothing, by default after 600 s"
+    ),
+    Ignored("--sse-ping-interval N", "a silent stream gets a keep-alive every 5 s"),
+    Ignored("--sleep-idle-seconds N", "the model stays loaded"),
+    Ignored("--tags LIST", "a model has a name and no tags"),
+    Ignored(
         "--ui-config --webui-config --ui-config-file --webui-config-file JSON",
         "the chat page keeps its settings in the browser",
     ),
-    Idle(
+    Ignored(
         "--experimental-logs --log-disable --log-prefix --no-log-prefix --log-timestamps "
         "--no-log-timestamps --log-jsonl --no-log-jsonl --perf --no-perf --verbose-prompt",
         _PLAIN_LOG,
     ),
-    Idle("--log-colors [on|off|auto]", _PLAIN_LOG),
-    Idle("-lv --verbosity --log-verbosity N", _PLAIN_LOG),
-    Idle(
+    Ignored("--log-colors [on|off|auto]", _PLAIN_LOG),
+    Ignored("-lv --verbosity --log-verbosity N", _PLAIN_LOG),
+    Ignored(
         "-no-ag --no-agent --no-ui-mcp-proxy --no-webui-mcp-proxy --no-cors-credentials",
         "that is the default",
     ),
-    Refused("--embd-normalize N", "embeddings have length 1; drop the flag", (2,)),
-    Refused("--rerank --reranking", "there is no such route; drop the flag"),
-    Refused("--api-prefix --path PATH", "put a proxy in front", ("",)),
-    Refused("--cors-methods --cors-headers LIST", "limit pages with --cors-origin", ("*",)),
-    Refused("--cors-credentials", "pages send their key in a header; drop the flag"),
-    Refused("--reuse-port", "give each server a port of its own"),
-    Refused("-ag --agent --ui-mcp-proxy --webui-mcp-proxy", "the server runs no tool; drop it"),
+    Refused("--embd-normalize N", "embeddings have length 1", (2,)),
+    Refused("--rerank --reranking", "there is no such route"),
     Refused(
-        "--tools --mcp-servers-config --mcp-servers-json TOOLS", "the server runs no tool; drop it"
+        "--api-prefix --path PATH",
+        "the routes and pages are fixed; put a proxy in front to change them",
+        ("",),
+    ),
+    Refused("--cors-methods --cors-headers LIST", "limit pages with --cors-origin", ("*",)),
+    Refused("--cors-credentials", "pages send their key in a header"),
+    Refused("--reuse-port", "give each server a port of its own"),
+    Refused("-ag --agent --ui-mcp-proxy --webui-mcp-proxy", "the server never runs a tool itself"),
+    Refused(
+        "--tools --mcp-servers-config --mcp-servers-json TOOLS",
+        "the server never runs a tool itself",
     ),
 )
 
@@ -374,21 +425,25 @@ VARIABLES = (
     Variable(
         "GGML_MOE_HYBRID_ADMISSION",
         "--moe-profile-adapt",
-        "an upload always takes a slot, so this decides whether use can displace a profile's "
-        "experts for good",
+        "an uploaded expert always takes a slot, so this decides only whether it can displace a "
+        "profile's expert for good",
         {"off": "off", "demand": "on"},
     ),
     Variable("GGML_MOE_HYBRID_PROFILE_ADAPT", "--moe-profile-adapt"),
     Variable(
         "GGML_MOE_EXPERT_PROFILE",
         "--moe-expert-profile",
-        "but a file that cannot be used earns a warning, and the server starts without it",
+        "if the file cannot be used, the server warns and starts without it",
     ),
     Variable("DFLASH27B_DRAFT_SWA", "--draft-swa"),
     Variable("DFLASH27B_PREFILL_UBATCH", "--ubatch-size"),
     Variable("DFLASH_SPLIT_FAST_ROLLBACK", "--target-split-fast-rollback", _ROLLBACK),
-    Variable("CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES GGML_VK_VISIBLE_DEVICES", "--visible"),
-    Variable("LLAMA_API_KEY", "--api-key", "unless STRETTO_API_KEY is set"),
+    Variable(
+        "CUDA_VISIBLE_DEVICES HIP_VISIBLE_DEVICES GGML_VK_VISIBLE_DEVICES",
+        VISIBLE_DEVICES,
+        "it renumbers the [device names](#device-names), and its first GPU is the default device",
+    ),
+    Variable("LLAMA_API_KEY", "--api-key", "it applies unless `STRETTO_API_KEY` is set"),
     Variable("LLAMA_ARG_BATCH", "--batch-size"),
     Variable("LLAMA_ARG_UBATCH", "--ubatch-size"),
     Variable("LLAMA_ARG_N_PARALLEL", "--parallel"),
@@ -402,7 +457,7 @@ VARIABLES = (
     Variable("DFLASH_SAMPLED_VERIFY", note="sampled requests always use drafts"),
     Variable("GGML_MOE_* DFLASH* LLAMA_ARG_*", note=_OTHER_CODE),
 )
-# These are common, so only a profile's earn a notice.
+# Any process has variables like these, so they are reported only when a profile sets them.
 PROFILE_VARIABLES = (
     Variable("GGML_* MOE_*", note=_OTHER_CODE),
     Variable("*", note="a profile sets no variable and loads no library"),

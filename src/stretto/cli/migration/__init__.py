@@ -1,1 +1,0 @@
-"""Launch lines and profiles written for other servers, translated to the flags of `serve`."""
