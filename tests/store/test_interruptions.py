@@ -8,13 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from stretto import StrettoError
+from stretto import LLM, StrettoError
 from stretto.store import library
 from stretto.store.resolve import resolve
-from tests.server.test_serving import restarted
 from tests.support.commands import command, stretto
 from tests.support.faults import FULL, KILLED, after, kill_while_writing, leftovers, posix
 from tests.support.hub import pull
+
+
+def restarted(model, kv_cache_dir):
+    """Load a model anew, and return the tokens that it found cached and its answer."""
+    with LLM(model, kv_cache_dir=kv_cache_dir) as llm:
+        answer = llm.generate(list(range(10, 210)), max_tokens=4, seed=1, logprobs=1)
+    return answer.timings.cache_n, answer.logprobs
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ class Version:
     def check(self, data: Any, source: str) -> None:
         """Refuse a file from a newer Stretto. A file without the key is of version 1."""
         version = data.get(self.key, 1) if isinstance(data, dict) else 1
-        if type(version) is not int or version < 1:
+        if type(version) not in (int, float) or version < 1 or version % 1 != 0:
             message = f"{source}: {self.key} should be {self.newest}, not {version!r:.40}"
             raise InputError(message, self.key)
         if version > self.newest:

@@ -3,6 +3,8 @@
 Each prompt is answered only once by each model, so that no drafter has seen its answer before.
 """
 
+import logging
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,7 +24,10 @@ from stretto.chat.settings import ChatSettings
 from stretto.engine.request import Completion
 from stretto.runtime.model import Model
 
+log = logging.getLogger(__name__)
+
 _WARM_UP_TOKENS = 8
+_JSON_START = re.compile(r"\s*(\{|\[\s*\{)")  # A list of objects is refused, not taken as text.
 
 
 class Prompt(Document):
@@ -37,9 +42,16 @@ class Prompt(Document):
 def read_prompts(path: Path) -> list[Prompt]:
     """Read a file whose lines are each plain text, or JSON as in {"prompt": ..., "kind": ...}."""
     prompts = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    lines = re.split("[\r\n]", read_text(path))
+    has_json = any(map(_JSON_START.match, lines))
+    for number, line in enumerate(lines, 1):
         source = f"{path}, line {number}"
-        data = documents.parse(line, source) if line.lstrip().startswith("{") else {"prompt": line}
+        if _JSON_START.match(line):
+            data = documents.parse(line, source)
+        else:
+            data = {"prompt": line}
+            if has_json and line.strip():
+                log.warning("%s is not JSON like other lines, so it is a prompt as it is", source)
         entry = documents.validate(Prompt, data, source)
         if entry.prompt.strip():
             prompts.append(entry)
