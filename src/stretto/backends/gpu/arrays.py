@@ -23,12 +23,12 @@ class Scratch:
     """
 
     row_bytes: int
-    most_rows: int
-    least_rows: int = 0
+    max_rows: int
+    min_rows: int = 0
     lasting: bool = False
 
     def size(self, rows: int) -> int:
-        return self.row_bytes * max(min(rows, self.most_rows), self.least_rows)
+        return self.row_bytes * max(min(rows, self.max_rows), self.min_rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,4 +132,4 @@ def _temporaries(job: Job) -> list[Scratch]:
 
 def _size_class(array: Scratch) -> tuple[int, ...]:
     """Arrays of one class have the same size for every number of rows."""
-    return array.row_bytes, array.most_rows, array.least_rows
+    return array.row_bytes, array.max_rows, array.min_rows

@@ -64,9 +64,9 @@ def _as_rows(data: Bytes, width: int) -> Rows:
 
 def _as_samples(data: Bytes, shape: Shape) -> Rows:
     """The rows of a `Sample` op, from either of the regions that `_sample_region` chooses."""
-    if len(data) > _WORD_BYTES * shape.wanted:
+    if len(data) > _WORD_BYTES * shape.logits_rows:
         return _as_rows(data, Slot.WIDTH)
-    samples = np.zeros((shape.wanted, Slot.WIDTH), np.float32)
+    samples = np.zeros((shape.logits_rows, Slot.WIDTH), np.float32)
     samples[:, Slot.TOKEN] = data.view(np.int32)
     return samples
 
@@ -167,8 +167,9 @@ class GpuProgram:
     def _make_table(self, step: Step, *, is_fed: bool = False) -> tuple[Table, Shape]:
         self._lowered.limits.check(step, self._graph.vocabulary)
         table = Table(step, self._lowered.table_kinds)
-        table.look_up(self._graph.ngram_embeddings)
-        return table, table.for_running(self._sampled_vocabulary, is_fed=is_fed)
+        return table, table.describe_run(
+            self._sampled_vocabulary, self._graph.ngram_embeddings, is_fed=is_fed
+        )
 
     def _result_region(self, op: Op, shape: Shape) -> Region:
         array = self._lowered.results[op]
@@ -180,7 +181,9 @@ class GpuProgram:
         all_params = (params for span in step for params in span.logits_indices.values())
         if any(params.alternatives is not None for params in all_params):
             return self._result_region(self._graph.outputs[self._sample_name], shape)
-        return Region(self._buffers[self._lowered.sampled_tokens], 0, _WORD_BYTES * shape.wanted)
+        return Region(
+            self._buffers[self._lowered.sampled_tokens], 0, _WORD_BYTES * shape.logits_rows
+        )
 
     def _write_rows(self, op: Op, shape: Shape, rows: Rows) -> None:
         padded_rows = np.zeros((shape.count(op.only_logits_rows), padded(op.width)), np.float32)
@@ -241,7 +244,7 @@ class GpuProgram:
             return self._execute(table, shape, regions)
 
         overflow = Region(self._buffers[self._lowered.overflow], 0, _WORD_BYTES)
-        *results, flag = self._execute(table, replace(shape, in_halves=True), [*regions, overflow])
+        *results, flag = self._execute(table, replace(shape, in_f16=True), [*regions, overflow])
         if not flag.any():
             return results
 
@@ -336,7 +339,7 @@ class GpuProgram:
 
     def commit(self, kept: Kept) -> None:
         table = Table(self._last_step, self._lowered.table_kinds)
-        shape = table.for_keeping(kept)
+        shape = table.describe_commit(kept)
         jobs = self._lowered.commit_jobs
         with self.driver.guarded():
             if self._workspace.dispatches(jobs, shape):

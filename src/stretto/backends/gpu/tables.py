@@ -1,4 +1,8 @@
-"""A step as shaders read it: one array of i32, with a header that points to its parts."""
+"""A step as a GPU's kernels read it: one array of i32, whose header points to its parts.
+
+The enums give the fields of the header and of each kind of record. A field whose name ends in
+`_AT`, and any other reference to a part, is an index into the array.
+"""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -14,208 +18,257 @@ from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
 from stretto.graph.ops import Embed
 from stretto.graph.step import MAX_TREE_ROWS, PAGE, Kept, Span, Step, kept_paths, pages_for
 
-FEW_ROWS = 16  # Up to so many, a matrix is streamed for each few rows; more share tiles of it.
-POSITIONS, MOST_SPLITS = 64, 16  # Attention takes so many at a time, in so many workgroups.
-LOWEST = -3e38  # WGSL has no infinity.
-STAY, ZEROS = -1, -2  # in place of a record
+# A step of up to so many rows is run as decode: its matmuls stream the weights, and its attention
+# is split along the context. In a larger step the rows share tiles of the weights.
+FEW_ROWS = 16
+# Decode attention uses a workgroup for each so many positions, up to `MAX_SPLITS` workgroups.
+POSITIONS_PER_SPLIT = 64
+MAX_SPLITS = 16
+
+# These stand in a `Move` in place of a record of recurrent states.
+STAY = -1  # The state stays in registers: it is not loaded, or not stored.
+ZEROS = -2  # The state starts as zeros.
+
+_PATH_WORDS = MAX_TREE_ROWS // 32
 
 
 class Header(IntEnum):
+    """The fields at the start of the table."""
+
     ROWS = 0
-    WANTED = auto()
+    LOGITS_ROWS = auto()
     SPLITS = auto()
     COPIES = auto()
-    ROWS_AT = auto()
-    WANTED_AT = auto()  # their rows
-    SAMPLING_AT = auto()  # the table of backends/layout/sampling.py, which comes last
-    COPIES_AT = auto()  # span, index and new index of each kept row that moves
-    FULL_AT = auto()  # span and entry of each page to pack
-    WALKS_AT = auto()  # where each walk's moves begin, and the last one's end
-    TREE_ROWS_AT = auto()
-    KEPT_AT = auto()  # span, number among the rows of trees, and position of each kept row
-    IDS_AT = auto()  # the rows that hashed embeddings read, one embedding after another
+    ROWS_AT = auto()  # a `Row` record for each row
+    LOGITS_ROWS_AT = auto()  # the index of each row that yields logits
+    SAMPLING_AT = auto()  # the table of `layout/sampling.py`, which comes last
+    COPIES_AT = auto()  # (span, old index, new index) of each accepted row that moves in the cache
+    FILLED_PAGES_AT = auto()  # (span, page table entry) of each f16 page that is to be quantised
+    WALKS_AT = auto()  # where each walk's `Move` records begin, and then where the last ones end
+    TREE_ROWS_AT = auto()  # the index of each row that belongs to a draft tree
+    ACCEPTED_AT = auto()  # (span, index among the trees' rows, position) of each accepted row
+    IDS_AT = auto()  # the table rows that n-gram embeddings read, one embedding after another
 
 
 class Row(IntEnum):
-    TOKEN = 0  # or the complement of the wanted row whose last draw it is
+    """The record of one row."""
+
+    TOKEN = 0  # In a burst it may be ~n, for the token that logits row n sampled last.
     POSITION = auto()
-    SPAN = auto()  # where its record is
-    INDEX = auto()
-    PATH = auto()  # in a tree, where a bit for each of its ancestors and itself is; else -1
-    WANTED = auto()  # its number among those; else -1
+    SPAN = auto()  # where its span's record is
+    INDEX = auto()  # within its span
+    PATH = auto()  # in a tree, where the bit mask of its ancestors and itself is; otherwise -1
+    LOGITS_INDEX = auto()  # its index among the rows that yield logits, or -1
 
 
-class Of(IntEnum):
-    """A span's record. Behind it is the place of each kind's page table."""
+class SpanField(IntEnum):
+    """The record of one span. Behind it stands where each cache kind's page table is."""
 
     START = 0
     LENGTH = auto()
     PINNED = auto()
-    FIRST_WANTED = auto()
+    FIRST_LOGITS_ROW = auto()
     FIRST_TREE_ROW = auto()
 
 
 class Move(IntEnum):
+    """One row of a walk, which is a run of rows that a recurrent layer takes one after another."""
+
     ROW = 0
-    BEFORE = auto()  # the record to load first
-    AFTER = auto()  # the record to store in
+    BEFORE = auto()  # the record to load the state from, `STAY` or `ZEROS`
+    AFTER = auto()  # the record to store the state in, or `STAY`
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that a step's commands depend on."""
+    """All that a step's commands depend on. Steps of one shape differ only in their tables."""
 
     rows: int = 0
-    wanted: int = 0
-    splits: int = 1
-    copies: int = 0
-    full: int = 0
-    walks: int = 0
+    logits_rows: int = 0
     tree_rows: int = 0
-    kept: int = 0
-    in_halves: bool = False
+    splits: int = 1  # of attention along the context
+    filled_pages: int = 0
+    walks: int = 0
+    accepted_rows: int = 0  # in a commit
+    copies: int = 0  # in a commit
+    in_f16: bool = False  # whether matmuls take their activations as f16
 
     def count(self, only_logits_rows: bool) -> int:
-        return self.wanted if only_logits_rows else self.rows
-
-
-def _words(number: int, count: int) -> tuple[int, ...]:
-    return struct.unpack(f"<{count}i", number.to_bytes(4 * count, "little"))
+        """The number of rows that an op computes."""
+        return self.logits_rows if only_logits_rows else self.rows
 
 
 class Table:
+    """The table of one step, which either `describe_run` or `describe_commit` completes.
+
+    `kinds` are the cache kinds whose page tables the kernels read.
+    """
+
     def __init__(self, step: Step, kinds: Sequence[CacheKind]) -> None:
-        self._step, self._kinds, self.words = step, kinds, [0] * len(Header)
+        self._step = step
+        self._kinds = kinds
+        self._words = [0] * len(Header)
         self._sampling: NDArray[np.int32] = np.empty(0, np.int32)
-        self._firsts = [0, *accumulate(len(span.parents or ()) for span in step)]  # tree rows
-        self._spans = list(map(self._span, step, self._firsts))
-
-    def _add(self, words: Iterable[int], field: Header | None = None) -> int:
-        at = len(self.words)
-        self.words += words
-        if field is not None:
-            self.words[field] = at
-        return at
-
-    def _span(self, span: Span, first: int) -> int:
-        end = pages_for(span.start + len(span.tokens))
-        tables = [self._add(span.pages[kind][:end]) for kind in self._kinds]
-        return self._add(
-            (
-                span.start,
-                len(span.tokens),
-                span.pinned,
-                min(span.logits_indices, default=0),
-                first,
-                *tables,
-            )
-        )
+        tree_sizes = (len(span.parents or ()) for span in step)
+        self._first_tree_rows = list(accumulate(tree_sizes, initial=0))
+        self._span_records = list(map(self._add_span, step, self._first_tree_rows))
 
     @property
     def size(self) -> int:
         """The number of words."""
-        return len(self.words) + len(self._sampling)
+        return len(self._words) + len(self._sampling)
 
     def write_to(self, array: NDArray[np.int32]) -> None:
-        """Copy the table to the start of an array. The sampling part can be long."""
-        self.words[Header.SAMPLING_AT] = len(self.words)
-        array[: len(self.words)] = self.words
-        array[len(self.words) : self.size] = self._sampling
+        """Copy the table to the start of an array."""
+        self._words[Header.SAMPLING_AT] = len(self._words)
+        array[: len(self._words)] = self._words
+        array[len(self._words) : self.size] = self._sampling
 
-    def _finish(
-        self, chains: list[tuple[int, Sequence[int]]], walks: list[list[int]]
+    def _add(self, words: Iterable[int], field: Header | None = None) -> int:
+        """Append a part and return where it is. The header's `field` points to it."""
+        start = len(self._words)
+        self._words += words
+        if field is not None:
+            self._words[field] = start
+        return start
+
+    def _add_span(self, span: Span, first_tree_row: int) -> int:
+        entries = pages_for(span.start + len(span.tokens))
+        page_tables = [self._add(span.pages[kind][:entries]) for kind in self._kinds]
+        first_logits_row = min(span.logits_indices, default=0)
+        record = (span.start, len(span.tokens), span.pinned, first_logits_row, first_tree_row)
+        return self._add((*record, *page_tables))
+
+    def _add_path(self, span: Span, row: int) -> int:
+        mask = sum(1 << ancestor for ancestor in span.path(row))
+        return self._add(
+            struct.unpack(f"<{_PATH_WORDS}i", mask.to_bytes(4 * _PATH_WORDS, "little"))
+        )
+
+    def _add_cache_updates(
+        self, chains: dict[int, Sequence[int]], tree_walks: list[list[int]]
     ) -> tuple[int, int]:
-        """For the spans with these numbers, these rows become lasting."""
-        full: list[int] = []
-        for number, rows in chains:
-            span = self._step[number]
+        """Add the pages to quantise and the recurrent layers' walks, and return both counts.
+
+        `chains` has, by the span's index, the rows that become a lasting part of its sequence.
+        """
+        filled: list[tuple[int, int]] = []
+        walks = list(tree_walks)
+        for index, rows in chains.items():
+            span = self._step[index]
             if TAIL in self._kinds:
-                full += (
-                    w
-                    for _, entry in TAIL.filled_pages(span, len(rows))
-                    for w in (self._spans[number], entry)
-                )
+                for _, entry in TAIL.filled_pages(span, len(rows)):
+                    filled.append((self._span_records[index], entry))
             if STATE in span.pages:
-                walks.append(_chain(span, rows))
-        self._add(full, Header.FULL_AT)
-        first = self._add(word for moves in walks for word in moves)
-        self._add(accumulate(map(len, walks), initial=first), Header.WALKS_AT)
-        return len(full) // 2, len(walks)
+                walks.append(_chain_walk(span, rows))
+        self._add((word for page in filled for word in page), Header.FILLED_PAGES_AT)
+        first_move = self._add(word for walk in walks for word in walk)
+        self._add(accumulate(map(len, walks), initial=first_move), Header.WALKS_AT)
+        return len(filled), len(walks)
 
-    def for_running(self, vocabulary: int, *, is_fed: bool = False) -> Shape:
-        """`vocabulary` is 0 where nothing is drawn. A fed row's token is its span's last draw."""
+    def describe_run(
+        self, vocabulary: int, ngram_embeddings: Iterable[Embed], *, is_fed: bool = False
+    ) -> Shape:
+        """Add what the kernels need to run the step. `vocabulary` is 0 if nothing is sampled.
+
+        With `is_fed`, each span's one token is the one that the span sampled in the previous step.
+        """
+        step = self._step
+        self._add((row for op in ngram_embeddings for row in op.ids(step)), Header.IDS_AT)
         if vocabulary:
-            self._sampling = sampling_table(self._step, vocabulary)
-        rows, wanted, tree_rows = list[int](), list[int](), list[int]()
-        chains, walks, first = list[tuple[int, Sequence[int]]](), list[list[int]](), 0
-        for number, span in enumerate(self._step):
-            own, numbers = range(first, first + len(span.tokens)), {}
-            for row in span.logits_indices:
-                numbers[row] = len(wanted)
-                wanted.append(first + row)
-            paths = [-1] * len(own)
+            self._sampling = sampling_table(step, vocabulary)
+
+        row_records: list[int] = []
+        logits_rows: list[int] = []
+        tree_rows: list[int] = []
+        chains: dict[int, Sequence[int]] = {}
+        tree_walks: list[list[int]] = []
+        row_count = 0
+        for index, span in enumerate(step):
+            rows = range(row_count, row_count + len(span.tokens))
+            row_count = rows.stop
+            logits_index = {row: n for n, row in enumerate(span.logits_indices, len(logits_rows))}
+            logits_rows += (rows[row] for row in span.logits_indices)
             if span.parents is None:
-                chains.append((number, own))
+                chains[index] = rows
             else:
-                bits = (sum(1 << each for each in span.path(row)) for row in range(len(own)))
-                paths = [self._add(_words(each, MAX_TREE_ROWS // 32)) for each in bits]
-                walks += _branches(span, first) if STATE in span.pages else ()
-                tree_rows += own
-            for row, (token, position) in enumerate(
-                zip(span.tokens, span.positions(), strict=True)
-            ):
-                rows += (~number if is_fed else token, position, self._spans[number], row)
-                rows += (paths[row], numbers.get(row, -1))
-            first = own.stop
-        parts = (Header.ROWS_AT, Header.WANTED_AT, Header.TREE_ROWS_AT)
-        for field, words in zip(parts, (rows, wanted, tree_rows), strict=True):
-            self._add(words, field)
-        longest = max(span.start + len(span.tokens) for span in self._step)
-        splits = min(-(-longest // POSITIONS), MOST_SPLITS) if first <= FEW_ROWS else 1
-        self.words[: Header.COPIES] = first, len(wanted), splits
-        return Shape(first, len(wanted), splits, 0, *self._finish(chains, walks), len(tree_rows))
+                tree_rows += rows
+                if STATE in span.pages:
+                    tree_walks += _tree_walks(span, rows.start)
+            for row, position in enumerate(span.positions()):
+                token = ~index if is_fed else span.tokens[row]
+                path = -1 if span.parents is None else self._add_path(span, row)
+                span_record = self._span_records[index]
+                row_records += (token, position, span_record, row, path, logits_index.get(row, -1))
+        self._add(row_records, Header.ROWS_AT)
+        self._add(logits_rows, Header.LOGITS_ROWS_AT)
+        self._add(tree_rows, Header.TREE_ROWS_AT)
+        filled_pages, walks = self._add_cache_updates(chains, tree_walks)
 
-    def look_up(self, embeddings: Iterable[Embed]) -> None:
-        self._add((number for op in embeddings for number in op.ids(self._step)), Header.IDS_AT)
+        splits = 1
+        if row_count <= FEW_ROWS:
+            longest = max(span.start + len(span.tokens) for span in step)
+            splits = min(-(-longest // POSITIONS_PER_SPLIT), MAX_SPLITS)
+        self._words[Header.ROWS] = row_count
+        self._words[Header.LOGITS_ROWS] = len(logits_rows)
+        self._words[Header.SPLITS] = splits
+        return Shape(
+            rows=row_count,
+            logits_rows=len(logits_rows),
+            tree_rows=len(tree_rows),
+            splits=splits,
+            filled_pages=filled_pages,
+            walks=walks,
+        )
 
-    def for_keeping(self, kept: Kept) -> Shape:
-        copies, rows, chains = list[int](), list[int](), list[tuple[int, Sequence[int]]]()
-        for number, span, path in kept_paths(self._step, kept):
-            chains.append((number, [self._firsts[number] + row for row in path]))
+    def describe_commit(self, kept: Kept) -> Shape:
+        """Add what the kernels need to make the accepted paths of the step's trees last."""
+        accepted: list[tuple[int, int, int]] = []
+        copies: list[tuple[int, int, int]] = []
+        chains: dict[int, Sequence[int]] = {}
+        for index, span, path in kept_paths(self._step, kept):
+            span_record = self._span_records[index]
+            first_tree_row = self._first_tree_rows[index]
+            chains[index] = [first_tree_row + row for row in path]
             for depth, row in enumerate(path):
-                rows += (self._spans[number], self._firsts[number] + row, span.start + depth)
-                copies += (self._spans[number], span.start + row, span.start + depth) * (
-                    row != depth
-                )
-        self._add(copies, Header.COPIES_AT)
-        self._add(rows, Header.KEPT_AT)
-        self.words[Header.COPIES] = len(copies) // 3
-        return Shape(0, 0, 1, len(copies) // 3, *self._finish(chains, []), kept=len(rows) // 3)
+                accepted.append((span_record, first_tree_row + row, span.start + depth))
+                if row != depth:
+                    copies.append((span_record, span.start + row, span.start + depth))
+        self._add((word for copy in copies for word in copy), Header.COPIES_AT)
+        self._add((word for row in accepted for word in row), Header.ACCEPTED_AT)
+        self._words[Header.COPIES] = len(copies)
+        filled_pages, walks = self._add_cache_updates(chains, [])
+        return Shape(
+            filled_pages=filled_pages, walks=walks, accepted_rows=len(accepted), copies=len(copies)
+        )
 
 
-def _start(span: Span) -> int:
-    before = STATE.records(span, span.start)[0]
-    return ZEROS if before is None else before
+def _initial_record(span: Span) -> int:
+    """The record of recurrent states that the span's first row starts from."""
+    record, _ = STATE.records(span, span.start)
+    return ZEROS if record is None else record
 
 
-def _chain(span: Span, rows: Sequence[int]) -> list[int]:
-    """The state stays in registers, and is stored where its record ends."""
-    table, moves = span.pages[STATE], list[int]()
+def _chain_walk(span: Span, rows: Sequence[int]) -> list[int]:
+    """The moves along a chain. The state is stored only at the last row of each record."""
+    records = span.pages[STATE]
+    moves: list[int] = []
     for position, row in enumerate(rows, span.start):
-        record = table[position // PAGE]
-        is_last = row == rows[-1] or record != table[(position + 1) // PAGE]
-        moves += (row, STAY if moves else _start(span), record if is_last else STAY)
+        record = records[position // PAGE]
+        ends_record = row == rows[-1] or record != records[(position + 1) // PAGE]
+        before = _initial_record(span) if position == span.start else STAY
+        moves += (row, before, record if ends_record else STAY)
     return moves
 
 
-def _branches(span: Span, first: int) -> list[list[int]]:
-    """One walk to each leaf. Where they overlap, they write the same results."""
+def _tree_walks(span: Span, first_row: int) -> list[list[int]]:
+    """A walk to each leaf, which stores no state. Where walks overlap, their results are equal."""
     leaves = sorted(set(range(len(span.tokens))) - set(span.parents or ()))
-    return [
-        [
-            w
-            for n, row in enumerate(span.path(leaf))
-            for w in (first + row, STAY if n else _start(span), STAY)
-        ]
-        for leaf in leaves
-    ]
+    walks = []
+    for leaf in leaves:
+        moves: list[int] = []
+        for depth, row in enumerate(span.path(leaf)):
+            before = _initial_record(span) if depth == 0 else STAY
+            moves += (first_row + row, before, STAY)
+        walks.append(moves)
+    return walks

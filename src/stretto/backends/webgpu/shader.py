@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stretto.backends.gpu.arrays import STEP, Array, Scratch, Stored, Weights, padded
 from stretto.backends.gpu.driver import Grid
-from stretto.backends.gpu.tables import Header, Move, Of, Row, Shape
+from stretto.backends.gpu.tables import Header, Move, Row, Shape, SpanField
 from stretto.backends.layout.panels import PANEL, packed_size
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.kernels import pointwise
@@ -46,8 +46,8 @@ _CONSTANT_PADDING = 128
 
 # The fields of a step's table, under names such as ROW_TOKEN, and each record's size.
 _TABLE_CONSTANTS = "".join(
-    f"const {record.__name__.upper()}_{name} = {value};\n"
-    for record in (Header, Row, Of, Move)
+    f"const {prefix}_{name} = {value};\n"
+    for prefix, record in {"HEADER": Header, "ROW": Row, "SPAN": SpanField, "MOVE": Move}.items()
     for name, value in (*((field.name, field.value) for field in record), ("SIZE", len(record)))
 )
 

@@ -13,7 +13,7 @@ from functools import cache
 
 from stretto.backends.gpu.arrays import Scratch
 from stretto.backends.gpu.driver import Grid
-from stretto.backends.gpu.tables import FEW_ROWS, MOST_SPLITS, Shape
+from stretto.backends.gpu.tables import FEW_ROWS, MAX_SPLITS, Shape
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.kernels.functions import entry
 from stretto.backends.webgpu.kernels.heads import (
@@ -57,7 +57,7 @@ fn row_count() -> i32 { return $row_count; }
 fn mask_of(query_row: i32) -> Mask {
     let row = $step_row;
     let span = row_field(row, ROW_SPAN);
-    let start = word(span + OF_START);
+    let start = word(span + SPAN_START);
     let window_end = $window_end;
     let first = max(window_end - $window + 1, 0);
     return Mask(span, start, first, start + $last_row, $pinned, $path, $tail);
@@ -243,9 +243,9 @@ def _define_mask(shader: Shader, op: Attention, partials: Scratch, *, is_quantis
     elif mask is AttentionMask.PAST:
         window_end = "start"
     else:
-        window_end = "start + word(span + OF_FIRST_WANTED)"
+        window_end = "start + word(span + SPAN_FIRST_LOGITS_ROW)"
     if mask is AttentionMask.BLOCK:
-        last_row = "word(span + OF_LENGTH) - 1"
+        last_row = "word(span + SPAN_LENGTH) - 1"
     elif mask is AttentionMask.PAST:
         last_row = "-1"
     else:
@@ -257,7 +257,7 @@ def _define_mask(shader: Shader, op: Attention, partials: Scratch, *, is_quantis
         window_end=window_end,
         window=op.lossy_window or op.cache.window or _NO_WINDOW,
         last_row=last_row,
-        pinned="word(span + OF_PINNED)" if op.lossy_window else 0,
+        pinned="word(span + SPAN_PINNED)" if op.lossy_window else 0,
         path="row_field(row, ROW_PATH)" if mask.is_causal else -1,
         tail=f"max(window_end - {TAIL.POSITIONS}, 0) / PAGE" if is_quantised else 0,
         older="quantised" if is_quantised else "f16",
@@ -273,7 +273,7 @@ def attend(
     """The job that computes partial results, and the job that merges them."""
     shader = Shader(builder)
     key_size, value_size = op.cache.stored_sizes
-    split_rows = min(builder.max_rows(op), FEW_ROWS) * MOST_SPLITS
+    split_rows = min(builder.max_rows(op), FEW_ROWS) * MAX_SPLITS
     partials = Scratch(4 * op.heads * (value_size + _STATISTICS), builder.max_rows(op), split_rows)
     f16_pages.define_readers(shader, "f16")
     if quantised_pages:

@@ -1,13 +1,12 @@
 """WGSL that every shader may use: the step's table, activation functions, and reductions."""
 
-from stretto.backends.gpu.tables import LOWEST
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE, LEAST_SQUARE
 from stretto.graph.step import PAGE
 
 PRELUDE = f"""
 const PAGE = {PAGE};
-const LOWEST = {LOWEST}f;  // stands for minus infinity, which WGSL lacks
+const LOWEST = -3e+38f;  // stands for minus infinity, which WGSL lacks
 const MASKED = -1e30;  // a score that never wins, and from which others can still be subtracted
 const MIN_EXPONENT = -100.0;  // The exponential of anything lower is as good as 0.
 const F16_MAX = 65504.0;
@@ -25,7 +24,7 @@ fn row_field(row: i32, field: i32) -> i32 {{
     return b0[b0[HEADER_ROWS_AT] + row * ROW_SIZE + field];
 }}
 // The step's row that has that index among the rows with logits.
-fn logits_row(index: i32) -> i32 {{ return b0[b0[HEADER_WANTED_AT] + index]; }}
+fn logits_row(index: i32) -> i32 {{ return b0[b0[HEADER_LOGITS_ROWS_AT] + index]; }}
 
 fn bytes_of(bits: u32) -> vec4u {{
     return (vec4u(bits) >> vec4u(0u, 8u, 16u, 24u)) & vec4u(255u);

@@ -109,7 +109,7 @@ fn f16_pair(pair: i32) -> u32 {
 """
 _STORE_KEY = """
     let span = row_field(group.y, ROW_SPAN);
-    let index = word(span + OF_START) + row_field(group.y, ROW_INDEX);
+    let index = word(span + SPAN_START) + row_field(group.y, ROW_INDEX);
     let head_at = f16_at(span, index / PAGE, group.x);
     load_key(group.y, group.x);
     for (var pair = t; pair < $pairs; pair += THREADS) {

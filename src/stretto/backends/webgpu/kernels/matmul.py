@@ -271,7 +271,7 @@ def matmul_job(shader: Shader, matmul: Matmul, batches_for: Callable[[Shape], Ba
 
     def plan(shape: Shape) -> tuple[str, Grid]:
         batches = batches_for(shape)
-        in_f16 = shape.in_halves and batches.rows == TILE
+        in_f16 = shape.in_f16 and batches.rows == TILE
         main, grid_x = _entry_point(matmul, shader.builder.adapter, batches.rows, in_f16)
         return main, (grid_x, batches.grid_y, batches.grid_z)
 

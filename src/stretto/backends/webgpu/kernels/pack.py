@@ -245,8 +245,8 @@ def _panel_quantiser(panel: KVPanel, source: str, source_offset: int, out: str) 
 
 # The grid is (KV head, page that has become full).
 _QUANTISE_KEYS = """
-    let span = word(word(HEADER_FULL_AT) + 2 * group.y + 0);
-    let entry = word(word(HEADER_FULL_AT) + 2 * group.y + 1);
+    let span = word(word(HEADER_FILLED_PAGES_AT) + 2 * group.y + 0);
+    let entry = word(word(HEADER_FILLED_PAGES_AT) + 2 * group.y + 1);
     let source_at = f16_at(span, entry, group.x);
     let head_at = quantised_at(span, entry, group.x);
     quantise_keys(source_at, head_at);
@@ -267,4 +267,4 @@ def quantise_pages(builder: Builder, f16_pages: Pages, quantised_pages: Pages) -
         functions += _panel_quantiser(layout.values, source, words_in(f16_pages.layout.keys), out)
         body += f"quantise_values(source_at, head_at + {words_in(layout.keys)});"
     main = functions + entry(builder.adapter, _THREADS, body)
-    return shader.job(main, lambda shape: (layout.heads, shape.full, 1))
+    return shader.job(main, lambda shape: (layout.heads, shape.filled_pages, 1))

@@ -46,7 +46,7 @@ def means_offset(panel: KVPanel) -> int:
 # An entry that has left its window is negative. It is read as page 0, and then masked.
 _PAGE_ADDRESS = """
 fn ${name}_at(span: i32, entry: i32, head: i32) -> i32 {
-    return (max(word(word(span + OF_SIZE + $kind) + entry), 0) * $heads + head) * $head_words;
+    return (max(word(word(span + SPAN_SIZE + $kind) + entry), 0) * $heads + head) * $head_words;
 }
 """
 _READERS = """

@@ -13,7 +13,7 @@ CONCAT = """
 
 # y has only the logits rows, and replaces x in those.
 OVERLAY = """
-    let logits_index = row_field(row, ROW_WANTED);
+    let logits_index = row_field(row, ROW_LOGITS_INDEX);
     if logits_index >= 0 { return $y(logits_index, col); }
     return $x(row, col);
 """

@@ -29,7 +29,7 @@ _LARGE_NORM_THREADS = 256
 
 def row_count(op: Op) -> str:
     """An expression for the number of rows that the op has in this step."""
-    return "word(HEADER_WANTED)" if op.only_logits_rows else "word(HEADER_ROWS)"
+    return "word(HEADER_LOGITS_ROWS)" if op.only_logits_rows else "word(HEADER_ROWS)"
 
 
 def token_of(shader: Shader, row: str) -> str:

@@ -299,4 +299,4 @@ def sample(builder: Builder, op: Sample) -> Job:
     functions = wgsl(_LISTS + _FILTERS + _CHOICE, out=shader.out(op), **names)
     source = _CONSTANTS + reductions(builder.adapter, _THREADS) + functions
     source += entry(builder.adapter, _THREADS, main)
-    return shader.job(source, lambda shape: (shape.wanted, 1, 1))
+    return shader.job(source, lambda shape: (shape.logits_rows, 1, 1))

@@ -22,7 +22,7 @@ _MAX_HEAD_SIZE = 768  # Four queries of this size fit the 16 KiB of workgroup me
 
 _ADDRESSES = """
 fn ${name}_in_page(span: i32, position: i32) -> i32 {
-    let page = max(word(word(span + OF_SIZE + $kind) + position / PAGE), 0);
+    let page = max(word(word(span + SPAN_SIZE + $kind) + position / PAGE), 0);
     return (page * $slots + position % PAGE / $period) * $pairs;
 }
 fn ${name}_in_tree(tree_row: i32) -> i32 { return $trees_offset + tree_row * $pairs; }
@@ -30,14 +30,14 @@ fn ${name}_in_tree(tree_row: i32) -> i32 { return $trees_offset + tree_row * $pa
 fn ${name}_at(row: i32, position: i32) -> i32 {
     let span = row_field(row, ROW_SPAN);
     let path = row_field(row, ROW_PATH);
-    var depth = position - word(span + OF_START);
+    var depth = position - word(span + SPAN_START);
     if path < 0 || depth < 0 { return ${name}_in_page(span, position); }
     // The path has one bit for each ancestor. Skip `depth` of them: whole words, and then bits.
     var n = 0;
     for (; depth >= countOneBits(word(path + n)); n++) { depth -= countOneBits(word(path + n)); }
     var bits = word(path + n);
     for (; depth > 0; depth--) { bits &= bits - 1; }
-    return ${name}_in_tree(word(span + OF_FIRST_TREE_ROW) + 32 * n + firstTrailingBit(bits));
+    return ${name}_in_tree(word(span + SPAN_FIRST_TREE_ROW) + 32 * n + firstTrailingBit(bits));
 }
 fn ${name}_value(at: i32, i: i32) -> f32 { return unpack2x16float($array[at + i / 2])[i % 2]; }
 """
@@ -85,7 +85,7 @@ _STORE = """
 """
 # A kept row is (span, index among the rows of trees, position).
 _COMMIT = """
-    let kept_at = word(HEADER_KEPT_AT) + 3 * group.y;
+    let kept_at = word(HEADER_ACCEPTED_AT) + 3 * group.y;
     let pair = THREADS * group.x + t;
     let position = word(kept_at + 2);
     if 2 * pair >= $width || (position + 1) % $period != 0 { return; }
@@ -103,7 +103,7 @@ def store(builder: Builder, entries: Store) -> Job:
     committer = Shader(builder)
     body = wgsl(_COMMIT, array=entries.bind(committer, "entry", writes=True), **sizes)
     main = entry(builder.adapter, _THREADS, body)
-    builder.commit_jobs.append(committer.job(main, lambda shape: (grid_x, shape.kept, 1)))
+    builder.commit_jobs.append(committer.job(main, lambda shape: (grid_x, shape.accepted_rows, 1)))
 
     shader = Shader(builder)
     array = entries.bind(shader, "entry", writes=True)
