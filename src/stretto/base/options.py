@@ -12,10 +12,10 @@ from typing import Any
 
 from stretto.base.declarations import Group, Integer, Number, Parsed, Switch, setting, wrong_value
 from stretto.base.errors import InputError
+from stretto.base.limits import MAX_LOGPROBS
 from stretto.base.logit_bias import LogitBias, parse_logit_bias
 from stretto.base.sampler_order import DEFAULT_ORDER, parse_samplers
 
-MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_DRY_BREAKERS = 64  # as in llama.cpp

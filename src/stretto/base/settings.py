@@ -608,12 +608,6 @@ class Settings:
             own = {name: values[name] for name in group.names() if name in values}
             object.__setattr__(self, attribute, group(**own))
 
-    def __getattr__(self, name: str) -> Any:  # TRANSITION: use settings.GROUP.name
-        for attribute, group in _GROUPS.items():
-            if not name.startswith("_") and hasattr(group, name):
-                return getattr(getattr(self, attribute), name)
-        raise AttributeError(name)
-
     def by_name(self) -> dict[str, Any]:
         """The value of every setting."""
         return {

@@ -261,7 +261,7 @@ class ChatModel:
 
     def _preamble_length(self, conversation: Conversation, prompt: Sequence[int]) -> int:
         """The tokens of the system prompt and tools, which stay in view under --fa-window."""
-        if not self.model.settings.fa_window:
+        if not self.model.settings.lossy.fa_window:
             return 0
         turns = plain_messages(conversation.messages)
         system = list(takewhile(lambda turn: turn["role"] == "system", turns))

@@ -136,7 +136,7 @@ def gate(model: str | None, named: str | None, **flags: Any) -> None:
     if flags["baseline"]:
         baseline = Baseline.read(flags["baseline"], flags["max_slowdown"], flags["max_kl_growth"])
     start = datetime.now(UTC)
-    actual_backend = floors.backend_of(settings)
+    actual_backend = floors.backend_of(settings.placement)
     backend = flags["backend"] or actual_backend
     path = flags["report"] or REPORTS / f"{start:%Y-%m-%dT%H-%M-%S}-{backend}.json"
     inputs = command_inputs(source, outputs=("report",))

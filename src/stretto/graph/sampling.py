@@ -17,8 +17,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.base.limits import MAX_LOGPROBS
 from stretto.base.logit_bias import NO_BIAS, LogitBias
-from stretto.base.options import MAX_LOGPROBS
 
 MIN_TEMPERATURE = 1e-6  # A lower temperature means greedy decoding.
 # top_n_sigma counts a score at most this far below the best, so that its square fits an f32.

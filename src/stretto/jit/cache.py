@@ -21,6 +21,7 @@ _MAX_AGE_SECONDS = 90 * 24 * 3600
 _PACKAGE = Path(__file__).parents[1]
 # Every file whose code can run while a kernel is traced.
 _GENERATORS = (
+    "base/limits.py",
     "formats/*.py",
     "jit/*.py",
     "graph/*.py",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stretto.base import documents
 from stretto.base.documents import Amount, Version
-from stretto.base.settings import Settings
+from stretto.base.settings import PlacementSettings
 from stretto.bench.gate.variants import VARIANTS
 from stretto.bench.system import spellings
 from stretto.planning.devices import choose_gpu
@@ -26,9 +26,9 @@ def read_floors(path: Path) -> Floors:
     return floors
 
 
-def backend_of(settings: Settings) -> str:
+def backend_of(placement: PlacementSettings) -> str:
     """Name the back end of `--device` as thresholds files do. Direct3D counts as Vulkan."""
-    gpu = choose_gpu(settings.placement)
+    gpu = choose_gpu(placement)
     if not gpu:
         return "cpu"
     return "metal" if gpu.api == "metal" else "vulkan"

@@ -1,8 +1,11 @@
 """Writes the manual's page: `python -m stretto.compat.flags.manual > docs/migrating.md`."""
 
+import re
+
 from stretto.compat.flags.rows import Alias, Ignored, Refused, Row, Variable
 from stretto.compat.flags.table import FLAGS, PROFILE_VARIABLES, VARIABLES, VISIBLE_DEVICES
 
+_BARE_FLAG = re.compile(r"(?<!\S)--?[a-z][a-z-]*")
 _OPENING = """\
 <!-- Written by `python -m stretto.compat.flags.manual` from src/stretto/compat/flags/table.py. -->
 # Coming from llama-server or dflash_server
@@ -91,6 +94,8 @@ def _code(words: list[str]) -> str:
 
 
 def _sentence(clause: str) -> str:
+    """Write a note as a sentence, with the flags that it mentions set as code."""
+    clause = _BARE_FLAG.sub(r"`\g<0>`", clause)
     return f"{clause[0].upper()}{clause[1:]}." if clause else ""
 
 
