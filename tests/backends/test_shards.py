@@ -19,8 +19,8 @@ from stretto.models import DIVISIBLE, architecture
 from stretto.planning.devices import choose_devices
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
-from tests.models.test_families import check
 from tests.support import tiny
+from tests.support.families import check
 
 TOKENS = np.random.default_rng(5).integers(3, 269, 400).tolist()
 TENSORS = {"target_devices": "cpu,cpu", "target_split_mode": "tensor", "threads": 1}

@@ -12,32 +12,14 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.reference import ReferenceProgram
 from stretto.formats.model_file import open_model
 from stretto.jit.pool import ThreadPool
-from stretto.models import architecture, build_graph
+from stretto.models import architecture
 from stretto.models.family import families
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.resolve import resolve
 from stretto.store.stored_forms import with_scales
 from tests.support import published, tiny
-from tests.support.programs import limits_for, run, span
+from tests.support.families import OURS, PEERS, check, on_back_end
 from tests.support.tiny import FIXTURES
-
-OURS = [f"{path.parent.name}:BF16" for path in sorted(FIXTURES.glob("*/expected.npz"))]
-PEERS = [f"{path.parent.name}/peer.gguf" for path in sorted(FIXTURES.glob("*/peer.gguf"))]
-
-
-def check(name, logits_of):
-    expected = np.load(FIXTURES / name.replace(":", "/").split("/")[0] / "expected.npz")
-    actual = logits_of(expected["tokens"].tolist())[expected["positions"]]
-    # The f16 cache rounds each key and value by up to 2**-11, and each layer passes that on.
-    tolerance = 8 * 2.0**-11 * np.abs(expected["logits"]).max()
-    np.testing.assert_allclose(actual, expected["logits"], rtol=0, atol=tolerance)
-
-
-def on_back_end(name, make_program):
-    graph = build_graph(open_model(resolve(FIXTURES / name)), 288)
-    limits = limits_for(graph, 288)
-    program = make_program(graph, limits)
-    return lambda tokens: run(program, [([span(limits, tokens)],)])[0]["logits"]
 
 
 @pytest.mark.parametrize("name", OURS + PEERS)

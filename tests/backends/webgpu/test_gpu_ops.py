@@ -29,8 +29,8 @@ from tests.backends.cpu.test_sparse import (
     choices,
     row_ops,
 )
-from tests.models.test_families import OURS, check, on_back_end
 from tests.support import gpus, tiny
+from tests.support.families import OURS, check, on_back_end
 from tests.support.programs import limits_for, run, span
 from tests.support.sampling import rows_with_every_filter
 
