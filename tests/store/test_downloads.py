@@ -15,13 +15,19 @@ from tests.support.commands import refusal, stretto
 from tests.support.hub import COMMIT, pull, serving
 
 
+def failure(name):
+    with pytest.raises(StrettoError) as caught:
+        resolve(name)
+    return str(caught.value)
+
+
 def test_pull_converts_once_and_list_and_rm_manage_it(hub):
-    path = pull("some/Model")
+    path = resolve("some/Model")
     assert open_model(path).quantisation == "Q8_0"
-    assert open_model(pull("some/Model:f16")).quantisation == "F16"
+    assert open_model(resolve("some/Model:f16")).quantisation == "F16"
     assert not list(path.parents[1].rglob("*.safetensors"))
     hub.repos.clear()
-    assert pull("some/model") == pull("some/Model:q8_0") == path
+    assert resolve("some/model") == resolve("some/Model:q8_0") == path
     listed = [line.split()[0] for line in stretto("list").stdout.splitlines()]
     assert listed == ["some/Model:F16", "some/Model:Q8_0"]
     stretto("rm", "some/Model:F16")
@@ -31,10 +37,10 @@ def test_pull_converts_once_and_list_and_rm_manage_it(hub):
 
 
 def test_quant_picks_a_gguf_with_all_its_shards(hub):
-    assert pull("some/Model-GGUF").name == "Tiny-Q4_K_M.gguf"
-    assert pull("some/Model-GGUF:Q6_k").name == "Tiny-q6_k-00001-of-00002.gguf"
+    assert resolve("some/Model-GGUF").name == "Tiny-Q4_K_M.gguf"
+    assert resolve("some/Model-GGUF:Q6_k").name == "Tiny-q6_k-00001-of-00002.gguf"
     assert len(hub.transfers) == 3
-    assert "one of MTP-Q4_K_M, Q4_K_M, Q6_K" in refusal("pull", "some/Model-GGUF:Q2_K")
+    assert "one of MTP-Q4_K_M, Q4_K_M, Q6_K" in failure("some/Model-GGUF:Q2_K")
 
 
 def test_a_download_resumes_in_a_later_run(hub, model_path):
@@ -43,15 +49,15 @@ def test_a_download_resumes_in_a_later_run(hub, model_path):
         resolve("some/Model-GGUF")
     assert not library.entries()
     hub.cut_at, hub.transfers[:] = 10**9, []
-    assert pull("some/Model-GGUF").read_bytes() == model_path.read_bytes()
+    assert resolve("some/Model-GGUF").read_bytes() == model_path.read_bytes()
     assert hub.transfers == [("Tiny-Q4_K_M.gguf", 50_000)]
 
 
 def test_a_damaged_download_is_not_kept(hub):
     hub.corrupt = lambda data: data[:-1] + bytes([data[-1] ^ 1])
-    assert "damaged" in refusal("pull", "some/Model-GGUF")
+    assert "damaged" in failure("some/Model-GGUF")
     hub.corrupt = bytes
-    assert pull("some/Model-GGUF").exists()
+    assert resolve("some/Model-GGUF").exists()
 
 
 def test_a_large_file_comes_in_ranges(hub, monkeypatch, model_path):
@@ -92,14 +98,14 @@ def test_a_proxy_of_an_unknown_kind_is_explained(hub, monkeypatch):
 
 
 def test_what_the_hub_cannot_give(hub):
-    assert "is gated" in refusal("pull", "some/gated")
-    assert "no such repository" in refusal("pull", "some/absent")
+    assert "is gated" in failure("some/gated")
+    assert "no such repository" in failure("some/absent")
     hub.repos["some/Model"]["config.json"] = b'{"model_type": "t5"}'
-    assert "unknown architecture 't5'" in refusal("pull", "some/Model")
+    assert "unknown architecture 't5'" in failure("some/Model")
     assert "model.safetensors" not in dict(hub.transfers)
     hub.shutdown()
     hub.server_close()
-    assert "cannot reach" in refusal("pull", "some/Model")
+    assert "cannot reach" in failure("some/Model")
 
 
 def test_a_version_1_entry_opens(tmp_path, monkeypatch):
@@ -181,3 +187,9 @@ def test_a_pulled_embedder_keeps_its_pooling(hub):
         "1_Pooling/config.json": b'{"pooling_mode_lasttoken": true}',
     }
     assert open_model(pull("some/Model")).metadata.get("llama.pooling_type") == 3
+
+
+def test_an_earlier_choice_does_not_change_what_a_name_means(hub, model_path):
+    hub.repos["some/Model"]["m-Q5_K_M.gguf"] = model_path.read_bytes()
+    assert resolve("some/Model:Q5_K_M").name == "m-Q5_K_M.gguf"
+    assert resolve("some/Model").parts[-2:] == ("Q8_0", "model.gguf")

@@ -127,8 +127,7 @@ def _download_gguf(repository: Repository, wanted: str | None, must_run: bool) -
     quant, first = choose_gguf(repository.name, repository.files, wanted)
     if not wanted:
         announce_choice(repository.name, quant)
-    is_nearest = repository.is_complete and quant == default_quant(repository.files)
-    is_default = quant == DEFAULT_QUANT or is_nearest
+    is_default = _is_default_gguf(repository, quant)
     entry = Entry(repository.name, quant, local_name(first), repository.revision, is_default)
     if stored := library.find(repository.name, quant):
         return replace(stored, is_default=is_default)
@@ -147,6 +146,15 @@ def _download_gguf(repository: Repository, wanted: str | None, must_run: bool) -
             shutil.copyfile(path, place)
     open_model(entry.path).close()
     return entry
+
+
+def _is_default_gguf(repository: Repository, quant: str) -> bool:
+    """Whether the repository's name alone means its GGUF file of this QUANT."""
+    if not repository.is_complete:  # A nearer file may exist that the hub's cache lacks.
+        return quant == DEFAULT_QUANT
+    if checkpoint.weight_files(repository.files):  # Converting comes before a nearest file.
+        return quant == matching_quant(DEFAULT_QUANT, gguf_files(repository.files))
+    return quant == default_quant(repository.files)
 
 
 def _check_header(name: str, path: Path, *, is_first_shard: bool) -> bool:
