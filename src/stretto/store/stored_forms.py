@@ -1,5 +1,9 @@
-"""The forms, other than plain floats, in which a checkpoint may hold a matrix."""
+"""The forms, other than plain floats, in which a checkpoint may store a tensor.
 
+Like a `Tensor`, each form has a `shape`, and a `values` method that reads it.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,17 +16,20 @@ from stretto.formats.weights import FORMATS
 from stretto.models.conversion.recipe import Values
 
 FLOATS = ("F32", "F16", "BF16")
-_SQUARE = 128  # rows and columns that share a scale in FP8
+_FP8_BLOCK = 128  # In FP8, each square of this many rows and columns has one scale.
+_E8M0_BIAS = 127  # A scale that is stored as an exponent byte e stands for 2**(e - 127).
+_MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
 
 def read_bytes(tensor: Tensor) -> NDArray[np.uint8]:
-    tensor.read_into(data := np.empty(tensor.size, np.uint8))
+    data = np.empty(tensor.size, np.uint8)
+    tensor.read_into(data)
     return data
 
 
 @dataclass(frozen=True)
 class Mxfp4:
-    """A matrix of 4-bit floats: neighbouring codes share a byte, and the scales lie apart."""
+    """A matrix of 4-bit floats. Neighbouring codes share a byte; scales are a second tensor."""
 
     codes: Tensor
     scales: Tensor
@@ -32,24 +39,26 @@ class Mxfp4:
         return self.scales.rows, self.scales.columns * FORMATS["MXFP4"].size
 
     def values(self) -> Values:
-        """Rows of GGUF's blocks, where code i shares a byte with code i + 16."""
-        pairs = read_bytes(self.codes).reshape(-1, 16)
+        """Return the bytes of GGUF's blocks, in which code i shares a byte with code i + 16."""
+        pairs = read_bytes(self.codes).reshape(-1, _MXFP4_CODE_BYTES)
         codes = np.stack([pairs & 15, pairs >> 4], axis=2).reshape(-1, 32)
-        blocks = [read_bytes(self.scales)[:, None], codes[:, :16] | codes[:, 16:] << 4]
-        return np.hstack(blocks).reshape(self.shape)
+        repacked = codes[:, :16] | (codes[:, 16:] << 4)
+        return np.hstack([read_bytes(self.scales)[:, None], repacked]).reshape(self.shape)
 
 
 @dataclass(frozen=True)
 class Joined:
-    """One matrix from several, one above the other or side by side."""
+    """Several matrices concatenated: one above the other on axis 0, or side by side on axis 1."""
 
     parts: Sequence[Tensor]
     axis: int
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, columns = sum(part.rows for part in self.parts), self.parts[0].columns
-        return (self.parts[0].rows, len(self.parts) * columns) if self.axis else (rows, columns)
+        first = self.parts[0]
+        if self.axis == 0:
+            return sum(part.rows for part in self.parts), first.columns
+        return first.rows, len(self.parts) * first.columns
 
     def values(self) -> Values:
         return np.concatenate([part.values() for part in self.parts], self.axis)
@@ -57,7 +66,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Fp8:
-    """A sign, four bits of exponent and three of mantissa, with a scale for each square."""
+    """A matrix of FP8 E4M3 codes, with a scale for each square block."""
 
     codes: Tensor
     scales: Tensor  # floats, or the bytes of their exponents
@@ -68,18 +77,23 @@ class Fp8:
 
     def values(self) -> Values:
         exponents, mantissas = np.divmod(np.arange(128), 8)
-        levels = np.ldexp(mantissas + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
+        # Normal numbers have a leading 1, worth 8 in the mantissa. The 10 is bias 7 plus 3 bits.
+        significands = np.where(exponents > 0, mantissas + 8.0, mantissas)
+        levels = np.ldexp(significands, np.maximum(exponents, 1) - 10)
         codes = read_bytes(self.codes).reshape(self.shape)
         if self.scales.format.name in FLOATS:
             scales = self.scales.values()
         else:
-            scales = np.exp2(read_bytes(self.scales) - np.float32(127)).reshape(self.scales.shape)
-        squares = np.ix_(*(np.arange(size) // _SQUARE for size in self.shape))
-        return np.asarray(np.r_[levels, -levels].astype(np.float32)[codes] * scales[squares])
+            powers = read_bytes(self.scales) - np.float32(_E8M0_BIAS)
+            scales = np.exp2(powers).reshape(self.scales.shape)
+        blocks = np.ix_(*(np.arange(size) // _FP8_BLOCK for size in self.shape))
+        return np.asarray(np.r_[levels, -levels].astype(np.float32)[codes] * scales[blocks])
 
 
 @dataclass(frozen=True)
 class Indices:
+    """A tensor of integers, such as a table of experts for each token."""
+
     tensor: Tensor
 
     @property
@@ -87,13 +101,13 @@ class Indices:
         return self.tensor.shape
 
     def values(self) -> Values:
-        """As 32 bits, in which one that is out of range stays so."""
+        """Return 32-bit integers. Clipping keeps an index that is out of range from wrapping."""
         values = read_bytes(self.tensor).view(f"<i{self.tensor.format.size}")
         return values.clip(-1, 2**31 - 1).astype("<i4").reshape(self.shape)
 
 
 def with_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor | Fp8 | Mxfp4]:
-    """Each `weight` of bytes takes in the `scale` beside it, as DeepSeek publishes them."""
+    """Merge each quantised `weight` with the `scale` beside it, as DeepSeek stores them."""
     found: dict[str, Tensor | Fp8 | Mxfp4] = dict(tensors)
     for name, codes in tensors.items():
         scales = tensors.get(name.removesuffix(".weight") + ".scale")
@@ -103,10 +117,11 @@ def with_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor | Fp8 | Mxfp4
         if codes.format.name == "F8_E4M3":
             found[name] = Fp8(codes, scales)
             is_readable = scales.format.size == 1 or scales.format.name in FLOATS
-            fits = is_readable and scales.shape == (-(-rows // _SQUARE), -(-columns // _SQUARE))
+            expected = (math.ceil(rows / _FP8_BLOCK), math.ceil(columns / _FP8_BLOCK))
+            fits = is_readable and scales.shape == expected
         else:
             found[name] = Mxfp4(codes, scales)
-            fits = scales.format.size == 1 and scales.shape == (rows, columns / 16)
+            fits = scales.format.size == 1 and scales.shape == (rows, columns / _MXFP4_CODE_BYTES)
         if not fits:
             raise ModelError(f"{scales.path}: {scales.name} does not fit {name}")
         found.pop(scales.name, None)
