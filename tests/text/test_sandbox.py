@@ -6,7 +6,14 @@ import pytest
 
 from stretto import StrettoError
 from stretto.text import sandbox_meter
-from tests.text.test_text import render
+from stretto.text.template import ChatTemplate
+from tests.support.tool_calls import tokenizer_with
+
+
+def render(source):
+    return ChatTemplate(tokenizer_with(source).vocabulary).render(
+        [{"role": "user", "content": "Hi"}]
+    )
 
 
 def doubled(start, step, end=""):
