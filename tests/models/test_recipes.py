@@ -18,11 +18,14 @@ from stretto.store.convert import convert, is_up_to_date
 from stretto.store.resolve import resolve
 from tests.support import tiny
 
-RECORDED = json.loads((tiny.FIXTURES / "defaults.json").read_text())
-MINIMAL, DROPPED = (
-    {key.partition("/")[2]: value for key, value in RECORDED.items() if key.startswith(kind)}
-    for kind in ("minimal/", "dropped/")
-)
+MINIMAL = {
+    path.stem: json.loads(path.read_text())
+    for path in sorted(tiny.FIXTURES.glob("defaults/*.json"))
+}
+DROPPED = {
+    path.parent.name: json.loads(path.read_text())
+    for path in sorted(tiny.FIXTURES.glob("*/defaults.json"))
+}
 
 
 def config_of(fixture):
