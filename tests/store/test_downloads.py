@@ -1,5 +1,6 @@
 """Downloads from a stand-in for the hub on loopback."""
 
+import json
 import time
 from email.utils import formatdate
 from pathlib import Path
@@ -149,6 +150,7 @@ def test_retries_are_bounded(hub):
     ("change", "message"),
     [
         (lambda data: data.replace(b"llama", b"rwkv9", 1), "unknown architecture 'rwkv9'"),
+        (lambda data: data.replace(b"gpt-2", b"gpt-9", 1), "'gpt-9', an unknown pre-tokenizer"),
         (lambda data: b"<html>", "some/Odd/m-Q8_0.gguf is not a GGUF file"),
     ],
 )
@@ -161,6 +163,14 @@ def test_a_file_that_cannot_run_is_refused_by_its_header(
         resolve("some/Odd")
     assert len(hub.transfers) == 1
     assert not list(tmp_path.rglob("*.part"))
+
+
+def test_an_unknown_pre_tokenizer_is_named_before_the_safetensors_come(hub):
+    pipeline = tiny.tokenizer_json(pre_tokenizer={"type": "Whitespace"})
+    hub.repos["some/Model"]["tokenizer.json"] = json.dumps(pipeline).encode()
+    with pytest.raises(StrettoError, match="unknown pre-tokenizer"):
+        resolve("some/Model")
+    assert "model.safetensors" not in dict(hub.transfers)
 
 
 def test_a_header_longer_than_the_first_look_is_awaited(hub, model_path, tmp_path):

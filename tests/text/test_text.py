@@ -161,6 +161,7 @@ def test_exactly_one_bos_and_every_end_of_turn():
         "starcoder",
         "command-r",
         "mpt",
+        "falcon",
     ],
 )
 def test_llama_cpps_vocabulary_files(name):

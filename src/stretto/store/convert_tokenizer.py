@@ -8,6 +8,7 @@ from gguf import TokenType
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.store.checkpoint import Checkpoint
+from stretto.text import pretokenizers
 from stretto.text.pretokenizers import DIGIT, DIGITS, GPT2, LINES, PRE_TOKENIZERS
 from stretto.text.vocabulary import BYTE_TOKEN, SPACE
 
@@ -16,6 +17,20 @@ _SEQUENCE_KEYS = ("normalizers", "pretokenizers", "processors")
 # The special tokens as Hugging Face names them, and as GGUF does.
 _SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _CASED_LETTERS_PREFIX = "\\s?[A-Za-z\u00b5\u00c0-"  # how DeepSeek's long class of letters begins
+# Parts of published patterns, each with the equivalent that `PRE_TOKENIZERS` uses in its place.
+_RESPELLINGS = {
+    "\r": r"\r",
+    "\n": r"\n",
+    "'(?i:[sdmt]|ll|ve|re)": pretokenizers.CONTRACTION,
+    "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])": pretokenizers.CONTRACTION,
+    r"]?+\p{L}+|": r"]?\p{L}+|",
+    r"]++[\r\n]*|": r"]+[\r\n]*|",
+    r"|\s*[\r\n]|": r"|\s*[\r\n]+|",
+    r"\p{N}{1}|": r"\p{N}|",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]": pretokenizers.UPPER_NOT_HAN,
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]": pretokenizers.LOWER_NOT_HAN,
+    r"\d{1,3}(?=(?:\d{3})*\b)": pretokenizers.THOUSANDS_BEFORE_BOUNDARY,
+}
 
 
 def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int = 0) -> dict[str, Any]:
@@ -118,10 +133,21 @@ def _keeps_matches_apart(split: Metadata) -> bool:
     return bool(split.get("behavior") == behaviour)
 
 
+def _respelled(pattern: str) -> str:
+    """A published pattern as `PRE_TOKENIZERS` writes it."""
+    if pattern.startswith(_CASED_LETTERS_PREFIX):
+        return pretokenizers.CASED_LETTERS
+    if pattern == r"\s+$":
+        return pretokenizers.TRAILING_SPACES
+    for published, ours in _RESPELLINGS.items():
+        pattern = pattern.replace(published, ours)
+    return pattern
+
+
 def _byte_level_keys(steps: list[Metadata], whole_words: bool) -> dict[str, Any]:
     """Byte-level BPE. GGUF names its pre-tokenizer, so the steps must be those of a known one."""
     deepseek = PRE_TOKENIZERS["deepseek-llm"].splits
-    splits: list[str | None] = []
+    splits: list[str] = []
     for step in steps:
         match step.values:
             case {"type": "ByteLevel"} if not step.get("add_prefix_space"):
@@ -132,7 +158,7 @@ def _byte_level_keys(steps: list[Metadata], whole_words: bool) -> dict[str, Any]
             case {"behavior": "MergedWithNext", "pattern": {"Regex": r"(?:\r?\n)+(?!\r?\n)"}}:
                 splits.append(LINES)
             case {"type": "Split", "pattern": {"Regex": str(regex)}} if _keeps_matches_apart(step):
-                splits.append(deepseek[1] if regex.startswith(_CASED_LETTERS_PREFIX) else regex)
+                splits.append(_respelled(regex))
             case _:
                 raise _unknown(steps)
     if splits == [*deepseek[:-1], DIGIT]:
@@ -140,7 +166,9 @@ def _byte_level_keys(steps: list[Metadata], whole_words: bool) -> dict[str, Any]
     names = [name for name, known in PRE_TOKENIZERS.items() if known.splits == tuple(splits)]
     if not names:
         raise _unknown(steps)
-    name = max(names, key=lambda name: PRE_TOKENIZERS[name].whole_words == whole_words)
+    # llama.cpp goes by the name alone, which should not make it skip merges that the model needs.
+    fitting = [name for name in names if whole_words or not PRE_TOKENIZERS[name].whole_words]
+    name = (fitting or names)[0]
     return {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name}
 
 

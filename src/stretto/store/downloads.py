@@ -19,6 +19,7 @@ from stretto.models import ASSISTANT, architecture
 from stretto.store import checkpoint, library
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import DEFAULT_TYPE, check_type, convert, inspect_checkpoint
+from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.gguf_names import (
     DEFAULT_QUANT,
     announce_choice,
@@ -29,6 +30,8 @@ from stretto.store.gguf_names import (
 )
 from stretto.store.hub import Repository, UnreachableError, local_name
 from stretto.store.library import Entry
+from stretto.text.encoder import pre_tokenizer
+from stretto.text.vocabulary import Vocabulary
 
 
 def pull(source: str, quant: str | None, *, offline: bool, must_run: bool = True) -> Entry:
@@ -66,12 +69,13 @@ def look_up(source: str, quant: str | None = None, *, offline: bool) -> Reposito
 
 
 def download_checkpoint(repository: Repository) -> Checkpoint:
-    """Download a repository's safetensors, once its config is known to be convertible."""
+    """Download a repository's safetensors, once its config and tokenizer are known to convert."""
     weight_files = checkpoint.weight_files(repository.files)
     if not weight_files:
         raise ModelError(f"{repository.name} has no safetensors to convert")
     small = download_small_files(repository)
-    inspect_checkpoint(small)
+    if not inspect_checkpoint(small).is_drafter:
+        tokenizer_metadata(small, Metadata(small.name, {}))
     folder = _downloads_folder(repository)
     weights = {name: repository.fetch(name, folder) for name in weight_files}
     return Checkpoint(small.name, {**small.files, **weights})
@@ -158,7 +162,10 @@ def _is_default_gguf(repository: Repository, quant: str) -> bool:
 
 
 def _check_header(name: str, path: Path, *, is_first_shard: bool) -> bool:
-    """Refuse an unknown architecture or weight type. Return False if the header is incomplete."""
+    """Refuse an unknown architecture, tokenizer or weight type.
+
+    Return False if the header is incomplete.
+    """
     try:
         header = read_header(path)
     except TruncatedHeaderError:
@@ -171,6 +178,7 @@ def _check_header(name: str, path: Path, *, is_first_shard: bool) -> bool:
         is_drafter = declared == ASSISTANT or "dflash" in declared
         if not is_drafter:  # A drafter is checked beside the model that it serves.
             architecture(file)
+            pre_tokenizer(Vocabulary(file.metadata))
     for entry in header.entries:
         weight_format(Path(name), entry)
     return True

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _CACHED_WORDS = 1 << 15
 _LONGEST_CACHED = 64
 _WORDS_BETWEEN_PAUSES = 128
+_compiled = lru_cache(regex.compile)
 
 
 def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
@@ -47,6 +48,14 @@ def _cut(pattern: regex.Pattern[str], pieces: Iterable[str]) -> Iterator[str]:
             yield piece[done:]
 
 
+def split_words(splits: Iterable[str], text: str) -> Iterator[str]:
+    """The words of a text, lazily. Each pattern cuts the pieces that the one before it left."""
+    words = iter([text])
+    for pattern in splits:
+        words = _cut(_compiled(pattern), words)
+    return words
+
+
 class Encoder:
     """Encodes plain text. It never yields a control token, whatever the text spells."""
 
@@ -59,13 +68,14 @@ class Encoder:
         self._vocabulary = vocabulary
         self._rank = ranking(vocabulary)
         self._whole_words = vocabulary.extra.flag("whole_words", rules.whole_words)
-        self._nfc = vocabulary.extra.flag("nfc", False)
+        self._nfc = vocabulary.extra.flag("nfc", vocabulary.meta.flag("normalizer.nfc", False))
+        self._removes = rules.removes
         self._metaspace = vocabulary.extra.text("metaspace", "")
-        self._splits = [regex.compile(pattern) for pattern in rules.splits]
+        self._splits = rules.splits
         if not vocabulary.is_byte_level:
             # No merge crosses from a character to a space unless some token holds that pair.
             joined = set(re.findall(f"(?s){SPACE}(?<=(.).)", "\0".join(vocabulary.tokens)))
-            self._splits = [regex.compile(f"(?<![{re.escape(''.join(joined))}\0])(?={SPACE})")]
+            self._splits = (f"(?<![{re.escape(''.join(joined))}\0])(?={SPACE})",)
         # The symbol of each byte; a byte that the vocabulary lacks is dropped.
         self._letters = {
             byte: letter if letter in vocabulary.ids else None
@@ -81,6 +91,8 @@ class Encoder:
         """The text as the model's tokenizer prepares it. `is_first` says that no token precedes."""
         if self._nfc:
             text = unicodedata.normalize("NFC", text)
+        if self._removes:
+            text = regex.sub(self._removes, "", text)
         text = self.spaced(text)
         is_exempt = text.startswith(SPACE) or (self._metaspace == "first" and not is_first)
         if self._vocabulary.adds_space and not (self._metaspace and is_exempt):
@@ -89,10 +101,7 @@ class Encoder:
 
     def extend(self, ids: list[int], text: str, limit: int, pause: Pause) -> None:
         """Append the ids of a spaced or normalised text, and stop once there are over `limit`."""
-        words: Iterable[str] = [text]
-        for pattern in self._splits:
-            words = _cut(pattern, words)
-        for number, word in enumerate(words):
+        for number, word in enumerate(split_words(self._splits, text)):
             if len(word) <= _LONGEST_CACHED:
                 ids += self._cached_word(word)
                 if number % _WORDS_BETWEEN_PAUSES == 0:

@@ -14,8 +14,20 @@ _ENDS_OF_TURN = (
     *("<|return|>", "<|call|>"),
     *("<|end|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|EOT|>", "<EOT>"),
     *("<|fim_pad|>", "<|file_sep|>", "<|repo_name|>", "<fim_pad>", "<file_sep>", "<repo_name>"),
+    *("<fim-pad>", "<reponame>", f"{SPACE}<EOT>", "<end_of_utterance>", "<|ifm|im_end|>"),
+    *("<|END_OF_TURN_TOKEN|>", "[e~[", "<|flush|>", "<|calls|>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
+# In GLM, the model ends its turn by opening the next one.
+_GLM_ENDS = ("<|user|>", "<|observation|>")
+# Tokens that end a turn in one family and mean something else in others. The key is a token by
+# which the family's vocabulary is known.
+_ENDS_BY_FAMILY = {
+    "[gMASK]": _GLM_ENDS,
+    "<|im_middle|>": ("[EOS]", "[EOT]"),  # Kimi
+    "<|header_start|>": ("<|eom|>",),  # Llama 4
+    "<|START_OF_TURN_TOKEN|>": ("<EOS_TOKEN>",),  # Command-R
+}
 _TURN_MARKER = re.compile(r"<[|\uff5c].+>|<.+[|\uff5c]>|<start_of_turn>|\[/?(INST|SYSTEM_PROMPT)\]")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -58,7 +70,13 @@ class Vocabulary:
 
     def _stops(self) -> frozenset[int]:
         """Every token that ends a turn. A file often names only one of them."""
-        named = [self.ids[name] for name in _ENDS_OF_TURN if name in self.ids]
+        names = list(_ENDS_OF_TURN)
+        for mark, ends in _ENDS_BY_FAMILY.items():
+            if mark in self.ids:
+                names += ends
+        if self.meta.get("pre") == "flint":
+            names += _GLM_ENDS
+        named = [self.ids[name] for name in names if name in self.ids]
         for token in named:
             self.kinds[token] = TokenType.CONTROL
         if "</s>" in self.ids and self.kinds[self.ids["</s>"]] == TokenType.CONTROL:
@@ -66,7 +84,8 @@ class Vocabulary:
         listed = self.extra.items("stop_token_ids", int, [])
         found = [self.eos, self.special_id("eot"), self.special_id("eom"), *named, *listed]
         stops = {token for token in found if token is not None and 0 <= token < len(self.tokens)}
-        if "<|return|>" in self.ids:  # In gpt-oss, <|end|> ends a message but not the turn.
+        # In gpt-oss and Solar Open, <|end|> ends a message but not the turn.
+        if "<|return|>" in self.ids or "<|flush|>" in self.ids:
             stops.discard(self.ids.get("<|end|>", -1))
         return frozenset(stops)
 
