@@ -27,6 +27,31 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# Tests that need a system package or much time. `pytest -m NAME` runs a tier, and `.ci/run` all.
+TIERS = {
+    "browser": "the web pages, in Chromium",
+    "gpu": "WebGPU, on any GPU or Mesa's software driver",
+    "emulator": "kernels of processors that this one is not, under qemu-user or on stand-ins",
+    "ray": "shards and replicas on a real Ray",
+    "llama_cpp": "real vocabularies and chat templates, from the folder LLAMA_CPP_SOURCE",
+    "slow": "long tests of whole commands, and the full lists of which a part runs by default",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in TIERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A plain `pytest`, without -m or a path, leaves the tiers out."""
+    is_plain = not config.option.markexpr and config.args_source is config.ArgsSource.TESTPATHS
+    if is_plain:
+        left_out = {item for item in items if any(map(item.get_closest_marker, TIERS))}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_folders(tmp_path_factory, pytestconfig):
     """Each worker has a cache folder of its own, but all of them share the compiled kernels."""
@@ -45,7 +70,12 @@ def qemu(tmp_path_factory):
     return emulator.Emulator(tmp_path_factory.mktemp("aarch64"))
 
 
-@pytest.fixture(params=list(TARGETS))
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=() if each in supported_targets() else pytest.mark.emulator)
+        for name, each in TARGETS.items()
+    ]
+)
 def target(request, monkeypatch):
     """Each target: on this processor if it can, and otherwise under emulation."""
     chosen = TARGETS[request.param]

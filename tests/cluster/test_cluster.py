@@ -74,6 +74,7 @@ def descendants(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+@pytest.mark.ray
 def test_a_ray_that_starts_by_itself_stays_on_loopback(model_path, expected):
     need_ray()
     flags = "--target-devices", "ray:0,ray:1", "-md", model_path, "--draft-device", "ray:2"
@@ -98,6 +99,7 @@ def test_a_ray_that_starts_by_itself_stays_on_loopback(model_path, expected):
 
 
 @pytest.mark.parametrize("mode", ["layer", "tensor"])
+@pytest.mark.ray
 def test_shards_on_two_nodes(mode, address, model_path, expected):
     flags = "--target-split-mode", mode, "--target-layer-split", "1,1", "-t", 1
     with server(model_path, "--target-devices", "cpu,cpu", *flags) as process:
@@ -109,6 +111,7 @@ def test_shards_on_two_nodes(mode, address, model_path, expected):
     assert (local == expected[:20]) == (mode == "layer")
 
 
+@pytest.mark.ray
 def test_a_cluster_that_cannot_serve_is_reported(address, model_path):
     split = "run", model_path, "Hi", "--target-devices", "ray:0,ray:1", "--ray-address"
     assert "too few resources: 2 free CPUs" in refusal(*split, address, "-t", 3)
@@ -117,6 +120,7 @@ def test_a_cluster_that_cannot_serve_is_reported(address, model_path):
         assert "no Ray answers" in refusal(*split, f"127.0.0.1:{closed.getsockname()[1]}")
 
 
+@pytest.mark.ray
 def test_a_node_with_another_file_is_reported(address, model_path, tmp_path):
     """The nodes look in their cache folder, since the asker's path has another file for them."""
     if sys.platform != "linux":
@@ -166,6 +170,7 @@ def test_routes_keep_conversations_and_spread_the_new():
     assert beginnings(b"[" * 100_000) == beginnings(b'{"messages": 1}') == []
 
 
+@pytest.mark.ray
 def test_replicas(address, model_path, expected):
     flags = "--replicas", 2, "--ray-address", address, "-t", 1, "--api-key", "key"
     key = {"authorization": "Bearer key"}

@@ -14,8 +14,8 @@ from stretto.cli.serve import serve
 from stretto.compat import rules
 from stretto.compat.flags import devices
 from stretto.compat.flags.table import PROFILE_VARIABLES, ROWS, VARIABLES
-from tests.compat.test_rules import NOW
 from tests.support.fuzzing import documents, tries
+from tests.support.rule_facts import NOW
 
 
 @pytest.fixture(scope="module")

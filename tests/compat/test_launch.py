@@ -63,6 +63,7 @@ def test_a_range_confines_the_threads_and_sets_their_number():
     assert "no usable CPU" in refusal("serve", MOE, "-Cr", "9000-9001")
 
 
+@pytest.mark.slow
 def test_a_template_with_its_variables_behind_tls_and_a_key_file(model_path, tmp_path):
     require("openssl")
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
@@ -101,6 +102,7 @@ def test_a_template_that_does_not_parse_is_refused_at_the_start(model_path):
         LLM(model_path, chat_template="{% if %}")
 
 
+@pytest.mark.gpu
 def test_experts_stay_off_a_gpu_and_in_ram():
     def slots(**settings):
         return make_plan(open_model(MOE), Settings(**settings)).slots

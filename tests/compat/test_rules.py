@@ -13,8 +13,8 @@ from stretto.base.settings import GpuSettings
 from stretto.compat.rules import DEFAULTS, FACTS, Rules
 from stretto.compat.submit_rules import RulePolicy
 from tests.support.commands import refusal, stretto
+from tests.support.rule_facts import NOW
 
-NOW = {name: kind() for name, kind in FACTS.items()} | {"modelId": "tiny-q4", "numLayers": 1}
 CAP = "maxBatchDecodeTokens"
 
 

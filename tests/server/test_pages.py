@@ -12,6 +12,8 @@ from tests.support import tiny
 from tests.support.serving import LETTERS, server
 from tests.support.system import require
 
+pytestmark = pytest.mark.browser
+
 CHAT = "**/v1/chat/completions"
 DONE = "data: [DONE]\n\n"
 CONTEXT = 32768

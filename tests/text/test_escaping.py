@@ -71,7 +71,7 @@ def test_raw_text_still_parses_control_tokens():
 @pytest.mark.parametrize(
     "body",
     [
-        "{{ m | tojson }}{{ tools | tojson(ensure_ascii=True) }}",
+        "{{ m | tojson }}{{ tools | default([]) | tojson(ensure_ascii=True) }}",
         "{{ m }}{{ tools }}",
         "{{ m.content | trim }}{{ m.name }}{{ m.content | trim }}",
         "{{ m.content }}<{{ m.name }}>",
@@ -124,6 +124,7 @@ def test_merging_never_makes_a_control_token():
     assert 0 not in tokenizer.encode("he", parse_special=False)
 
 
+@pytest.mark.llama_cpp
 def test_no_real_template_lets_text_through():
     """The control tokens are the markers of common shapes that each template spells."""
     checked = 0

@@ -1,7 +1,6 @@
 """gpt-oss's channels: the parser, the template, and a server whose model is made to write them."""
 
 import json
-import os
 from pathlib import Path
 
 import openai
@@ -11,6 +10,7 @@ from stretto import LLM, load_tokenizer
 from stretto.text.reply import CHANNELS, Reply
 from tests.support import tiny
 from tests.support.serving import LETTERS, server
+from tests.support.system import llama_cpp_source
 from tests.support.tool_calls import ARGUMENTS, JSON, TOOLS, chat_format, check_nothing_is_lost
 
 CONTROLS = [
@@ -50,11 +50,9 @@ def test_channels_are_parted_however_the_text_is_cut(rest, text, calls, size):
     assert [(call.name, call.parsed) for call in reply.calls] == [("weather", ARGUMENTS)] * calls
 
 
-@pytest.mark.skipif(
-    "LLAMA_CPP_SOURCE" not in os.environ, reason="set LLAMA_CPP_SOURCE to a checkout"
-)
+@pytest.mark.llama_cpp
 def test_the_real_template_writes_calls_that_we_read():
-    path = Path(os.environ["LLAMA_CPP_SOURCE"], "models/templates/openai-gpt-oss-120b.jinja")
+    path = Path(llama_cpp_source(), "models/templates/openai-gpt-oss-120b.jinja")
     turns = check_nothing_is_lost(chat_format(path.read_text(encoding="utf-8"))).split("<|call|>")
     assert len(turns) == 3
     reply = Reply(CHANNELS, tools=TOOLS)

@@ -1,7 +1,6 @@
 """Tokenizers against the `tokenizers` library, chat templates, and streaming text."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from stretto.text.pretokenizers import PRE_TOKENIZERS
 from stretto.text.stream import TextStream
 from stretto.text.tokenizer import Tokenizer
 from tests.support import tiny
+from tests.support.system import llama_cpp_source
 
 FRAGMENTS = [
     *" \n\r\t'.!/12aAéeht\u0301\u00a0\u2003中😀",
@@ -142,9 +142,7 @@ def test_exactly_one_bos_and_every_end_of_turn():
     assert scored().vocabulary.stops == {2, 3}
 
 
-@pytest.mark.skipif(
-    "LLAMA_CPP_SOURCE" not in os.environ, reason="set LLAMA_CPP_SOURCE to a checkout"
-)
+@pytest.mark.llama_cpp
 @pytest.mark.parametrize(
     "name",
     [
@@ -165,7 +163,7 @@ def test_exactly_one_bos_and_every_end_of_turn():
     ],
 )
 def test_llama_cpps_vocabulary_files(name):
-    path = f"{os.environ['LLAMA_CPP_SOURCE']}/models/ggml-vocab-{name}.gguf"
+    path = f"{llama_cpp_source()}/models/ggml-vocab-{name}.gguf"
     separator = "\n__ggml_vocab_test__\n"
     cases = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [

@@ -1,7 +1,6 @@
 """Tool calls and reasoning: parsers, grammars, and the fitting of conversations to templates."""
 
 import json
-import os
 import random
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from stretto.text.reply import Kind, Markers, Reply
 from stretto.text.schemas.shapes import ANY_OBJECT
 from stretto.text.tools.choice import form_of
 from tests.support import tiny
+from tests.support.system import llama_cpp_source
 from tests.support.tool_calls import (
     ARGUMENTS,
     CALL,
@@ -162,9 +162,7 @@ def test_a_template_that_knows_only_alternating_turns():
     assert check_nothing_is_lost(chat_format(strict)).count(f"<tool_call>\n{CALL}") == 2
 
 
-@pytest.mark.skipif(
-    "LLAMA_CPP_SOURCE" not in os.environ, reason="set LLAMA_CPP_SOURCE to a checkout"
-)
+@pytest.mark.llama_cpp
 @pytest.mark.parametrize(
     ("name", "form"),
     [
@@ -191,7 +189,7 @@ def test_a_template_that_knows_only_alternating_turns():
     ],
 )
 def test_real_templates_write_calls_that_we_read(name, form):
-    path = Path(os.environ["LLAMA_CPP_SOURCE"], "models/templates", f"{name}.jinja")
+    path = Path(llama_cpp_source(), "models/templates", f"{name}.jinja")
     chat = chat_format(path.read_text(encoding="utf-8"))
     assert type(chat.form).__name__ == form
     turn = check_nothing_is_lost(chat).partition("QUESTION")[2].partition("SUNNY")[0]

@@ -74,7 +74,7 @@ def prepare_call(
         fields = validate(RawCallFields, given)
         (prepared,) = chat.prepare_raw([prompt], options, fields.constraint())
     constraint = fields.constraint()
-    if parsed_as is None and constraint and constraint.field in ("json_schema", "response_format"):
+    if parsed_as is None and constraint and constraint.kind == "json_schema":
         parsed_as = dict
     return Call(with_salt(with_choices([prepared], fields.n), fields.cache_salt), parsed_as)
 

@@ -10,31 +10,24 @@ import pytest
 from stretto import LLM, StrettoError
 from stretto.api import load_model
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.reference import ReferenceProgram
 from stretto.base.settings import CACHE_TYPES, Settings
 from stretto.chat.chat_model import ChatModel
 from stretto.chat.conversation import Conversation
 from stretto.chat.settings import ChatSettings
-from stretto.formats.caches import CACHE_FORMATS, F16, basis_for, packed
+from stretto.formats.caches import CACHE_FORMATS, basis_for, packed
 from stretto.formats.model_file import open_model
-from stretto.graph.attention import Attention, KeyValues
-from stretto.graph.ops import Input
-from stretto.graph.program import Graph
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.support import tiny
+from tests.support.numerics import normal
 from tests.support.programs import limits_for, run, span
+from tests.support.quantised_attention import PAIRS, attention, check_against_the_reference
 
 NATIVE = choose_target("native")
 TOKENS = np.random.default_rng(1).integers(3, 269, 700).tolist()
-PAIRS = [("q8_0", "q4_0"), ("q4_0", "q8_0"), ("turbo4", "turbo3"), ("turbo3", "f16")]
 PAIRS += [("tcq3", "turbo4"), ("qjl", "tcq3"), ("f16", "turbo4")]
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape).astype(np.float32)
 
 
 def error(name, x, is_keys):
@@ -78,42 +71,8 @@ def test_a_basis_keeps_dot_products_and_spreads_an_outlier(name, size):
     assert abs(matrix).max() <= 32**-0.5 + 1e-6
 
 
-def attention(names, heads, kv_heads, sizes, window=None, lossy_window=None, is_latent=False):
-    given = {"q": Input(heads * sizes[0]), "k": Input(kv_heads * sizes[0])}
-    given |= {} if is_latent else {"v": Input(kv_heads * sizes[1])}
-    formats = (CACHE_FORMATS[name] for name in names)
-    cache = KeyValues(given["k"], given.get("v", sizes[1]), kv_heads, window, *formats)
-    return Graph(
-        {"y": Attention(given["q"], cache, sizes[0] ** -0.5, lossy_window=lossy_window)}, given
-    )
-
-
 def on_cpu(target):
     return lambda graph, limits: CpuProgram(graph, limits, target, ThreadPool(2))
-
-
-def check_against_the_reference(graph, make_program, rng, pinned=0):
-    limits = limits_for(graph, 330, context=600, sequences=2, tree_rows=6)
-    steps = [
-        [span(limits, [0] * 297), span(limits, [0] * 31, sequence=1)],
-        [span(limits, [0], 31, sequence=1), span(limits, [0] * 212, 297)],
-        [span(limits, [0], 509)],
-        [span(limits, [0] * 6, 510, parents=[-1, 0, 0, -1, 2, 4])],
-    ]
-    steps = [[replace(each, pinned=pinned) for each in step] for step in steps]
-    sizes = [sum(len(each.tokens) for each in step) for step in steps]
-    inputs = [{name: normal(rng, n, op.width) for name, op in graph.inputs.items()} for n in sizes]
-    steps = list(zip(steps, inputs, strict=True))
-    (op,) = graph.outputs.values()
-    plain = replace(op, cache=replace(op.cache, key_format=F16, value_format=F16))
-    plain = Graph({"y": plain}, graph.inputs)
-    exact = run(ReferenceProgram(plain, limits_for(plain, 330, 600, 2, tree_rows=6)), steps)
-    both = (run(make(graph, limits), steps) for make in (make_program, ReferenceProgram))
-    for actual, expected, unpacked in zip(*both, exact, strict=True):
-        # A value within a rounding of a threshold may take either code, at a far smaller cost.
-        cost = abs(expected["y"] - unpacked["y"]).mean()
-        assert (cost > 1e-4) == op.cache.is_packed
-        assert abs(actual["y"] - expected["y"]).mean() < 0.03 * cost + 1e-5
 
 
 @pytest.mark.parametrize("names", PAIRS, ids="-".join)

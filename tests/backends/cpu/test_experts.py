@@ -13,7 +13,7 @@ from stretto.graph.experts import ExpertPruning, Experts, Projection, Route, Rou
 from stretto.graph.ops import Input, Linear
 from stretto.graph.program import Graph
 from stretto.jit.pool import ThreadPool
-from tests.backends.cpu.test_ops import NATIVE, ULP, normal
+from tests.support.numerics import NATIVE, ULP, normal
 from tests.support.programs import limits_for, run, run_both, span
 from tests.support.tiny import FIXTURES, random_tensor
 

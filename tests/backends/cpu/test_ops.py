@@ -17,19 +17,13 @@ from stretto.graph.program import Graph
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import AttentionMask
 from stretto.jit.pool import ThreadPool
-from stretto.jit.targets import choose_target
 from stretto.models import build_graph
 from stretto.models.rope import plain_frequencies
+from tests.support.numerics import HALF_ULP, NATIVE, ULP, normal
 from tests.support.programs import limits_for, run, run_both, span
 from tests.support.tiny import random_tensor
 
 pytestmark = pytest.mark.usefixtures("guard_pages")
-ULP, HALF_ULP = 2.0**-23, 2.0**-10
-NATIVE = choose_target("native")
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape).astype(np.float32)
 
 
 @pytest.mark.parametrize("width", [1, 33, 94])

@@ -10,7 +10,7 @@ from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Convolution, Recurrence
 from stretto.jit.pool import ThreadPool
-from tests.backends.cpu.test_ops import ULP, normal
+from tests.support.numerics import ULP, normal
 from tests.support.programs import limits_for, span
 from tests.support.tiny import FIXTURES
 

@@ -28,8 +28,8 @@ from stretto.memory.experts import ExpertSlots
 from stretto.models import build_graph
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
-from tests.backends.cpu.test_ops import NATIVE
 from tests.support.commands import refusal, stretto
+from tests.support.numerics import NATIVE
 from tests.support.programs import limits_for, span
 from tests.support.serving import server
 from tests.support.tiny import FIXTURES

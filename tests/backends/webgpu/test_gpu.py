@@ -29,6 +29,8 @@ from stretto.store.resolve import resolve
 from tests.support import gpus, tiny
 from tests.support.commands import refusal, stretto
 
+pytestmark = pytest.mark.gpu
+
 TOKENS = np.random.default_rng(2).integers(3, 269, 200).tolist()
 MOE = tiny.FIXTURES / "granitemoe:F32"
 SAMPLING = {"temperature": 1.2, "seed": 3, "ignore_eos": True}

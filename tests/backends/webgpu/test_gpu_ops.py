@@ -22,17 +22,19 @@ from stretto.graph.sampling import SamplingParams, Slot
 from stretto.graph.step import AttentionMask, Limits, Span
 from stretto.models import build_graph
 from stretto.store.resolve import resolve
-from tests.backends.cpu.test_caches import PAIRS, attention, check_against_the_reference
-from tests.backends.cpu.test_sparse import (
+from tests.support import gpus, tiny
+from tests.support.families import OURS, check, on_back_end
+from tests.support.programs import limits_for, run, span
+from tests.support.quantised_attention import PAIRS, attention, check_against_the_reference
+from tests.support.sampling import rows_with_every_filter
+from tests.support.sparse_attention import (
     attentions,
     check_against_the_definition,
     choices,
     row_ops,
 )
-from tests.support import gpus, tiny
-from tests.support.families import OURS, check, on_back_end
-from tests.support.programs import limits_for, run, span
-from tests.support.sampling import rows_with_every_filter
+
+pytestmark = pytest.mark.gpu
 
 ULP = 2.0**-23
 

@@ -6,6 +6,8 @@ from stretto import LLM
 from tests.support import gpus
 from tests.support.tiny import FIXTURES
 
+pytestmark = pytest.mark.gpu
+
 BASE = {"logit_bias": dict.fromkeys(range(100, 105), 9), "max_tokens": 16, "seed": 1}
 SAMPLERS = [
     {},
