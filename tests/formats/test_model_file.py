@@ -68,7 +68,7 @@ def entry_end(data, name):
         (lambda data: 16, struct.pack("<Q", 2**40), "keys"),
         (lambda data: data.index(b"ggml.tokens") + 19, struct.pack("<Q", 2**33), "array items"),
         (lambda data: entry_end(data, b"blk.1.attn_q.weight"), b"\x63", "weight type 99"),
-        (lambda data: entry_end(data, b"blk.1.attn_q.weight"), b"\x22", "weight type TQ1_0"),
+        (lambda data: entry_end(data, b"blk.1.attn_q.weight"), b"\x2b", "weight type F8_E4M3"),
         (lambda data: entry_end(data, b"blk.1.attn_q.weight") + 4, bytes(8), "overlaps"),
         (lambda data: entry_end(data, b"blk.1.attn_q.weight") - 16, b"\x21", "impossible shape"),
     ],

@@ -4,9 +4,11 @@ A block format says how a block's bytes yield small integers. With g the group o
 
     value[i] = factor * scale * subscale[g] * (table[code[i]] - zero) + minimum * subminimum[g]
 
-Its `unpack` function is plain integer arithmetic on 32-bit words. It runs on NumPy arrays here and
-on traced vectors in a back end, so one declaration serves them all. Codes travel as quads: a quad
-is a word that holds four consecutive codes, one in each byte.
+In NVFP4 the subscales are small floats, and `scale` is the whole matrix's, outside its blocks.
+
+A format's `unpack` function is plain integer arithmetic on 32-bit words. It runs on NumPy arrays
+here and on traced vectors in a back end, so one declaration serves them all. Codes travel as quads:
+a quad is a word that holds four consecutive codes, one in each byte.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +23,10 @@ Word: TypeAlias = Any
 FloatKind: TypeAlias = Literal["f32", "f16", "bf16"]
 
 EACH_BYTE = 0x01010101  # Multiplying a byte by this copies it into all four bytes of a word.
+# A float subscale is a byte 8 e + m that stands for 2**e * (1 + m / 8). With this bias added, and
+# shifted left by this many bits, it is the bits of that f32.
+SUBSCALE_BIAS = 127 << 3
+SUBSCALE_SHIFT = 20
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Source:
 
     aligned: Callable[[int], Word]  # the block's word with this index
     look_up: Callable[[tuple[int, ...], Word], Word]  # table[index]
+    matrix_scale: Word = None  # the bits of an f32, if the format has one
 
     def read(self, offset: int, size: int) -> Word:
         """Read an unsigned integer of 1 to 4 bytes at any byte offset."""
@@ -77,8 +84,8 @@ class Block:
     """An unpacked block: the terms of the formula at the top of this module."""
 
     quads: Sequence[Word]  # the codes
-    scale: Word  # the bits of a 16-bit float
-    subscales: Sequence[Word] = ()  # one for each group, as a signed number in the lowest byte
+    scale: Word  # the bits of a float of the format's `scale_kind`
+    subscales: Sequence[Word] = ()  # one for each group: a signed or a float byte, the lowest
     minimum: Word = None  # the bits of an f16
     subminima: Sequence[Word] = ()
 
@@ -99,14 +106,22 @@ class BlockFormat:
     has_minimum: bool = False
     scale_kind: FloatKind = "f16"
     factor: float = 1.0
+    has_float_subscales: bool = False
+    has_matrix_scale: bool = False
 
-    def dequantise(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """Return the values of whole blocks as a flat array."""
+    def dequantise(
+        self, data: NDArray[np.uint8], matrix_scales: Sequence[float] = (1.0,)
+    ) -> NDArray[np.float32]:
+        """Return the values of whole blocks as a flat array.
+
+        If the format has a matrix scale, each of `matrix_scales` covers an equal part of them.
+        """
         rows = data.reshape(-1, self.size)
         words = np.pad(rows, ((0, 0), (0, -self.size % 4))).view("<u4")
         source = Source(
             aligned=lambda index: words[:, index],
             look_up=lambda table, index: np.array(table, np.uint32)[index],
+            matrix_scale=np.repeat(scale_bits(matrix_scales), len(rows) // len(matrix_scales)),
         )
         block = self.unpack(source)
 
@@ -116,12 +131,17 @@ class BlockFormat:
             """Multiply each block's factor by its groups' factors, and repeat it for each value."""
             if not of_groups:
                 return of_block[:, None]
-            group_factors = np.stack(of_groups, axis=1).astype(np.int8)
+            stored = np.stack(of_groups, axis=1)
+            if self.has_float_subscales:
+                group_factors = ((stored + SUBSCALE_BIAS) << SUBSCALE_SHIFT).view(np.float32)
+            else:
+                group_factors = stored.astype(np.int8)
             return np.repeat(of_block[:, None] * group_factors, self.group, axis=1)
 
         codes = np.stack(block.quads, axis=1).astype("<u4").view(np.uint8)
         levels = np.array(self.table or range(256), np.float32)[codes] - self.zero
-        scale = widen(block.scale.astype(np.uint16), self.scale_kind) * np.float32(self.factor)
+        bits = block.scale.astype(np.uint32 if self.scale_kind == "f32" else np.uint16)
+        scale = widen(bits, self.scale_kind) * np.float32(self.factor)
         values = per_value(scale, block.subscales) * levels
         if self.has_minimum:
             values += per_value(widen(block.minimum.astype(np.uint16), "f16"), block.subminima)
@@ -136,12 +156,18 @@ class FloatFormat:
     kind: FloatKind
     size: int
     length: int = 1
+    has_matrix_scale = False
 
     def dequantise(self, data: NDArray[np.uint8]) -> NDArray[np.float32]:
         return widen(data.reshape(-1), self.kind)
 
 
 WeightFormat: TypeAlias = BlockFormat | FloatFormat
+
+
+def scale_bits(scales: Sequence[float]) -> NDArray[np.uint32]:
+    """Matrix scales as `Source` takes them."""
+    return np.array(scales, np.float32).view(np.uint32)
 
 
 def widen(bits: NDArray[Any], kind: FloatKind) -> NDArray[np.float32]:

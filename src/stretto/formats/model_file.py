@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType, LlamaFileType
 from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
-from stretto.formats.blocks import FloatFormat, WeightFormat
+from stretto.formats.blocks import BlockFormat, FloatFormat, WeightFormat
 from stretto.formats.header import Entry, Header, damaged, parse_header
 from stretto.formats.held_file import HeldFile
 from stretto.formats.metadata import Metadata
@@ -23,6 +23,9 @@ INDICES = FloatFormat("I32", "f32", 4)  # Only its size counts: indices are neve
 
 _DEFAULT_ALIGNMENT = 32
 _TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
+_TYPE_NAMES |= {42: "Q2_0", 43: "F8_E4M3"}  # which the gguf package does not list
+# Calibration for engines that round activations or the KV cache to FP8 or FP4. Stretto does not.
+_ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Tensor:
     format: WeightFormat
     file: HeldFile
     offset: int
+    # If the format has a matrix scale: one for each equal part of the rows, such as an expert.
+    scales: tuple[float, ...] = field(default=(1.0,), kw_only=True)
 
     @property
     def path(self) -> Path:
@@ -65,7 +70,16 @@ class Tensor:
         if not 0 <= first <= first + count <= self.rows:
             raise IndexError(f"{self.name} has no rows {first} to {first + count}")
         offset = self.offset + first * self.row_bytes
-        return replace(self, shape=(count, self.columns), offset=offset)
+        scales = self._scales_of(first, count)
+        return replace(self, shape=(count, self.columns), offset=offset, scales=scales)
+
+    def _scales_of(self, first: int, count: int) -> tuple[float, ...]:
+        if len(self.scales) == 1:
+            return self.scales
+        part, row = divmod(first, self.rows // len(self.scales))
+        if row + count > self.rows // len(self.scales):
+            raise ModelError(f"{self.path}: the scales of {self.name} do not fit its matrices")
+        return (self.scales[part],)
 
     def read_into(self, buffer: NDArray[np.uint8]) -> None:
         """Copy the tensor's stored bytes to the start of `buffer`."""
@@ -77,6 +91,8 @@ class Tensor:
         data = np.empty(self.size, np.uint8)
         self.read_into(data)
         with np.errstate(all="ignore"):
+            if isinstance(self.format, BlockFormat):
+                return self.format.dequantise(data, self.scales).reshape(self.shape)
             return self.format.dequantise(data).reshape(self.shape)
 
 
@@ -108,7 +124,9 @@ class Columns(Tensor):
     @staticmethod
     def of(source: Tensor, first: int, end: int) -> "Columns":
         shape = (source.rows, end - first)
-        return Columns(source.name, shape, source.format, source.file, 0, source, first)
+        return Columns(
+            source.name, shape, source.format, source.file, 0, source, first, scales=source.scales
+        )
 
     def read_into(self, buffer: NDArray[np.uint8]) -> None:
         full_rows = self.source.slice(self.offset // self.row_bytes, self.rows)
@@ -227,7 +245,7 @@ def open_model(path: Path) -> ModelFile:
             if tensor.name in tensors:
                 raise damaged(shard.path, f"the tensor {tensor.name[:80]!r} appears twice")
             tensors[tensor.name] = tensor
-    return ModelFile(paths[0], metadata, tensors, tuple(shards))
+    return ModelFile(paths[0], metadata, _with_matrix_scales(tensors), tuple(shards))
 
 
 def weight_format(path: Path, entry: Entry) -> WeightFormat:
@@ -241,6 +259,27 @@ def weight_format(path: Path, entry: Entry) -> WeightFormat:
             "use a file of another type, such as Q8_0 or Q4_K_M"
         )
     return FORMATS[name]
+
+
+def _with_matrix_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors, with each NVFP4 `X.weight` taking in its `X.scale`, one for each matrix."""
+    joined = dict(tensors)
+    for name, weights in tensors.items():
+        stem = name.removesuffix(".weight")
+        for ending in _ACTIVATION_SCALES:
+            joined.pop(stem + ending, None)
+        stored = tensors.get(f"{stem}.scale")
+        if not (stored and weights.format.has_matrix_scale):
+            continue
+        matrices = math.prod(weights.shape[:-2])
+        if stored.format == INDICES or stored.shape != (matrices,):
+            raise damaged(stored.path, f"{stored.name[:80]!r} is not one float for each matrix")
+        scales = stored.values()
+        if not np.isfinite(scales).all():
+            raise damaged(stored.path, f"{stored.name[:80]!r} is not finite")
+        joined[name] = replace(weights, scales=tuple(scales.tolist()))
+        joined.pop(stored.name, None)
+    return joined
 
 
 def _hold_shard(path: Path) -> HeldFile:

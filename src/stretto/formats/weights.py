@@ -4,9 +4,12 @@ Each function unpacks one block, as `blocks.py` describes. Its docstring lists t
 their stored order, with their sizes in bytes.
 """
 
+import math
+
 from gguf.quants import IQ4_NL, MXFP4
 
 from stretto.formats.blocks import (
+    EACH_BYTE,
     Block,
     BlockFormat,
     FloatFormat,
@@ -139,6 +142,67 @@ def mxfp4(data: Source) -> Block:
     return Block(_nibbles(data, 1), data.look_up(_POWERS_OF_TWO, data.read(0, 1)))
 
 
+_SMALLEST_E4M3_POWER = -9
+_IS_NONZERO = 0x100
+
+
+def _float_subscale(e4m3: int) -> int:
+    """An unsigned E4M3 byte as a float subscale, in units of the smallest, with `_IS_NONZERO`.
+
+    A float subscale has no subnormals, so it takes two instructions to read. As in ggml, the sign
+    bit is ignored, and the one byte that means NaN counts as zero.
+    """
+    exponent, mantissa = divmod(e4m3 & 0x7F, 8)
+    units = (8 + mantissa) << (exponent - 1) if exponent else mantissa
+    if not units or e4m3 == 0x7F:
+        return 0
+    power = units.bit_length() - 1
+    return _IS_NONZERO | 8 * power + int(math.ldexp(units, 3 - power)) - 8
+
+
+_FLOAT_SUBSCALES = tuple(map(_float_subscale, range(256)))
+
+
+def nvfp4(data: Source) -> Block:
+    """Subscales (4), codes (32). No float subscale is zero, so such a group gets codes of zero."""
+    quads = []
+    subscales = []
+    for group in range(4):
+        entry = data.look_up(_FLOAT_SUBSCALES, data.read(group, 1))
+        kept_bits = (entry >> 8) * (15 * EACH_BYTE)
+        quads += [quad & kept_bits for quad in data.fields(4 + 8 * group, bits=4, run=8, count=16)]
+        subscales.append(entry & 255)
+    return Block(quads, data.matrix_scale, subscales)
+
+
+def _ternary_digits(data: Source, offset: int, size: int, digits: int) -> list[Word]:
+    """Read the first digit of each of `size` bytes, then the second of each, and so on.
+
+    A byte is a fraction of 256, and its digits are those of that fraction in base 3.
+    """
+    alternate_bytes = 0x00FF00FF  # which leaves each byte room for a product
+
+    def digit(two_bytes: Word, place: int) -> Word:
+        fractions = ((two_bytes & alternate_bytes) * 3**place) & alternate_bytes
+        return ((fractions * 3) >> 8) & alternate_bytes
+
+    words = [data.read(at, 4) for at in range(offset, offset + size, 4)]
+    return [digit(word, n) | (digit(word >> 8, n) << 8) for n in range(digits) for word in words]
+
+
+def tq1_0(data: Source) -> Block:
+    """Codes, five to a byte (32 and 16), codes, four to a byte (4), scale (2)."""
+    quads = _ternary_digits(data, 0, 32, digits=5)
+    quads += _ternary_digits(data, 32, 16, digits=5)
+    quads += _ternary_digits(data, 48, 4, digits=4)
+    return Block(quads, data.read(52, 2))
+
+
+def tq2_0(data: Source) -> Block:
+    """Codes (64), scale (2)."""
+    return Block(data.fields(0, bits=2, run=32, count=256), data.read(64, 2))
+
+
 _FORMATS: tuple[WeightFormat, ...] = (
     FloatFormat("F32", "f32", 4),
     FloatFormat("F16", "f16", 2),
@@ -156,6 +220,22 @@ _FORMATS: tuple[WeightFormat, ...] = (
     BlockFormat("IQ4_NL", 32, 18, q4_0, bits=4, table=IQ4_NL.kvalues),
     BlockFormat("IQ4_XS", 256, 136, iq4_xs, bits=4, table=IQ4_NL.kvalues, subscale_bits=8),
     BlockFormat("MXFP4", 32, 17, mxfp4, bits=4, table=MXFP4.kvalues, scale_kind="bf16"),
+    BlockFormat(
+        "NVFP4",
+        64,
+        36,
+        nvfp4,
+        bits=4,
+        table=MXFP4.kvalues,
+        group=16,
+        subscale_bits=8,
+        scale_kind="f32",
+        factor=2.0**_SMALLEST_E4M3_POWER / 2,  # The table's levels are doubled, to be integers.
+        has_float_subscales=True,
+        has_matrix_scale=True,
+    ),
+    BlockFormat("TQ1_0", 256, 54, tq1_0, bits=2, zero=1),
+    BlockFormat("TQ2_0", 256, 66, tq2_0, bits=2, zero=1),
     *GRID_FORMATS,
 )
 FORMATS = {format.name: format for format in _FORMATS}

@@ -17,12 +17,14 @@ DEFAULT_QUANT = "Q4_K_M"
 # a smaller one that is as far. Types that are missing here rank with their bit width's last.
 _BY_NEARNESS = (
     *("Q4_K_M", "Q4_K", "Q4_K_L", "Q4_K_XL", "Q4_K_S", "IQ4_NL", "IQ4_XS", "Q4_1", "Q4_0"),
-    *("MXFP4_MOE", "MXFP4", "Q5_K_S", "Q5_K_M", "Q5_K", "Q5_K_L", "Q5_K_XL", "Q5_0", "Q5_1"),
+    *("MXFP4_MOE", "MXFP4", "NVFP4"),
+    *("Q5_K_S", "Q5_K_M", "Q5_K", "Q5_K_L", "Q5_K_XL", "Q5_0", "Q5_1"),
     *("Q3_K_XL", "Q3_K_L", "Q3_K_M", "Q3_K", "Q6_K", "Q6_K_L", "Q6_K_XL", "IQ3_M", "IQ3_S"),
     *("Q3_K_S", "IQ3_XS", "IQ3_XXS", "Q8_0", "Q8_K_XL", "Q2_K_XL", "Q2_K_L", "Q2_K", "Q2_K_S"),
     *("IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "F16", "BF16", "F32", "IQ1_M", "IQ1_S"),
+    *("TQ2_0", "TQ1_0"),
 )
-_QUANT = re.compile(r"(?<![A-Z0-9])((UD-)?[IT]?Q\d(_[A-Z0-9]+)*|B?F16|F32|MXFP4(_MOE)?)$")
+_QUANT = re.compile(r"(?<![A-Z0-9])((UD-)?[IT]?Q\d(_[A-Z0-9]+)*|B?F16|F32|NVFP4|MXFP4(_MOE)?)$")
 _DRAFTER_WORD = re.compile(r"MTP|NEXTN|DFLASH\d?|DSPARK|EAGLE\d?|DRAFT(ER)?|ASSISTANT")
 
 

@@ -29,6 +29,13 @@ def test_the_declaration_equals_gguf(name, tmp_path, rng):
     np.testing.assert_array_equal(tensor.values(), expected)
 
 
+def test_nvfp4_reads_every_subscale_byte_as_gguf(rng):
+    blocks = rng.integers(0, 256, (64, 36), dtype=np.uint8)
+    blocks[:, :4] = np.arange(256).reshape(64, 4)
+    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4)
+    np.testing.assert_array_equal(FORMATS["NVFP4"].dequantise(blocks), expected.ravel())
+
+
 def as_bytes(x):
     """Activations as an integer matmul sees them: 255 levels for each 32 values."""
     blocks = x.reshape(-1, 32)
@@ -113,4 +120,6 @@ def check_matmul(name, columns, target, tmp_path, rng):
 )
 def test_panels_are_about_as_large_as_the_file(name, tmp_path, rng):
     tensor, _ = random_tensor(tmp_path, rng, name, 32, 256)
-    assert tensor.size <= packed_size(tensor, TARGETS["generic"]) <= 1.06 * tensor.size
+    # TQ1_0's codes get two bits each, and NVFP4's blocks an f32 for the matrix's scale.
+    growth = {"TQ1_0": 66 / 54, "NVFP4": 40 / 36}.get(name, 1.06)
+    assert tensor.size <= packed_size(tensor, TARGETS["generic"]) <= round(growth * tensor.size)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.kernels.repack import OVERREAD, Repack
+from stretto.backends.cpu.kernels.repack import OVERREAD, Repack, scale_arguments
 from stretto.backends.layout.panels import PANEL, packed_size, panels_for, side_by_side
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
@@ -79,4 +79,6 @@ class Loader:
         with self._compiling:
             kernel = compile_kernel(Repack(panels_for(matrix.format, self._target)), self._target)
         blocks = matrix.columns // matrix.format.length
-        kernel.bind(source=source, out=out, panels=panels, blocks=blocks)(0)
+        kernel.bind(
+            source=source, out=out, panels=panels, blocks=blocks, **scale_arguments([matrix])
+        )(0)

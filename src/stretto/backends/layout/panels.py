@@ -15,7 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.layout.activations import BLOCK, FLOATS, FloatRows, Int8Rows
-from stretto.formats.blocks import EACH_BYTE, Block, BlockFormat, FloatFormat, WeightFormat
+from stretto.formats.blocks import (
+    EACH_BYTE,
+    SUBSCALE_BIAS,
+    SUBSCALE_SHIFT,
+    Block,
+    BlockFormat,
+    FloatFormat,
+    WeightFormat,
+)
 from stretto.formats.model_file import Stack, Tensor
 from stretto.jit.primitives import (
     CACHE_LINE,
@@ -114,6 +122,11 @@ class IntegerPanels:
         return 2 if self.format.has_minimum else 1
 
     @property
+    def factor_bytes(self) -> int:
+        """The size of one row's scale and minimum together. A matrix scale is in every block."""
+        return self.factor_count * FLOAT_TYPES[self.format.scale_kind].size
+
+    @property
     def bytes_per_group(self) -> int:
         """The size of one row's subscale and subminimum together."""
         return self.factor_count * self.format.subscale_bits // 8
@@ -121,7 +134,7 @@ class IntegerPanels:
     @property
     def header_bytes(self) -> int:
         groups = self.subblocks * self.activations.groups
-        return (f16.size * self.factor_count + self.bytes_per_group * groups) * PANEL
+        return (self.factor_bytes + self.bytes_per_group * groups) * PANEL
 
     @property
     def block_bytes(self) -> int:
@@ -167,7 +180,7 @@ class Strip:
     def _group_factors(self, group: Index) -> Pointer:
         layout = self.layout
         first = self.block + self.row
-        return first + (f16.size * layout.factor_count + group * layout.bytes_per_group) * PANEL
+        return first + (layout.factor_bytes + group * layout.bytes_per_group) * PANEL
 
     def _words(self, subblock: Index) -> Pointer:
         start = self.layout.header_bytes + subblock * self.layout.subblock_bytes
@@ -177,7 +190,8 @@ class Strip:
         """Write the strip from a block of the file, whose fields have a lane for each row."""
         layout = self.layout
         format = layout.format
-        self._block_factors(u16)[0] = block.scale.to(u16)
+        scale_type = u32 if format.scale_kind == "f32" else u16
+        self._block_factors(scale_type)[0] = block.scale.to(scale_type)
         if format.has_minimum:
             self._block_factors(u16)[PANEL] = block.minimum.to(u16)
         for group, subscale in enumerate(block.subscales):
@@ -236,10 +250,16 @@ class Strip:
         if not format.subscale_bits:
             return lambda group: of_block()
         shared = of_block()
+        if format.has_float_subscales:
+            return lambda group: [shared[0] * self._float_subscale(group)]
         return lambda group: [
             factor * small.to(f32)
             for factor, small in zip(shared, self._subscales(group), strict=True)
         ]
+
+    def _float_subscale(self, group: Index) -> Value:
+        stored = load_widened(self._group_factors(group), self.lanes)
+        return ((stored + SUBSCALE_BIAS) << SUBSCALE_SHIFT).view(f32)
 
     def _subscales(self, group: Index) -> list[Value]:
         """A group's integer subscale, and its subminimum if it has one."""

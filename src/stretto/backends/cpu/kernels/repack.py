@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stretto.backends.layout.panels import PANEL, FloatPanels, IntegerPanels, Panels, Strip
-from stretto.formats.blocks import Source
+from stretto.formats.blocks import Source, scale_bits
+from stretto.formats.model_file import Stack, Tensor
 from stretto.jit.flow import call_for_integer, loop, when
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import ceil_divide, minimum
 from stretto.jit.primitives import look_up_words, prefetch
-from stretto.jit.values import Pointer, Value, i32, i64, index, join, u8, u32
+from stretto.jit.values import Index, Pointer, Value, i32, i64, index, join, u8, u32
 
 OVERREAD = 16  # bytes; a block is read four words at a time, whatever its size
 _LANES = 8  # rows that are repacked together
@@ -26,7 +30,8 @@ class Repack:
     def trace(self, tile: Value, frame: Frame) -> None:
         source = frame.pointer("source")
         out = frame.pointer("out")
-        _repack(self.layout, source, frame.integer("panels"), frame.integer("blocks"), out)
+        scale = _matrix_scale(self.layout, frame, 0)
+        _repack(self.layout, source, frame.integer("panels"), frame.integer("blocks"), out, scale)
 
 
 class FetchField(IntEnum):
@@ -76,10 +81,26 @@ class FetchExpert:
         out = frame.pointer("slots") + fetch[FetchField.SLOT] * frame.integer("slot_bytes")
         out += first_row // PANEL * self.layout.panel_bytes(self.columns)
         blocks = index(self.columns // self.layout.format.length)
-        _repack(self.layout, staging, ceil_divide(rows, PANEL), blocks, out)
+        scale = _matrix_scale(self.layout, frame, fetch[FetchField.EXPERT])
+        _repack(self.layout, staging, ceil_divide(rows, PANEL), blocks, out, scale)
 
 
-def _repack(layout: Panels, source: Pointer, panels: Value, blocks: Value, to: Pointer) -> None:
+def scale_arguments(matrices: Stack | list[Tensor]) -> dict[str, NDArray[np.uint32]]:
+    """The further arguments that either kernel takes for these matrices, which share a format."""
+    if not matrices[0].format.has_matrix_scale:
+        return {}
+    return {"scales": scale_bits([scale for matrix in matrices for scale in matrix.scales])}
+
+
+def _matrix_scale(layout: Panels, frame: Frame, matrix: Index) -> Value | None:
+    if not layout.format.has_matrix_scale:
+        return None
+    return frame.pointer("scales", u32)[matrix].broadcast(_LANES)
+
+
+def _repack(
+    layout: Panels, source: Pointer, panels: Value, blocks: Value, to: Pointer, scale: Value | None
+) -> None:
     """Repack `panels` panels. `blocks` is the length of a row, in the format's blocks."""
     for panel in loop(panels):
         rows = source + panel * PANEL * blocks * layout.format.size
@@ -90,7 +111,7 @@ def _repack(layout: Panels, source: Pointer, panels: Value, blocks: Value, to: P
                     value = rows.cast(layout.type)[row * blocks + column]
                     out.cast(layout.type)[column * PANEL + row] = value
         else:
-            _repack_blocks(layout, rows, blocks, out)
+            _repack_blocks(layout, rows, blocks, out, scale)
 
 
 def _transposed_words(rows: list[Pointer], first_word: int) -> list[Value]:
@@ -109,7 +130,9 @@ def _transposed_words(rows: list[Pointer], first_word: int) -> list[Value]:
     return [word for x, y in halves for word in unpack(x, y, word_pairs)]
 
 
-def _repack_blocks(layout: IntegerPanels, rows: Pointer, blocks: Value, out: Pointer) -> None:
+def _repack_blocks(
+    layout: IntegerPanels, rows: Pointer, blocks: Value, out: Pointer, scale: Value | None
+) -> None:
     """Repack one quantised panel, by running the format's own `unpack` on a vector of rows."""
     size = layout.format.size
     words_per_block = -(-size // u32.size)
@@ -123,5 +146,5 @@ def _repack_blocks(layout: IntegerPanels, rows: Pointer, blocks: Value, out: Poi
             words = []
             for first_word in range(0, words_per_block, 4):
                 words += _transposed_words(stored, first_word)
-            fields = layout.format.unpack(Source(words.__getitem__, look_up_words))
+            fields = layout.format.unpack(Source(words.__getitem__, look_up_words, scale))
             Strip(layout, out_block, row, _LANES).store(fields)

@@ -11,7 +11,7 @@ from stretto.backends.cpu.kernels import formula
 from stretto.backends.cpu.kernels.experts import CombineRow, PermuteRow, RouteRow, SortRoutes
 from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, BatchField
 from stretto.backends.cpu.kernels.matmul import MatmulShape
-from stretto.backends.cpu.kernels.repack import FetchExpert, FetchField
+from stretto.backends.cpu.kernels.repack import FetchExpert, FetchField, scale_arguments
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, load_term, matmul_term, padded
 from stretto.backends.cpu.tables import counter
 from stretto.backends.layout.activations import FLOATS, RowLayout, blocks_in
@@ -183,6 +183,7 @@ def _fetch_jobs(op: Experts, slots: Slots, shapes: list[MatmulShape]) -> list[Jo
             "expert_bytes": stack.tensor.size // len(stack),
             "file": slots.descriptors[n],
             "pread": pread_address(),
+            **scale_arguments(stack),
         }
         jobs.append(Job(kernel, arguments, None, slots.fetch_count, kernel.tiles))
     return jobs

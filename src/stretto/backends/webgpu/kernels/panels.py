@@ -12,7 +12,7 @@ from stretto.backends.layout.panels import PANEL, QUADS, FloatPanels, IntegerPan
 from stretto.backends.webgpu.kernels.functions import table_look_up
 from stretto.backends.webgpu.kernels.templates import wgsl
 from stretto.backends.webgpu.shader import Shader
-from stretto.formats.blocks import EACH_BYTE, FloatKind
+from stretto.formats.blocks import EACH_BYTE, SUBSCALE_BIAS, SUBSCALE_SHIFT, FloatKind
 from stretto.formats.model_file import Stack
 
 _VECTOR_BYTES = 16
@@ -74,8 +74,10 @@ def define_weight_reader(shader: Shader, name: str, weights: Weights, array: str
     )
 
 
-def _load_halves(array: str, at: str, kind: FloatKind) -> str:
-    """An expression for the thread's four of the 32 16-bit floats that begin at vector `at`."""
+def _load_floats(array: str, at: str, kind: FloatKind) -> str:
+    """An expression for the thread's four of the 32 floats that begin at vector `at`."""
+    if kind == "f32":
+        return f"bitcast<vec4f>({array}[{at} + row_quad])"
     vector = f"{array}[{at} + row_quad / 2]"
     words = f"select({vector}.xy, {vector}.zw, row_quad % 2 == 1)"
     if kind == "bf16":
@@ -84,10 +86,7 @@ def _load_halves(array: str, at: str, kind: FloatKind) -> str:
 
 
 def _float_block(name: str, array: str, layout: FloatPanels, columns: int) -> str:
-    if layout.format.kind == "f32":
-        load = f"bitcast<vec4f>({array}[column_at + row_quad])"
-    else:
-        load = _load_halves(array, "column_at", layout.format.kind)
+    load = _load_floats(array, "column_at", layout.format.kind)
     four_columns = (f"{name}_column(panel_at, first_column + {n}, row_quad)" for n in range(4))
     return wgsl(
         _FLOAT_BLOCK,
@@ -129,10 +128,13 @@ def _load_codes(array: str, layout: IntegerPanels) -> str:
 def _scale_and_minimum(array: str, layout: IntegerPanels) -> tuple[str, str]:
     """Expressions for the four rows' scales and minimums, with their group's subscales applied."""
     format = layout.format
-    scale = f"{_load_halves(array, 'block_at', format.scale_kind)} * {float(format.factor)}"
-    minimum = _load_halves(array, "block_at + 4", "f16") if format.has_minimum else "vec4f()"
+    scale = f"{_load_floats(array, 'block_at', format.scale_kind)} * {float(format.factor)}"
+    minimum = _load_floats(array, "block_at + 4", "f16") if format.has_minimum else "vec4f()"
     subscales = f"bytes_of({array}[subscales_at][row_quad % 4])"
-    if format.subscale_bits == 4:  # A subscale and a subminimum share a byte.
+    if format.has_float_subscales:
+        bits = f"({subscales} + vec4u({SUBSCALE_BIAS}u)) << vec4u({SUBSCALE_SHIFT}u)"
+        scale += f" * bitcast<vec4f>({bits})"
+    elif format.subscale_bits == 4:  # A subscale and a subminimum share a byte.
         scale += f" * vec4f({subscales} & vec4u(15u))"
         minimum += f" * vec4f({subscales} >> vec4u(4u))"
     elif format.subscale_bits:
@@ -161,7 +163,7 @@ def _integer_block(name: str, array: str, layout: IntegerPanels) -> str:
         subblocks=layout.subblocks,
         block_size=layout.block_bytes // _VECTOR_BYTES,
         header_size=layout.header_bytes // _VECTOR_BYTES,
-        subscales_offset=2 * layout.factor_count * PANEL // _VECTOR_BYTES,
+        subscales_offset=layout.factor_bytes * PANEL // _VECTOR_BYTES,
         subscales_size=layout.bytes_per_group * PANEL // _VECTOR_BYTES,
         bits=format.bits,
         group_length=format.group,
