@@ -97,6 +97,8 @@ def test_a_log_that_nobody_reads_stalls_nothing(model_path):
     with server(model_path) as process, httpx.Client(base_url=process.url, timeout=30) as client:
         for _ in range(2000):  # Their lines are more than a pipe holds.
             assert client.get("/nothing").status_code == 404
+        process.terminate()
+        process.wait(30)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from stretto.chat.body import Body, validate
-from stretto.server import body
+from stretto.server import body, routing, wire
 from tests.support import tiny
 from tests.support.commands import refusal
 from tests.support.serving import server
@@ -47,3 +47,27 @@ def test_a_list_of_wrong_items_is_described_once():
 def test_unknown_fields_cannot_flood_the_log(caplog):
     validate(Body, {f"unknown{n}": 1 for n in range(5000)})
     assert 0 < len(caplog.records) <= 16
+
+
+def test_a_large_response_is_made_and_written_an_item_at_a_time():
+    happened = []
+
+    def rows():
+        for number in range(3):
+            happened.append("row")
+            yield {"index": number, "scores": iter([[0.5, "\u2028"], None]), "none": iter([])}
+
+    def response():
+        return {"empty": {}, "inner": {"rows": rows()}, "last": [1]}
+
+    written = "".join(wire._json_parts(response(), lambda: happened.append("pause")))
+    assert happened == ["row", "pause", "pause", "pause"] * 3
+    assert written == wire.to_json(response())
+
+
+def test_the_front_of_replicas_parses_no_body_beyond_the_limits():
+    def keys(padding):
+        return routing.beginnings(b'{"input": "hi", "padding": [%b[]]}' % (b"[]," * padding))
+
+    assert keys(10)
+    assert not keys(body.MAX_VALUES)

@@ -180,3 +180,16 @@ def test_embeddings_follow_the_files_pooling_and_truncate_on_request(model_path,
 def test_a_huge_request_meets_a_stated_limit(http, route, body, status, message):
     response = http.post(route, json=body)
     assert (response.status_code, message in response.text) == (status, True)
+
+
+def test_a_wrong_id_in_a_context_is_refused_by_that_name(http):
+    response = http.post("/api/generate", json={"prompt": "hi", "context": [10**6]})
+    assert response.json()["error"].startswith("context: 1000000 is not a token id")
+
+
+def test_many_scores_are_the_same_in_a_stream(http):
+    asked = {"prompt": "xq" * 100, "echo": True, "logprobs": 2, "max_tokens": 0}
+    (whole,) = post(http, "/v1/completions", **asked)["choices"]
+    stream = http.post("/v1/completions", json=asked | {"stream": True}).text
+    assert len(whole["logprobs"]["top_logprobs"]) >= 200
+    assert json.loads(stream.split("\n\n")[0].removeprefix("data: "))["choices"] == [whole]

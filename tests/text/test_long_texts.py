@@ -1,6 +1,7 @@
 """Tokenizing takes linear work, stops at a limit or on request, and is exact for long words."""
 
 import random
+import unicodedata
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 
 from stretto import StrettoError, load_tokenizer
 from stretto.base import pacing
-from stretto.text import merging
+from stretto.text import merging, unicode
+from stretto.text.sandbox import Template
 
 
 def in_windows(symbols, rank):
@@ -82,3 +84,35 @@ def test_slow_work_waits_only_while_the_engine_runs_and_its_savings_are_spent(mo
 
 def test_half_a_surrogate_pair_is_the_replacement_character(tokenizer):
     assert tokenizer.decode(tokenizer.encode("a\ud83cb\ud83c\udf89")) == "a\ufffdb🎉"
+
+
+def test_a_job_that_could_not_pause_pays_for_that_alone(monkeypatch):
+    monkeypatch.setattr(pacing.time, "monotonic", lambda: 0.0)
+    throttle = pacing.Throttle(lambda: True)
+    assert throttle.charge(3) == (3 - pacing.SAVED_SECONDS) / pacing.SHARE_OF_A_CORE
+    assert throttle.charge(pacing.SLICE_SECONDS) < 0.2
+
+
+def test_a_pause_can_end_a_template():
+    pacer = pacing.Pacer(pacing.Throttle(lambda: False))
+    pacer.cancel()
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    with pytest.raises(StrettoError, match="the client has left"):
+        Template(endless, "a template").render({}, pacer.pause)
+
+
+# Marks of several classes, of class 0, and some that decompose or compose, with a few letters.
+MARKS = "\u0301\u0316\u0323\u0308\u0344\u0345\u0f73\u0f71\u0f72\u09c7\u09be\u034f\u05b0"
+
+
+@given(st.lists(st.tuples(st.sampled_from("ae\u1e69\u03b1 "), st.text(MARKS, max_size=9))))
+def test_nfc_equals_the_standard_librarys(words):
+    text = "".join(letter + marks * 30 for letter, marks in words)
+    assert unicode.nfc(text) == unicodedata.normalize("NFC", text)
+
+
+def test_a_million_unsorted_marks_are_normalised():
+    """Sorting them by insertion would take a quarter of an hour."""
+    half = 500_000
+    expected = "x" + "\u0316" * half + "\u0301" * half
+    assert unicode.nfc("x" + "\u0301\u0316" * half) == expected

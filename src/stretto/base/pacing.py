@@ -20,6 +20,9 @@ SHARE_OF_A_CORE = 1 / 8
 SAVED_SECONDS = 0.25
 # A job is charged after each slice of this many seconds. A shorter job never waits.
 SLICE_SECONDS = 0.005
+# One charge adds at most this to the debt that every job waits for. A job that could not pause for
+# longer, as while it parses a large body, waits for the rest alone.
+_MOST_SHARED_SECONDS = 2 * SLICE_SECONDS
 
 
 def never_pause() -> None:
@@ -44,8 +47,9 @@ class Throttle:
             self._balance = min(self._balance + earned, SAVED_SECONDS)
             if not self._is_engine_busy():
                 return 0.0
-            self._balance -= seconds
-            return max(-self._balance, 0.0) / SHARE_OF_A_CORE
+            balance = self._balance - seconds
+            self._balance = max(balance, min(self._balance, 0.0) - _MOST_SHARED_SECONDS)
+            return max(-balance, 0.0) / SHARE_OF_A_CORE
 
 
 class Pacer:

@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from stretto.base.errors import ClientLeftError, InputError
 from stretto.base.nesting import MAX_NESTING
-from stretto.base.pacing import Pause
+from stretto.base.pacing import Pause, never_pause
 from stretto.chat.body import B, validate
 from stretto.server.workers import BODY_BYTES, in_worker
 from stretto.text.unicode import well_formed
@@ -30,7 +30,7 @@ async def read_body(request: Request, kind: type[B]) -> B:
     """The request's JSON body as that kind, or an `InputError` that names the wrong field."""
     raw = await read_bytes(request)
     request.scope[BODY_BYTES] = len(raw)
-    return await in_worker(request, lambda pause: validate(kind, _parse(raw, pause)))
+    return await in_worker(request, lambda pause: validate(kind, parse_body(raw, pause)))
 
 
 async def read_bytes(request: Request) -> bytes:
@@ -50,7 +50,8 @@ async def read_bytes(request: Request) -> bytes:
     return bytes(raw)
 
 
-def _parse(raw: bytes, pause: Pause) -> dict[str, Any]:
+def parse_body(raw: bytes, pause: Pause = never_pause) -> dict[str, Any]:
+    """The JSON object in a body, with well-formed text, if it keeps within the limits."""
     # Every value but the first follows a comma or a bracket. Those within strings count too, but
     # a text with a million of them has a million tokens.
     if raw.count(b",") + raw.count(b"[") > MAX_VALUES:

@@ -2,6 +2,8 @@
 
 import logging
 import queue
+import select
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ CLIENT_LEFT = 499  # nginx's status for a request whose client closed the connec
 # Monitors and the status page ask for these all the time, so only --verbose shows a success.
 _POLLED = frozenset({"/health", "/v1/health", "/metrics", "/status/json", "/static/{name}"})
 _MOST_UNWRITTEN_LINES = 10_000
+_READER_SECONDS = 0.5  # At the end, the log's reader has this long to make room for each line.
 
 
 @dataclass
@@ -121,15 +124,27 @@ class _DroppingHandler(QueueHandler):
             self.queue.put_nowait(record)
 
 
+def _stderr_has_room() -> bool:
+    """Wait briefly until a line can be written without blocking."""
+    if sys.platform == "win32" or sys.stderr is None:  # Windows can only wait for sockets.
+        return True
+    return bool(select.select([], [sys.stderr], [], _READER_SECONDS)[1])
+
+
 @contextmanager
 def logging_in_background() -> Iterator[None]:
     """Write the log on a thread of its own, so that a pipe which nobody reads stalls nothing."""
     logger = logging.getLogger("stretto")
     handlers = logger.handlers
     lines: queue.Queue[logging.LogRecord | None] = queue.Queue(_MOST_UNWRITTEN_LINES)
+    is_ending = threading.Event()
 
     def write() -> None:
+        # It never blocks within a handler, whose lock Python needs in order to exit.
         while record := lines.get():
+            while not _stderr_has_room():
+                if is_ending.is_set():
+                    return
             for handler in handlers:
                 handler.handle(record)
 
@@ -139,6 +154,9 @@ def logging_in_background() -> Iterator[None]:
     try:
         yield
     finally:
-        lines.put(None)
-        writer.join()
+        is_ending.set()
+        while writer.is_alive():
+            with suppress(queue.Full):
+                lines.put_nowait(None)
+            writer.join(_READER_SECONDS)
         logger.handlers = handlers

@@ -1,11 +1,13 @@
 """Which replica gets a request: the one that answered its conversation's last turn."""
 
 import hashlib
-import json
 from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
+
+from stretto.base.errors import InputError
+from stretto.server.body import parse_body
 
 _REMEMBERED = 1 << 16  # requests
 _BLOCK = 32  # characters or ids of a prompt without turns
@@ -44,11 +46,10 @@ def beginnings(raw: bytes) -> list[bytes]:
     keys: list[bytes] = []
     digest = hashlib.blake2b(digest_size=12)
     try:
-        body = json.loads(raw)
-        for turn in islice(_turns(body if isinstance(body, dict) else {}), _MOST_TURNS):
+        for turn in islice(_turns(parse_body(raw)), _MOST_TURNS):
             digest.update(ascii(turn).encode())
             keys.append(digest.digest())
-    except (ValueError, RecursionError):  # The replica says what is wrong with it.
+    except InputError:  # The replica says what is wrong with it.
         return []
     return keys
 

@@ -1,9 +1,10 @@
 """What every dialect shares: the served model, JSON, event streams and error statuses."""
 
+import io
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -12,14 +13,17 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from stretto.base.errors import BusyError, ClientLeftError, DeviceError, InputError, StrettoError
+from stretto.base.pacing import Pause
 from stretto.chat.chat_model import ChatModel
-from stretto.engine.request import Completion
+from stretto.engine.request import Completion, Piece
 from stretto.runtime.model import Model
 from stretto.server.body import TooLargeError
 from stretto.server.request_log import CLIENT_LEFT
+from stretto.server.workers import in_worker
 
 Json = dict[str, Any]
 KEEP_ALIVE = ": keep-alive\n\n"
+_FEW_LOGPROBS = 64  # Even with 20 alternatives each, so many are written in a few milliseconds.
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,57 @@ def new_id(prefix: str) -> str:
 
 
 def to_json(value: Any) -> str:
-    """JSON in ASCII, so that no client takes a Unicode line separator for an event's end."""
-    return json.dumps(value, separators=(",", ":"))
+    """JSON in ASCII, so that no client takes a Unicode line separator for an event's end.
+
+    An iterator is written as a list.
+    """
+    return json.dumps(value, separators=(",", ":"), default=list)
+
+
+def _json_parts(value: Any, pause: Pause) -> Iterator[str]:
+    """`to_json` in parts. Iterators, also within dicts, are made and written an item at a time."""
+    if isinstance(value, Iterator):
+        yield "["
+        for number, item in enumerate(value):
+            pause()
+            yield "," if number else ""
+            yield from _json_parts(item, pause)
+        yield "]"
+    elif isinstance(value, dict) and any(isinstance(v, dict | Iterator) for v in value.values()):
+        for number, (key, item) in enumerate(value.items()):
+            yield f"{',' if number else '{'}{to_json(key)}:"
+            yield from _json_parts(item, pause)
+        yield "}"
+    else:
+        yield to_json(value)
+
+
+async def paced_json(http: Request, value: Json) -> bytes:
+    """The JSON of a value whose long lists are iterators, written in a worker's thread.
+
+    Thousands of embeddings or log-probabilities take seconds to write, and one call of `to_json`
+    would hold the GIL for all that time.
+    """
+
+    def write(pause: Pause) -> bytes:
+        written = io.BytesIO()
+        for part in _json_parts(value, pause):
+            written.write(part.encode())
+        return written.getvalue()
+
+    return await in_worker(http, write)
+
+
+async def large_response(http: Request, value: Json) -> Response:
+    """`json_response` for a value whose long lists are iterators."""
+    return Response(await paced_json(http, value), media_type="application/json")
+
+
+async def streamed_json(http: Request, value: Json, piece: Piece) -> str:
+    """The JSON that a stream sends for a piece. Only a large one is worth a worker's thread."""
+    if len(piece.prompt_logprobs) + len(piece.logprobs) <= _FEW_LOGPROBS:
+        return to_json(value)
+    return (await paced_json(http, value)).decode()
 
 
 def json_response(value: Any, status: int = 200) -> Response:

@@ -13,8 +13,9 @@ T = TypeVar("T")
 
 BODY_BYTES = "stretto.body_bytes"  # the key of a request's size in its scope
 # Each lane takes bodies of up to so many bytes, on so many threads. A small request never queues
-# behind a large one, and only one of the largest takes memory at a time.
-_LANES = ((32 << 10, 16), (1 << 20, 4), (float("inf"), 1))
+# behind a large one, and few of the largest take memory at a time. Those need more than one
+# thread, because an agent's history is among them as soon as it holds a few screenshots.
+_LANES = ((32 << 10, 16), (1 << 20, 4), (float("inf"), 3))
 
 
 class Workers:

@@ -117,7 +117,7 @@ class ChatFormat:
         if self.form.one_call_a_turn:
             turns = _one_call_a_turn(turns)
         fitted = self._abilities.in_content_form(self._fitted(turns))
-        prompt = self._template.render(fitted, definitions, variables)
+        prompt = self._template.render(fitted, definitions, variables, pause)
         if answer_start:
             prompt += self.markers.answer
         return prompt, answer_start

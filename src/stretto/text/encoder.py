@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
@@ -12,6 +11,7 @@ import regex
 from stretto.base.pacing import Pause
 from stretto.text.merging import WINDOW, merge, merge_in_windows, ranking
 from stretto.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from stretto.text.unicode import nfc
 from stretto.text.vocabulary import LETTER_OF_BYTE, SPACE, Vocabulary
 
 log = logging.getLogger(__name__)
@@ -87,10 +87,10 @@ class Encoder:
         """The text with its spaces as the vocabulary writes them, and nothing else changed."""
         return text if self._vocabulary.is_byte_level else text.replace(" ", SPACE)
 
-    def normalised(self, text: str, *, is_first: bool) -> str:
+    def normalised(self, text: str, pause: Pause, *, is_first: bool) -> str:
         """The text as the model's tokenizer prepares it. `is_first` says that no token precedes."""
         if self._nfc:
-            text = unicodedata.normalize("NFC", text)
+            text = nfc(text, pause)
         if self._removes:
             text = regex.sub(self._removes, "", text)
         text = self.spaced(text)

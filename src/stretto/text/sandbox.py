@@ -22,6 +22,7 @@ import jinja2.visitor
 from jinja2 import nodes
 
 from stretto.base.errors import ModelError
+from stretto.base.pacing import Pause, never_pause
 from stretto.text import sandbox_estimates as estimates
 from stretto.text.sandbox_meter import (
     ITEM_CHARACTERS,
@@ -61,9 +62,9 @@ class Template:
         ) as error:
             raise ModelError(f"{name} does not parse: {error!s:.200}") from error
 
-    def render(self, variables: Mapping[str, Any]) -> str:
+    def render(self, variables: Mapping[str, Any], pause: Pause = never_pause) -> str:
         """Render the template. Raise ModelError if it exceeds a limit."""
-        token = current_meter.set(Meter())
+        token = current_meter.set(Meter(pause))
         try:
             return str(self._compiled.render(variables))
         finally:

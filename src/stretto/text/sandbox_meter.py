@@ -8,6 +8,7 @@ from typing import Any
 
 from stretto.base.errors import ModelError
 from stretto.base.files import human_size
+from stretto.base.pacing import SLICE_SECONDS, Pause
 
 MAX_CHARACTERS = 32 << 20  # of any one value
 MAX_BYTES = 256 << 20  # of all the values that are alive
@@ -35,11 +36,12 @@ def check_size(characters: float) -> None:
 class Meter:
     """Counts the time and the memory that one rendering has spent."""
 
-    def __init__(self) -> None:
+    def __init__(self, pause: Pause) -> None:
         self.pieces = 0  # of output
         self.looked_up: int | None = None  # characters, by the filter or method that is running
         self._started = time.thread_time()
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._pause = pause
+        self._next_check = time.monotonic() + SLICE_SECONDS
         # The values that have been measured, by id. Holding them keeps their ids from being reused.
         self._values: dict[int, Any] = {}
         self._characters: dict[int, int] = {}
@@ -48,17 +50,17 @@ class Meter:
         self._next_sweep = _SWEEP_BYTES
 
     def check_time(self) -> None:
-        """Raise if the rendering has run for too long.
+        """Raise if the rendering has run for too long, and let it give way to generation.
 
         Only this thread's processor time counts. That clock is slow to read, so it is read only
-        when the wall clock says that the time could be up.
+        once in each slice of the wall clock's time.
         """
-        if time.monotonic() <= self._deadline:
+        if time.monotonic() <= self._next_check:
             return
-        seconds_left = MAX_SECONDS - (time.thread_time() - self._started)
-        if seconds_left <= 0:
+        if time.thread_time() - self._started >= MAX_SECONDS:
             raise limit_error(f"ran for more than {MAX_SECONDS:.0f} s")
-        self._deadline = time.monotonic() + seconds_left
+        self._pause()
+        self._next_check = time.monotonic() + SLICE_SECONDS
 
     def measure(self, value: Any) -> int:
         """Estimate the length of a value as text, and raise if it exceeds a limit.

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from stretto.base.errors import InputError, StrettoError
+from stretto.base.pacing import Pause, never_pause
 from stretto.text.escaping import unescape
 from stretto.text.sandbox import Template
 from stretto.text.turn_forms import FORMS, check_given_template, form_shown_by, is_jinja
@@ -61,6 +62,7 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
+        pause: Pause = never_pause,
     ) -> str:
         """The prompt to which the assistant's next turn is the continuation."""
         values = {"raise_exception": _refuse, "add_generation_prompt": True, **self._tokens}
@@ -69,7 +71,7 @@ class ChatTemplate:
         if tools:
             values["tools"] = tools
         try:
-            return self._template.render(values)
+            return self._template.render(values, pause)
         except StrettoError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way.

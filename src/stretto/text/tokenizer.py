@@ -127,7 +127,7 @@ class Tokenizer:
             elif part and is_exact:
                 self._encoder.extend(ids, self._encoder.spaced(part), limit, pause)
             elif part:
-                normalised = self._encoder.normalised(part, is_first=not ids)
+                normalised = self._encoder.normalised(part, pause, is_first=not ids)
                 self._encoder.extend(ids, normalised, limit, pause)
             if len(ids) > limit:
                 break

@@ -41,15 +41,14 @@ class TurnReader:
         """Consecutive messages of one role are one turn, but each tool result is a message."""
         turn: Json = {"role": role}
         parts: list[Json] = []
+        thoughts: list[str] = []
         has_results = False
         for number, message in run:
             field = f"messages[{number}].content"
             for block in _blocks(message.content):
                 match block.get("type"):
                     case "thinking":
-                        thought = required_text(block, "thinking", field)
-                        thoughts = (turn.get("reasoning_content"), thought)
-                        turn["reasoning_content"] = "\n".join(filter(None, thoughts))
+                        thoughts.append(required_text(block, "thinking", field))
                     case "redacted_thinking":
                         pass
                     case "tool_use":
@@ -61,6 +60,8 @@ class TurnReader:
                         parts.append(block)  # `plain_messages` decides whether to refuse it.
                     case _:
                         parts.append({"type": "text", "text": self._text(block, field)})
+        if thoughts:
+            turn["reasoning_content"] = "\n".join(filter(None, thoughts))
         if parts or not has_results:
             yield turn | {"content": parts}
 

@@ -1,6 +1,6 @@
 """llama-server's own routes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any, ClassVar
@@ -26,9 +26,11 @@ from stretto.server.wire import (
     Service,
     event,
     json_response,
+    large_response,
     service_of,
     status_of,
     streamed,
+    streamed_json,
     to_json,
 )
 from stretto.server.workers import in_worker
@@ -218,17 +220,24 @@ async def _respond(
         fields: Json = {"index": 0, "content": piece.text, "stop": piece.completion is not None}
         fields["tokens"] = piece.tokens if body.stream or body.return_tokens else []
         if body.n_probs:
-            fields["completion_probabilities"] = [
-                logprob_json(service.model.tokenizer, e) for e in piece.logprobs
-            ]
+            fields["completion_probabilities"] = (
+                logprob_json(service.model.tokenizer, each) for each in piece.logprobs
+            )
         if not piece.completion:
             return fields
         return _selected(fields | asked | _ending(service, piece.completion), body.response_fields)
 
+    async def events() -> AsyncIterator[str]:
+        async for update in answers.updates():
+            if update is None:
+                yield KEEP_ALIVE
+            else:
+                yield f"data: {await streamed_json(http, result(update), update.piece)}\n\n"
+
     if body.stream:
-        events = (event(result(each)) if each else KEEP_ALIVE async for each in answers.updates())
-        return streamed(events, lambda error: event(error_body(error, status_of(error))))
-    return json_response(result((await answers.whole())[0]))
+        return streamed(events(), lambda error: event(error_body(error, status_of(error))))
+    (whole,) = await answers.whole()
+    return await large_response(http, result(whole))
 
 
 @router.post("/tokenize")

@@ -1,7 +1,7 @@
 """Ollama's API. Whatever model a request names, the served one answers."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -26,14 +26,17 @@ from stretto.server.wire import (
     Json,
     Service,
     json_response,
+    large_response,
     service_of,
     streamed,
+    streamed_json,
     timestamp,
     to_json,
 )
 from stretto.server.workers import in_worker
 from stretto.text.infill import infill_prompt
 from stretto.text.reply import Kind
+from stretto.text.tokenizer import checked_ids
 
 router = APIRouter(prefix="/api")
 
@@ -180,7 +183,9 @@ def _prepare_generate(service: Service, body: Generate, pause: Pause) -> Prepare
     if body.uses_template:
         messages = [{"role": "user", "content": body.prompt}]
         # Clients repeat the system prompt with every turn, but the model needs it only once.
-        history = service.model.tokenizer.decode(body.context, pause=pause)
+        tokenizer = service.model.tokenizer
+        ids = checked_ids(body.context, tokenizer.size, "context")
+        history = tokenizer.decode(ids, pause=pause)
         if body.system.strip() not in history:
             messages.insert(0, {"role": "system", "content": body.system})
         conversation = replace(body.conversation(messages, []), history=body.context)
@@ -226,7 +231,7 @@ async def _respond(
         }
         if update and update.piece.logprobs:
             scores = update.piece.logprobs
-            fields["logprobs"] = [logprob_json(service.model.tokenizer, each) for each in scores]
+            fields["logprobs"] = (logprob_json(service.model.tokenizer, each) for each in scores)
         if not (update and update.piece.completion):
             return fields
         timings = update.done.timings
@@ -246,10 +251,16 @@ async def _respond(
     answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
     if not body.stream:
         (whole,) = await answers.whole()
-        return json_response(result(whole))
-    lines = (to_json(result(update)) + "\n" async for update in answers.updates())
+        return await large_response(http, result(whole))
+
+    async def lines() -> AsyncIterator[str]:
+        async for update in answers.updates():
+            fields = result(update)
+            line = await streamed_json(http, fields, update.piece) if update else to_json(fields)
+            yield line + "\n"
+
     return streamed(
-        lines, lambda error: to_json(error_body(error, 500)) + "\n", "application/x-ndjson"
+        lines(), lambda error: to_json(error_body(error, 500)) + "\n", "application/x-ndjson"
     )
 
 
@@ -259,9 +270,9 @@ async def embeddings(http: Request) -> Response:
     fields: Json = {"model": service_of(http).name, "embeddings": [], "prompt_eval_count": 0}
     if body.input:
         result = await embed(http, body.model, body.input, body.dimensions, truncates=body.truncate)
-        fields["embeddings"] = [vector.tolist() for vector in result.vectors]
+        fields["embeddings"] = (vector.tolist() for vector in result.vectors)
         fields["prompt_eval_count"] = result.tokens
-    return json_response(fields)
+    return await large_response(http, fields)
 
 
 @router.post("/embeddings")

@@ -26,10 +26,12 @@ from stretto.server.wire import (
     Json,
     event,
     json_response,
+    large_response,
     new_id,
     service_of,
     status_of,
     streamed,
+    streamed_json,
     timestamp,
 )
 from stretto.server.workers import in_worker
@@ -205,7 +207,7 @@ async def chat(http: Request) -> Response:
             message = {"role": "assistant", "content": ""} | message
         entry: Json = {"delta" if body.stream else "message": message, "logprobs": None}
         if body.logprobs:
-            scores = [logprob_json(service.model.tokenizer, each) for each in update.piece.logprobs]
+            scores = (logprob_json(service.model.tokenizer, each) for each in update.piece.logprobs)
             entry["logprobs"] = {"content": scores}
         done = update.piece.completion
         if done:
@@ -322,7 +324,7 @@ def _legacy_logprobs(
     return {
         "tokens": tokens,
         "token_logprobs": [each and each.logprob for _, each in scored],
-        "top_logprobs": [each and alternatives(each) for _, each in scored],
+        "top_logprobs": (each and alternatives(each) for _, each in scored),
         "text_offset": list(accumulate(map(len, tokens), initial=offset)),
     }
 
@@ -358,7 +360,7 @@ async def _respond(
             if update.piece.completion:
                 finished.append(update)
                 chunk["timings"] = dict(update.done.timings)
-            yield event(chunk)
+            yield f"data: {await streamed_json(http, chunk, update.piece)}\n\n"
         if body.stream_options.include_usage:
             yield event(head | {"choices": []} | _totals(finished, body.n))
         yield "data: [DONE]\n\n"
@@ -366,7 +368,9 @@ async def _respond(
     if body.stream:
         return streamed(events(), _error_event)
     whole = await answers.whole()
-    return json_response(head | {"choices": list(map(entry, whole))} | _totals(whole, body.n))
+    return await large_response(
+        http, head | {"choices": map(entry, whole)} | _totals(whole, body.n)
+    )
 
 
 def _totals(updates: list[Update], n: int) -> Json:
@@ -397,12 +401,15 @@ async def embeddings(http: Request) -> Response:
             "input",
         )
     result = await embed(http, body.model, body.input, body.dimensions)
-    data = []
-    for index, vector in enumerate(result.vectors):
+
+    def entry(index: int) -> Json:
+        vector = result.vectors[index]
         is_base64 = body.encoding_format == "base64"
         encoded = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
-        data.append({"object": "embedding", "index": index, "embedding": encoded})
+        return {"object": "embedding", "index": index, "embedding": encoded}
+
+    data = map(entry, range(len(result.vectors)))
     usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
-    return json_response(
-        {"object": "list", "data": data, "model": service_of(http).name, "usage": usage}
+    return await large_response(
+        http, {"object": "list", "data": data, "model": service_of(http).name, "usage": usage}
     )

@@ -168,7 +168,7 @@ def _messages(body: Create) -> list[Json]:
     def assistant() -> Json:
         """The assistant's current turn, whose reasoning, text and calls are separate items."""
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
+            messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
@@ -176,7 +176,7 @@ def _messages(body: Create) -> list[Json]:
         field = f"input[{number}]"
         kind = item.get("type", "message")
         if kind == "message" and item.get("role") == "assistant":
-            assistant()["content"] += text_of(item.get("content"), f"{field}.content")
+            assistant()["content"].append(text_of(item.get("content"), f"{field}.content"))
         elif kind == "message":
             content = _parts(item.get("content"), f"{field}.content")
             messages.append({"role": item.get("role"), "content": content})
@@ -192,6 +192,9 @@ def _messages(body: Create) -> list[Json]:
             )
         elif kind != "additional_tools":
             raise InputError(f"{field}.type: {kind!r:.40} is not supported", f"{field}.type")
+    for message in messages:
+        if message["role"] == "assistant":  # Adding to a string each time would be quadratic.
+            message["content"] = "".join(message["content"])
     return messages
 
 
