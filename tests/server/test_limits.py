@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from stretto.chat.body import Body, validate
 from stretto.server import body, routing, wire
+from stretto.server.dialects import responses
 from tests.support import tiny
 from tests.support.commands import refusal
 from tests.support.serving import server
@@ -71,3 +72,9 @@ def test_the_front_of_replicas_parses_no_body_beyond_the_limits():
 
     assert keys(10)
     assert not keys(body.MAX_VALUES)
+
+
+def test_hosted_tools_cannot_flood_the_log(caplog):
+    tools = [{"type": f"hosted_{number}"} for number in range(100)]
+    validate(responses.Create, {"input": "hi", "tools": tools}).conversation()
+    assert len(caplog.records) == 16

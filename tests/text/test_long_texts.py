@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from stretto import StrettoError, load_tokenizer
 from stretto.base import pacing
-from stretto.text import merging, unicode
+from stretto.text import literals, merging, unicode
 from stretto.text.sandbox import Template
 
 
@@ -116,3 +116,21 @@ def test_a_million_unsorted_marks_are_normalised():
     half = 500_000
     expected = "x" + "\u0316" * half + "\u0301" * half
     assert unicode.nfc("x" + "\u0301\u0316" * half) == expected
+
+
+@given(st.sets(st.text("<|a]^-", min_size=1, max_size=11), max_size=6), st.data())
+def test_every_spelling_is_found_wherever_a_window_ends(spellings, data):
+    text = "".join(data.draw(st.lists(st.sampled_from([*sorted(spellings), *"<|a"]), max_size=9)))
+    expected = []
+    for start in range(len(text)):
+        found = [each for each in spellings if text.startswith(each, start)]
+        if found:
+            expected.append((start, max(found, key=len)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(literals, "_SEARCH_WINDOW", data.draw(st.integers(1, 12)))
+        assert list(literals.Spellings(spellings).find_all(text)) == expected
+
+
+@pytest.mark.parametrize("unit", ["<", "<|", "<|im"])
+def test_a_run_of_beginnings_has_no_place_to_look_at(unit):
+    assert not literals._candidates(["<|im_end|>", "<|im_start|>", "<s>"]).search(unit * 100)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import islice
@@ -14,13 +14,18 @@ from stretto.base.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_MOST_ANNOUNCED = 16  # of one request's unknown fields
+_MOST_ANNOUNCED = 16  # of one request's unknown fields or hosted tools
+
+
+def announce(kind: str, names: Iterable[str]) -> None:
+    """Say in the log, once for each, that these fields or tools of a request have no effect."""
+    for name in islice(names, _MOST_ANNOUNCED):
+        _announce_once(f"the {kind} {name}"[:80])
 
 
 @lru_cache(maxsize=1024)
-def announce(what: str) -> None:
-    """Say in the log, once, that something has no effect."""
-    log.warning("requests give %s, which has no effect here", ascii(what[:80])[1:-1])
+def _announce_once(what: str) -> None:
+    log.warning("requests give %s, which has no effect here", ascii(what)[1:-1])
 
 
 def _stop_at_first_fault(schema: Any) -> None:
@@ -114,8 +119,7 @@ def validate(kind: type[B], data: dict[str, Any]) -> B:
         field = _field_name(data, problem["loc"], is_missing=problem["type"] == "missing")
         raise InputError(f"{field}: {problem['msg']}", field) from None
     # Only now, because validation also tries the members of a union that do not fit.
-    for name in islice(_unknown_fields(body), _MOST_ANNOUNCED):
-        announce(f"the field {name}")
+    announce("field", _unknown_fields(body))
     return body
 
 

@@ -8,6 +8,29 @@ from stretto.base.pacing import Pause, never_pause
 from stretto.text.vocabulary import Vocabulary
 
 _SEARCH_WINDOW = 1 << 12  # characters that are searched between two pauses
+_HEAD = 8  # of a spelling's characters, so many are used to find where it might start
+
+
+def _candidates(spellings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the first character of each spelling, and of little else.
+
+    It asks only that each character be one which some spelling has in that place. So it stays
+    small for thousands of spellings, and still skips a long run of "<" without Python's help.
+    """
+    heads = defaultdict(set)  # by their length
+    for spelling in spellings:
+        heads[min(len(spelling), _HEAD)].add(spelling[:_HEAD])
+    branches = []
+    firsts = set()
+    for alike in heads.values():
+        first, *rest = [_any_of(place) for place in zip(*alike, strict=True)]
+        branches.append(f"(?<={first})(?={''.join(rest)})")
+        firsts |= {head[0] for head in alike}
+    return re.compile(f"{_any_of(firsts)}(?:{'|'.join(branches)})" if branches else "(?!)")
+
+
+def _any_of(characters: Iterable[str]) -> str:
+    return f"[{re.escape(''.join(sorted(set(characters))))}]"
 
 
 class Spellings:
@@ -20,16 +43,17 @@ class Spellings:
             lengths[spelling[0]].add(len(spelling))
         # For each first character, the lengths of the spellings that start with it, longest first.
         self._lengths = {first: sorted(found, reverse=True) for first, found in lengths.items()}
-        self._first_characters = re.compile(
-            f"[{re.escape(''.join(lengths))}]" if lengths else "(?!)"
-        )
+        self._candidates = _candidates(self._spellings)
 
     def find_all(self, text: str, pause: Pause = never_pause) -> Iterator[tuple[int, str]]:
         """Each position at which a spelling starts, with the longest one there."""
         for window in range(0, len(text), _SEARCH_WINDOW):
             pause()
-            for found in self._first_characters.finditer(text, window, window + _SEARCH_WINDOW):
+            end = window + _SEARCH_WINDOW
+            for found in self._candidates.finditer(text, window, end + _HEAD):
                 start = found.start()
+                if start >= end:
+                    break
                 for length in self._lengths[found[0]]:
                     candidate = text[start : start + length]
                     if candidate in self._spellings:

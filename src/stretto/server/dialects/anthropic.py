@@ -86,8 +86,7 @@ class Messages(Sampling, Reasoned, Salted):
         if not all(tool.name for tool in custom):
             raise InputError("tools: a custom tool needs a name", "tools")
         hosted = {tool.type for tool in self.tools} - {"custom"}
-        for each in hosted:
-            announce(f"the hosted tool {each}")
+        announce("hosted tool", hosted)
         # A deferred tool needs a tool of the client's to load it. Hosted ones never run here.
         can_load = not all(tool.defer_loading for tool in custom)
         can_load &= not any(each.startswith("tool_search") for each in hosted)

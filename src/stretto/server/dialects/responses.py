@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from stretto.base.errors import InputError, StrettoError
+from stretto.base.pacing import Pause
 from stretto.chat.answers import KEEP_ALIVE_SECONDS, Update
 from stretto.chat.body import Body, announce
 from stretto.chat.conversation import Conversation
@@ -24,6 +25,7 @@ from stretto.chat.fields import (
     required_text,
     text_of,
 )
+from stretto.chat.prepared import Prepared
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.openai import BOOKKEEPING
@@ -121,6 +123,7 @@ class Create(Sampling, Reasoned, Salted):
         return choice, None
 
     def conversation(self) -> Conversation:
+        announce("hosted tool", _hosted_types(self.all_tools))
         tool_choice, only_tools = self._choice()
         return Conversation(
             _messages(self),
@@ -155,8 +158,14 @@ def _flat_tools(listed: list[AnyTool], namespace: str = "") -> Iterator[tuple[To
             if each.format.get("definition"):
                 description += f"\nThe input follows this grammar:\n{each.format['definition']}"
             yield Tool(name, description, _FREE_TEXT), origin
-        else:
-            announce(f"the hosted tool {each.type}")
+
+
+def _hosted_types(listed: list[AnyTool]) -> Iterator[str]:
+    for each in listed:
+        if each.type == "namespace":
+            yield from _hosted_types(each.tools)
+        elif each.type not in _OWN_TOOLS:
+            yield each.type
 
 
 def _messages(body: Create) -> list[Json]:
@@ -236,8 +245,12 @@ def _ending(update: Update) -> Json:
 async def create(http: Request) -> Response:
     service = service_of(http)
     body = await read_body(http, Create)
-    prepared = await in_worker(http, lambda pause: service.chat.prepare(body.conversation(), pause))
-    output = OutputItems({tool.name: origin for tool, origin in _flat_tools(body.all_tools)})
+
+    def prepare(pause: Pause) -> tuple[Prepared, OutputItems]:
+        origins = {tool.name: origin for tool, origin in _flat_tools(body.all_tools)}
+        return service.chat.prepare(body.conversation(), pause), OutputItems(origins)
+
+    prepared, output = await in_worker(http, prepare)
     answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
     response = {
         "id": new_id("resp_"),
