@@ -25,6 +25,7 @@ from tests.support.programs import limits_for, run, span
 NATIVE = choose_target("native")
 FAMILIES = ["granitemoe", "qwen3moe", "gemma4", "gemma4-moe", "deepseek2", "gpt-oss"]
 FAMILIES += ["qwen35", "qwen35moe", "nemotron-h-moe", "laguna", "qwen4exp", "deepseek4"]
+FAMILIES += ["gemma2", "gpt2"]
 TOKENS = np.random.default_rng(1).integers(3, 269, 700).tolist()
 
 
@@ -123,3 +124,19 @@ def test_answers_alone_batched_and_cached(path, ctx_size):
         with ThreadPoolExecutor(10) as clients:
             assert list(clients.map(answer, range(10))) == alone
             assert list(clients.map(answer, range(10))) == alone
+
+
+@pytest.mark.parametrize(
+    "name", [p.parent.name for p in sorted(tiny.FIXTURES.glob("*/expected.npz"))]
+)
+def test_every_fixture_in_chunks_from_the_cache_and_with_drafts(name):
+    model = tiny.FIXTURES / f"{name}:BF16"
+    common = {"threads": 1, "ctx_size": 288}
+    options = {"max_tokens": 20, "temperature": 0, "logprobs": 2, "ignore_eos": True}
+    with LLM(model, spec_type="none", **common) as llm:
+        expected = llm.generate(TOKENS[:70], **options).logprobs
+    with LLM(model, model_draft=model, verify_width=4, ubatch_size=19, **common) as llm:
+        first, again = (llm.generate(TOKENS[:70], **options) for _ in range(2))
+    assert first.logprobs == again.logprobs == expected
+    assert first.timings.draft_n_accepted > 0
+    assert again.timings.cache_n >= 64

@@ -33,7 +33,9 @@ def test_the_reference(name):
     check(name, on_back_end(name, ReferenceProgram))
 
 
-@pytest.mark.parametrize("name", ["gemma3:BF16", "deepseek2:BF16", "qwen35moe:BF16"])
+@pytest.mark.parametrize(
+    "name", ["gemma3:BF16", "deepseek2:BF16", "qwen35moe:BF16", "gemma2:BF16", "gpt2:BF16"]
+)
 def test_every_target(name, target):
     check(name, on_back_end(name, lambda *a: CpuProgram(*a, target, ThreadPool(2))))
 

@@ -203,6 +203,7 @@ class Attention(Op):
     mask: AttentionMask = AttentionMask.CAUSAL
     # The window of `--fa-window`, for a cache that has none. Pinned positions stay visible.
     lossy_window: int | None = None
+    softcap: float = 0.0  # Unless it is 0, each score becomes softcap * tanh(score / softcap).
 
     @property
     def heads(self) -> int:
@@ -255,6 +256,8 @@ class Attention(Op):
         q = in_basis(query.reshape(self.cache.heads, -1, self.cache.key_size), key_basis)
         sinks = -np.inf if self.sinks is None else self.sinks.reshape(self.cache.heads, -1, 1)
         scores = np.einsum("hgd,phd->hgp", q, k) * self.scale
+        if self.softcap:
+            scores = self.softcap * np.tanh(scores / self.softcap)
         top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
         weights = np.exp(scores - top)
         weights /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)

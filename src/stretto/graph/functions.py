@@ -13,6 +13,7 @@ CLAMP = 7.0
 CLAMPED_SLOPE = 1.702
 LEAST_SQUARE = 1e-6  # `signed_root` raises any smaller magnitude to this, unless it is 0.
 LIMITS = ("minimum", "clip")  # the functions that clamp a gated activation's gate and its up
+UNGATED = ("gelu", "relu2")  # the activations of an MLP that has no gate projection
 
 
 def sigmoid(x: Any) -> Any:

@@ -155,6 +155,24 @@ class Embed(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class PositionEmbed(Embed):
+    """Each position's row of a learned table."""
+
+    @property
+    def vocabulary(self) -> int:
+        """Any token id is safe, since none is read."""
+        return 2**31
+
+    def ids(self, step: Step) -> list[int]:
+        return [position for span in step for position in span.positions()]
+
+    def check_covers(self, limits: Limits) -> None:
+        """Raise ValueError unless the table has a row for every position that a step may have."""
+        if limits.context > self.table.rows:
+            raise ValueError(f"{self.table.name} has no rows for a context of {limits.context}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Linear(Op):
     """A matmul with a weight matrix, x @ weight.T. The matrix has one row for each output."""
 
@@ -243,18 +261,21 @@ class Norm(Op):
     x: Op
     weight: NDArray[np.float32]
     epsilon: float
-    is_centred: bool = False  # subtracts the row's mean first, which makes it a LayerNorm
+    is_centred: bool = False  # subtracts the group's mean first, which makes it a LayerNorm
+    bias: NDArray[np.float32] | None = None  # Only a LayerNorm of whole rows may have one.
 
     def is_well_formed(self) -> bool:
-        is_whole = self.x.width == len(self.weight)
-        return is_whole or (self.x.width % len(self.weight) == 0 and not self.is_centred)
+        if self.bias is not None:
+            return self.is_centred and self.x.width == len(self.weight) == len(self.bias)
+        return self.x.width % len(self.weight) == 0
 
     def define(self, context: Context, *inputs: Rows) -> Rows:
         x = inputs[0].reshape(-1, len(self.weight))
         if self.is_centred:
             x = x - x.mean(axis=1, keepdims=True)
         scaled = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + self.epsilon)
-        return np.asarray(scaled * self.weight).reshape(-1, self.width)
+        result = np.asarray(scaled * self.weight).reshape(-1, self.width)
+        return result if self.bias is None else result + self.bias
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -96,6 +96,9 @@ def divide(graph: Graph, weights: Sequence[float]) -> list[Graph]:
     """
     shards = [_Shard() for _ in weights]
     owed = {kind: [0.0] * len(weights) for kind in (Attention, Elementwise)}
+    last_reduced: list[
+        Op
+    ] = []  # Parallel branches end a layer with two, and neither needs the other.
     for op in graph.ops:
         source = _sharded_input(op) if isinstance(op, Linear) else None
         if source is None or not isinstance(op, Linear):
@@ -109,7 +112,12 @@ def divide(graph: Graph, weights: Sequence[float]) -> list[Graph]:
         edges = [min(count * unit, source.width) for count in accumulate(counts, initial=0)]
         for shard, (first, end) in zip(shards, pairwise(edges), strict=True):
             shard.replicas[op] = shard.all_reduce(op, first, end)
-        last_reduced = op
+        last_reduced = [*last_reduced[-1:], op]
     outputs = {name: shards[0].replicas[op] for name, op in graph.outputs.items()}
-    others = [Graph({"#last": shard.replicas[last_reduced]}) for shard in shards[1:]]
+    if last_reduced[0] in Graph({"#last": last_reduced[-1]}).ops:
+        last_reduced = last_reduced[-1:]
+    others = [
+        Graph({f"#last{number}": shard.replicas[op] for number, op in enumerate(last_reduced)})
+        for shard in shards[1:]
+    ]
     return [Graph(outputs), *others]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stretto.graph.attention import Rotations
 from stretto.graph.ops import Op
-from stretto.models.layers import attention, embed, logits, norm
+from stretto.models.layers import NormLayer, attention, embed, embed_positions, logits, norm
 from stretto.models.mixture import dense_or_experts
 from stretto.models.module import Layer, Model
 from stretto.models.rope import scaled_rotations
@@ -14,56 +14,77 @@ from stretto.models.rope import scaled_rotations
 def decoder(
     model: Model,
     *,
+    learned_positions: bool = False,
     interleaved_rope: bool = False,
     uses_rope: Sequence[bool] | None = None,
     window_period: int = 0,
     window_rotations: Rotations | None = None,
-    qk_norm: bool = False,
+    normalise: NormLayer = norm,
+    qk_norm: NormLayer | None = None,
+    pre_norms: bool = True,
     post_norms: bool = False,
+    parallel_residual: bool = False,
     activation: str = "swiglu",
     embedding_scale: float = 1.0,
     attention_scale: float | None = None,
+    attention_softcap: float = 0.0,
     residual_scale: float = 1.0,
 ) -> Op:
     """The logits of a stack of layers, each with attention and then an MLP or experts.
 
     Biases, fused matrices, experts, sliding windows and RoPE scaling follow from the file.
 
+    learned_positions: a table's row for each position is added to the embedding, in place of RoPE.
     interleaved_rope: RoPE pairs neighbouring values, instead of a head's two halves.
     uses_rope: says which layers have RoPE. By default all do.
     window_period: each layer of this period has full attention, unless the file lists the layers.
     window_rotations: the RoPE of layers with a sliding window, if they have their own.
-    qk_norm: each head's query and key are normalised before RoPE.
-    post_norms: a branch's result is normalised too, before it joins the residual stream.
+    normalise: the kind of norm around the branches and before the output layer.
+    qk_norm: the kind of norm that queries and keys pass before RoPE, if any.
+    pre_norms: a branch's input is normalised.
+    post_norms: a branch's result is normalised before it joins the residual stream.
+    parallel_residual: the MLP reads the same input as attention, instead of following it.
     attention_scale: multiplies the scores in place of 1 / sqrt(head size).
+    attention_softcap: bounds the scores by cap * tanh(score / cap), unless it is 0.
     residual_scale: multiplies each branch's result.
     """
 
+    def begin_branch(layer: Layer, pre_norm: str, x: Op) -> Op:
+        return normalise(layer, pre_norm, x) if pre_norms else x
+
     def finish_branch(layer: Layer, post_norm: str, y: Op) -> Op:
-        return (norm(layer, post_norm, y) if post_norms else y) * residual_scale
+        return (normalise(layer, post_norm, y) if post_norms else y) * residual_scale
 
     x = embed(model) * embedding_scale
-    rotations = scaled_rotations(model)
-    query_rotations = _with_temperature(model, rotations)
+    if learned_positions:
+        x += embed_positions(model)
+        rotations = query_rotations = None
+    else:
+        rotations = scaled_rotations(model)
+        query_rotations = _with_temperature(model, rotations)
     windows = model.config.sliding_windows(window_period)
     for layer, window in zip(model.layers(), windows, strict=True):
         own_rotations = window_rotations if window else None
         has_rope = uses_rope is None or uses_rope[layer.index]
         layer.mark_input(x)
+        branch_input = begin_branch(layer, "attn_norm", x)
         y = attention(
             layer,
-            norm(layer, "attn_norm", x),
+            branch_input,
             (own_rotations or rotations) if has_rope else None,
             query_rotations=own_rotations or query_rotations,
             interleaved_rope=interleaved_rope,
             qk_norm=qk_norm,
             window=window,
             scale=attention_scale,
+            score_cap=attention_softcap,
         )
         x += finish_branch(layer, "post_attention_norm", y)
-        y = dense_or_experts(layer, norm(layer, "ffn_norm", x), activation)
+        if not parallel_residual:
+            branch_input = begin_branch(layer, "ffn_norm", x)
+        y = dense_or_experts(layer, branch_input, activation)
         x += finish_branch(layer, "post_ffw_norm", y)
-    return logits(model, x)
+    return logits(model, x, normalise)
 
 
 def _with_temperature(model: Model, rotations: Rotations) -> Rotations:

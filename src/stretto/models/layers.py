@@ -1,13 +1,20 @@
 """The building blocks that families share: embeddings, norms, matmuls, attention and the MLP."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import numpy as np
 
+from stretto.base.errors import InputError
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
-from stretto.graph.functions import LIMITS
-from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Op
+from stretto.graph.functions import LIMITS, UNGATED
+from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Op, PositionEmbed
 from stretto.models.module import Model, Module
 
 MAX_VOCABULARY = 1 << 24  # Token ids travel as f32, which is exact up to here.
+
+# A kind of norm, such as `norm` or `layer_norm`: from the module, its tensors' name and the input.
+NormLayer: TypeAlias = Callable[[Module, str, Op], Op]
 
 
 def embed(model: Model) -> Op:
@@ -17,10 +24,36 @@ def embed(model: Model) -> Op:
     return Embed(table)
 
 
+def embed_positions(model: Model) -> Op:
+    """Learned absolute positions. The context cannot be longer than their table."""
+    positions = model.metadata.integer("context_length")
+    table = model.weights.tensor("position_embd.weight", positions, model.config.hidden_size)
+    if model.config.context > positions:
+        raise InputError(
+            f"{model.metadata.source} has learned only {positions} positions, and cannot run a "
+            f"context of {model.config.context} tokens; use --ctx-size {positions} or less",
+            "ctx_size",
+        )
+    return PositionEmbed(table)
+
+
 def norm(module: Module, name: str, x: Op, size: int | None = None) -> Op:
     """RMSNorm with a learned weight, over the whole row or over each head of `size` values."""
     weight = module.weights.vector(f"{name}.weight", size or x.width)
     return Norm(x, weight, module.config.norm_epsilon)
+
+
+def head_norm(module: Module, name: str, x: Op) -> Op:
+    """RMSNorm of each head of queries or keys, with a weight that the heads share."""
+    return norm(module, name, x, module.config.key_size)
+
+
+def layer_norm(module: Module, name: str, x: Op) -> Op:
+    """LayerNorm over the whole row, with its bias if the file has one."""
+    weights = module.weights
+    weight = weights.vector(f"{name}.weight", x.width)
+    bias = weights.vector(f"{name}.bias", x.width) if f"{name}.bias" in weights else None
+    return Norm(x, weight, module.config.norm_epsilon, is_centred=True, bias=bias)
 
 
 def unweighted_norm(module: Module, x: Op, size: int) -> Op:
@@ -78,30 +111,32 @@ def attention(
     rotations: Rotations | None,
     *,
     interleaved_rope: bool = False,
-    qk_norm: bool = False,
+    qk_norm: NormLayer | None = None,
     has_sinks: bool = False,
     window: int | None = None,
     scale: float | None = None,
+    score_cap: float = 0.0,
     query_rotations: Rotations | None = None,
 ) -> Op:
     """Grouped-query self-attention, with its projections. Without `rotations` it has no RoPE."""
     config = layer.config
     q, k, v = project_qkv(layer, x)
     if qk_norm:
-        q = norm(layer, "attn_q_norm", q, config.key_size)
-        k = norm(layer, "attn_k_norm", k, config.key_size)
+        q = qk_norm(layer, "attn_q_norm", q)
+        k = qk_norm(layer, "attn_k_norm", k)
     if rotations:
         q = Rope(q, query_rotations or rotations, config.key_size, interleaved_rope)
         k = Rope(k, rotations, config.key_size, interleaved_rope)
     sinks = layer.weights.vector("attn_sinks.weight", config.heads) if has_sinks else None
-    heads = Attention(q, kv_cache(layer, k, v, window), scale or config.key_size**-0.5, sinks)
+    cache = kv_cache(layer, k, v, window)
+    heads = Attention(q, cache, scale or config.key_size**-0.5, sinks, softcap=score_cap)
     return linear(layer, "attn_output", heads, config.hidden_size)
 
 
 def feed_forward(
     layer: Module, x: Op, activation: str = "swiglu", suffix: str = "", limit: float | None = None
 ) -> Op:
-    """The MLP, down(activation(gate(x), up(x))). The activation "relu2" has no gate.
+    """The MLP, down(activation(gate(x), up(x))). The activations in `UNGATED` have no gate.
 
     The tensors of a shared expert have a `suffix`. `limit` clamps the activation's arguments.
     """
@@ -109,7 +144,7 @@ def feed_forward(
     gate, up, down = (f"ffn_{name}{suffix}" for name in ("gate", "up", "down"))
     stated_size = None if suffix else config.intermediate_size or None
     size = layer.weights.tensor(f"{down}.weight", config.hidden_size, stated_size).columns
-    if activation == "relu2":
+    if activation in UNGATED:
         arguments = [linear(layer, up, x, size)]
     elif f"{gate}.weight" in layer.weights:
         arguments = [linear(layer, gate, x, size), linear(layer, up, x, size)]
@@ -127,13 +162,13 @@ def output_layer(model: Model, x: Op) -> Op:
     return linear(model, name, x, model.vocabulary)
 
 
-def logits(model: Model, x: Op) -> Op:
+def logits(model: Model, x: Op, final_norm: NormLayer = norm) -> Op:
     """The final norm and the LM head, applied to what leaves the last layer."""
     model.mark_final_state(x)
-    return output_layer(model, norm(model, "output_norm", x))
+    return output_layer(model, final_norm(model, "output_norm", x))
 
 
-def softcap(module: Module, x: Op, key: str = "final_logit_softcapping") -> Op:
-    """cap * tanh(x / cap), if the file gives a cap under `key`."""
-    cap = module.metadata.number(key, 0, least=0)
+def softcap(module: Module, x: Op, key: str = "final_logit_softcapping", default: float = 0) -> Op:
+    """cap * tanh(x / cap), with the cap under `key`. A cap of 0 leaves x as it is."""
+    cap = module.metadata.number(key, default, least=0)
     return Elementwise("tanh", x * (1 / cap)) * cap if cap else x

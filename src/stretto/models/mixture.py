@@ -4,6 +4,7 @@ from enum import IntEnum
 
 from stretto.formats.model_file import Stack
 from stretto.graph.experts import MAX_EXPERTS, MAX_USED, Experts, Projection, Route, Routing
+from stretto.graph.functions import UNGATED
 from stretto.graph.ops import Elementwise, Linear, Op
 from stretto.models.layers import feed_forward, linear, softcap
 from stretto.models.module import Module
@@ -76,7 +77,7 @@ def experts(
     """The weighted sum of the chosen experts' MLPs."""
     count = chosen.routing.experts
     size = layer.weights.tensor("ffn_down_exps.weight", count, x.width, None).columns
-    if activation == "relu2":
+    if activation in UNGATED:
         ups = _projections(layer, "ffn_up_exps", count, x.width, size)
     elif "ffn_gate_up_exps.weight" in layer.weights:
         ups = _projections(layer, "ffn_gate_up_exps", count, x.width, size, size)

@@ -18,9 +18,11 @@ def plain_frequencies(base: float, dimensions: int) -> NDArray[np.float64]:
     return np.asarray(base ** (-np.arange(0, dimensions, 2) / dimensions))
 
 
-def unscaled_window_rotations(model: Model, dimensions: int) -> Rotations:
+def unscaled_window_rotations(
+    model: Model, dimensions: int, default_base: float = DEFAULT_BASE
+) -> Rotations:
     """The RoPE of layers with a sliding window, which never see far enough to need scaling."""
-    base = model.metadata.number("rope.freq_base_swa", DEFAULT_BASE, least=1)
+    base = model.metadata.number("rope.freq_base_swa", default_base, least=1)
     return Rotations(plain_frequencies(base, dimensions))
 
 

@@ -14,7 +14,7 @@ from stretto.base.errors import ModelError
 from stretto.base.settings import Settings
 from stretto.cluster.shard import RemoteDevice
 from stretto.formats.model_file import ModelFile
-from stretto.graph.ops import Embed
+from stretto.graph.ops import Embed, PositionEmbed
 from stretto.graph.program import Bursting, Program, ShardProgram
 from stretto.models import read_config
 from stretto.planning.placement import stages_by_device
@@ -25,12 +25,14 @@ from stretto.runtime.host import Host
 def model_facts(file: ModelFile, plan: Plan, device: Device) -> ModelFacts:
     """What a submit policy is told about the model, for its part on this device."""
     config = read_config(file, plan.limits.context)
+    tables = [op for op in plan.graph.ops if isinstance(op, Embed)]
+    token_tables = [op for op in tables if not isinstance(op, PositionEmbed)]
     return ModelFacts(
         name=file.path.stem.lower(),
         layers=config.layers,
         hidden_size=config.hidden_size,
         is_recurrent=bool(plan.graph.recurrent),
-        embedding_tables=sum(isinstance(op, Embed) for op in plan.graph.ops),
+        embedding_tables=len(token_tables),
         has_lazy_tables=bool(plan.residency.lazy),
         has_drafter=plan.draft is not None,
         on_gpu=device.is_gpu,

@@ -136,7 +136,7 @@ def _check_embeddings(
         raise ModelError(f"{checkpoint.name} has no embedding table")
     config = checkpoint.json("config.json")
     classes = config.items("architectures", str, [])
-    generates = any(name.endswith("ForCausalLM") for name in classes)
+    generates = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
     needs_head = generates and "pooling_type" not in recipe.metadata
     if needs_head and config.get("tie_word_embeddings") is False and "output.weight" not in outputs:
         raise config.error("tie_word_embeddings", "is false, but the checkpoint has no lm_head")

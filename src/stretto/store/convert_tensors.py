@@ -25,8 +25,10 @@ _NOT_TEXT_MODEL = re.compile(
 )
 # The types that a checkpoint may give the tensors with these endings. All others are floats.
 _INTEGER_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
-# Routers, convolutions, norms and whatever is no weight matrix are never quantised.
-_KEPT_AS_F32 = re.compile(r"_inp\b|_inp_shexp|conv1d|norm|_ape\b|hc_\w*fn|(?<!\.weight)$")
+# Routers, convolutions, norms, positions and whatever is no weight matrix are never quantised.
+_KEPT_AS_F32 = re.compile(
+    r"_inp\b|_inp_shexp|conv1d|norm|position_embd|_ape\b|hc_\w*fn|(?<!\.weight)$"
+)
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
 Piece: TypeAlias = Tensor | Mxfp4 | Fp8 | Indices | Joined | Values

@@ -31,6 +31,8 @@ def test_row_by_row_ops(width, target, rng):
     x, y = Input(width), Input(width)
     outputs = {
         "norm": ops.Norm(x, normal(rng, width), 0.1),
+        "layer norm": ops.Norm(x, normal(rng, width), 0.1, True, normal(rng, width)),
+        "centred heads": ops.Norm(ops.Concat(x, y), normal(rng, width), 0.1, is_centred=True),
         "gated": ops.Elementwise("silu", x) * y + normal(rng, width),
         "gelu": ops.Elementwise("gelu", x * 3.0),
         "tanh": ops.Elementwise("tanh", x + y),
@@ -94,7 +96,8 @@ def test_attention(
     q, k = (ops.Norm(given[n], normal(rng, key_size), 0.01) if normed else given[n] for n in "qk")
     q, k = (Rope(x, angles, key_size, interleaved) for x in (q, k))
     cache = KeyValues(k, given["v"], kv_heads, window)
-    graph = Graph({"y": Attention(q, cache, key_size**-0.5)}, given)
+    softcap = 1.5 if window else 0.0
+    graph = Graph({"y": Attention(q, cache, key_size**-0.5, softcap=softcap)}, given)
     limits = limits_for(graph, 330, context=600, sequences=2, tree_rows=6)
     steps = [
         [span(limits, [0] * 297), span(limits, [0] * 31, sequence=1)],

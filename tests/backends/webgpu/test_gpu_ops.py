@@ -129,6 +129,8 @@ def test_row_by_row_ops(tmp_path, rng):
         "scalar": x * one,
         "norm": ops.Norm(x, normal(rng, 90), 0.1, is_centred=True) + y,
         "heads": ops.Norm(x, normal(rng, 30), 0.1),
+        "biased": ops.Norm(x, normal(rng, 90), 0.1, True, normal(rng, 90)),
+        "centred heads": ops.Norm(x, normal(rng, 30), 0.1, is_centred=True),
         "spliced": ops.Concat(ops.Slice(x, 3, 20, 3), y, 3),
         "matrices": ops.HeadLinear(x, stack),
         "wanted": ops.Overlay(x, ops.GatherRows(y) * 2.0),
@@ -180,7 +182,11 @@ def test_attention(heads, kv_heads, sizes, rotated, interleaved, window, rng):
         for n in "qk"
     )
     y = Attention(
-        q, KeyValues(k, given["v"], kv_heads, window), sizes[0] ** -0.5, normal(rng, heads)
+        q,
+        KeyValues(k, given["v"], kv_heads, window),
+        sizes[0] ** -0.5,
+        normal(rng, heads),
+        softcap=1.5 if window == 45 else 0.0,
     )
     graph = Graph({"y": y}, given)
     limits = limits_for(graph, 330, context=1200, sequences=2, tree_rows=40)
@@ -314,7 +320,7 @@ def test_every_family(name):
     check(name, on_back_end(name, gpus.program))
 
 
-@pytest.mark.parametrize("name", ["qwen35", "nemotron-h-moe"])
+@pytest.mark.parametrize("name", ["qwen35", "nemotron-h-moe", "gpt2"])
 def test_a_tree_and_its_kept_path(name):
     graph = build_graph(open_model(resolve(tiny.FIXTURES / f"{name}:BF16")), 128)
     limits, results = limits_for(graph, 64, tree_rows=6), []

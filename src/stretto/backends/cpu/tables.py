@@ -28,7 +28,7 @@ from stretto.backends.cpu.kernels.sparse import ROW_INFO_SIZE, RowInfo, row_info
 from stretto.backends.layout.sampling import max_sampling_words, sampling_table
 from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
 from stretto.graph.ngrams import NgramEmbed
-from stretto.graph.ops import Embed
+from stretto.graph.ops import Embed, PositionEmbed
 from stretto.graph.step import (
     PAGE,
     AttentionMask,
@@ -382,6 +382,8 @@ class StepTables:
 
     def ids(self, op: Embed) -> NDArray[np.int32]:
         """An array that will hold the rows of the op's table that each step reads."""
+        if isinstance(op, PositionEmbed):
+            return self.positions
         if not isinstance(op, NgramEmbed):
             return self.tokens
         return self._ngram_ids.setdefault(op, _table(self._limits.rows * op.heads))

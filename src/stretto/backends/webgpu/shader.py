@@ -218,9 +218,10 @@ class Shader:
         """Define a norm by the variables `mean` and `factor`, and return its input's function."""
         x = self.value(op.x)
         weight = self.constant(op.weight)
-        self.define(
-            op, f"return ({x}(row, col) - mean) * factor * {weight}[col % {len(op.weight)}];"
-        )
+        value = f"({x}(row, col) - mean) * factor * {weight}[col % {len(op.weight)}]"
+        if op.bias is not None:
+            value += f" + {self.constant(op.bias)}[col]"
+        self.define(op, f"return {value};")
         return x
 
     def _operand(self, op: Op, operand: ops.Operand) -> str:

@@ -8,6 +8,7 @@ from stretto.models.conversion.recipe import Recipe, Transform, Values
 from stretto.models.conversion.rope import add_rope, rope_parameters
 
 LAYER = r".*layers\.(\d+)\."  # matches a tensor's name up to its layer, and captures the index
+_TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")  # transformers' names for one function
 
 
 def require(config: Metadata, key: str, value: object) -> None:
@@ -36,6 +37,21 @@ def base_recipe(architecture: str, config: Metadata, rope: Metadata | None = Non
     recipe = Recipe(architecture, metadata)
     add_rope(recipe, rope or rope_parameters(config))
     return recipe
+
+
+def layer_norm_recipe(architecture: str, config: Metadata, epsilon_key: str) -> Recipe:
+    """The base recipe of a family with LayerNorm, whose config has its epsilon under this key."""
+    recipe = base_recipe(architecture, config)
+    del recipe.metadata["attention.layer_norm_rms_epsilon"]
+    recipe.metadata["attention.layer_norm_epsilon"] = config.number(epsilon_key, least=0)
+    return recipe
+
+
+def with_gelu(config: Metadata, key: str = "hidden_act") -> Metadata:
+    """The config as `base_recipe` takes it, for a family whose activation is GELU by tanh."""
+    if config.get(key) not in _TANH_GELUS:
+        require(config, key, _TANH_GELUS[0])
+    return config.with_values({"hidden_act": None})
 
 
 def interleaved_recipe(architecture: str, config: Metadata, rope: Metadata | None = None) -> Recipe:

@@ -12,7 +12,7 @@ from stretto.models.conversion.steps import add_sliding_window, base_recipe, req
 from stretto.models.decoder import decoder
 from stretto.models.family import Family
 from stretto.models.known_keys import KnownKeys
-from stretto.models.layers import softcap
+from stretto.models.layers import head_norm, softcap
 from stretto.models.module import Model
 from stretto.models.rope import DEFAULT_BASE, unscaled_window_rotations
 
@@ -33,7 +33,7 @@ def forward(model: Model) -> Op:
         model,
         window_period=WINDOW_PERIOD,
         window_rotations=unscaled_window_rotations(model, config.rotary_size),
-        qk_norm=True,
+        qk_norm=head_norm,
         post_norms=True,
         activation="geglu",
         embedding_scale=math.sqrt(config.hidden_size),

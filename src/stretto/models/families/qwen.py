@@ -7,13 +7,14 @@ from stretto.models.conversion.steps import LAYER, add_experts, add_sliding_wind
 from stretto.models.decoder import decoder
 from stretto.models.family import Family
 from stretto.models.known_keys import KnownKeys
+from stretto.models.layers import head_norm
 from stretto.models.module import Model
 
 LONGEST_ANSWER = 32_768
 
 
 def qwen3_forward(model: Model) -> Op:
-    return decoder(model, qk_norm=True)
+    return decoder(model, qk_norm=head_norm)
 
 
 def dense_recipe(architecture: str, config: Metadata) -> Recipe:

@@ -32,6 +32,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Generic, TypeVar
 
+from stretto.backends.cpu.kernels.functions import tanh
 from stretto.backends.cpu.kernels.heads import Heads, rotate_from_basis
 from stretto.backends.cpu.kernels.rows import row_of
 from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, HeadPages, Segment
@@ -144,6 +145,7 @@ class PagedAttention:
     mask: AttentionMask = AttentionMask.CAUSAL
     quantised_layout: PageLayout | None = None  # of the older pages, if the cache is quantised
     has_pinned: bool = False  # whether `WorkItem.pinned` counts
+    softcap: float = 0.0  # bounds the scores, unless it is 0
 
     def trace(self, tile: Value, frame: Frame) -> None:
         layout = self.layout
@@ -202,6 +204,8 @@ class PagedAttention:
                     segment.score(q + first * head_size, batch, start, stop, scores)
                     for i in loop(batch):
                         segment_state(i).clear()
+                        if self.softcap:
+                            _cap_scores(scores + i * SCORES, start, stop, self.softcap)
                         row = (first + i) // group_size
                         mask.softmax(row, scores + i * SCORES, start, stop, segment_state(i))
                     segment.add_values(scores, batch, start, stop, segment_states, state_size)
@@ -308,6 +312,12 @@ class _SegmentMask:
                     else:
                         scores[destination] = self._path_scores[depth]
                 node.set(self._parent(node))
+
+
+def _cap_scores(scores: Pointer, start: Value, stop: Value, cap: float) -> None:
+    """Replace each score by cap * tanh(score / cap). It precedes the mask, whose -inf must stay."""
+    for offset in loop(start, stop, PAGE):
+        scores[offset] = tanh(scores.load(offset, PAGE) * (1 / cap)) * cap
 
 
 def _masked_softmax(

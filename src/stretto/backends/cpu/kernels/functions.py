@@ -17,6 +17,10 @@ def silu(x: Value) -> Value:
     return x / (1.0 + exp(-x))
 
 
+def tanh(x: Value) -> Value:
+    return 1.0 - 2.0 / (1.0 + exp(2.0 * x))
+
+
 def _gelu(x: Value) -> Value:
     """The tanh approximation, written as a sigmoid."""
     return x / (1.0 + exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
@@ -51,7 +55,7 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "minimum": _at_most,
     "clip": lambda x, limit: _at_most(select(x < -limit, -limit, x), limit),
     "exp": exp,
-    "tanh": lambda x: 1.0 - 2.0 / (1.0 + exp(2.0 * x)),
+    "tanh": tanh,
     "sigmoid": sigmoid,
     "softplus": _softplus,
     "root_softplus": lambda x: sqrt(_softplus(x)),

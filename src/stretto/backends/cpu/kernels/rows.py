@@ -83,6 +83,17 @@ def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
     return 1.0 / sqrt(lane_sum(squares.get()) / width + epsilon)
 
 
+def _centred(frame: Frame, x: Pointer, width: int) -> Pointer:
+    """A copy of `width` values without their mean, in scratch memory."""
+    total = Var(constant(0, f32))
+    centred = frame.scratch(f32, width + BLOCK)
+    for i in loop(width):
+        total += x[i]
+    for offset, lanes in pieces(width):
+        centred[offset] = x.load(offset, lanes) - total / width
+    return centred
+
+
 @dataclass(frozen=True)
 class NormRow:
     """RMSNorm of a whole row. A centred one subtracts the mean first, as LayerNorm does."""
@@ -91,33 +102,31 @@ class NormRow:
     epsilon: float
     out_layout: RowLayout
     is_centred: bool = False
+    has_bias: bool = False
 
     def trace(self, tile: Value, frame: Frame) -> None:
         x = row_of(frame, "x", tile, self.width).cast(f32)
         weight = frame.pointer("weight", f32)
         out = row_of(frame, "out", tile, self.width, self.out_layout)
         if self.is_centred:
-            total = Var(constant(0, f32))
-            centred = frame.scratch(f32, self.width + BLOCK)
-            for i in loop(self.width):
-                total += x[i]
-            for at in loop(0, self.width, BLOCK):
-                centred[at] = x.load(at, BLOCK) - total / self.width
-            x = centred
+            x = _centred(frame, x, self.width)
         scale = inverse_rms(x, self.width, self.epsilon)
         for block in loop(blocks_in(self.width)):
             values = x.load(block * BLOCK, BLOCK) * scale * weight.load(block * BLOCK, BLOCK)
+            if self.has_bias:
+                values += frame.pointer("bias", f32).load(block * BLOCK, BLOCK)
             self.out_layout.write(out, block, values)
 
 
 @dataclass(frozen=True)
 class NormHeads:
-    """RMSNorm of each head of a row, with weights that the heads share."""
+    """RMSNorm or LayerNorm of each head of a row, with weights that the heads share."""
 
     heads: int
     size: int
     epsilon: float
     out_layout: RowLayout
+    is_centred: bool = False
 
     def trace(self, tile: Value, frame: Frame) -> None:
         width = self.heads * self.size
@@ -125,9 +134,10 @@ class NormHeads:
         x = row_of(frame, "x", tile, width).cast(f32)
         row = frame.scratch(f32, width + BLOCK)
         for head in loop(0, width, self.size):
-            scale = inverse_rms(x + head, self.size, self.epsilon)
+            values = _centred(frame, x + head, self.size) if self.is_centred else x + head
+            scale = inverse_rms(values, self.size, self.epsilon)
             for i, lanes in pieces(self.size):
-                row[head + i] = x.load(head + i, lanes) * scale * weight.load(i, lanes)
+                row[head + i] = values.load(i, lanes) * scale * weight.load(i, lanes)
         write_row(frame, tile, width, self.out_layout, row)
 
 

@@ -35,7 +35,7 @@ def fuse_heads(
         interleaved = op.interleaved
         op = op.x
     epsilon = None
-    if isinstance(op, ops.Norm) and len(op.weight) == size:
+    if isinstance(op, ops.Norm) and len(op.weight) == size and not op.is_centred:
         arguments[f"{name}_weight"] = padded(op.weight)
         epsilon = op.epsilon
         op = op.x
@@ -156,7 +156,13 @@ class KVCaches:
             arguments["quantised_tables"] = tables.page_tables
         queries = fuse_heads(builder, "queries", op.queries, kv.key_size, key_basis, arguments)
         kernel = PagedAttention(
-            layout, queries, op.scale, pattern.mask, quantised_layout, pattern.keeps_pinned
+            layout,
+            queries,
+            op.scale,
+            pattern.mask,
+            quantised_layout,
+            pattern.keeps_pinned,
+            op.softcap,
         )
         attend = Job(kernel, arguments, partials, work.count, layout.heads)
 

@@ -35,11 +35,12 @@ def lower(builder: Builder, op: Op, layout: RowLayout) -> list[Job]:
             return _lower_head_linear(builder, op, layout)
         case ops.Norm():
             size = len(op.weight)
+            bias = {} if op.bias is None else {"bias": padded(op.bias)}
             if size == op.width:
-                kernel = rows.NormRow(size, op.epsilon, layout, op.is_centred)
+                kernel = rows.NormRow(size, op.epsilon, layout, op.is_centred, bool(bias))
             else:
-                kernel = rows.NormHeads(op.width // size, size, op.epsilon, layout)
-            return by_row(kernel, x=buffer(op.x), weight=padded(op.weight))
+                kernel = rows.NormHeads(op.width // size, size, op.epsilon, layout, op.is_centred)
+            return by_row(kernel, x=buffer(op.x), weight=padded(op.weight), **bias)
         case ops.Slice():
             of_x = rows.HeadSlice("x", op.x.width // op.heads, op.size)
             kernel = rows.SpliceRow(op.heads, (of_x,), layout)
@@ -87,6 +88,8 @@ def copy(builder: Builder, source: Op, destination: Op) -> Job:
 
 
 def _embed_kernel(builder: Builder, op: ops.Embed) -> rows.EmbedRow:
+    if isinstance(op, ops.PositionEmbed):
+        op.check_covers(builder.limits)
     return rows.EmbedRow(panels_for(op.table.format, builder.target), op.table.columns, op.heads)
 
 

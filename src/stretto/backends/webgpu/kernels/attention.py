@@ -15,7 +15,7 @@ from stretto.backends.gpu.arrays import Scratch
 from stretto.backends.gpu.driver import Grid
 from stretto.backends.gpu.tables import FEW_ROWS, MAX_SPLITS, Shape
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.backends.webgpu.kernels.functions import entry
+from stretto.backends.webgpu.kernels.functions import FUNCTIONS, entry
 from stretto.backends.webgpu.kernels.heads import (
     THREADS,
     declare_head,
@@ -25,7 +25,7 @@ from stretto.backends.webgpu.kernels.heads import (
 )
 from stretto.backends.webgpu.kernels.pages import Pages
 from stretto.backends.webgpu.kernels.rows import row_count
-from stretto.backends.webgpu.kernels.templates import ceil_div, wgsl
+from stretto.backends.webgpu.kernels.templates import ceil_div, each, wgsl
 from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.graph.attention import Attention
 from stretto.graph.cache_kinds import TAIL
@@ -147,6 +147,7 @@ _ATTEND = """
                 let k = read_key(is_quantised(joint, entry), head_at, t % PAGE, quad);
                 each($queries) score_@ += dot(k, queries[@ * $key_quads + quad]);
             }
+            $cap_scores
             var visible: array<bool, $rows>;
             each($rows) visible[@] = is_visible(mask_@, tile + t);
             each($queries) weights[TILE * @ + t] = select(MASKED, score_@, visible[@ / $heads]);
@@ -211,6 +212,7 @@ class _Workgroup:
     key_size: int
     value_size: int
     scale: float
+    softcap: float
 
 
 @cache
@@ -223,8 +225,11 @@ def _entry_point(adapter: Adapter, work: _Workgroup) -> str:
         "value_size": work.value_size,
         "channels": ceil_div(work.value_size, THREADS),  # of each thread
     }
+    capped = FUNCTIONS["tanh"].format(f"(score_@ / {work.softcap})")
+    cap_scores = each(f"score_@ = {work.softcap} * {capped};", sizes["queries"])
     body = wgsl(
         _ATTEND,
+        cap_scores=cap_scores if work.softcap else "",
         heads_per_kv_head=work.heads_per_kv_head,
         scale=work.scale,
         read_values=wgsl(_READ_VALUES, **sizes),
@@ -291,7 +296,9 @@ def attend(
     def plan(shape: Shape) -> tuple[str, Grid]:
         step_rows = shape.count(op.only_logits_rows)
         rows = min(max_queries // heads, _MAX_ROWS) if step_rows > FEW_ROWS else 1
-        work = _Workgroup(rows, heads, heads_per_kv_head, key_size, value_size, float(op.scale))
+        work = _Workgroup(
+            rows, heads, heads_per_kv_head, key_size, value_size, float(op.scale), float(op.softcap)
+        )
         grid = (op.heads // heads, ceil_div(step_rows, rows), shape.splits)
         return head + _entry_point(builder.adapter, work), grid
 

@@ -122,6 +122,9 @@ _EMBED = """
 
 def _embedding_id(shader: Shader, op: ops.Embed) -> str:
     """An expression for the row of the table that `row` looks up for the head `group.z`."""
+    if isinstance(op, ops.PositionEmbed):
+        op.check_covers(shader.builder.limits)
+        return "row_field(row, ROW_POSITION)"
     if not isinstance(op, NgramEmbed):
         return token_of(shader, "row")
     earlier_heads = sum(other.heads for other in shader.builder.hashed if other.serial < op.serial)
