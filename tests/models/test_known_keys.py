@@ -8,6 +8,7 @@ import pytest
 
 from stretto import StrettoError
 from stretto.backends.reference import ReferenceProgram
+from stretto.compat.ollama import plain_view
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import open_model
 from stretto.models import build_graph
@@ -21,7 +22,7 @@ def changed(fixture, keys, foreign=None):
     file = open_model(FIXTURES / fixture / "peer.gguf")
     own = file.metadata.under(file.metadata.text("general.architecture"))
     values = {**own.with_values(keys).values, **(foreign or {})}
-    return replace(file, metadata=Metadata(own.source, values))
+    return plain_view(replace(file, metadata=Metadata(own.source, values)))
 
 
 def logits(fixture, keys):

@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 from stretto import StrettoError
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import read_metadata
 from stretto.models.checkpoints import checkpoint_types, recipe_for
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import convert, is_up_to_date
+from stretto.store.opening import read_metadata
 from stretto.store.resolve import resolve
 from tests.support import tiny
 

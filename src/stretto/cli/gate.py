@@ -186,12 +186,12 @@ def _prepare(
     from stretto.bench.gate import divergence, floors
     from stretto.bench.gate.runner import Gate
     from stretto.bench.gate.variants import choose_drafter
-    from stretto.formats.model_file import open_model
+    from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve
 
     kl_ceilings = divergence.ceilings(flags["max_kl"])
     speed_floors = floors.read_floors(flags["thresholds"]) if flags["thresholds"] else {}
-    file = open_model(resolve(source, offline=settings.source.offline))
+    file = open_text_model(resolve(source, offline=settings.source.offline))
     speculates = any(variant.speculates for variant in variants)
     drafter = choose_drafter(file, settings) if speculates else None
     server_flags = {"model": file.path} | {name: flags[name] for name in _SERVER_SETTINGS}

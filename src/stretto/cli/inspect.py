@@ -25,14 +25,14 @@ if TYPE_CHECKING:
 def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any) -> None:
     """Show MODEL's architecture, formats and memory plan, without loading it."""
     from stretto.compat.loading import prepare_for_loading
-    from stretto.formats.model_file import open_model
     from stretto.planning.fitting import make_plan
+    from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve
 
     source = one_model(model, named)
     config = Config.from_keywords(keywords)
     settings = prepare_for_loading(config.settings, config.foreign)
-    file = open_model(resolve(source, offline=settings.source.offline))
+    file = open_text_model(resolve(source, offline=settings.source.offline))
     plan = make_plan(file, settings)
     facts = _model_facts(file, plan) | _plan_facts(plan)
     rules = _rule_decisions(file, plan, settings)

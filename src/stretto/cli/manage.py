@@ -18,10 +18,10 @@ log = logging.getLogger(__name__)
 @click.argument("model")
 def pull(model: str) -> None:
     """Download MODEL, convert it if need be, and print its path."""
-    from stretto.formats.model_file import open_model
+    from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve
 
-    click.echo(open_model(resolve(model)).path)
+    click.echo(open_text_model(resolve(model)).path)
 
 
 @click.command("list")

@@ -183,8 +183,8 @@ def _replicated_app(launch: _Launch) -> Iterator["ASGIApp"]:
     """The application that forwards requests to replicas on Ray, each running `_local_app`."""
     from stretto.cluster.placement import remote_devices
     from stretto.cluster.replicas import Replicas
-    from stretto.formats.model_file import open_model
     from stretto.server.front import Front
+    from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve
 
     settings = Config.from_keywords(launch.keywords).settings
@@ -195,7 +195,7 @@ def _replicated_app(launch: _Launch) -> Iterator["ASGIApp"]:
         launch.translation.ignored[launch.translation.origin("cpu_strict")] = (
             "replicas are not pinned"
         )
-    file = open_model(resolve(launch.source, offline=settings.source.offline))
+    file = open_text_model(resolve(launch.source, offline=settings.source.offline))
     paths = list(dict.fromkeys([file.path, *(tensor.path for tensor in file.tensors.values())]))
     names = [f"ray:{number}" for number in range(launch.server.replicas or 0)]
     devices = remote_devices(names, placement)

@@ -217,10 +217,17 @@ def shard_paths(path: Path) -> list[Path]:
     return [path.with_name(f"{stem}-{n:05}-of-{count}{suffix}") for n in range(1, int(count) + 1)]
 
 
-def read_metadata(path: Path) -> Metadata:
-    """Read a model's metadata without checking its tensors."""
+def read_outline(path: Path) -> ModelFile:
+    """Read a model's metadata, and the shapes in its first file. Its tensors cannot be read."""
     first = shard_paths(path)[0]
-    return Metadata(str(first), parse_header(_hold_shard(first)).values)
+    shard = _hold_shard(first)
+    header = parse_header(shard)
+    shard.close()
+    tensors = {
+        entry.name: Tensor(entry.name, entry.shape or (1,), FORMATS["F32"], shard, 0)
+        for entry in header.entries
+    }
+    return ModelFile(first, Metadata(str(first), header.values), tensors)
 
 
 def open_model(path: Path) -> ModelFile:

@@ -75,17 +75,6 @@ def unsupported_key(metadata: Metadata, key: str, value: Any) -> ModelError:
 
 
 GGUF_KEYS = KnownKeys(
-    aliases={  # as Ollama's converter spells them
-        "attention.head_dim": "attention.key_length",
-        "norm_top_k_prob": "expert_weights_norm",
-        "rope.global.freq_base": "rope.freq_base",
-        "rope.local.freq_base": "rope.freq_base_swa",
-        "rope.swa.freq_base": "rope.freq_base_swa",
-        "rope.swa.dimension_count": "rope.dimension_count_swa",
-        "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
-        "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
-        "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
-    },
     harmless=(
         # Other parts of Stretto read these.
         "context_length",

@@ -2,9 +2,10 @@
 
 from stretto.base.errors import InputError
 from stretto.base.settings import SpeculationSettings
-from stretto.formats.model_file import ModelFile, open_model
+from stretto.formats.model_file import ModelFile
 from stretto.models.drafters import heads, network_for
 from stretto.models.drafters.network import Network
+from stretto.store.opening import open_text_model
 from stretto.store.resolve import resolve
 
 
@@ -29,7 +30,7 @@ def choose_network(
             raise InputError(message, "spec_type")
         return None
 
-    draft_file = open_model(resolve(settings.model_draft, offline=offline))
+    draft_file = open_text_model(resolve(settings.model_draft, offline=offline))
     network = network_for(file, draft_file, settings.draft_swa, wants_head=wants_head)
     actual = network.kind.spec_type
     if requested and requested != actual:

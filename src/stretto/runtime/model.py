@@ -15,7 +15,6 @@ from stretto.base.settings import Settings
 from stretto.engine.engine import Engine
 from stretto.engine.request import Request
 from stretto.engine.runner import ModelRunner
-from stretto.formats.model_file import open_model
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program
 from stretto.planning.fitting import make_plan
@@ -25,6 +24,7 @@ from stretto.runtime.host import Host
 from stretto.runtime.programs import Programs
 from stretto.runtime.runner import make_runner
 from stretto.runtime.sampling_defaults import recommended_options
+from stretto.store.opening import open_text_model
 from stretto.text.chat_format import ChatFormat
 from stretto.text.grammar import Grammars
 from stretto.text.template import ChatTemplate
@@ -43,7 +43,7 @@ class Model:
     def __init__(
         self, path: Path, settings: Settings, defaults: Mapping[str, Any], host: Host
     ) -> None:
-        self.file = open_model(path)
+        self.file = open_text_model(path)
         self.settings = settings
         self.host = host
         self.plan = make_plan(self.file, settings, host.ledger)

@@ -15,7 +15,7 @@ from stretto.base import machine
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import INDICES, open_model, read_metadata
+from stretto.formats.model_file import INDICES, open_model, read_outline
 from stretto.formats.weights import FORMATS
 from stretto.models import build_graph
 from stretto.models.checkpoints import recipe_for, text_config
@@ -108,7 +108,7 @@ def is_up_to_date(checkpoint: Checkpoint, path: Path) -> bool:
     It has not if an earlier version of the recipe read the config differently.
     """
     recipe = inspect_checkpoint(checkpoint)
-    stored = read_metadata(path).under(recipe.architecture)
+    stored = read_outline(path).metadata.under(recipe.architecture)
     if "nextn_predict_layers" in stored and not recipe.is_drafter:
         _count_mtp_block(recipe)
     return all(_is_stored_as(value, stored.get(key)) for key, value in recipe.metadata.items())

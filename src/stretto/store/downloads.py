@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from stretto.base.errors import ModelError
+from stretto.compat.ollama import plain_view
 from stretto.formats.header import TruncatedHeaderError, read_header
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import ModelFile, open_model, shard_paths, weight_format
+from stretto.formats.model_file import ModelFile, shard_paths, weight_format
 from stretto.models import ASSISTANT, architecture
 from stretto.store import checkpoint, library
 from stretto.store.checkpoint import Checkpoint
@@ -30,6 +31,7 @@ from stretto.store.gguf_names import (
 )
 from stretto.store.hub import Repository, UnreachableError, local_name
 from stretto.store.library import Entry
+from stretto.store.opening import open_text_model
 from stretto.text.encoder import pre_tokenizer
 from stretto.text.vocabulary import Vocabulary
 
@@ -148,7 +150,7 @@ def _download_gguf(repository: Repository, wanted: str | None, must_run: bool) -
             place.hardlink_to(path.resolve())
         except OSError:  # The hub's cache is on another file system.
             shutil.copyfile(path, place)
-    open_model(entry.path).close()
+    open_text_model(entry.path).close()
     return entry
 
 
@@ -173,7 +175,7 @@ def _check_header(name: str, path: Path, *, is_first_shard: bool) -> bool:
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), name)) from error
     if is_first_shard:
-        file = ModelFile(Path(name), Metadata(name, header.values), {})
+        file = plain_view(ModelFile(Path(name), Metadata(name, header.values), {}))
         declared = file.metadata.text("general.architecture")
         is_drafter = declared == ASSISTANT or "dflash" in declared
         if not is_drafter:  # A drafter is checked beside the model that it serves.

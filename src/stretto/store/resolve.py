@@ -12,12 +12,13 @@ from pathlib import Path
 
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import read_metadata, shard_paths
+from stretto.formats.model_file import shard_paths
 from stretto.store import checkpoint, gguf_names, library
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import DEFAULT_TYPE, check_type, convert, is_up_to_date
 from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.library import QUANT_NAME, REPOSITORY_NAME, Entry
+from stretto.store.opening import read_metadata
 
 _FORMS = "name a .gguf file, a folder or owner/repo[:QUANT]"
 

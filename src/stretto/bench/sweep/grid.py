@@ -17,8 +17,8 @@ from stretto.base.documents import Amount, Count, Document, Version
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.settings import PlacementSettings, SchedulerSettings, Settings
 from stretto.bench.peer import Peer
-from stretto.formats.model_file import open_model
 from stretto.store import resolve
+from stretto.store.opening import open_text_model
 
 log = logging.getLogger(__name__)
 
@@ -189,7 +189,7 @@ def _prepare(name: str, offline: bool) -> GridModel:
     source, quant = resolve.parse(name)
     repo = None if _is_file(source) else source
     try:
-        file = open_model(resolve.resolve(name, offline=offline))
+        file = open_text_model(resolve.resolve(name, offline=offline))
     except (StrettoError, OSError) as error:
         return GridModel(f"{source}:{quant}" if quant else source, repo, quant, error=str(error))
     return GridModel(str(file.path), repo, quant or file.quantisation, file.size)

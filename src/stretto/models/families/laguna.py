@@ -100,7 +100,6 @@ _CONFIG_KEYS = KnownKeys(
 )
 # Ollama's converter writes these.
 _GGUF_KEYS = KnownKeys(
-    aliases={"attention.layer_types": "attention.sliding_window_pattern"},
     harmless=(  # The tensors or the rotated sizes say the same.
         "attention.gating_type",
         "decoder_sparse_step",

@@ -6,7 +6,6 @@ from stretto.models.conversion.rope import rope_parameters
 from stretto.models.conversion.steps import add_sliding_window, interleaved_recipe
 from stretto.models.families import llama
 from stretto.models.family import Family
-from stretto.models.known_keys import KnownKeys
 
 
 def recipe(architecture: str, config: Metadata) -> Recipe:
@@ -38,11 +37,5 @@ MISTRAL3 = Family(
     architecture="mistral3",
     forward=llama.forward,
     checkpoints={"ministral3": CheckpointType(recipe, _DEFAULTS)},
-    keys=KnownKeys(
-        aliases={  # as Ollama's converter spells them
-            "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
-            "rope.scaling_beta": "attention.temperature_scale",
-        }
-    ),
     tensor_parallel=True,
 )
