@@ -80,6 +80,8 @@ def test_each_request_gets_one_line_without_its_text(model_path):
     asked |= {"tools": [function], "tool_choice": function}
     with server(model_path) as process, httpx.Client(base_url=process.url, timeout=60) as client:
         usage = client.post("/v1/chat/completions", json=asked).json()["usage"]
+        choices = {"prompt": [5, 6, 7], "n": 4, "max_tokens": 2, "ignore_eos": True}
+        client.post("/v1/completions", json=choices)
         client.get("/SECRET")
         client.get("/health")
         client.post("/v1/messages", json={"messages": "SECRET"})
@@ -88,6 +90,8 @@ def test_each_request_gets_one_line_without_its_text(model_path):
     assert lines == [
         f"POST /v1/chat/completions 200: {usage['prompt_tokens']} prompt tokens (0 cached), "
         "3 generated, prefill T, decode T, total T",
+        "POST /v1/completions 200: 3 prompt tokens (0 cached), "
+        "8 generated, prefill T, decode T, total T",
         "GET (unknown route) 404: total T",
         "POST /v1/messages 400: total T",
     ]

@@ -18,9 +18,10 @@ from stretto.server.workers import client_leaves, in_worker
 class HttpAnswers(AsyncAnswers):
     """Answers that are counted in the request's log record."""
 
-    def __init__(self, http: Request, *, streams: bool) -> None:
+    def __init__(self, http: Request, *, streams: bool, n: int) -> None:
         super().__init__(service_of(http).model.engine, streams=streams)
         self._http = http
+        self._n = n
         self._watcher: asyncio.Task[None] | None = None
 
     def watch_client(self) -> None:
@@ -36,7 +37,7 @@ class HttpAnswers(AsyncAnswers):
             async with aclosing(super().updates()) as updates:
                 async for update in updates:
                     if update and update.piece.completion:
-                        record.add(update.done)
+                        record.add(update.done, is_first_choice=update.index % self._n == 0)
                     yield update
         except StrettoError as error:
             record.late_status = status_of(error)
@@ -47,10 +48,15 @@ class HttpAnswers(AsyncAnswers):
 
 
 async def start_answers(
-    http: Request, batch: Sequence[Prepared], cache_salt: str = "", *, streams: bool = False
+    http: Request,
+    batch: Sequence[Prepared],
+    cache_salt: str = "",
+    *,
+    streams: bool = False,
+    n: int = 1,
 ) -> HttpAnswers:
-    """Submit the requests. An error in any of them is raised here, before a response begins."""
-    answers = HttpAnswers(http, streams=streams)
+    """Submit the requests, `n` for each prompt. An error is raised before a response begins."""
+    answers = HttpAnswers(http, streams=streams, n=n)
     salted = with_salt(batch, cache_salt, http.scope.get(API_KEY))
     try:
         await in_worker(http, lambda pause: answers.submit(salted, pause))

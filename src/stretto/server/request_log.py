@@ -37,10 +37,11 @@ class RequestRecord:
     decode_ms: float = 0.0
     late_status: int | None = None  # of an error that came after the response had begun
 
-    def add(self, done: Completion) -> None:
+    def add(self, done: Completion, *, is_first_choice: bool) -> None:
         """Count a finished answer. A request's answers run together, so their times overlap."""
-        self.prompt_tokens += done.usage.prompt_tokens
-        self.cached_tokens += done.timings.cache_n
+        if is_first_choice:  # As in the response's usage, a prompt counts once.
+            self.prompt_tokens += done.usage.prompt_tokens
+            self.cached_tokens += done.timings.cache_n
         self.generated_tokens += done.usage.completion_tokens
         self.prefill_ms = max(self.prefill_ms, done.timings.prompt_ms)
         self.decode_ms = max(self.decode_ms, done.timings.predicted_ms)
