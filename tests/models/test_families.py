@@ -16,7 +16,6 @@ from stretto.models import architecture
 from stretto.models.family import families
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.resolve import resolve
-from stretto.store.stored_forms import with_scales
 from tests.support import published, tiny
 from tests.support.families import OURS, PEERS, check, on_back_end
 from tests.support.tiny import FIXTURES
@@ -97,14 +96,6 @@ def test_deepseek4_converts_as_it_is_published(tmp_path):
         open_model(resolve(f"{f}:F32")).tensors["blk.1.attn_kv.weight"] for f in (plain, small)
     )
     np.testing.assert_array_equal(rounded.values(), published.fp8(exact.values())[2])
-
-
-def test_fp8_has_a_scale_for_each_square(tmp_path, rng):
-    codes, exponents, expected = published.fp8(rng.standard_normal((130, 260)) ** 3 / 9)
-    tensors = {"a.weight": ("F8_E4M3", codes), "a.scale": ("F8_E8M0", exponents)}
-    published.save(tensors, tmp_path / "model.safetensors")
-    (matrix,) = with_scales(Checkpoint.in_folder(tmp_path).tensors()).values()
-    np.testing.assert_array_equal(matrix.values(), expected)
 
 
 def test_a_drafter_that_is_counted_but_absent_takes_no_layer_away(tmp_path):

@@ -1,5 +1,6 @@
 """Pre-tokenizers against the patterns that their models publish, and each family's stop tokens."""
 
+import base64
 import json
 import random
 import tracemalloc
@@ -8,7 +9,7 @@ from itertools import islice
 import pytest
 import tokenizers
 
-from stretto import load_tokenizer
+from stretto import StrettoError, load_tokenizer
 from stretto.formats.metadata import Metadata
 from stretto.text.encoder import split_words
 from stretto.text.pretokenizers import PRE_TOKENIZERS
@@ -102,6 +103,31 @@ def test_a_rewritten_pattern_cuts_as_the_published_one(name):
 def test_conversion_names_a_published_pattern(name, tmp_path):
     tiny.write_tokenizer(tmp_path, pipeline_of(CONVERTIBLE[name]))
     assert load_tokenizer(tmp_path).vocabulary.meta.text("pre") == name
+
+
+def test_kimis_tiktoken_file_converts(tmp_path):
+    tokens = [*(bytes([byte]) for byte in range(256)), b"bc", b"ab", b"abc", b"cA", b"xyz"]
+    lines = [f"{base64.b64encode(token).decode()} {rank}" for rank, token in enumerate(tokens)]
+    (tmp_path / "tiktoken.model").write_text("\n".join(lines))
+    added = {"261": {"content": "<|im_middle|>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode("abcd<|im_middle|>xyz cA") == [258, ord("d"), 261, 260, *b" cA"]
+    (tmp_path / "tiktoken.model").write_text("? 1")
+    with pytest.raises(StrettoError, match="is not a token and its rank"):
+        load_tokenizer(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(StrettoError, match="is not Kimi's"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_text_gets_both_of_glms_opening_tokens_once(tmp_path):
+    single = [*({"SpecialToken": {"id": token}} for token in tiny.SPECIAL[:2]), {"Sequence": {}}]
+    pipeline = tiny.tokenizer_json(post_processor={"type": "TemplateProcessing", "single": single})
+    tokenizer = load_tokenizer(tiny.write_model(tmp_path, pipeline=pipeline))
+    expected = [0, 1, *tokenizer.encode("a")]
+    assert tokenizer.encode("a", add_special=True) == expected
+    assert tokenizer.encode_prompt("".join(tiny.SPECIAL[:2]) + "a") == expected
 
 
 @pytest.mark.parametrize("unit", ["a", "A", "a ", "1", " ", "\n", ".", "中"])

@@ -11,8 +11,6 @@ from stretto.models.family import families
 _INHERITED_KEYS = ("bos_token_id", "eos_token_id", "backbone_hidden_size")
 # Without a `model_type` of its own, a text model has that of its parent with "_text", or this.
 _TEXT_TYPES = {"mistral3": "mistral"}
-# These checkpoints are published only in a quantised form, which the converter reads.
-_PUBLISHED_QUANTISED = (("gpt_oss", "mxfp4"), ("deepseek_v4", "fp8"))
 
 
 def checkpoint_types() -> dict[str, tuple[str, CheckpointType]]:
@@ -53,8 +51,5 @@ def recipe_for(whole: Metadata, name: str) -> Recipe:
             f"{name} has the unknown architecture {model_type!r:.40}; "
             f"Stretto converts {', '.join(sorted(known))}"
         )
-    method = whole.mapping("quantization_config").get("quant_method")
-    if "quantization_config" in whole and (model_type, method) not in _PUBLISHED_QUANTISED:
-        raise whole.error("quantization_config", "is set; convert the unquantised checkpoint")
     architecture, checkpoint = known[model_type]
     return checkpoint.recipe_for(architecture, text_config(whole))

@@ -17,11 +17,14 @@ from stretto.formats.model_file import Tensor
 from stretto.formats.weights import FORMATS
 
 INDEX = "model.safetensors.index.json"
+TIKTOKEN = "tiktoken.model"
+TOKENIZER_FILES = ("tokenizer.json", TIKTOKEN)  # Either holds the vocabulary.
+MODELOPT_CONFIG = "hf_quant_config.json"
 # What conversion reads besides the weights.
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    *TOKENIZER_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -29,9 +32,10 @@ SMALL_FILES = (
     "modules.json",
     "1_Pooling/config.json",
     INDEX,
+    MODELOPT_CONFIG,
 )
 # The types of packed weights and indices. Only their sizes count: they are never read as floats.
-_RAW_TYPE_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
+_RAW_TYPE_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
 _RAW_TYPES = {name: FloatFormat(name, "f32", size) for name, size in _RAW_TYPE_BYTES.items()}
 _LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 _MAX_HEADER_BYTES = 100 << 20
@@ -63,6 +67,10 @@ class Checkpoint:
         if not folder.is_dir():
             raise ModelError(f"{folder} is not a folder; name the one that holds config.json")
         return Checkpoint(str(folder), {path.name: path for path in folder.iterdir()})
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(name in self.files for name in TOKENIZER_FILES)
 
     def text(self, name: str) -> str | None:
         """Read a text file, or return None if the checkpoint lacks it."""
@@ -124,7 +132,7 @@ def _safetensors(file: HeldFile) -> list[Tensor]:
         dtype = entry.text("dtype")
         format = _RAW_TYPES.get(dtype) or FORMATS.get(dtype)
         if not isinstance(format, FloatFormat):
-            raise ModelError(f"{path}: {name} is {dtype}, not F32, F16 or BF16")
+            raise ModelError(f"{path}: {name} is {dtype}, not F32, F16, BF16, F8_E4M3 or F8_E5M2")
         size = math.prod(shape) * format.size
         is_well_formed = len(offsets) == 2 and min(*shape, *offsets) >= 0
         if not (is_well_formed and offsets[0] + size == offsets[1] <= file.size - data_start):

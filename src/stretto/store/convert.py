@@ -24,6 +24,7 @@ from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert_pooling import pooling_type
 from stretto.store.convert_tensors import Output, constants_of, outputs_of
 from stretto.store.convert_tokenizer import tokenizer_metadata
+from stretto.store.fp8 import scheme_of
 from stretto.store.progress import progress
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,8 @@ def check_type(type: str) -> str:
 def inspect_checkpoint(checkpoint: Checkpoint) -> Recipe:
     """The checkpoint's recipe. It needs only the small files, so it can precede a download."""
     recipe = recipe_for(checkpoint.json("config.json", required=True), checkpoint.name)
-    if not recipe.is_drafter and "tokenizer.json" not in checkpoint.files:
+    scheme_of(checkpoint)  # It refuses a quantisation that cannot be read.
+    if not recipe.is_drafter and not checkpoint.has_tokenizer:
         raise ModelError(f"{checkpoint.name} has no tokenizer.json, which conversion needs")
     if (pooling := pooling_type(checkpoint)) is not None:
         recipe.metadata["pooling_type"] = pooling
@@ -80,7 +82,7 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
     if "token_embd.weight" in outputs:
         vocabulary = outputs["token_embd.weight"].shape[0]
         recipe.metadata["vocab_size"] = vocabulary
-        if "tokenizer.json" in checkpoint.files:
+        if checkpoint.has_tokenizer:
             config = text_config(checkpoint.json("config.json"))
             tokenizer = tokenizer_metadata(checkpoint, config, vocabulary)
             tokenizer[_TEMPLATE_KEY] = tokenizer[_TEMPLATE_KEY] or recipe.template

@@ -15,7 +15,8 @@ from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.weights import FORMATS
 from stretto.models.conversion.recipe import Recipe, Transform, Values
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.stored_forms import FLOATS, Fp8, Indices, Joined, Mxfp4, read_bytes, with_scales
+from stretto.store.fp8 import scheme_of, with_fp8_as_floats
+from stretto.store.stored_forms import FLOATS, Indices, Joined, Mxfp4, read_bytes, with_mxfp4
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ _KEPT_AS_F32 = re.compile(
 )
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
-Piece: TypeAlias = Tensor | Mxfp4 | Fp8 | Indices | Joined | Values
+Piece: TypeAlias = Tensor | Mxfp4 | Indices | Joined | Values
 Source: TypeAlias = Piece | list[Piece]  # A list has one matrix for each expert.
 
 
@@ -100,8 +101,11 @@ def _renamed(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piec
     blocks = recipe.metadata["block_count"] + 1  # The last may be an MTP block.
     usual_names = gguf.get_tensor_name_map(architecture, blocks)
     skipped_endings = ("rotary_emb.inv_freq", *recipe.constants)
-    for stored_name, tensor in with_scales(checkpoint.tensors()).items():
-        if _NOT_TEXT_MODEL.match(stored_name) or stored_name.endswith(skipped_endings):
+    stored = checkpoint.tensors()
+    stored = {name: tensor for name, tensor in stored.items() if not _NOT_TEXT_MODEL.match(name)}
+    stored = with_fp8_as_floats(stored, scheme_of(checkpoint))
+    for stored_name, tensor in with_mxfp4(stored).items():
+        if stored_name.endswith(skipped_endings):
             continue
         name = stored_name.replace("language_model.", "")
         for pattern, replacement in recipe.renames.items():
@@ -165,7 +169,10 @@ def _from_parts(
 ) -> Source:
     """Numbered parts as one matrix joined along `axis`, or without one as a list of experts."""
     # Parts that lie one above the other may differ in their number of rows.
-    forms = {(type(part), part.shape[1:] if axis == 0 else part.shape) for part in parts.values()}
+    forms = {
+        (isinstance(part, Tensor), part.shape[1:] if axis == 0 else part.shape)
+        for part in parts.values()
+    }
     if max(parts) >= len(parts) or len(forms) > 1:
         what = "an expert" if axis is None else "a part"
         raise ModelError(f"{checkpoint.name} lacks {what} of {name}, or their shapes differ")

@@ -1,13 +1,15 @@
 """A checkpoint's own tokenizer.json as GGUF metadata."""
 
 import json
+from itertools import takewhile
 from typing import Any
 
 from gguf import TokenType
 
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
-from stretto.store.checkpoint import Checkpoint
+from stretto.store.checkpoint import TIKTOKEN, Checkpoint
+from stretto.store.convert_tiktoken import tiktoken_pipeline
 from stretto.text import pretokenizers
 from stretto.text.pretokenizers import DIGIT, DIGITS, GPT2, LINES, PRE_TOKENIZERS
 from stretto.text.vocabulary import BYTE_TOKEN, SPACE
@@ -38,7 +40,10 @@ def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int = 0) 
 
     `rows` is the height of the embedding table, to which the vocabulary is padded or cut.
     """
-    pipeline = checkpoint.json("tokenizer.json", required=True)
+    if TIKTOKEN in checkpoint.files and "tokenizer.json" not in checkpoint.files:
+        pipeline = tiktoken_pipeline(checkpoint)
+    else:
+        pipeline = checkpoint.json("tokenizer.json", required=True)
     model = pipeline.mapping("model")
     if model.text("type", "BPE") != "BPE" or any(map(model.get, _AFFIX_KEYS)):
         raise model.error("type", f"is {model.get('type')}; only plain BPE can be converted")
@@ -235,6 +240,8 @@ def _special_token_keys(
     ]
     if template and template[0] and str(template[0]) in ids:
         keys["tokenizer.ggml.bos_token_id"] = ids[str(template[0])]
+        after_bos = map(str, takewhile(bool, template[1:]))
+        keys["stretto.tokenizer.after_bos_token_ids"] = [ids[t] for t in after_bos if t in ids]
     adds_bos = bool(template[0]) if template else settings.flag("add_bos_token", False)
     stop_ids = ids_in(config, "eos") + ids_in(checkpoint.json("generation_config.json"), "eos")
     return keys | {

@@ -93,10 +93,10 @@ def tokenizer_keys(model: str | os.PathLike[str]) -> Metadata:
         from stretto.store import downloads
 
         repository = downloads.look_up(source, offline=False)
-        if "tokenizer.json" in repository.files:
+        if any(name in repository.files for name in checkpoint.TOKENIZER_FILES):
             with library.locked(source):
                 found = downloads.download_small_files(repository)
-    elif Path(source, "tokenizer.json").exists():
+    elif any(Path(source, name).exists() for name in checkpoint.TOKENIZER_FILES):
         found = Checkpoint.in_folder(Path(source))
     if found is None:
         return read_metadata(resolve(model, must_run=False))

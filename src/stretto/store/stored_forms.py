@@ -1,9 +1,8 @@
-"""The forms, other than plain floats, in which a checkpoint may store a tensor.
+"""The forms, other than floats and FP8, in which a checkpoint may store a tensor.
 
 Like a `Tensor`, each form has a `shape`, and a `values` method that reads it.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,8 +15,6 @@ from stretto.formats.weights import FORMATS
 from stretto.models.conversion.recipe import Values
 
 FLOATS = ("F32", "F16", "BF16")
-_FP8_BLOCK = 128  # In FP8, each square of this many rows and columns has one scale.
-_E8M0_BIAS = 127  # A scale that is stored as an exponent byte e stands for 2**(e - 127).
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
 
@@ -65,32 +62,6 @@ class Joined:
 
 
 @dataclass(frozen=True)
-class Fp8:
-    """A matrix of FP8 E4M3 codes, with a scale for each square block."""
-
-    codes: Tensor
-    scales: Tensor  # floats, or the bytes of their exponents
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
-
-    def values(self) -> Values:
-        exponents, mantissas = np.divmod(np.arange(128), 8)
-        # Normal numbers have a leading 1, worth 8 in the mantissa. The 10 is bias 7 plus 3 bits.
-        significands = np.where(exponents > 0, mantissas + 8.0, mantissas)
-        levels = np.ldexp(significands, np.maximum(exponents, 1) - 10)
-        codes = read_bytes(self.codes).reshape(self.shape)
-        if self.scales.format.name in FLOATS:
-            scales = self.scales.values()
-        else:
-            powers = read_bytes(self.scales) - np.float32(_E8M0_BIAS)
-            scales = np.exp2(powers).reshape(self.scales.shape)
-        blocks = np.ix_(*(np.arange(size) // _FP8_BLOCK for size in self.shape))
-        return np.asarray(np.r_[levels, -levels].astype(np.float32)[codes] * scales[blocks])
-
-
-@dataclass(frozen=True)
 class Indices:
     """A tensor of integers, such as a table of experts for each token."""
 
@@ -106,23 +77,16 @@ class Indices:
         return values.clip(-1, 2**31 - 1).astype("<i4").reshape(self.shape)
 
 
-def with_scales(tensors: Mapping[str, Tensor]) -> dict[str, Tensor | Fp8 | Mxfp4]:
-    """Merge each quantised `weight` with the `scale` beside it, as DeepSeek stores them."""
-    found: dict[str, Tensor | Fp8 | Mxfp4] = dict(tensors)
+def with_mxfp4(tensors: Mapping[str, Tensor]) -> dict[str, Tensor | Mxfp4]:
+    """Merge each `weight` of 4-bit codes with the `scale` beside it, as DeepSeek stores them."""
+    found: dict[str, Tensor | Mxfp4] = dict(tensors)
     for name, codes in tensors.items():
         scales = tensors.get(name.removesuffix(".weight") + ".scale")
         if not (scales and codes.format.size == 1 and len(codes.shape) == 2):
             continue
         rows, columns = codes.shape
-        if codes.format.name == "F8_E4M3":
-            found[name] = Fp8(codes, scales)
-            is_readable = scales.format.size == 1 or scales.format.name in FLOATS
-            expected = (math.ceil(rows / _FP8_BLOCK), math.ceil(columns / _FP8_BLOCK))
-            fits = is_readable and scales.shape == expected
-        else:
-            found[name] = Mxfp4(codes, scales)
-            fits = scales.format.size == 1 and scales.shape == (rows, columns / _MXFP4_CODE_BYTES)
-        if not fits:
+        if scales.format.size != 1 or scales.shape != (rows, columns / _MXFP4_CODE_BYTES):
             raise ModelError(f"{scales.path}: {scales.name} does not fit {name}")
+        found[name] = Mxfp4(codes, scales)
         found.pop(scales.name, None)
     return found

@@ -113,7 +113,9 @@ class Tokenizer:
         return data.decode(errors="replace")
 
     def _with_bos(self, ids: list[int]) -> list[int]:
-        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+        if self._bos is None or ids[:1] == [self._bos]:
+            return ids
+        return [self._bos, *self.vocabulary.after_bos, *ids]
 
     def _encode(
         self, text: str, literals: Literals, limit: int, pause: Pause, *, is_exact: bool = False

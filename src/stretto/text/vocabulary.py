@@ -59,6 +59,10 @@ class Vocabulary:
         self.unknown = self.special_id("unknown", 0 if has_usual_ids else None)
         self.bos = self.special_id("bos", 1 if has_usual_ids else None)
         self.eos = self.special_id("eos", 2 if has_usual_ids else None)
+        # What follows a BOS that the tokenizer adds, as GLM's <sop> does.
+        self.after_bos = self.extra.items("after_bos_token_ids", int, [])
+        if not all(0 <= token < len(self.tokens) for token in self.after_bos):
+            raise self.extra.error("after_bos_token_ids", "has an id that is no token's")
         self.stops = self._stops()
 
     def special_id(self, name: str, default: int | None = None) -> int | None:

@@ -73,6 +73,7 @@ CONFIG_KEYS = KnownKeys(
         # The converter reads these itself.
         "*_token_id",
         "quantization_config",
+        "compression_config",
         "tie_word_embeddings",
         # The tensors show these.
         "attention_bias",
