@@ -12,7 +12,7 @@ from stretto.graph.attention import Attention
 from stretto.graph.experts import Experts
 from stretto.graph.program import JobTiming
 from stretto.graph.sampling import SamplingParams
-from stretto.graph.step import PAGE, Span, pages_for
+from stretto.graph.step import PAGE, first_visible, Span, pages_for
 from stretto.runtime.model import Model
 
 _MIN_SECONDS = 1.0
@@ -92,7 +92,8 @@ def _work(model: Model, rows: int, position: int) -> Counter[str]:
         work["Experts" if isinstance(op, Experts) else "Linear"] += count * amount
     for op in model.plan.graph.ops:
         if is_decode and isinstance(op, Attention):
-            visible = min(position + 1, op.lossy_window or op.cache.window or position + 1)
+            window = op.lossy_window or op.cache.window
+            visible = position + 1 - first_visible(position, window, op.is_chunked)
             page_bytes = page_layout(op.cache, is_packed=True).layer_bytes
             work["Attention"] += visible * page_bytes // PAGE
     return work

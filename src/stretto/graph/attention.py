@@ -27,9 +27,11 @@ class Rotations(Op):
 
     frequencies: NDArray[np.float64]  # the angle per position, for each pair of values
     magnitude: float = 1.0
-    growth: float = 0.0  # multiplies the magnitude by 1 + growth * ln(1 + position // period)
+    # The magnitude is multiplied by 1 + growth * ln(1 + (position + growth_offset) // period).
+    growth: float = 0.0
     period: int = 1
     group: int = 1  # Positions are rounded down to a multiple of this.
+    growth_offset: int = 0
 
     @cached_property
     def width(self) -> int:
@@ -39,7 +41,7 @@ class Rotations(Op):
         positions = np.array([position for span in context.step for position in span.positions()])
         positions -= positions % self.group
         angles = np.outer(positions, self.frequencies)
-        gain = 1 + self.growth * np.log1p(positions[:, None] // self.period)
+        gain = 1 + self.growth * np.log1p((positions[:, None] + self.growth_offset) // self.period)
         cos_and_sin = np.hstack([np.cos(angles), np.sin(angles)])
         return np.asarray(cos_and_sin * self.magnitude * gain, np.float32)
 
@@ -204,6 +206,8 @@ class Attention(Op):
     # The window of `--fa-window`, for a cache that has none. Pinned positions stay visible.
     lossy_window: int | None = None
     softcap: float = 0.0  # Unless it is 0, each score becomes softcap * tanh(score / softcap).
+    # Whether a row sees only its own chunk of positions. A chunk is as long as the cache's window.
+    is_chunked: bool = False
 
     @property
     def heads(self) -> int:
@@ -220,6 +224,8 @@ class Attention(Op):
     def is_well_formed(self) -> bool:
         if self.lossy_window and self.cache.window:
             return False
+        if self.is_chunked and not (self.cache.window and self.mask is AttentionMask.CAUSAL):
+            return False
         if self.cache.is_packed and self.mask.has_stairs:
             return False
         sinks_fit = self.sinks is None or len(self.sinks) == self.heads
@@ -233,7 +239,7 @@ class Attention(Op):
             indices = np.r_[: span.start, span.start + np.array(span.path(row))]
         if self.mask is AttentionMask.CAUSAL:
             window_end = len(indices) - 1
-        first = first_visible(window_end, self.lossy_window or self.cache.window)
+        first = first_visible(window_end, self.lossy_window or self.cache.window, self.is_chunked)
         pinned = min(first, span.pinned) if self.lossy_window else 0
         indices = np.r_[indices[:pinned], indices[first:]]
         pages = self.cache.pages_of(context.limits, span, window_end, indices)

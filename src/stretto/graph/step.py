@@ -37,10 +37,15 @@ def tokens_before(tokens: Sequence[int], start: int) -> Sequence[int]:
     return tokens[max(start - LOOK_BACK, 0) : start]
 
 
-def first_visible(position: int, window: Window) -> int:
-    """The oldest position that a row at `position` attends to."""
+def first_visible(position: int, window: Window, is_chunked: bool = False) -> int:
+    """The oldest position that a row at `position` attends to.
+
+    A chunked window does not slide: it starts anew at each multiple of its size.
+    """
     if window is None:
         return 0
+    if is_chunked:
+        return position // window * window
     return max(0, position - window + 1)
 
 

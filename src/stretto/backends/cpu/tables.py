@@ -71,6 +71,7 @@ class AttentionPattern:
     window: int | None
     keeps_pinned: bool  # whether a span's pinned positions stay visible outside the window
     is_quantised: bool
+    is_chunked: bool  # whether the window is a chunk, which does not slide
 
 
 class WorkItems:
@@ -162,7 +163,8 @@ class WorkItems:
         last_visible = item.last_visible
         if self._is_causal:
             last_visible += item.index_in_span + item.rows - 1
-        first = first_visible(window_end, self._pattern.window) // SEGMENT
+        pattern = self._pattern
+        first = first_visible(window_end, pattern.window, pattern.is_chunked) // SEGMENT
         end = last_visible // SEGMENT + 1
         if not item.pinned:
             return range(first, end), end

@@ -276,6 +276,7 @@ class Shader:
                     pairs=len(turns),
                     magnitude=float(op.magnitude),
                     growth=float(op.growth),
+                    growth_offset=op.growth_offset,
                     period=op.period,
                     group=op.group,
                 )

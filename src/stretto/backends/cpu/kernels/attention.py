@@ -146,6 +146,7 @@ class PagedAttention:
     quantised_layout: PageLayout | None = None  # of the older pages, if the cache is quantised
     has_pinned: bool = False  # whether `WorkItem.pinned` counts
     softcap: float = 0.0  # bounds the scores, unless it is 0
+    is_chunked: bool = False  # whether the window is a chunk, which does not slide
 
     def trace(self, tile: Value, frame: Frame) -> None:
         layout = self.layout
@@ -184,7 +185,9 @@ class PagedAttention:
             running_state(query).clear()
 
         for number in loop(item.first_segment, item.end_segment):
-            mask = _SegmentMask(item, frame, self.mask, number * SEGMENT, self.has_pinned)
+            mask = _SegmentMask(
+                item, frame, self.mask, number * SEGMENT, self.has_pinned, self.is_chunked
+            )
             first_page = number * (SEGMENT // PAGE)
             quantised = None
             if self.quantised_layout:
@@ -234,6 +237,7 @@ class _SegmentMask:
         mask: AttentionMask,
         segment_start: Value,
         has_pinned: bool,
+        is_chunked: bool,
     ) -> None:
         self._mask = mask
         self._index_in_span = item.index_in_span
@@ -242,6 +246,9 @@ class _SegmentMask:
         # The range that a row of depth 0 sees. Without a sliding window, `window` is the context.
         self._first = item.window_end - frame.integer("window") + 1 - segment_start
         self._last = item.last_visible - segment_start
+        self._chunk = frame.integer("window") if is_chunked else None
+        self._span_start = item.window_end
+        self._segment_start = segment_start
         self._tree = frame.pointer("trees", i32) + item.tree_start
         self._path_scores = frame.scratch(f32, MAX_TREE_ROWS)
 
@@ -252,6 +259,9 @@ class _SegmentMask:
         return self._tree[2 * node + 1].to(i64)
 
     def _first_visible(self, depth: Value) -> Value:
+        if self._chunk is not None:
+            position = self._span_start + depth
+            return position // self._chunk * self._chunk - self._segment_start
         return self._first + depth if self._mask is AttentionMask.CAUSAL else self._first
 
     def _last_visible(self, depth: Value) -> Value:

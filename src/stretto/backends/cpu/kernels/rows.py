@@ -221,10 +221,12 @@ class RotationsRow:
     growth: float
     period: int
     group: int
+    growth_offset: int
 
     def trace(self, tile: Value, frame: Frame) -> None:
         position = frame.pointer("positions", i32)[tile] // self.group * self.group
-        gain = 1.0 + self.growth * log((position // self.period + 1).to(f32))
+        periods = (position + self.growth_offset) // self.period
+        gain = 1.0 + self.growth * log((periods + 1).to(f32))
         out = row_of(frame, "out", tile, 2 * self.count).cast(f32)
         for offset, lanes in pieces(self.count, _ANGLE_LANES):
             turns = frame.pointer("turns", f64).load(offset, lanes) * position.to(f64)

@@ -136,6 +136,7 @@ class KVCaches:
             window=op.lossy_window or kv.window,
             keeps_pinned=bool(op.lossy_window),
             is_quantised=kv.is_packed,
+            is_chunked=op.is_chunked,
         )
         work = tables.work_items(pattern)
         state_bytes = f32.size * SoftmaxState.size(layout.values.runs)
@@ -163,6 +164,7 @@ class KVCaches:
             quantised_layout,
             pattern.keeps_pinned,
             op.softcap,
+            op.is_chunked,
         )
         attend = Job(kernel, arguments, partials, work.count, layout.heads)
 

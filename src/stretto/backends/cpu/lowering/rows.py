@@ -63,7 +63,9 @@ def lower(builder: Builder, op: Op, layout: RowLayout) -> list[Job]:
             return by_row(_embed_kernel(builder, op), tokens=tables.ids(op), table=op.table)
         case Rotations():
             turns = op.frequencies.astype(np.float64) / math.tau
-            kernel = rows.RotationsRow(len(turns), op.magnitude, op.growth, op.period, op.group)
+            kernel = rows.RotationsRow(
+                len(turns), op.magnitude, op.growth, op.period, op.group, op.growth_offset
+            )
             return by_row(kernel, positions=tables.positions, turns=turns)
         case ops.GatherRows():
             kernel = rows.GatherRow(op.width, layout)

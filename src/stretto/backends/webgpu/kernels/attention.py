@@ -59,7 +59,7 @@ fn mask_of(query_row: i32) -> Mask {
     let span = row_field(row, ROW_SPAN);
     let start = word(span + SPAN_START);
     let window_end = $window_end;
-    let first = max(window_end - $window + 1, 0);
+    let first = $first;
     return Mask(span, start, first, start + $last_row, $pinned, $path, $tail);
 }
 fn is_visible(mask: Mask, index: i32) -> bool {
@@ -249,6 +249,11 @@ def _define_mask(shader: Shader, op: Attention, partials: Scratch, *, is_quantis
         window_end = "start"
     else:
         window_end = "start + word(span + SPAN_FIRST_LOGITS_ROW)"
+    window = op.lossy_window or op.cache.window or _NO_WINDOW
+    if op.is_chunked:
+        first = f"window_end / {window} * {window}"
+    else:
+        first = f"max(window_end - {window} + 1, 0)"
     if mask is AttentionMask.BLOCK:
         last_row = "word(span + SPAN_LENGTH) - 1"
     elif mask is AttentionMask.PAST:
@@ -260,7 +265,7 @@ def _define_mask(shader: Shader, op: Attention, partials: Scratch, *, is_quantis
         row_count=row_count(op),
         step_row="logits_row(query_row)" if op.only_logits_rows else "query_row",
         window_end=window_end,
-        window=op.lossy_window or op.cache.window or _NO_WINDOW,
+        first=first,
         last_row=last_row,
         pinned="word(span + SPAN_PINNED)" if op.lossy_window else 0,
         path="row_field(row, ROW_PATH)" if mask.is_causal else -1,

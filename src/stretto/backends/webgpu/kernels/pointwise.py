@@ -36,7 +36,7 @@ ROTATIONS = """
     let pair = col % $pairs;
     let turns = u32(position) * $whole[pair] + u32(f32(position) * $fraction[pair]);
     let angle = f32(bitcast<i32>(turns)) * (6.283185307179586 / 4294967296.0);
-    let growth = 1.0 + $growth * log(1.0 + f32(position / $period));
+    let growth = 1.0 + $growth * log(1.0 + f32((position + $growth_offset) / $period));
     return select(sin(angle), cos(angle), col < $pairs) * $magnitude * growth;
 """
 
