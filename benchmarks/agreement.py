@@ -152,13 +152,14 @@ def llama_cpp_logits(model, path, arguments):
     tokens = np.fromfile(saved, np.int32, model.tokens, offset=header_bytes)
     row = np.dtype([("scale", "f4"), ("offset", "f4"), ("levels", "u2", VOCABULARY)])
     rows = np.fromfile(saved, row, offset=header_bytes + tokens.nbytes)
+    rows = rows[-model.compared_rows :]
     return tokens.tolist(), rows["levels"] * rows["scale"][:, None]
 
 
 def row_errors(path, tokens, expected, arguments):
     settings = {"threads": arguments.threads, "device": arguments.device, "spec_type": "none"}
     with LLM(path, ctx_size=len(tokens) + 32, **settings) as llm:
-        logits = llm.logits(tokens)[len(tokens) // 2 : -1]
+        logits = llm.logits(tokens)[-1 - len(expected) : -1]
     saved_range = 16  # llama-perplexity keeps no logit that lies further below the largest.
     logits = np.maximum(logits, logits.max(axis=1, keepdims=True) - saved_range)
     return (logits - expected).std(axis=1) / expected.std(axis=1)

@@ -35,6 +35,7 @@ class Model:
     # maps keys to wrong values, or a key or a tensor's name to None, which removes it.
     faults: dict[str, dict] = field(default_factory=dict)
     tokens: int = 96  # Logits are compared on the second half of these.
+    compared_rows: int = 0  # If it is given, only so many of the last rows are compared.
 
     def changed(self, changes):
         def kept(entries):

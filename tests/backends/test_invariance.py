@@ -25,7 +25,7 @@ from tests.support.programs import limits_for, run, span
 NATIVE = choose_target("native")
 FAMILIES = ["granitemoe", "qwen3moe", "gemma4", "gemma4-moe", "deepseek2", "gpt-oss"]
 FAMILIES += ["qwen35", "qwen35moe", "nemotron-h-moe", "laguna", "qwen4exp", "deepseek4"]
-FAMILIES += ["gemma2", "gpt2"]
+FAMILIES += ["gemma2", "gpt2", "llama4-chunked"]
 TOKENS = np.random.default_rng(1).integers(3, 269, 700).tolist()
 
 
@@ -76,7 +76,9 @@ def test_a_trees_rows_and_its_kept_path_equal_chains(path):
     limits = limits_for(graph, 512, tree_rows=12, context=1024)
 
     @settings(max_examples=15)
-    @given(st.sampled_from([0, 29, 32, 250]), st.lists(st.integers(0, 99), min_size=1, max_size=12))
+    @given(
+        st.sampled_from([0, 29, 32, 47, 250]), st.lists(st.integers(0, 99), min_size=1, max_size=12)
+    )
     def check(start, choices):
         parents = [choice % (row + 1) - 1 for row, choice in enumerate(choices)]
         tree = span(limits, TOKENS[600:][: len(parents)], start, parents=parents, text=TOKENS)

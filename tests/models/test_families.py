@@ -33,7 +33,15 @@ def test_the_reference(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma3:BF16", "deepseek2:BF16", "qwen35moe:BF16", "gemma2:BF16", "gpt2:BF16"]
+    "name",
+    [
+        "gemma3:BF16",
+        "deepseek2:BF16",
+        "qwen35moe:BF16",
+        "llama4-chunked:BF16",
+        "gemma2:BF16",
+        "gpt2:BF16",
+    ],
 )
 def test_every_target(name, target):
     check(name, on_back_end(name, lambda *a: CpuProgram(*a, target, ThreadPool(2))))

@@ -49,7 +49,8 @@ def meaning(config):
 
 
 def test_every_checkpoint_type_has_recorded_defaults():
-    assert set(checkpoint_types()) - set(MINIMAL) == {"dflash"}  # transformers lacks this one.
+    # transformers lacks these types.
+    assert set(checkpoint_types()) - set(MINIMAL) == {"dflash", "kimi_k2"}
 
 
 @pytest.mark.parametrize("model_type", MINIMAL)

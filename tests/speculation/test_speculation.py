@@ -27,6 +27,7 @@ from tests.support.serving import server
 from tests.support.tiny import FIXTURES
 
 DRAFTERS = FIXTURES / "drafters"
+WITH_HEADS = ("qwen35", "qwen4exp", "nemotron-h-moe", "glm4moe", "glm4moe-lite")
 TOKENS = np.random.default_rng(4).integers(3, 269, 300).tolist()
 
 
@@ -67,16 +68,12 @@ def lucebox(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "source"),
-    [
-        (name, source)
-        for name in ("qwen35", "qwen4exp", "nemotron-h-moe", "gemma4", "qwen3")
-        for source in ("ours", "peer")
-    ]
+    [(name, source) for name in (*WITH_HEADS, "gemma4", "qwen3") for source in ("ours", "peer")]
     + [("qwen3", "lucebox")],
 )
 def test_a_network_matches_transformers(name, source, with_head, tmp_path, monkeypatch):
     model, drafter = peer(name), DRAFTERS / name / "peer.gguf"
-    if source == "ours" and name in ("qwen35", "qwen4exp", "nemotron-h-moe"):
+    if source == "ours" and name in WITH_HEADS:
         model, drafter = with_head(name), None
     elif source != "peer":
         drafter = f"{DRAFTERS / name}:BF16" if source == "ours" else lucebox(tmp_path)
@@ -130,6 +127,7 @@ PAIRS = {
             ("qwen35", "draft-mtp"),
             ("nemotron-h-moe", "draft-mtp"),
             ("qwen4exp", "draft-mtp"),
+            ("glm4moe-lite", "draft-mtp"),
             ("gemma4", "draft-mtp"),
             ("qwen3", "draft-dflash"),
         )

@@ -13,13 +13,24 @@ from tests.support.programs import limits_for, run, span
 PAIRS = [("q8_0", "q4_0"), ("q4_0", "q8_0"), ("turbo4", "turbo3"), ("turbo3", "f16")]
 
 
-def attention(names, heads, kv_heads, sizes, window=None, lossy_window=None, is_latent=False):
+def attention(
+    names, heads, kv_heads, sizes, window=None, lossy_window=None, is_latent=False, is_chunked=False
+):
     given = {"q": Input(heads * sizes[0]), "k": Input(kv_heads * sizes[0])}
     given |= {} if is_latent else {"v": Input(kv_heads * sizes[1])}
     formats = (CACHE_FORMATS[name] for name in names)
     cache = KeyValues(given["k"], given.get("v", sizes[1]), kv_heads, window, *formats)
     return Graph(
-        {"y": Attention(given["q"], cache, sizes[0] ** -0.5, lossy_window=lossy_window)}, given
+        {
+            "y": Attention(
+                given["q"],
+                cache,
+                sizes[0] ** -0.5,
+                lossy_window=lossy_window,
+                is_chunked=is_chunked,
+            )
+        },
+        given,
     )
 
 

@@ -12,7 +12,7 @@ from stretto.graph.attention import Attention
 from stretto.graph.experts import Experts
 from stretto.graph.program import JobTiming
 from stretto.graph.sampling import SamplingParams
-from stretto.graph.step import PAGE, first_visible, Span, pages_for
+from stretto.graph.step import PAGE, Span, first_visible, pages_for
 from stretto.runtime.model import Model
 
 _MIN_SECONDS = 1.0

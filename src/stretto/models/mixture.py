@@ -1,11 +1,14 @@
 """A mixture of experts in place of a layer's MLP: its router, its experts and any shared expert."""
 
+from dataclasses import replace
 from enum import IntEnum
+
+import numpy as np
 
 from stretto.formats.model_file import Stack
 from stretto.graph.experts import MAX_EXPERTS, MAX_USED, Experts, Projection, Route, Routing
 from stretto.graph.functions import UNGATED
-from stretto.graph.ops import Elementwise, Linear, Op
+from stretto.graph.ops import Elementwise, Linear, Op, Slice
 from stretto.models.layers import feed_forward, linear, softcap
 from stretto.models.module import Module
 
@@ -86,6 +89,19 @@ def experts(
         ups += _projections(layer, "ffn_up_exps", count, x.width, size)
     (down,) = _projections(layer, "ffn_down_exps", count, size, x.width)
     return Experts(x, chosen, activation, tuple(ups), down, limit)
+
+
+def expert_of_weighted_input(layer: Module, x: Op) -> Op:
+    """One expert for each row. The sigmoid of its logit weighs its input instead of its result."""
+    plain = route(layer, x, gating=Gating.SIGMOID, normalises=False)
+    routing = plain.routing
+    if routing.used != 1 or routing.groups != 1 or plain.bias.any():
+        problem = "does not suit this family, which runs one expert without groups or a bias"
+        raise layer.metadata.error("expert_used_count", problem)
+    weight = Slice(replace(plain, factors=np.ones_like(plain.factors)), first=1, size=1)
+    # A softmax tells the largest logit where sigmoids round to 1. Normalised, its weight is 1.
+    unweighted = replace(routing, scoring="softmax", normalises=True, scale=1.0)
+    return experts(layer, x * weight, replace(plain, routing=unweighted))
 
 
 def dense_or_experts(

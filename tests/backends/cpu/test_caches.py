@@ -94,6 +94,14 @@ def test_other_shapes(names, heads, sizes, more, guard_pages, rng):
     check_against_the_reference(attention(names, heads, 1, sizes, **more), on_cpu(NATIVE), rng)
 
 
+@pytest.mark.parametrize("chunk", [130, 256])
+@pytest.mark.parametrize("name", ["f16", "q8_0"])
+def test_chunked_attention(name, chunk, guard_pages, rng):
+    """With 256, a draft tree lies across the end of a chunk, which also ends a segment."""
+    graph = attention((name, name), 4, 2, (32, 32), chunk, is_chunked=True)
+    check_against_the_reference(graph, on_cpu(NATIVE), rng)
+
+
 @pytest.mark.parametrize("name", ["f16", "turbo4"])
 @pytest.mark.parametrize(("lossy_window", "pinned"), [(1, 70), (40, 45), (130, 4), (100, 290)])
 def test_a_limited_reach(name, lossy_window, pinned, guard_pages, rng):

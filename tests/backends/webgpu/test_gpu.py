@@ -124,6 +124,12 @@ def test_hybrid_experts(fraction):
         assert uploads == pytest.approx(fraction * misses, abs=2 + 0.2 * fraction * misses)
 
 
+def test_hybrid_experts_whose_input_is_weighted():
+    path = tiny.FIXTURES / "llama4-chunked:F32"
+    with on_gpu(path, moe_expert_cache_size=1, moe_gpu_miss_fraction=0.5) as model:
+        check_like_the_cpu(model, path)
+
+
 def test_a_profile_fills_the_slots(tmp_path):
     (text := tmp_path / "text").write_text("Hello there. " * 9)
     stretto("calibrate", MOE, "--text", text, "-o", tmp_path / "profile")
@@ -131,7 +137,7 @@ def test_a_profile_fills_the_slots(tmp_path):
         assert model.program.traffic.bytes_read == 3 * model.plan.on_gpu.slot_bytes
 
 
-@pytest.mark.parametrize("name", ["dense", "qwen35"])
+@pytest.mark.parametrize("name", ["dense", "qwen35", "llama4-chunked"])
 def test_batches_prefixes_bursts_and_drafts(name, path, tmp_path):
     path = path if name == "dense" else tiny.FIXTURES / f"{name}:F32"
 

@@ -230,6 +230,7 @@ def test_what_logits_rows_see_of_a_latent_cache(mask, rng):
         *((names, (64, 64), {}) for names in PAIRS[1:]),
         (("q8_0", "q4_0"), (80, 40), {"lossy_window": 100}),
         (("turbo4", "turbo4"), (192, 128), {"is_latent": True}),
+        (("q8_0", "q8_0"), (32, 32), {"window": 256, "is_chunked": True}),
     ],
     ids=str,
 )

@@ -6,6 +6,7 @@ from stretto.formats.metadata import Metadata
 from stretto.models.config import MAX_HEAD_SIZE, MAX_LAYERS
 from stretto.models.conversion.recipe import Recipe, Transform, Values
 from stretto.models.conversion.rope import add_rope, rope_parameters
+from stretto.models.mixture import Gating
 
 LAYER = r".*layers\.(\d+)\."  # matches a tensor's name up to its layer, and captures the index
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")  # transformers' names for one function
@@ -119,3 +120,30 @@ def add_experts(recipe: Recipe, config: Metadata, used_key: str = "num_experts_p
         r"e_score_correction_bias": "e_score_correction.bias",
     }
     recipe.splits["gate_up_exps.weight"] = halves("gate_exps.weight", "up_exps.weight")
+
+
+def add_expert_weights(recipe: Recipe, config: Metadata) -> None:
+    """How experts are weighed, under the names that DeepSeek's configs gave these keys."""
+    recipe.metadata |= {
+        "expert_shared_count": config.integer("n_shared_experts", 0, least=0),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1.0),
+        "expert_weights_norm": config.flag("norm_topk_prob", False),
+    }
+
+
+def add_sigmoid_routing(recipe: Recipe, config: Metadata) -> None:
+    """DeepSeek-V3's router: sigmoid scores, a bias for the choice, and groups of experts."""
+    add_expert_weights(recipe, config)
+    recipe.metadata |= {
+        "expert_gating_func": Gating.SIGMOID.value,
+        "expert_group_count": config.integer("n_group", 1),
+        "expert_group_used_count": config.integer("topk_group", 1),
+    }
+
+
+def add_mtp_layer(recipe: Recipe) -> None:
+    """The names of an MTP block that is stored as one more layer, as DeepSeek-V3's is."""
+    recipe.renames |= {
+        rf"{LAYER}(eh_proj|enorm|hnorm|embed_tokens)\.": r"blk.\1.nextn.\2.",
+        rf"{LAYER}shared_head\.(head|norm)\.": r"blk.\1.nextn.shared_head_\2.",
+    }

@@ -50,25 +50,25 @@ _MOE_DEFAULTS = {
     "num_experts_per_tok": 8,
 }
 # The window counts only with `use_sliding_window`.
-_CONFIG_KEYS = KnownKeys(harmless=("sliding_window", "layer_types", "use_mrope"))
+CONFIG_KEYS = KnownKeys(harmless=("sliding_window", "layer_types", "use_mrope"))
 
 QWEN2 = Family(
     architecture="qwen2",
     forward=decoder,
-    checkpoints={"qwen2": CheckpointType(dense_recipe, _QWEN2_DEFAULTS, _CONFIG_KEYS)},
+    checkpoints={"qwen2": CheckpointType(dense_recipe, _QWEN2_DEFAULTS, CONFIG_KEYS)},
     tensor_parallel=True,
     longest_answer=LONGEST_ANSWER,
 )
 QWEN3 = Family(
     architecture="qwen3",
     forward=qwen3_forward,
-    checkpoints={"qwen3": CheckpointType(dense_recipe, QWEN3_DEFAULTS, _CONFIG_KEYS)},
+    checkpoints={"qwen3": CheckpointType(dense_recipe, QWEN3_DEFAULTS, CONFIG_KEYS)},
     tensor_parallel=True,
     longest_answer=LONGEST_ANSWER,
 )
 QWEN3_MOE = Family(
     architecture="qwen3moe",
     forward=qwen3_forward,
-    checkpoints={"qwen3_moe": CheckpointType(moe_recipe, _MOE_DEFAULTS, _CONFIG_KEYS)},
+    checkpoints={"qwen3_moe": CheckpointType(moe_recipe, _MOE_DEFAULTS, CONFIG_KEYS)},
     longest_answer=LONGEST_ANSWER,
 )
