@@ -61,6 +61,11 @@ def private_folders(tmp_path_factory, pytestconfig):
         patch.setenv("STRETTO_CACHE", str(cache))
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")
+        # No test sees the models that other programs keep in the real home folder.
+        for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+            patch.delenv(name, raising=False)
+        for name in ("OLLAMA_MODELS", "LLAMA_CACHE", "LMSTUDIO_HOME"):
+            patch.setenv(name, str(cache / "absent"))
         yield
 
 

@@ -23,7 +23,8 @@ from stretto.config import Config, request_options
 from stretto.keywords import ChatKeywords, GenerateKeywords, ModelKeywords
 from stretto.runtime.host import Host
 from stretto.runtime.model import Model
-from stretto.store.resolve import resolve, tokenizer_keys
+from stretto.store.presets import Preset
+from stretto.store.resolve import resolve_with_preset, tokenizer_keys
 from stretto.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -33,19 +34,29 @@ Messages = Sequence[Mapping[str, Any]]
 Prompt = Messages | str | Iterable[int]  # messages, raw text or token ids
 
 
-def load_model(model: ModelName, keywords: Mapping[str, Any], host: Host | None = None) -> Model:
-    """Load a model on the given Host, or else on a new one of its own."""
+def load_model(
+    model: ModelName,
+    keywords: Mapping[str, Any],
+    host: Host | None = None,
+    preset: Preset | None = None,
+) -> Model:
+    """Load a model on the given Host, or else on a new one of its own.
+
+    `preset` is that of the model's name, for a caller that has resolved the name elsewhere.
+    """
     config = Config.from_keywords(keywords)
     settings = prepare_for_loading(config.settings, config.foreign)
-    path = resolve(model, offline=settings.source.offline)
-    return Model(path, settings, config.sampling, host or Host())
+    path, own_preset = resolve_with_preset(model, offline=settings.source.offline)
+    return Model(path, settings, config.sampling, host or Host(), preset or own_preset)
 
 
-def load_chat_model(model: ModelName, keywords: Mapping[str, Any]) -> ChatModel:
+def load_chat_model(
+    model: ModelName, keywords: Mapping[str, Any], preset: Preset | None = None
+) -> ChatModel:
     """Load a model, with the defaults for its chats. The caller closes `ChatModel.model`."""
     config = Config.from_keywords(keywords)
     with ExitStack() as on_error:
-        loaded = on_error.enter_context(closing(load_model(model, keywords)))
+        loaded = on_error.enter_context(closing(load_model(model, keywords, preset=preset)))
         chat = ChatModel(loaded, config.chat, config.sampling)
         on_error.pop_all()
     return chat

@@ -172,9 +172,10 @@ class ChatModel:
         variables = escape(self._thinking_variables(thinking))
         variables = self._variables | variables if is_asked else variables | self._variables
         variables |= escape(conversation.variables, pause)
-        messages = conversation.messages
         if conversation.history:
-            messages = [*_STAND_IN_TURNS, *messages]
+            messages = [*_STAND_IN_TURNS, *conversation.messages]
+        else:
+            messages = self.model.preset.applied_to_messages(conversation.messages)
         tools = conversation.listed_tools()
         prompt, answer_start = self.model.chat.render(messages, tools, variables, pause)
         if conversation.history:

@@ -27,12 +27,14 @@ def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any
     from stretto.compat.loading import prepare_for_loading
     from stretto.planning.fitting import make_plan
     from stretto.store.opening import open_text_model
-    from stretto.store.resolve import resolve
+    from stretto.store.resolve import resolve_with_preset
 
     source = one_model(model, named)
     config = Config.from_keywords(keywords)
     settings = prepare_for_loading(config.settings, config.foreign)
-    file = open_text_model(resolve(source, offline=settings.source.offline))
+    path, preset = resolve_with_preset(source, offline=settings.source.offline)
+    file = preset.applied_to_file(open_text_model(path))
+    settings = preset.applied_to_settings(settings, file)
     plan = make_plan(file, settings)
     facts = _model_facts(file, plan) | _plan_facts(plan)
     rules = _rule_decisions(file, plan, settings)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from stretto.base.errors import InputError
+from stretto.base.errors import InputError, ModelError
 from stretto.base.files import human_size
 from stretto.base.outputs import GGUF, check_output
 from stretto.cli.flags import offline_flag
@@ -26,15 +26,21 @@ def pull(model: str) -> None:
 
 @click.command("list")
 def list_() -> None:
-    """Show the downloaded and converted models."""
-    from stretto.store import library
+    """Show the models that open without a download.
 
-    entries = library.entries()
-    width = max((len(entry.name) for entry in entries), default=0)
-    for entry in entries:
-        click.echo(f"{entry.name:{width}}  {human_size(entry.size):>9}  {entry.path}")
-    if not entries:
-        log.info("the cache has no models yet; `stretto pull owner/repo` downloads one")
+    They are Stretto's own, and those that Ollama, LM Studio, llama.cpp and the Hugging Face cache
+    hold. The latter are used where they lie.
+    """
+    from stretto.store.listing import all_models
+
+    models = all_models()
+    width = max((len(model.name) for model in models), default=0)
+    for model in models:
+        owner = f"  ({model.owner})" if model.owner else ""
+        line = f"{model.name:{width}}  {human_size(model.size):>9}  {model.path}{owner}"
+        click.echo(line if line.isprintable() else ascii(line))
+    if not models:
+        log.info("there are no models yet; `stretto pull owner/repo` downloads one")
 
 
 @click.command()
@@ -43,16 +49,38 @@ def rm(models: tuple[str, ...]) -> None:
     """Delete models from the cache.
 
     With :QUANT, only that quantisation of the model is deleted, and otherwise all of them are.
-    If any name is not in the cache, nothing is deleted.
+    If any name is not in the cache, nothing is deleted. Another program's model is never deleted.
     """
     from stretto.store import library
     from stretto.store.resolve import parse
 
-    folders = {model: library.folder_to_remove(*parse(model)) for model in models}
+    folders = {model: _own_folder(model) for model in models}
     for model, folder in folders.items():
         if folder.exists():  # An earlier name may have included this one.
             freed = library.remove(*parse(model))
             log.info("removed %s (%s)", model, human_size(freed))
+
+
+def _own_folder(model: str) -> Path:
+    """The folder in Stretto's cache that a name means. The error for another's model says whose."""
+    from stretto.store import library
+    from stretto.store.hub_names import hub_name
+    from stretto.store.listing import owner_of
+    from stretto.store.resolve import OLLAMA, parse
+
+    owner = owner_of(model)
+    on_hub = hub_name(model)
+    if on_hub and on_hub.file and not owner:
+        raise ModelError("name the model to delete as `stretto list` does, and not by a file's URL")
+    refusal = ModelError(f"{model} belongs to {owner}, and Stretto only reads it; delete it there")
+    if owner == OLLAMA:
+        raise refusal
+    try:
+        return library.folder_to_remove(*parse(model))
+    except ModelError:
+        if owner:
+            raise refusal from None
+        raise
 
 
 @click.command()
@@ -77,8 +105,11 @@ def convert(
 ) -> None:
     """Convert the safetensors of SOURCE, a folder or owner/repo, to a GGUF file."""
     from stretto.store import convert as converter
-    from stretto.store.resolve import local_files, open_checkpoint, parse
+    from stretto.store.resolve import find_foreign, local_files, open_checkpoint, parse
 
+    foreign = find_foreign(source)
+    if foreign and foreign.ollama:
+        raise InputError(f"Ollama's {source} is a GGUF file already, and runs as it is")
     source, quant = parse(source)
     chosen = converter.check_type(type or quant or converter.DEFAULT_TYPE)
     if quant and quant != chosen:

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
     from stretto.chat.chat_model import ChatModel
+    from stretto.store.presets import Preset
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class _Launch:
     keywords: Mapping[str, Any]  # the flags for `Config`
     server: ServerSettings
     translation: Translation  # It also collects the notices that are logged at start-up.
+    preset: "Preset | None" = None  # for a replica, whose `source` is only the file
 
 
 @click.command(cls=_ServeCommand, everyday=_EVERYDAY)
@@ -185,7 +187,7 @@ def _replicated_app(launch: _Launch) -> Iterator["ASGIApp"]:
     from stretto.cluster.replicas import Replicas
     from stretto.server.front import Front
     from stretto.store.opening import open_text_model
-    from stretto.store.resolve import resolve
+    from stretto.store.resolve import resolve_with_preset
 
     settings = Config.from_keywords(launch.keywords).settings
     placement = settings.placement
@@ -195,12 +197,13 @@ def _replicated_app(launch: _Launch) -> Iterator["ASGIApp"]:
         launch.translation.ignored[launch.translation.origin("cpu_strict")] = (
             "replicas are not pinned"
         )
-    file = open_text_model(resolve(launch.source, offline=settings.source.offline))
+    first_shard, preset = resolve_with_preset(launch.source, offline=settings.source.offline)
+    file = open_text_model(first_shard)
     paths = list(dict.fromkeys([file.path, *(tensor.path for tensor in file.tensors.values())]))
     names = [f"ray:{number}" for number in range(launch.server.replicas or 0)]
     devices = remote_devices(names, placement)
     # The front checks the keys, so they are not sent to the cluster.
-    sent = replace(launch, server=replace(launch.server, api_key=None))
+    sent = replace(launch, server=replace(launch.server, api_key=None), preset=preset)
 
     def start(path: Path, threads: int) -> AbstractContextManager["ASGIApp"]:
         keywords = {**sent.keywords, "threads": threads, "ray_address": None}
@@ -219,12 +222,14 @@ def _load(launch: _Launch) -> "ChatModel":
 
     origin = launch.translation.origin("moe_expert_profile")
     try:
-        return load_chat_model(launch.source, launch.keywords)
+        return load_chat_model(launch.source, launch.keywords, launch.preset)
     except InputError as error:
         if error.field != "moe_expert_profile" or origin.startswith("-"):
             raise
         launch.translation.notices.append(f"{origin} is left out: {error}")
-    return load_chat_model(launch.source, {**launch.keywords, "moe_expert_profile": None})
+    return load_chat_model(
+        launch.source, {**launch.keywords, "moe_expert_profile": None}, launch.preset
+    )
 
 
 def _source(model: str, hf_file: str | None) -> str:

@@ -53,9 +53,12 @@ def read_header(path: Path) -> Header:
     return parse_header(HeldFile(path))
 
 
+def read_general_keys(path: Path) -> dict[str, Any]:
+    """Read the keys that come before the vocabulary, which is slow to read."""
+    return _Parser(HeldFile(path)).header(until="tokenizer.").values
+
+
 def parse_header(file: HeldFile) -> Header:
-    if file.read(0, len(MAGIC)) != MAGIC:
-        raise ModelError(f"{file.path} is not a GGUF file")
     return _Parser(file).header()
 
 
@@ -72,18 +75,23 @@ class _Parser:
     """
 
     def __init__(self, file: HeldFile) -> None:
+        if file.read(0, len(MAGIC)) != MAGIC:
+            raise ModelError(f"{file.path} is not a GGUF file")
         self._file = file
         self._data = b""
         self._position = len(MAGIC)
         self._items_left = MAX_ITEMS
 
-    def header(self) -> Header:
+    def header(self, until: str | None = None) -> Header:
+        """With `until`, it ends at a key that begins so, once the architecture is known."""
         self._check_version(self._scalar("I"))
         num_tensors = self._count("tensors", MAX_ENTRIES)
         num_keys = self._count("keys", MAX_ENTRIES)
         values: dict[str, Any] = {}
         for _ in range(num_keys):
             (key,) = self._strings(1)
+            if until and key.startswith(until) and "general.architecture" in values:
+                return Header(values, [], self._position)
             if key in values:
                 raise damaged(self._file.path, f"the key {key[:80]!r} appears twice")
             values[key] = self._value(self._scalar("I"))

@@ -42,6 +42,12 @@ def _model_type(whole: Metadata) -> str:
     return text_config(whole).text("model_type", _TEXT_TYPES.get(outer, f"{outer}_text"))
 
 
+def is_family_checkpoint(whole: Metadata) -> bool:
+    """Whether a config is that of a family's model, and not of a drafter or of an unknown type."""
+    model_type = _model_type(whole)
+    return any(model_type in family.checkpoints for family in families().values())
+
+
 def recipe_for(whole: Metadata, name: str) -> Recipe:
     """The recipe for a checkpoint's config.json. `name` stands for the checkpoint in messages."""
     model_type = _model_type(whole)

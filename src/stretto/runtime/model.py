@@ -25,6 +25,7 @@ from stretto.runtime.programs import Programs
 from stretto.runtime.runner import make_runner
 from stretto.runtime.sampling_defaults import recommended_options
 from stretto.store.opening import open_text_model
+from stretto.store.presets import NO_PRESET, Preset
 from stretto.text.chat_format import ChatFormat
 from stretto.text.grammar import Grammars
 from stretto.text.template import ChatTemplate
@@ -36,19 +37,33 @@ log = logging.getLogger(__name__)
 class Model:
     """Plans a model file, loads it on a Host, and starts its engine.
 
-    `defaults` are the user's sampling options, which override those that the file recommends. If a
-    device fails, the model is loaded again, which replaces `plan`, `settings` and `programs`.
+    `defaults` are the user's sampling options, which override those of the preset and then those
+    that the file recommends. If a device fails, the model is loaded again, which replaces `plan`,
+    `settings` and `programs`.
     """
 
     def __init__(
-        self, path: Path, settings: Settings, defaults: Mapping[str, Any], host: Host
+        self,
+        path: Path,
+        settings: Settings,
+        defaults: Mapping[str, Any],
+        host: Host,
+        preset: Preset = NO_PRESET,
     ) -> None:
-        self.file = open_text_model(path)
+        self.file = preset.applied_to_file(open_text_model(path))
+        settings = preset.applied_to_settings(settings, self.file)
+        for notice in preset.notices:
+            log.warning("%s", notice)
+        if preset.template_notice and not settings.source.chat_template:
+            log.warning("%s", preset.template_notice)
+        self.preset = preset
         self.settings = settings
         self.host = host
         self.plan = make_plan(self.file, settings, host.ledger)
         validate_plan(self.plan, self.file, settings, host.ledger)
-        self.defaults = recommended_options(self.file.metadata).changed(defaults)
+        self.defaults = (
+            recommended_options(self.file.metadata).changed(preset.options).changed(defaults)
+        )
 
         embeddings = self.plan.graph.vocabulary
         self.tokenizer = Tokenizer(self.file.metadata, embeddings)

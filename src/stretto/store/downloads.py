@@ -28,6 +28,7 @@ from stretto.store.gguf_names import (
     default_quant,
     gguf_files,
     matching_quant,
+    quant_of,
 )
 from stretto.store.hub import Repository, UnreachableError, local_name
 from stretto.store.library import Entry
@@ -48,11 +49,55 @@ def pull(source: str, quant: str | None, *, offline: bool, must_run: bool = True
             entry = _convert_safetensors(repository, quant)
             used = checkpoint.weight_files(repository.files)
         else:
-            entry = _download_gguf(repository, quant, must_run)
+            label, first = choose_gguf(source, repository.files, quant)
+            if not quant:
+                announce_choice(source, label)
+            entry = _download_gguf(repository, label, first, must_run)
             used = [shard.name for shard in shard_paths(entry.path)]
         entry.save()
         discard_downloads(repository, used)
         return entry
+
+
+def pull_file(source: str, file: str, *, offline: bool, must_run: bool = True) -> Entry:
+    """Download the model that has this very file. If no QUANT picks the file, its path is one."""
+    first = shard_paths(Path(file))[0].as_posix()
+    own_label = re.sub(r"^\W|[^\w.-]", "_", first).upper()
+    if entry := library.find(source, own_label):
+        return entry
+    namesakes = (entry for entry in library.entries(source) if entry.file == local_name(first))
+    stored = next((entry for entry in namesakes if not entry.quant.endswith(".GGUF")), None)
+    if stored and "/" not in first:  # Within a folder, the name might be another file's too.
+        return stored
+    try:
+        repository = look_up(source, quant_of(first), offline=offline)
+    except UnreachableError:
+        if stored:
+            return stored
+        raise
+    if first not in repository.files:
+        raise ModelError(f"{source} has no file {first}")
+    labels = {path: label for label, path in gguf_files(repository.files).items()}
+    with library.locked(source):
+        label = labels.get(first, own_label)
+        taken = library.find(source, label)
+        if taken and taken.file != local_name(
+            first
+        ):  # It was converted, or is of another revision.
+            label = own_label
+        entry = _download_gguf(repository, label, first, must_run)
+        entry.save()
+        discard_downloads(repository, [shard.name for shard in shard_paths(entry.path)])
+        return entry
+
+
+def default_gguf(source: str, *, offline: bool) -> str | None:
+    """Ask which QUANT the repository's name alone means. It is None if that is a conversion."""
+    repository = look_up(source, offline=offline)
+    if not repository.is_complete:
+        raise UnreachableError(f"cannot ask which files {source} has")
+    quant = default_quant(repository.files)
+    return quant if quant and _is_default_gguf(repository, quant) else None
 
 
 def look_up(source: str, quant: str | None = None, *, offline: bool) -> Repository:
@@ -129,10 +174,8 @@ def _convert_safetensors(repository: Repository, quant: str | None) -> Entry:
     return entry
 
 
-def _download_gguf(repository: Repository, wanted: str | None, must_run: bool) -> Entry:
-    quant, first = choose_gguf(repository.name, repository.files, wanted)
-    if not wanted:
-        announce_choice(repository.name, quant)
+def _download_gguf(repository: Repository, quant: str, first: str, must_run: bool) -> Entry:
+    """Store the model whose file or first shard is `first`, under the name `quant`."""
     is_default = _is_default_gguf(repository, quant)
     entry = Entry(repository.name, quant, local_name(first), repository.revision, is_default)
     if stored := library.find(repository.name, quant):

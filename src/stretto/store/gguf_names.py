@@ -46,6 +46,18 @@ def gguf_files(files: Sequence[str]) -> dict[str, str]:
     return drafters | models
 
 
+def model_files(files: Sequence[str]) -> list[str]:
+    """Every model's file or first shard, also where several have one QUANT, but no drafter's."""
+    sign_of_models = _sign_of_models(files)
+    models = (file for file in filter(quant_of, files) if _drafter_sign(file)[0] <= sign_of_models)
+    return list(dict.fromkeys(shard_paths(Path(file))[0].as_posix() for file in models))
+
+
+def is_weight_type(quant: str) -> bool:
+    """Whether a QUANT names a type of weights, such as Q8_0, and not just a file."""
+    return bool(_QUANT.fullmatch(quant))
+
+
 def quant_of(file: str) -> str | None:
     """Return the QUANT that picks a file of this name, or None if it is no model in GGUF."""
     name = PurePosixPath(file).name.upper().replace("FP16", "F16")
@@ -103,21 +115,27 @@ def matching_quant(quant: str, choices: Collection[str]) -> str | None:
 def _split_off_drafters(files: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
     """Return the models and the drafters that accompany them, each as a map from QUANT to file."""
     quants = {file: quant for file in files if (quant := quant_of(file))}
-    signs = {file: _drafter_sign(file) for file in quants}
-    sign_of_models = min((sign for sign, _ in signs.values()), default=_DrafterSign.NONE)
-    if any(file.endswith(".safetensors") for file in files):  # Then those are the model.
-        sign_of_models = min(sign_of_models, _DrafterSign.INSIDE)
+    sign_of_models = _sign_of_models(files)
     models: dict[str, str] = {}
     drafters: dict[str, str] = {}
     for file in sorted(quants, key=lambda file: (len(file), file)):
         first_shard = shard_paths(Path(file))[0].as_posix()
-        sign, word = signs[file]
+        sign, word = _drafter_sign(file)
         if sign <= sign_of_models:
             models.setdefault(quants[file], first_shard)
         else:
             label = f"{word}-{quants[file]}" if _QUANT.fullmatch(quants[file]) else word
             drafters.setdefault(label, first_shard)
     return models, drafters
+
+
+def _sign_of_models(files: Sequence[str]) -> _DrafterSign:
+    """The strongest sign of a drafter that one of these files may have and still be a model."""
+    signs = (_drafter_sign(file)[0] for file in filter(quant_of, files))
+    weakest = min(signs, default=_DrafterSign.NONE)
+    if any(file.endswith(".safetensors") for file in files):  # Then those are the model.
+        return min(weakest, _DrafterSign.INSIDE)
+    return weakest
 
 
 def _drafter_sign(file: str) -> tuple[_DrafterSign, str]:

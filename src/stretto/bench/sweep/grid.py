@@ -176,7 +176,7 @@ def _in_quants(model: str, quants: list[str]) -> list[str]:
             raise InputError(f"{model} needs a list of quantisations; give --quant", "quants")
         return [model.replace(QUANT_PLACEHOLDER, quant) for quant in quants]
     source, own_quant = resolve.parse(model)
-    if own_quant or _is_file(source) or not quants:
+    if own_quant or _is_file(source) or _is_ollamas(model) or not quants:
         return [model]
     return [f"{model}:{quant}" for quant in quants]
 
@@ -185,8 +185,14 @@ def _is_file(source: str) -> bool:
     return source.lower().endswith(".gguf") or Path(source).is_file()
 
 
+def _is_ollamas(name: str) -> bool:
+    """Such a name is one file, and its tag is no quantisation."""
+    foreign = resolve.find_foreign(name)
+    return foreign is not None and foreign.ollama is not None
+
+
 def _prepare(name: str, offline: bool) -> GridModel:
-    source, quant = resolve.parse(name)
+    source, quant = (name, None) if _is_ollamas(name) else resolve.parse(name)
     repo = None if _is_file(source) else source
     try:
         file = open_text_model(resolve.resolve(name, offline=offline))
