@@ -125,9 +125,12 @@ def test_gpt2_converts_as_it_is_published(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"n_ctx": 1024}))
     np.testing.assert_array_equal(logits(f"{folder}:BF16"), logits(FIXTURES / "gpt2:BF16"))
-    assert (
-        open_model(resolve(f"{folder}:Q4_0")).tensors["position_embd.weight"].format.name == "F32"
-    )
+
+
+def test_gpt2_quantises_neither_its_head_nor_its_positions():
+    stored = open_model(resolve(FIXTURES / "gpt2:Q4_0")).tensors
+    names = ("position_embd.weight", "token_embd.weight", "blk.0.attn_qkv.weight")
+    assert [stored[name].format.name for name in names] == ["F32", "F16", "Q4_0"]
 
 
 def test_no_context_is_longer_than_the_table_of_positions(tmp_path):

@@ -68,8 +68,10 @@ def outputs_of(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, O
     }
     for name, source in _sources(checkpoint, recipe).items():
         for output_name, transform in _transforms(recipe, name).items():
+            is_spared = output_name in recipe.unquantised and type not in FLOATS
+            own_type = "F16" if is_spared else type
             try:
-                outputs[output_name] = _output(output_name, source, type, transform)
+                outputs[output_name] = _output(output_name, source, own_type, transform)
             except (ValueError, IndexError):
                 raise ModelError(f"{checkpoint.name}: {name} does not fit config.json") from None
     return outputs
