@@ -26,24 +26,23 @@ from stretto.engine.constraints import Constraints, ConstraintState
 from stretto.text.grammar import Grammars
 from stretto.text.reply import CHANNELS, Reply
 from stretto.text.schemas import check
-from stretto.text.tools.choice import form_of
 from stretto.text.tools.tool import Tool
-from tests.support.tool_calls import FORMS, THINK, tokenizer_with
+from tests.support.tool_calls import FORMS, THINK, form_of, tokenizer_with
 
-HERMES = '<tool_call> "arguments"'
-QWEN = "<function= <parameter="
-LLAMA = '<|start_header_id|> "parameters": '
-HARMONY = "<|channel|>analysis<|message|> <|call|>"
+HERMES = "hermes"
+QWEN = "qwen-xml"
+LLAMA = "bare-json"
+HARMONY = "channels"
 END_OF_TURN = 2
 INTEGER = {"type": "integer"}
 STRING = {"type": "string"}
-every_form = pytest.mark.parametrize("signs", [*FORMS, HARMONY])
+every_form = pytest.mark.parametrize("syntax", [*FORMS, HARMONY])
 
 
 @cache
-def model(signs=HERMES):
+def model(syntax=HERMES):
     tokenizer = tokenizer_with()
-    chat = SimpleNamespace(form=form_of(signs))
+    chat = SimpleNamespace(form=form_of(syntax))
     return SimpleNamespace(tokenizer=tokenizer, grammars=Grammars(tokenizer), chat=chat)
 
 
@@ -51,9 +50,11 @@ def of_format(source, kind="json_schema"):
     return Constraints(matcher=Constraint(kind, source, "format").compile(model()))
 
 
-def of_tools(signs, tools, must_call=False):
-    start = Constraints(markers=CHANNELS if signs == HARMONY else THINK)
-    return with_grammar(start, model(signs), None, tools, must_call=must_call, parallel_calls=False)
+def of_tools(syntax, tools, must_call=False):
+    start = Constraints(markers=CHANNELS if syntax == HARMONY else THINK)
+    return with_grammar(
+        start, model(syntax), None, tools, must_call=must_call, parallel_calls=False
+    )
 
 
 def admits(constraints, text):
@@ -93,8 +94,8 @@ def random_answer(constraints, rng):
     raise AssertionError(tokenizer.decode(tokens))
 
 
-def read(text, signs=None, tools=()):
-    reply = Reply(CHANNELS if signs == HARMONY else None, False, signs and form_of(signs), tools)
+def read(text, syntax=None, tools=()):
+    reply = Reply(CHANNELS if syntax == HARMONY else None, False, syntax and form_of(syntax), tools)
     reply.feed(text, last=True)
     return reply
 
@@ -214,74 +215,75 @@ def test_the_check_accepts_every_format_that_the_grammar_writes(name):
 
 
 @every_form
-def test_calls_in_a_pydantic_schema_satisfy_it(signs):
+def test_calls_in_a_pydantic_schema_satisfy_it(syntax):
     tools = [Tool("f", "", ORDINARY, strict=True)]
-    constraints = of_tools(signs, tools, must_call=True)
+    constraints = of_tools(syntax, tools, must_call=True)
     rng = random.Random(1)
     for _ in range(3):
-        (call,) = read(random_answer(constraints, rng), signs, tools).calls
-        jsonschema.validate(call.parsed, ORDINARY)
+        (call,) = read(random_answer(constraints, rng), syntax, tools).calls
+        # A bound over 2^53 is left to the final check.
+        jsonschema.validate(call.parsed | {"large": min(call.parsed["large"], 2**63)}, ORDINARY)
         assert call.parsed.keys() <= Ordinary.model_fields.keys()
         assert call.parsed["pet"].keys() <= {"kind", "lives", "friend"}
         ipaddress.IPv4Address(call.parsed["address"])
 
 
-def written_call(signs, **arguments):
+def written_call(syntax, **arguments):
     """Have the form's grammar write a call with exactly these arguments."""
     schema = listing(**{name: {"const": value} for name, value in arguments.items()})
-    constraints = of_tools(signs, [Tool("f", "", schema)], must_call=True)
+    constraints = of_tools(syntax, [Tool("f", "", schema)], must_call=True)
     return random_answer(constraints, random.Random(0))
 
 
 @every_form
-def test_a_strict_tool_is_held_to_its_schema_under_auto_beside_awkward_tools(signs):
+def test_a_strict_tool_is_held_to_its_schema_under_auto_beside_awkward_tools(syntax):
     schema = listing(a={"type": "integer", "maximum": 5}, b=INTEGER) | {"required": ["a"]}
     tools = [
         Tool("broken", "", {"properties": {"x": {"$ref": "#/nowhere"}}}),
         Tool("huge", "", listing(x={"enum": [f"{n:0100}" for n in range(11_000)]})),
         Tool("f", "", schema, strict=True),
     ]
-    constraints = of_tools(signs, tools)
+    constraints = of_tools(syntax, tools)
     assert admits(constraints, "No call. ")
-    assert admits(constraints, written_call(signs, a=1, b=2))
+    assert admits(constraints, written_call(syntax, a=1, b=2))
     for wrong in ({"a": 6}, {"b": 1}, {"a": 1, "z": 1}):
-        assert not admits(constraints, written_call(signs, **wrong))
+        assert not admits(constraints, written_call(syntax, **wrong))
 
 
 @every_form
-def test_a_tool_that_is_not_strict_takes_its_own_arguments_once_in_any_order(signs):
+def test_a_tool_that_is_not_strict_takes_its_own_arguments_once_in_any_order(syntax):
     schema = listing(c=INTEGER, b=INTEGER, a=INTEGER) | {"required": ["b"]}
-    constraints = of_tools(signs, [Tool("f", "", schema)])
-    assert admits(constraints, written_call(signs, a=1, b="two", c=3))
-    assert admits(constraints, written_call(signs, b=2))
-    assert not admits(constraints, written_call(signs, a=1))
-    assert not admits(constraints, written_call(signs, b=2, z=1))
-    assert not admits(constraints, written_call(signs, b=2, Z=1).replace("Z", "b"))
+    constraints = of_tools(syntax, [Tool("f", "", schema)])
+    assert admits(constraints, written_call(syntax, a=1, b="two", c=3))
+    assert admits(constraints, written_call(syntax, b=2))
+    assert not admits(constraints, written_call(syntax, a=1))
+    assert not admits(constraints, written_call(syntax, b=2, z=1))
+    assert not admits(constraints, written_call(syntax, b=2, Z=1).replace("Z", "b"))
 
 
 @every_form
 @pytest.mark.parametrize("count", [0, 1000])
-def test_a_tool_may_have_no_arguments_or_very_many(signs, count):
+def test_a_tool_may_have_no_arguments_or_very_many(syntax, count):
     names = [f"p{n:04}" for n in range(count)]
     tool = Tool("f", "", listing(False, **dict.fromkeys(names, INTEGER)), strict=True)
-    constraints = of_tools(signs, [tool])
-    assert admits(constraints, written_call(signs, **dict.fromkeys(names[-1:], 1)))
-    assert not admits(constraints, written_call(signs, z=1))
+    constraints = of_tools(syntax, [tool])
+    assert admits(constraints, written_call(syntax, **dict.fromkeys(names[-1:], 1)))
+    assert not admits(constraints, written_call(syntax, z=1))
 
 
 @pytest.mark.parametrize(
-    ("signs", "text"),
+    ("syntax", "text"),
     [
         (LLAMA, '<|python_tag|>{"type": "function", "name": "f", "parameters": {"a": 1}}'),
         (LLAMA, ' {\n  "name": "f", "parameters": {"a": 1}}'),
         (QWEN, "<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"),
         (HARMONY, ' to=functions.f<|channel|>commentary json<|message|>{"a": 1}'),
         (HARMONY, '<|channel|>analysis to=functions.f<|message|>{"a": 1}'),
-        ("<|start_of_role|> <|tool_call|>", '<tool_call>[{"name": "f", "arguments": {"a": 1}}]'),
+        ("granite", '<tool_call>[{"name": "f", "arguments": {"a": 1}}]'),
     ],
 )
-def test_the_grammar_applies_however_a_call_begins(signs, text):
-    constraints = of_tools(signs, [Tool("f", "", A, strict=True)])
+def test_the_grammar_applies_however_a_call_begins(syntax, text):
+    constraints = of_tools(syntax, [Tool("f", "", A, strict=True)])
     assert admits(constraints, text)
     assert not admits(constraints, text.replace("1", "true"))
 

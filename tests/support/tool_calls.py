@@ -1,12 +1,16 @@
 """A tool, its calls in every form, and a tokenizer that has the forms' markers."""
 
 import json
+from functools import cache
 
 from stretto.formats.metadata import Metadata
 from stretto.text.chat_format import ChatFormat
 from stretto.text.reply import Markers
 from stretto.text.template import ChatTemplate
 from stretto.text.tokenizer import Tokenizer
+from stretto.text.tools.choice import form_described_in
+from stretto.text.tools.derive import SAMPLE_ARGUMENTS, SAMPLE_NAMES, derive_form
+from stretto.text.tools.harmony import Harmony
 from stretto.text.tools.tool import Tool
 from tests.support import tiny
 
@@ -21,40 +25,89 @@ TOOLS = [Tool("weather", "Forecast", SCHEMA | {"additionalProperties": False})]
 ARGUMENTS = {"city": 'Å "x" }\n1', "days": 2, "tags": ["a"]}
 JSON = json.dumps(ARGUMENTS, ensure_ascii=False)
 CALL = f'{{"name": "weather", "arguments": {JSON}}}'
-XML = "".join(
-    f"<parameter={name}>\n{value if name == 'city' else json.dumps(value)}\n</parameter>\n"
-    for name, value in ARGUMENTS.items()
-)
-XML = f"<tool_call>\n<function=weather>\n{XML}</function>\n</tool_call>"
-GEMMA = f"{{city:'{ARGUMENTS['city']}',days:2,tags:['a']}}".replace("'", '<|"|>')
-GEMMA = f"<|tool_call>call:weather{GEMMA}<tool_call|>"
-PAIRS = "".join(
-    f"<arg_key>{name}</arg_key>~<arg_value>{value if name == 'city' else json.dumps(value)}"
-    "</arg_value>~"
-    for name, value in ARGUMENTS.items()
-)
-PAIRS = "~".join([f"<tool_call>weather~{PAIRS}</tool_call>"] * 2)
-DSML = "".join(
-    f'<~parameter name="{name}" string="{json.dumps(name == "city")}">'
-    f"{value if name == 'city' else json.dumps(value)}</~parameter>\n"
-    for name, value in ARGUMENTS.items()
-)
-DSML = f'<~invoke name="weather">\n{DSML}</~invoke>\n'
-DSML = f"<~tool_calls>\n{DSML * 2}</~tool_calls>".replace("~", "｜DSML｜")
-# The signs of a template, and how its model writes calls.
-FORMS = {
-    '<tool_call> "arguments"': "\n".join([f"<tool_call>\n{CALL}\n</tool_call>"] * 2),
-    "<function= <parameter=": f"{XML}\n{XML}",
-    "<|tool_call>": GEMMA * 2,
-    "｜DSML｜ tool_calls>": DSML,
-    "<arg_key>": PAIRS.replace("~", ""),
-    "<arg_key> </arg_key>\\n": PAIRS.replace("~", "\n"),
-    "[TOOL_CALLS]": f"[TOOL_CALLS][{CALL}, {CALL}]",
-    "[TOOL_CALLS] [ARGS]": f"[TOOL_CALLS]weather[ARGS]{JSON}" * 2,
-    "[TOOL_CALLS] [ARGS] [CALL_ID]": f"[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{JSON}" * 2,
-    "<|start_of_role|> <|tool_call|>": f"<|tool_call|>[{CALL}, {CALL}]",
-    '<|start_header_id|> "parameters": ': CALL.replace("arguments", "parameters"),
+
+
+def _json(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _unquoted(value):
+    return value if isinstance(value, str) else _json(value)
+
+
+def _gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemma(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else _json(value)
+
+
+def _tagged(member):
+    return lambda arguments: "".join(
+        member.format(key, _unquoted(value), _json(isinstance(value, str)))
+        for key, value in arguments.items()
+    )
+
+
+def _python(arguments):
+    return ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+
+
+def _writer(call, arguments=_json, separator="", whole="@"):
+    """Make a function that writes calls. In `call`, $ is the name and @ the arguments."""
+
+    def write(names, values):
+        calls = (call.replace("$", name).replace("@", arguments(values)) for name in names)
+        return whole.replace("@", separator.join(calls))
+
+    return write
+
+
+_OBJECT = '{"name": "$", "arguments": @}'
+_WRITERS = {
+    "hermes": _writer(f"<tool_call>\n{_OBJECT}\n</tool_call>", separator="\n"),
+    "qwen-xml": _writer(
+        "<tool_call>\n<function=$>\n@</function>\n</tool_call>",
+        _tagged("<parameter={}>\n{}\n</parameter>\n"),
+        "\n",
+    ),
+    "gemma": _writer("<|tool_call>call:$@<tool_call|>", _gemma),
+    "dsml": _writer(
+        '<｜DSML｜invoke name="$">\n@</｜DSML｜invoke>\n',
+        _tagged('<｜DSML｜parameter name="{0}" string="{2}">{1}</｜DSML｜parameter>\n'),
+        whole="<｜DSML｜tool_calls>\n@</｜DSML｜tool_calls>",
+    ),
+    "pairs": _writer(
+        "<tool_call>$@</tool_call>", _tagged("<arg_key>{}</arg_key><arg_value>{}</arg_value>")
+    ),
+    "pairs-in-lines": _writer(
+        "<tool_call>$\n@</tool_call>",
+        _tagged("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"),
+        "\n",
+    ),
+    "listed": _writer(_OBJECT, separator=", ", whole="[TOOL_CALLS][@]"),
+    "named": _writer("[TOOL_CALLS]$[ARGS]@"),
+    "named-with-id": _writer("[TOOL_CALLS]$[CALL_ID]probeid0a[ARGS]@"),
+    "python": _writer("$(@)", _python, ", ", "<tool_call>[@]</tool_call>"),
+    "bare-python": _writer("$(@)", _python, ", ", "[@]"),
+    "bare-json": _writer('{"name": "$", "parameters": @}', separator="; "),
 }
+# Two calls in each form.
+FORMS = {kind: write(["weather"] * 2, ARGUMENTS) for kind, write in _WRITERS.items()}
+FORMS["granite"] = f"<|tool_call|>[{CALL}, {CALL}]"
+
+
+@cache
+def form_of(kind):
+    """Derive a form from two sample calls in it."""
+    if kind == "channels":
+        return Harmony()
+    if kind == "granite":
+        return form_described_in("<|start_of_role|> <|tool_call|>")
+    return derive_form(_WRITERS[kind](SAMPLE_NAMES, SAMPLE_ARGUMENTS), "")
+
+
 MARKERS = [
     "<tool_call>",
     "</tool_call>",

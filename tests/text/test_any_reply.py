@@ -11,32 +11,31 @@ from stretto.text.lark import Lark
 from stretto.text.reply import CHANNELS, Kind, Markers, Reply
 from stretto.text.schemas.document import SchemaError
 from stretto.text.tools import harmony
-from stretto.text.tools.choice import form_of
 from stretto.text.tools.form import loads_or_text
 from stretto.text.tools.tool import Tool
 from tests.support.fuzzing import documents, tries
-from tests.support.tool_calls import FORMS, THINK, TOOLS, tokenizer_with
+from tests.support.tool_calls import FORMS, THINK, TOOLS, form_of, tokenizer_with
 
 CHANNELED = (
     f"{harmony.ANALYSIS}Hm.{CHANNELS.closing}<|channel|>commentary to=functions.weather json"
     f'{harmony.BODY}{{"days": 2}}{CHANNELS.closing}{harmony.FINAL}Sun.'
 )
 ANSWERS = {s: f" <think>\nHm. </think>\n{text} So." for s, text in FORMS.items()}
-ANSWERS[f"{harmony.ANALYSIS} <|call|>"] = CHANNELED
+ANSWERS["channels"] = CHANNELED
 SLIPS = [*'{}[]",:\\<> \n', '"name"', '"\\ud800"', "1e999", "9" * 5000, "[" * 2000, "null"]
 
 
-@pytest.mark.parametrize("signs", ANSWERS)
+@pytest.mark.parametrize("syntax", ANSWERS)
 @tries(15)
 @given(data=st.data())
-def test_any_answer_parses_alike_however_it_is_cut(signs, data):
-    text, form = ANSWERS[signs], form_of(signs)
+def test_any_answer_parses_alike_however_it_is_cut(syntax, data):
+    text, form = ANSWERS[syntax], form_of(syntax)
     for _ in range(data.draw(st.integers(0, 4))):
         start, other = (data.draw(st.integers(0, len(text))) for _ in range(2))
         slip = data.draw(st.sampled_from(["", text[other:][:30], *SLIPS]) | st.text(max_size=2))
         text = text[:start] + slip + text[start + data.draw(st.sampled_from([0, 1, 9, 999])) :]
     interrupted = Markers(THINK.opening, THINK.closing, f"\n{form.openings[0]}")
-    kinds = [CHANNELS] if "<|call|>" in signs else [THINK, interrupted, None]
+    kinds = [CHANNELS] if syntax == "channels" else [THINK, interrupted, None]
     start = data.draw(st.sampled_from(kinds)), data.draw(st.booleans()), form, TOOLS
 
     def parse(size):
@@ -68,11 +67,11 @@ KEYWORDS += ["string", "array", "object", "city", "pattern", "maxLength", "minIt
     st.dictionaries(st.sampled_from(KEYWORDS), documents(KEYWORDS), max_size=3),
     st.sampled_from([{}, {"type": "string"}, {"type": "array"}, {"type": "object"}]),
 )
-@example("<arg_key>", {"anyOf": 1}, {})
-def test_any_schema_of_a_tool_lets_its_calls_be_read(signs, schema, kind):
-    form, tools = form_of(signs), [Tool("weather", "", {"properties": {"city": schema | kind}})]
+@example("pairs", {"anyOf": 1}, {})
+def test_any_schema_of_a_tool_lets_its_calls_be_read(syntax, schema, kind):
+    form, tools = form_of(syntax), [Tool("weather", "", {"properties": {"city": schema | kind}})]
     with suppress(SchemaError):
         form.grammar(Lark(tokenizer_with()), [tools[0].signature()], parallel=True)
-    reply = Reply(CHANNELS if "<|call|>" in signs else THINK, False, form, tools)
-    reply.feed(ANSWERS[signs], last=True)
+    reply = Reply(CHANNELS if syntax == "channels" else THINK, False, form, tools)
+    reply.feed(ANSWERS[syntax], last=True)
     assert reply.calls[0].name == "weather"

@@ -6,9 +6,8 @@ from llguidance import gbnf_to_lark
 
 from stretto.text.gbnf import gbnf_grammar
 from stretto.text.lark import Lark
-from stretto.text.tools.choice import form_of
 from stretto.text.tools.tool import Tool
-from tests.support.tool_calls import tokenizer_with
+from tests.support.tool_calls import form_of, tokenizer_with
 
 
 def test_a_grammar_holds_only_the_definitions_that_each_argument_needs():
@@ -17,7 +16,7 @@ def test_a_grammar_holds_only_the_definitions_that_each_argument_needs():
         shelf |= {f"e{n}": {"const": f"word{n}"} for n in range(count)}
         listed = {f"p{n}": {"$ref": f"#/$defs/d{n}"} for n in range(count)}
         lark, tool = Lark(tokenizer_with()), Tool("f", "", {"$defs": shelf, "properties": listed})
-        return lark.source(form_of("<arg_key>").grammar(lark, [tool.signature()], parallel=False))
+        return lark.source(form_of("pairs").grammar(lark, [tool.signature()], parallel=False))
 
     assert len(grammar(200)) < 11 * len(grammar(20))
     assert grammar(20).count(json.dumps("word7")) == 1

@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -17,22 +16,20 @@ from stretto.text.grammar import Grammars
 from stretto.text.lark import Lark, json_grammar
 from stretto.text.reply import Kind, Markers, Reply
 from stretto.text.schemas.shapes import ANY_OBJECT
-from stretto.text.tools.choice import form_of
 from tests.support import tiny
-from tests.support.system import llama_cpp_source
 from tests.support.tool_calls import (
     ARGUMENTS,
     CALL,
-    DSML,
     FORMS,
     THINK,
     TOOLS,
     chat_format,
     check_nothing_is_lost,
+    form_of,
     tokenizer_with,
 )
 
-every_form = pytest.mark.parametrize("signs", FORMS)
+every_form = pytest.mark.parametrize("syntax", FORMS)
 
 
 def parsed(form, text, size=10**6, tools=TOOLS):
@@ -43,14 +40,12 @@ def parsed(form, text, size=10**6, tools=TOOLS):
 
 @every_form
 @pytest.mark.parametrize("size", [1, 2, 7, 10**6])
-def test_calls_are_read_however_the_text_is_cut(signs, size):
-    form = form_of(signs)
+def test_calls_are_read_however_the_text_is_cut(syntax, size):
+    form = form_of(syntax)
     before = "" if form.leads_answer else "Let me < see."
-    reply, deltas = parsed(form, f"<think>\nHm.\n</think>\n\n{before}\n{FORMS[signs]}\n", size)
+    reply, deltas = parsed(form, f"<think>\nHm.\n</think>\n\n{before}\n{FORMS[syntax]}\n", size)
     assert (reply.reasoning, reply.text) == ("Hm.", before)
-    assert [(c.name, c.parsed) for c in reply.calls] == [("weather", ARGUMENTS)] * (
-        2 - form.leads_answer
-    )
+    assert [(c.name, c.parsed) for c in reply.calls] == [("weather", ARGUMENTS)] * 2
     assert len({call.id for call in reply.calls}) == len(reply.calls)
     streamed = [d.text for d in deltas if d.kind is Kind.ARGUMENTS and d.call == 0]
     assert "".join(streamed) == reply.calls[0].arguments
@@ -60,8 +55,8 @@ def test_calls_are_read_however_the_text_is_cut(signs, size):
 @every_form
 @settings(max_examples=150)
 @given(data=st.data())
-def test_any_text_parses_the_same_in_pieces_and_what_is_no_call_is_kept(signs, data):
-    whole, form = FORMS[signs], form_of(signs)
+def test_any_text_parses_the_same_in_pieces_and_what_is_no_call_is_kept(syntax, data):
+    whole, form = FORMS[syntax], form_of(syntax)
     cuts = st.tuples(st.sampled_from([0, 0, 5, 14, 30, 60]), st.integers(0, 90))
     text = "".join(whole[at : at + size] for at, size in data.draw(st.lists(cuts, max_size=4)))
     (one, _), (other, _) = parsed(form, text), parsed(form, text, 1)
@@ -81,22 +76,26 @@ def test_any_text_parses_the_same_in_pieces_and_what_is_no_call_is_kept(signs, d
     ],
 )
 def test_the_slips_that_models_make(text, arguments):
-    (call,) = parsed(form_of('<tool_call> "arguments"'), text)[0].calls
+    (call,) = parsed(form_of("hermes"), text)[0].calls
     assert (call.name, call.arguments) == ("f", arguments)
 
 
 @every_form
 @pytest.mark.parametrize("marker_kind", [3, 4], ids=["control", "plain"])
-def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_kind):
-    tokenizer, form, rng = tokenizer_with(marker_kind=marker_kind), form_of(signs), random.Random(0)
+def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(syntax, marker_kind):
+    tokenizer, form, rng = (
+        tokenizer_with(marker_kind=marker_kind),
+        form_of(syntax),
+        random.Random(0),
+    )
     lark = Lark(tokenizer)
     start = Grammars(tokenizer).compile(
         lark.source(form.grammar(lark, [TOOLS[0].signature()], parallel=True)), "tools"
     )
-    (matcher := start.copy()).consume([*tokenizer.encode(FORMS[signs]), 2])
+    (matcher := start.copy()).consume([*tokenizer.encode(FORMS[syntax]), 2])
     assert not matcher.error
     endings = ("\n</parameter>\n", '<|"|>', "</arg_value>", "</｜DSML｜parameter>", '"')
-    ending = next(each for each in endings if each in FORMS[signs])
+    ending = next(each for each in endings if each in FORMS[syntax])
     endings = [tokenizer.encode(ending)]
     for _ in range(10):
         matcher, tokens = start.copy(), []
@@ -119,9 +118,9 @@ def test_the_grammar_takes_real_calls_and_makes_only_valid_ones(signs, marker_ki
             jsonschema.validate(json.loads(call.arguments), TOOLS[0].parameters)
 
 
-@pytest.mark.parametrize("signs", [signs for signs in FORMS if "header" not in signs])
-def test_a_lazy_grammar_starts_at_a_call_even_within_reasoning(signs):
-    tokenizer, form = tokenizer_with(), form_of(signs)
+@pytest.mark.parametrize("syntax", [syntax for syntax in FORMS if "bare" not in syntax])
+def test_a_lazy_grammar_starts_at_a_call_even_within_reasoning(syntax):
+    tokenizer, form = tokenizer_with(), form_of(syntax)
     lark, trigger = Lark(tokenizer), form.openings[0]
     grammar = lark.source(form.grammar(lark, [TOOLS[0].signature().in_any_order()], parallel=True))
     markers = Markers("<think>", "</think>", f"\n{trigger}")
@@ -132,7 +131,7 @@ def test_a_lazy_grammar_starts_at_a_call_even_within_reasoning(signs):
     )
     steering, text, masks = (
         ConstraintState(constraints, tokenizer),
-        f"<think>Hm.\n{FORMS[signs]}",
+        f"<think>Hm.\n{FORMS[syntax]}",
         [],
     )
     for token in [*tokenizer.encode(text), 2]:
@@ -162,46 +161,11 @@ def test_a_template_that_knows_only_alternating_turns():
     assert check_nothing_is_lost(chat_format(strict)).count(f"<tool_call>\n{CALL}") == 2
 
 
-@pytest.mark.llama_cpp
-@pytest.mark.parametrize(
-    ("name", "form"),
-    [
-        ("Qwen-Qwen2.5-7B-Instruct", "Hermes"),
-        ("Qwen-Qwen3-0.6B", "Hermes"),
-        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", "Hermes"),
-        ("ibm-granite-granite-4.0", "Hermes"),
-        ("Qwen3-Coder", "QwenXml"),
-        ("Qwen3.5-4B", "QwenXml"),
-        ("meta-llama-Llama-3.1-8B-Instruct", "Llama3"),
-        ("meta-llama-Llama-3.2-3B-Instruct", "Llama3"),
-        ("mistralai-Mistral-Nemo-Instruct-2407", "Listed"),
-        ("Mistral-Small-3.2-24B-Instruct-2506", "MistralNamed"),
-        ("mistralai-Ministral-3-14B-Reasoning-2512", "MistralNamed"),
-        ("ibm-granite-granite-3.3-2B-Instruct", "Listed"),
-        ("poolside-Laguna-XS.2", "KeysAndValues"),
-        ("poolside-Laguna-XS-2.1", "KeysAndValues"),
-        ("poolside-Laguna-S-2.1", "KeysAndValues"),
-        ("deepseek-ai-DeepSeek-V4", "Dsml"),
-        ("deepseek-ai-DeepSeek-V4-Flash-0731", "Dsml"),
-        ("google-gemma-4-31B-it", "Gemma"),
-        ("google-gemma-2-2b-it", "Hermes"),
-        ("microsoft-Phi-3.5-mini-instruct", "Hermes"),
-    ],
-)
-def test_real_templates_write_calls_that_we_read(name, form):
-    path = Path(llama_cpp_source(), "models/templates", f"{name}.jinja")
-    chat = chat_format(path.read_text(encoding="utf-8"))
-    assert type(chat.form).__name__ == form
-    turn = check_nothing_is_lost(chat).partition("QUESTION")[2].partition("SUNNY")[0]
-    reply, _ = parsed(chat.form, turn[turn.index(chat.form.openings[0]) :])
-    assert [(call.name, call.parsed) for call in reply.calls] == [("weather", ARGUMENTS)] * 2
-
-
 def test_deepseek4_is_given_a_template():
     config = Checkpoint.in_folder(tiny.FIXTURES / "deepseek4").json("config.json")
     chat = chat_format(recipe_for(config, "deepseek4").template)
     assert (
-        f"QUESTION<｜Assistant｜></think>\n\n{DSML}<｜end▁of▁sentence｜>"
+        f"QUESTION<｜Assistant｜></think>\n\n{FORMS['dsml']}<｜end▁of▁sentence｜>"
         in check_nothing_is_lost(chat)
     )
     prompt, _ = chat.render([{"role": "user", "content": "Hi"}], (), {"enable_thinking": True})

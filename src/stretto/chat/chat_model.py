@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq
 from typing import Any
@@ -60,21 +60,31 @@ class ChatModel:
             card,
             vars(settings) | {"max_tokens": sampling.get("max_tokens")},
         )
-        self._markers = model.chat.markers
-        closing = card.text("thinking_marker", "")
-        if closing and closing != self._markers.closing:
-            self._markers = Markers(closing.replace("/", "", 1), closing)
-        # The text that ends the reasoning by force when its budget is spent.
-        self._terminator = settings.reasoning_budget_message or card.text(
+        self._card_closing = card.text("thinking_marker", "")
+        self._budget_message = settings.reasoning_budget_message or card.text(
             "thinking_terminator_hint", ""
         )
-        if self._markers.closing not in self._terminator:
-            self._terminator += self._markers.closing
         self._thinking = Thinking({"on": True, "off": False}.get(settings.reasoning))
         self._variables = dict(settings.chat_template_kwargs)
         if settings.reasoning_effort not in (None, "default"):
             self._variables.setdefault("reasoning_effort", settings.reasoning_effort)
         self._splits_reasoning = settings.reasoning_format != "none"
+
+    @cached_property
+    def _markers(self) -> Markers:
+        """The template's markers, unless the model card names others."""
+        markers = self.model.chat.markers
+        closing = self._card_closing
+        if closing and closing != markers.closing:
+            return Markers(closing.replace("/", "", 1), closing)
+        return markers
+
+    @property
+    def _terminator(self) -> str:
+        """The text that ends the reasoning by force when its budget is spent."""
+        closing = self._markers.closing
+        message = self._budget_message
+        return message if closing in message else message + closing
 
     def prepare(self, conversation: Conversation, pause: Pause = never_pause) -> Prepared:
         """The request for the assistant's next turn. Long prompts and large schemas take time."""
@@ -102,7 +112,7 @@ class ChatModel:
         has_markers = self._parses_markers(conversation, rendered, tools)
         new_reply = partial(
             Reply,
-            constraints.markers if has_markers else None,
+            constraints.markers if has_markers else self._markers.without_reasoning(),
             rendered.is_reasoning,
             self.model.chat.form if tools else None,
             tools,

@@ -72,7 +72,7 @@ def with_grammar(
     """Add the grammar of a request's tools and response format to its constraints."""
     markers = constraints.markers
     assert markers is not None
-    compiler = _AnswerCompiler(model, markers.answer, parallel_calls)
+    compiler = _AnswerCompiler(model, markers.header, parallel_calls)
     if constraint and not must_call:
         matcher = compiler.allow_format(constraint)
         if not tools:
@@ -116,7 +116,7 @@ class _AnswerCompiler:
 
     def __init__(self, model: Model, answer_header: str, parallel_calls: bool) -> None:
         self._model = model
-        self._answer_header = answer_header  # for a model that writes in channels
+        self._answer_header = answer_header  # what the model writes before any text
         self._parallel_calls = parallel_calls
         self._format_grammar = ""
         self._from_schemas = True
@@ -198,7 +198,7 @@ def check_reply(
         return
     texts = [reply.text]
     if markers:  # The reasoning stays in the text if the client asked for that.
-        texts.append(reply.text.partition(markers.answer or markers.closing)[2])
+        texts.append(reply.text.partition(markers.header or markers.closing)[2])
     for text in texts:
         try:
             value = json.loads(text)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stretto.base.errors import StrettoError
 from stretto.base.files import human_size
 from stretto.base.settings import Settings
 from stretto.cli.flags import engine_flags, model_flag, one_model
@@ -80,10 +81,33 @@ def _model_facts(file: "ModelFile", plan: "Plan") -> dict[str, Any]:
         "vocabulary": plan.graph.vocabulary,
         "tokenizer": file.metadata.text("tokenizer.ggml.model", "none"),
         "chat_template": "tokenizer.chat_template" in file.metadata,
+        **_chat_facts(file),
         "quantisation": file.quantisation,
         "formats": file.bytes_by_format,
         "trained_context": models.trained_context(file),
     }
+
+
+def _chat_facts(file: "ModelFile") -> dict[str, str]:
+    """The forms in which the model writes its tool calls and its reasoning."""
+    from stretto.text.chat_format import ChatFormat
+    from stretto.text.template import ChatTemplate
+    from stretto.text.vocabulary import Vocabulary
+
+    try:
+        template = ChatTemplate(Vocabulary(file.metadata))
+        if not template.source:
+            return {"tool_calls": "none", "reasoning": "none"}
+        chat = ChatFormat(template)
+        origin = "the template's own" if chat.has_own_form else "generic"
+        example = " ".join(chat.form.example().split())
+        markers = f"{chat.markers.opening} ... {chat.markers.closing}"
+        return {
+            "tool_calls": f"{origin} ({chat.form.syntax}): {example}",
+            "reasoning": markers if chat.reasons else "none",
+        }
+    except StrettoError as error:  # The other facts are still worth showing.
+        return {"tool_calls": f"unknown: {error}", "reasoning": "unknown"}
 
 
 def _plan_facts(plan: "Plan") -> dict[str, Any]:

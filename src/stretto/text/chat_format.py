@@ -17,7 +17,7 @@ from stretto.base.pacing import Pause, never_pause
 from stretto.text.abilities import Abilities, turn
 from stretto.text.escaping import Escaper
 from stretto.text.messages import Message, plain_messages
-from stretto.text.reply import CHANNELS, Markers
+from stretto.text.reply import Markers
 from stretto.text.template import REMEDY, ChatTemplate
 from stretto.text.tools.choice import GENERIC
 from stretto.text.tools.form import ToolForm, compact, loads_or_text
@@ -25,12 +25,6 @@ from stretto.text.tools.tool import Tool
 
 # Claude Code starts its system prompt with a line that changes in every request.
 _BILLING_HEADER = re.compile(r"(?m)^x-anthropic-billing-header:.*\n?")
-_REASONING = (
-    Markers("<|channel>thought", "<channel|>"),
-    Markers("[THINK]", "[/THINK]"),
-    Markers("<seed:think>", "</seed:think>"),
-    Markers("<think>", "</think>"),
-)
 # What may stand in for an effort of reasoning that a template does not know.
 _NEAR_EFFORTS = {
     "minimal": ("low",),
@@ -40,7 +34,7 @@ _NEAR_EFFORTS = {
 }
 _TOOLS_NOTICE = (
     "You can call these functions:\n{tools}\n\nTo call one, write this and nothing after it:\n"
-    '<tool_call>\n{{"name": "NAME", "arguments": {{...}}}}\n</tool_call>\n'
+    "{example}\n"
     "When a function has returned, answer the user in plain words."
 )
 
@@ -51,15 +45,35 @@ class ChatFormat:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._abilities = Abilities(template)
-        has_channels = CHANNELS.opening in template.source
-        found = (markers for markers in _REASONING if markers.closing in template.source)
-        self.markers = CHANNELS if has_channels else next(found, _REASONING[-1])
-        self.reasons = has_channels or self.markers.closing in template.source
+        tool_template = template.for_tools()
+        self._for_tools = ChatFormat(tool_template) if tool_template else self
+
+    @cached_property
+    def _reasoning(self) -> tuple[Markers, bool]:
+        markers, reasons = self._abilities.reasoning
+        if reasons or self._for_tools is self or not self._for_tools.reasons:
+            return markers, reasons
+        return self._for_tools.markers, True
+
+    @property
+    def markers(self) -> Markers:
+        """The strings around the model's reasoning and the text of its answer."""
+        return self._reasoning[0]
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the template knows of reasoning."""
+        return self._reasoning[1]
 
     @property
     def form(self) -> ToolForm:
         """The form in which the model is asked to write its tool calls."""
-        return self._abilities.tool_form or GENERIC
+        return self._for_tools._abilities.tool_form or GENERIC
+
+    @property
+    def has_own_form(self) -> bool:
+        """Whether that form is the template's, rather than the generic one."""
+        return self._for_tools._abilities.tool_form is not None
 
     @cached_property
     def escaper(self) -> Escaper:
@@ -69,7 +83,7 @@ class ChatFormat:
     def _answer_escaper(self) -> Escaper:
         """For the assistant's own text, in which the markers of its reasoning stay markers."""
         # The markers of channels also end turns, so those are not spared.
-        spared = "" if self.markers.answer else self.markers.opening + self.markers.closing
+        spared = self.markers.opening + self.markers.closing if self.markers.is_inline else ""
         return Escaper(each for each in self._reserved_spellings() if each not in spared)
 
     def _reserved_spellings(self) -> list[str]:
@@ -98,6 +112,8 @@ class ChatFormat:
 
         Both are escaped. The tokenizer reads them as they are, and `unescape` makes them readable.
         """
+        if tools and self._for_tools is not self:
+            return self._for_tools.render(messages, tools, variables, pause)
         if self._abilities.drops_questions and not self._template.is_given:
             message = f"this model's chat template leaves out the messages; {REMEDY}"
             raise InputError(message, "messages")
@@ -108,18 +124,21 @@ class ChatFormat:
         answer_start = ""
         if len(turns) > 1 and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
             answer_start = turns.pop()["content"]
-        definitions = [self.escaper.escape(tool.for_template(), pause) for tool in tools]
-        if definitions and not self._abilities.tool_form:
+        definitions = [
+            self.escaper.escape(self._abilities.definition(tool), pause) for tool in tools
+        ]
+        if definitions and not self._abilities.lists_tools:
             listed = "\n".join(compact(each["function"]) for each in definitions)
             place = 1 if turns[0]["role"] == "system" else 0
-            turns.insert(place, turn("system", _TOOLS_NOTICE.format(tools=listed)))
+            notice = _TOOLS_NOTICE.format(tools=listed, example=self.form.example())
+            turns.insert(place, turn("system", notice))
             definitions = []
         if self.form.one_call_a_turn:
             turns = _one_call_a_turn(turns)
-        fitted = self._abilities.in_content_form(self._fitted(turns))
+        fitted = self._abilities.adapted(self._fitted(turns))
         prompt = self._template.render(fitted, definitions, variables, pause)
         if answer_start:
-            prompt += self.markers.answer
+            prompt += self.markers.header
         return prompt, answer_start
 
     def _escaped(self, message: Message, field: str, pause: Pause) -> Message:

@@ -1,7 +1,7 @@
 """Writing grammars in llguidance's Lark syntax: for JSON, regular expressions and tool calls."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,7 @@ class Lark:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self.reserved_names: dict[Hashable, str] = {}  # by what each rule matches, for its writer
         self._rules: list[str] = []
         self._name_count = 0
         self._names: dict[tuple[str, str], str] = {}  # by expression and attributes

@@ -27,6 +27,7 @@ class Reader:
         self._text = ""
         self._position = 0
         self._has_ended = False
+        self._attempted: list[str] | None = None  # what has been read in the outermost `attempt`
 
     def feed(self, text: str, *, last: bool) -> None:
         """Add text. After the `last` piece, no method waits for more."""
@@ -42,13 +43,40 @@ class Reader:
         self._position = end
         if self.consumed is not None:
             self.consumed.append(taken)
+        if self._attempted is not None:
+            self._attempted.append(taken)
         return taken
+
+    def attempt(self, parser: Parsing[bool]) -> Parsing[bool]:
+        """Run a parser, and put back all that it read if it returns False."""
+        outer = self._attempted
+        attempted = self._attempted = [] if outer is None else outer
+        start = len(attempted)
+        has_succeeded = yield from parser
+        self._attempted = outer
+        if has_succeeded:
+            return True
+        count = len(attempted) - start
+        text = "".join(attempted[start:])
+        del attempted[start:]
+        if self.consumed and count:
+            del self.consumed[-count:]
+        if len(text) <= self._position:
+            self._position -= len(text)
+        else:  # Its start came in an earlier piece.
+            self._text = text + self._text[self._position :]
+            self._position = 0
+        return False
 
     def peek(self) -> Parsing[str]:
         """Return the next character without reading it, or an empty string at the end."""
         while self._position == len(self._text) and not self._has_ended:
             yield
         return self._text[self._position : self._position + 1]
+
+    def character(self) -> Parsing[str]:
+        """Read and return the next character, or an empty string at the end."""
+        return self._take(len((yield from self.peek())))
 
     def sees(self, literal: str) -> Parsing[bool]:
         """Tell whether this text comes next, without reading it."""
@@ -78,14 +106,20 @@ class Reader:
         return (yield from self.accept(literal))
 
     def until(self, markers: Sequence[str], emit: Emit) -> Parsing[str | None]:
-        """Emit the text before the first marker. Return that marker unread, or None at the end."""
+        """Emit the text before the first marker. Return that marker unread, or None at the end.
+
+        Of markers that start at the same place, the longest wins.
+        """
+        markers = sorted(markers, key=len, reverse=True)
         pattern = re.compile("|".join(map(re.escape, markers)) or _NEVER)
+        longest = len(markers[0]) if markers else 0
         while True:
             found = pattern.search(self._text, self._position)
-            if found:
+            end = self._text[max(self._position, len(self._text) - longest) :]
+            held = 0 if self._has_ended else unfinished(end, markers)
+            if found and found.start() < len(self._text) - held:
                 emit(self._take_to(found.start()))
                 return found[0]
-            held = 0 if self._has_ended else unfinished(self._text[self._position :], markers)
             emit(self._take_to(len(self._text) - held))
             if self._has_ended:
                 return None

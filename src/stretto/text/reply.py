@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from itertools import groupby
@@ -11,22 +11,43 @@ from typing import Any
 from stretto.text.reader import Emit, Parsing, Reader
 from stretto.text.tools import harmony
 from stretto.text.tools.form import ToolForm, loads_or_text
+from stretto.text.tools.markup import MARKER
 from stretto.text.tools.tool import Tool
 
 
 @dataclass(frozen=True)
 class Markers:
-    """The strings that enclose a model's reasoning."""
+    """The strings that enclose a model's reasoning, and for some models the answer's text."""
 
     opening: str
     closing: str
     interruption: str = ""  # the start of a call, which also ends it, as models forget to close it
     answer: str = ""  # the header of the answer itself, for a model that writes in channels
+    text_opening: str = ""  # These two wrap the answer's text, and are no part of it.
+    text_closing: str = ""
+    aside_opening: str = ""  # in place of `text_opening`, for text that calls will follow
+    wraps_always: bool = True  # If not, the text is wrapped only after reasoning.
+
+    @property
+    def header(self) -> str:
+        """What the model writes before the text of every answer."""
+        return self.answer or (self.text_opening if self.wraps_always else "")
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether the reasoning has markers of its own, rather than being a separate message."""
+        return bool(MARKER.fullmatch(self.closing))
+
+    def without_reasoning(self) -> "Markers | None":
+        """Keep only the wrapper of the text, if there is one."""
+        is_wrapped = self.wraps_always and (self.text_opening or self.text_closing)
+        return replace(self, opening="", closing="", interruption="") if is_wrapped else None
 
     @property
     def spelled(self) -> list[str]:
         """The markers whose control tokens the parser must see as text."""
-        return [self.opening, self.closing, self.answer]
+        wrappers = (self.text_opening, self.text_closing, self.aside_opening)
+        return [self.opening, self.closing, self.answer, *wrappers]
 
     def has_begun_answer(self, prompt: str) -> bool:
         """Tell whether the prompt's last message already has the answer's header."""
@@ -180,28 +201,56 @@ class Reply:
         self, markers: Markers | None, is_reasoning: bool, form: ToolForm | None
     ) -> Parsing[None]:
         """Parse any reasoning, and then text with calls in it."""
+        has_reasoned = False
+        if markers and markers.opening:
+            has_reasoned = yield from self._parse_reasoning(markers, is_reasoning)
+        dropped: list[str] = []
         if markers:
-            yield from self._parse_reasoning(markers, is_reasoning)
-        if form:
-            yield from self._parse_calls(form)
+            dropped = yield from self._parse_text_opening(markers, has_reasoned)
+        if form or dropped:
+            yield from self._parse_text(form, dropped)
         if not self.calls:
             self._add(Kind.TEXT, str(self._held_space))
         yield from self._reader.until([], partial(self._add, Kind.TEXT))
 
-    def _parse_reasoning(self, markers: Markers, is_reasoning: bool) -> Parsing[None]:
-        """Parse the reasoning, if there is any, and drop the white space around it."""
+    def _parse_reasoning(self, markers: Markers, is_reasoning: bool) -> Parsing[bool]:
+        """Parse the reasoning, drop the white space around it, and tell whether there was any."""
         reader = self._reader
         self._held_space.add((yield from reader.space()))
         has_opened = yield from reader.accept(markers.opening)
         if not (has_opened or is_reasoning):
-            return
-        yield from reader.space()
-        self._held_space = _TextBuffer()
+            # Some models say that they skip the reasoning by writing only its closing marker.
+            if markers.closing.startswith("</") and (yield from reader.accept(markers.closing)):
+                yield from self._drop_space()
+            return False
+        yield from self._drop_space()
         endings = [marker for marker in (markers.closing, markers.interruption) if marker]
         yield from reader.until(endings, self._holding_space(Kind.REASONING))
         yield from reader.token(markers.closing)
-        yield from reader.space()
+        yield from self._drop_space()
+        return True
+
+    def _drop_space(self) -> Parsing[None]:
+        yield from self._reader.space()
         self._held_space = _TextBuffer()
+
+    def _parse_text_opening(self, markers: Markers, has_reasoned: bool) -> Parsing[list[str]]:
+        """Read the marker before the text, and list the markers to drop from the rest."""
+        if not (markers.wraps_always or has_reasoned):
+            return []
+        dropped = [markers.text_closing]
+        if markers.text_opening:
+            self._held_space.add((yield from self._reader.space()))
+            is_opened = yield from self._reader.accept(markers.text_opening.lstrip())
+            if markers.aside_opening and not is_opened:
+                is_opened = yield from self._reader.accept(markers.aside_opening.lstrip())
+            if is_opened:
+                self._held_space = _TextBuffer()
+            elif not markers.wraps_always:
+                return []
+            if not markers.is_inline:  # What ends a message of reasoning ends one of text too.
+                dropped += [markers.closing + markers.text_opening, markers.closing]
+        return [marker for marker in dropped if MARKER.search(marker)]
 
     def _parse_channels(self, is_reasoning: bool) -> Parsing[None]:
         """Parse gpt-oss's messages, each of which is reasoning, text or a call."""
@@ -219,19 +268,32 @@ class Reply:
                 return
             header = yield from harmony.read_header(reader)
 
-    def _parse_calls(self, form: ToolForm) -> Parsing[None]:
-        """Parse text and calls, until no further call can come."""
+    def _parse_text(self, form: ToolForm | None, dropped: Sequence[str]) -> Parsing[None]:
+        """Parse text and calls, and leave out the `dropped` markers."""
         reader = self._reader
         emit = self._holding_space(Kind.TEXT)
-        while True:
-            if form.leads_answer:
-                emit((yield from reader.space()))
-            elif not (yield from reader.until(form.openings, emit)):
-                return
-            reader.consumed = []
-            yield from form.parse(reader, self)
-            self._close_call()
-            emit("".join(reader.consumed or ()))  # It is None if a call began.
-            reader.consumed = None
-            if form.leads_answer:
-                return
+        if form and form.leads_answer:
+            emit((yield from reader.space()))
+            yield from self._parse_calls(form, emit)
+        openings = form.openings_in_text(list(self.tools)) if form else ()
+        while marker := (yield from reader.until([*openings, *dropped], emit)):
+            if form and marker in openings:
+                if not (yield from self._parse_calls(form, emit)):
+                    emit((yield from reader.character()))
+            else:
+                yield from reader.accept(marker)
+                self._held_space = _TextBuffer()
+                if form and form.leads_answer:  # A new message may begin here.
+                    yield from self._parse_calls(form, emit)
+
+    def _parse_calls(self, form: ToolForm, emit: Emit) -> Parsing[bool]:
+        """Parse calls, or emit what only began like one. Tell whether anything was read."""
+        reader = self._reader
+        reader.consumed = []
+        yield from form.parse(reader, self)
+        self._close_call()
+        has_call = reader.consumed is None
+        text = "".join(reader.consumed or ())
+        reader.consumed = None
+        emit(text)
+        return has_call or bool(text)

@@ -51,7 +51,7 @@ class Template:
             raise ModelError(f"{name} is longer than {MAX_SOURCE_CHARACTERS} characters")
         sandbox = _Sandbox()
         try:
-            tree = _CheckInserter().visit(sandbox.parse(source))
+            tree = _CheckInserter().visit(_QueueRewriter().visit(sandbox.parse(source)))
             self._compiled = sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))
         except (
             jinja2.TemplateError,
@@ -107,6 +107,41 @@ def _joined(pieces: Iterable[Any]) -> Any:
 
 
 _CHECKS = (_each_timed, _joined, _measured, _timed, _written)
+
+
+class _QueueRewriter(jinja2.visitor.NodeTransformer):
+    """Turns `append` and `pop(0)` on a namespace's list into assignments of a new list.
+
+    Kimi's templates keep a queue so. A list itself never changes, since its size is remembered.
+    """
+
+    def visit_Assign(self, node: nodes.Assign) -> nodes.Node | list[nodes.Node]:
+        match node.node:
+            case nodes.Call(
+                node=nodes.Getattr(
+                    node=nodes.Getattr(node=nodes.Name() as space) as queue
+                ) as method,
+                args=[argument],
+            ):
+                pass
+            case _:
+                return node
+
+        def items() -> nodes.Getattr:
+            return nodes.Getattr(nodes.Name(space.name, "load"), queue.attr, "load")
+
+        result: nodes.Expr
+        changed: nodes.Expr
+        if method.attr == "append":
+            result = nodes.Const(None)
+            changed = nodes.Add(items(), nodes.List([argument]))
+        elif method.attr == "pop" and argument == nodes.Const(0):
+            result = nodes.Getitem(items(), argument, "load")
+            changed = nodes.Getitem(items(), nodes.Slice(nodes.Const(1), None, None), "load")
+        else:
+            return node
+        member = nodes.NSRef(space.name, queue.attr)
+        return [nodes.Assign(node.target, result), nodes.Assign(member, changed)]
 
 
 class _CheckInserter(jinja2.visitor.NodeTransformer):
@@ -256,6 +291,8 @@ def _measured_result(value: Any) -> Any:
 
 def _to_json(value: Any, **options: Any) -> str:
     """The `tojson` filter. Unlike Jinja's own, it does not escape HTML."""
+    if _is_lazy(value):  # the result of a filter such as `map`
+        value = list(value)
     encoder = json.JSONEncoder(**{"ensure_ascii": False, **options})
     if encoder.indent is None and "separators" not in options:
         return encoder.encode(value)

@@ -15,6 +15,8 @@ from stretto.text.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 REMEDY = "give one with --chat-template or --chat-template-file, or use a raw completion"
+_KEY = "tokenizer.chat_template"
+_TOOL_USE_KEY = f"{_KEY}.tool_use"
 
 
 def _refuse(message: Any) -> NoReturn:
@@ -25,8 +27,11 @@ def _refuse(message: Any) -> NoReturn:
 class ChatTemplate:
     """The Jinja program that writes a conversation as the model was trained to read it."""
 
-    def __init__(self, vocabulary: Vocabulary, given: str | None = None) -> None:
-        """`given` is Jinja text or the name of a built-in form, and replaces the file's own."""
+    def __init__(self, vocabulary: Vocabulary, given: str | None = None, key: str = _KEY) -> None:
+        """`given` is Jinja text or the name of a built-in form, and replaces the file's own.
+
+        `key` says which of the file's templates this is.
+        """
         check_given_template(given)
         self.vocabulary = vocabulary
         self.is_given = bool(given)
@@ -34,7 +39,7 @@ class ChatTemplate:
             f"{name}_token": "" if token is None else vocabulary.tokens[token]
             for name, token in (("bos", vocabulary.bos), ("eos", vocabulary.eos))
         }
-        chosen = given or vocabulary.metadata.text("tokenizer.chat_template", "")
+        chosen = given or vocabulary.metadata.text(key, "")
         self._inferred: str | None = None  # the form that only the vocabulary shows
         if is_jinja(chosen):
             self.source = chosen
@@ -48,6 +53,13 @@ class ChatTemplate:
             self._lack = f"this model's chat template is the unknown name {chosen!r:.60}"
         if given:  # A mistake in it is reported at once, and not at the first chat.
             self._template = Template(self.source, "the given chat template")
+
+    def for_tools(self) -> "ChatTemplate | None":
+        """The file's separate template for conversations with tools, if it has one."""
+        source = self.vocabulary.metadata.text(_TOOL_USE_KEY, "")
+        if self.is_given or source == self.source or not is_jinja(source):
+            return None
+        return ChatTemplate(self.vocabulary, key=_TOOL_USE_KEY)
 
     @cached_property
     def _template(self) -> Template:
@@ -70,6 +82,7 @@ class ChatTemplate:
         values["messages"] = messages
         if tools:
             values["tools"] = tools
+            values.setdefault("xml_tools", tools)  # as SmolLM3's first template calls them
         try:
             return self._template.render(values, pause)
         except StrettoError:

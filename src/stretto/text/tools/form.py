@@ -1,11 +1,10 @@
 """The interface of a tool-call form: the syntax in which one family of models writes its calls."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from stretto.base.nesting import is_too_deep
 from stretto.text.lark import Lark, Member
@@ -37,10 +36,31 @@ class Trigger:
 class ToolForm(ABC):
     """Reads one syntax of tool calls, and writes the grammar that enforces it."""
 
-    openings: tuple[str, ...]  # markers that start a call; the grammar has the first
-    markers: tuple[str, ...] = ()  # any other markers, which may be control tokens too
-    leads_answer = False  # whether a call can only stand at the start of an answer
     one_call_a_turn = False  # whether the template needs each call directly before its result
+
+    @property
+    @abstractmethod
+    def syntax(self) -> str:
+        """A word or two for the syntax, to show to the user."""
+
+    @property
+    @abstractmethod
+    def openings(self) -> tuple[str, ...]:
+        """The markers that start a call. The grammar has the first."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Any other markup, which may hold control tokens too."""
+        return ()
+
+    @property
+    def leads_answer(self) -> bool:
+        """Whether ordinary text could hold the openings, so that a call must start a message."""
+        return False
+
+    def openings_in_text(self, names: Sequence[str]) -> Sequence[str]:
+        """List what starts a call of these tools in the middle of an answer."""
+        return () if self.leads_answer else self.openings
 
     @abstractmethod
     def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
@@ -50,20 +70,57 @@ class ToolForm(ABC):
     def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
         """Write an expression for a call of one of these tools, or for several if `parallel`."""
 
+    @abstractmethod
     def triggers(self, names: Sequence[str]) -> list[Trigger]:
         """List the ways in which a call of these tools can begin. Earlier entries win."""
-        return [Trigger(re.escape(opening), self.openings[0]) for opening in self.openings]
 
+    @abstractmethod
     def spell(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Write earlier calls into the history, for a template that does not write them itself."""
-        return "\n".join(f"<tool_call>\n{compact(call)}\n</tool_call>" for call in calls)
+
+    def example(self) -> str:
+        """Write a call with placeholders, which explains the form to a model or a user."""
+        return self.spell([{"name": "NAME", "arguments": {"KEY": "VALUE"}}])
 
 
-# The token that ends this marker may carry the wrong white space with it, or none.
-TOOL_CALL_TRIGGERS = (
-    Trigger(r"<tool_call>(?:\s+|(?=\S))", "<tool_call>\n"),
-    Trigger("<tool_call>", "<tool_call>"),
-)
+class ArgumentSyntax(ABC):
+    """Reads and writes the arguments of one call, and writes the grammar that enforces them."""
+
+    name: ClassVar[str]
+    opening: ClassVar[str] = ""  # the bracket with which they begin, if they have one
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Any markup that may hold control tokens."""
+        return ()
+
+    @abstractmethod
+    def parse(self, reader: Reader, calls: Calls, tool_name: str) -> Parsing[None]:
+        """Read the arguments of the latest call, and pass them on as JSON."""
+
+    @abstractmethod
+    def grammar(self, lark: Lark, tool: Signature) -> str:
+        """Write an expression for the arguments of this tool."""
+
+    @abstractmethod
+    def spell(self, arguments: Mapping[str, Any]) -> str:
+        """Write arguments as the model would."""
+
+
+class ObjectWriter:
+    """Writes the brackets, commas and keys of a call's arguments as JSON, around their values."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._is_empty = True
+
+    def key(self, name: str) -> None:
+        separator = "{" if self._is_empty else ", "
+        self._calls.arguments(f"{separator}{compact(name)}: ")
+        self._is_empty = False
+
+    def close(self) -> None:
+        self._calls.arguments("{}" if self._is_empty else "}")
 
 
 def compact(value: Any) -> str:
@@ -82,11 +139,6 @@ def loads_or_text(text: str) -> Any:
     except (ValueError, RecursionError):
         return text
     return text if is_too_deep(value) else value
-
-
-def repeated(call: str, separator: str, *, parallel: bool) -> str:
-    """Write an expression for one call, or for one or more if `parallel`."""
-    return f"{call} ({separator} {call})*" if parallel else call
 
 
 def members_of(

@@ -1,6 +1,6 @@
-"""Gemma's form: `call:name{key:value,...}`, with bare keys and a marker for each quotation mark."""
+"""Gemma's arguments: `{key:value,...}`, with bare keys and a marker for each quotation mark."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from stretto.text.schemas.shapes import (
     Shape,
 )
 from stretto.text.tools import unquoted
-from stretto.text.tools.form import Calls, ToolForm, compact, members_of, repeated
+from stretto.text.tools.form import ArgumentSyntax, Calls, compact, members_of
 from stretto.text.tools.tool import Signature
 
 _MAX_DEPTH = 32  # of the brackets that the parser follows; anything deeper is read as text
@@ -31,31 +31,31 @@ _EVERY_TYPE: Shape = (
 
 
 @dataclass(frozen=True)
-class Gemma(ToolForm):
-    """Gemma 4 and FunctionGemma share this syntax, and spell its markers differently."""
+class GemmaArguments(ArgumentSyntax):
+    """Gemma 4 and FunctionGemma share this syntax, and spell its quotation mark differently."""
 
-    openings: tuple[str, ...]
-    markers: tuple[str, ...]  # the end of a call, and the quotation mark
+    quote: str
 
-    def parse(self, reader: Reader, calls: Calls) -> Parsing[None]:
-        yield from reader.accept(self.openings[0])
-        yield from reader.token("call:")
-        name = yield from reader.text_before("{")
-        if (yield from reader.sees("{")):
-            calls.begin(name.strip())
-            yield from self._read_value(reader, calls, depth=0)
-            yield from reader.token(self.markers[0])
+    name = "Gemma"
+    opening = "{"
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.quote,)
+
+    def parse(self, reader: Reader, calls: Calls, tool_name: str) -> Parsing[None]:
+        yield from self._read_value(reader, calls, depth=0)
 
     def _read_value(self, reader: Reader, calls: Calls, depth: int) -> Parsing[None]:
         """Read a value of any type, and pass it on as JSON."""
-        end_of_call, quote = self.markers
+        quote = self.quote
         if (yield from reader.token(quote)):
             yield from unquoted.stream_string(reader, [quote], calls)
             yield from reader.accept(quote)
             return
         bracket = yield from reader.peek()
         if bracket not in _CLOSING_BRACKETS or depth == _MAX_DEPTH:
-            word = yield from reader.text_before(",", "}", "]", end_of_call)
+            word = yield from reader.text_before(",", "}", "]", "<")
             calls.arguments(compact(unquoted.parse_word(word.strip())))
             return
 
@@ -75,15 +75,21 @@ class Gemma(ToolForm):
             yield from self._read_value(reader, calls, depth + 1)
         calls.arguments(_CLOSING_BRACKETS[bracket])
 
-    def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
-        end_of_call, quote = self.markers
-        values = _ValueRules(lark, quote)
-        functions = [
-            f"{lark.around('', tool.name, '')} {values.of_shape(tool.options)}" for tool in tools
-        ]
-        opening = lark.literal(f"{self.openings[0]}call:")
-        call = f"{opening} {lark.choice(functions)} {lark.literal(end_of_call)}"
-        return repeated(call, "", parallel=parallel)
+    def grammar(self, lark: Lark, tool: Signature) -> str:
+        return _ValueRules(lark, self.quote).of_shape(tool.options)
+
+    def spell(self, arguments: Mapping[str, Any]) -> str:
+        return self._spell_value(arguments)
+
+    def _spell_value(self, value: Any) -> str:
+        if isinstance(value, str):
+            return f"{self.quote}{value}{self.quote}"
+        if isinstance(value, Mapping):
+            members = (f"{key}:{self._spell_value(value[key])}" for key in sorted(value))
+            return f"{{{','.join(members)}}}"
+        if isinstance(value, list):
+            return f"[{','.join(map(self._spell_value, value))}]"
+        return compact(value)
 
 
 class _ValueRules:
@@ -92,7 +98,7 @@ class _ValueRules:
     def __init__(self, lark: Lark, quote: str) -> None:
         self._lark = lark
         self._quote = quote
-        self._names: dict[Option, str] = {}
+        self._names = lark.reserved_names  # The tools of one grammar share their rules.
 
     def of_shape(self, shape: Shape) -> str:
         names = []

@@ -1,11 +1,12 @@
 """gpt-oss's form: an answer is a series of messages, each with a header that names its channel."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from stretto.text.lark import Lark
 from stretto.text.reader import Parsing, Reader
-from stretto.text.tools.form import Calls, ToolForm, Trigger, json_arguments
+from stretto.text.tools.form import Calls, ToolForm, Trigger, compact, json_arguments
 from stretto.text.tools.tool import Signature
 
 NEXT_MESSAGE = "<|start|>assistant"
@@ -40,6 +41,7 @@ def read_call(header: str, reader: Reader, calls: Calls) -> Parsing[bool]:
 class Harmony(ToolForm):
     """A message that is addressed to a function. It ends the turn, so calls come one at a time."""
 
+    syntax = "channels"
     openings = ("<|channel|>commentary to=functions.",)
     markers = ("<|constrain|>",)
     one_call_a_turn = True
@@ -49,7 +51,7 @@ class Harmony(ToolForm):
         yield from read_call(header or "", reader, calls)
 
     def grammar(self, lark: Lark, tools: Sequence[Signature], *, parallel: bool) -> str:
-        content_types = (" <|constrain|>json", "<|constrain|>json", " json")
+        content_types = (" <|constrain|>json", "<|constrain|>json", " json", " <|constrain|> json")
         content_type = lark.choice([lark.literal(each) for each in content_types])
         channel = lark.literal("<|channel|>commentary")  # if the recipient came before it
         header = lark.rule(f"({channel})? {content_type}? {lark.literal(BODY)}")
@@ -63,3 +65,9 @@ class Harmony(ToolForm):
         # The recipient may follow any channel, or come first in the header.
         before = rf"<\|channel\|>\w+|{re.escape(NEXT_MESSAGE)}|\A"
         return [Trigger(rf"(?:{before}) to=functions\.", self.openings[0])]
+
+    def spell(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        return (END + NEXT_MESSAGE).join(
+            f"{self.openings[0]}{call['name']} json{BODY}{compact(call['arguments'])}"
+            for call in calls
+        )

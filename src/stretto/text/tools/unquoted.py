@@ -1,5 +1,7 @@
 """Values in the forms that write a string as it is, up to a marker, without quotes or escapes."""
 
+import ast
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,8 +36,25 @@ def stream_string(reader: Reader, endings: Sequence[str], calls: Calls) -> Parsi
 
 
 def parse_word(text: str) -> Any:
-    """Parse JSON, or Python's True, False or None. Return any other text as it is."""
-    return loads_or_text(_PYTHON_WORDS.get(text.strip(), text))
+    """Parse JSON, or Python's spelling of a word, a list or a dict. Return other text as it is."""
+    value = loads_or_text(_PYTHON_WORDS.get(text.strip(), text))
+    if not (value is text and text.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        tree = _JsonWords().visit(ast.parse(text.strip(), mode="eval"))
+        as_json = json.dumps(ast.literal_eval(tree))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return text
+    value = loads_or_text(as_json)
+    return text if value is as_json else value
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Reads true, false and null inside a literal of Python."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        is_json_word = node.id in _PYTHON_WORDS.values()
+        return ast.Constant(json.loads(node.id)) if is_json_word else node
 
 
 def read_value(reader: Reader, endings: Sequence[str], shape: Shape, calls: Calls) -> Parsing[None]:
