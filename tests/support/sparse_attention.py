@@ -10,7 +10,7 @@ from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Pooling
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
-from stretto.graph.streams import Blend, Sinkhorn
+from stretto.graph.streams import Blend, Moments, Sinkhorn
 from tests.support.programs import limits_for, span
 
 PARENTS = [-1, 0, 0, 2, 1, 3, 5, 4, 6]
@@ -72,5 +72,7 @@ def row_ops(rng):
         yield Pooling(Input(width), Input(width), bias, overlaps)
     for size, rounds in ((1, 1), (4, 20), (7, 2)):
         yield Sinkhorn(Input(size * size), rounds, 0.01)
+    for width in (1, 37, 600):
+        yield Moments(Input(width) + 0.5)
     blend = Blend(Input(2 * 4 * 3), Input(2 * 3 * 37), parts=3, heads=2)
     yield blend + replace(blend, weights=np.arange(24, dtype=np.float32))

@@ -32,7 +32,9 @@ def _clamped_swiglu(gate: Any, up: Any) -> Any:
 FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "add": np.add,
     "multiply": np.multiply,
+    "divide": np.divide,
     "minimum": np.minimum,
+    "maximum": np.maximum,
     "clip": lambda x, limit: np.clip(x, -limit, limit),
     "exp": np.exp,
     "tanh": np.tanh,

@@ -61,11 +61,12 @@ class Recurrent(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Convolution(Recurrent):
-    """A causal depthwise convolution over the newest rows, followed by SiLU."""
+    """A causal depthwise convolution over the newest rows, usually followed by SiLU."""
 
     x: Op
     taps: NDArray[np.float32]  # [row, oldest first][column]
     bias: NDArray[np.float32]
+    has_silu: bool = True
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -78,7 +79,7 @@ class Convolution(Recurrent):
     def advance(self, state: Rows, *row: Rows) -> tuple[Rows, Rows]:
         newest = np.vstack([state, row[0]])
         y = self.bias + (self.taps * newest).sum(axis=0)
-        return newest[1:], y * sigmoid(y)
+        return newest[1:], y * sigmoid(y) if self.has_silu else y
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,8 @@
-"""Ops that see a row as a small matrix: several residual streams, or the heads of attention."""
+"""Ops for several residual streams: they see a row as a small matrix, or measure its magnitude."""
 
 import math
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from functools import cached_property
 
 import numpy as np
@@ -77,3 +78,27 @@ class Sinkhorn(Op):
             x /= x.sum(axis=2, keepdims=True) + self.epsilon
             x /= x.sum(axis=1, keepdims=True) + self.epsilon
         return np.asarray(x.swapaxes(1, 2)).reshape(-1, self.width)
+
+
+class Moment(IntEnum):
+    """The columns of `Moments`."""
+
+    MEAN = 0
+    DEVIATION = auto()  # the standard deviation, without Bessel's correction
+    RMS = auto()  # the root mean square
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Moments(Op):
+    """The statistics of each row's values that `Moment` lists."""
+
+    x: Op
+
+    @cached_property
+    def width(self) -> int:
+        return len(Moment)
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        mean = inputs[0].mean(axis=1)
+        deviation = inputs[0].std(axis=1)
+        return np.stack([mean, deviation, np.hypot(mean, deviation)], axis=1)

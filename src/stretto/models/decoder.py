@@ -1,6 +1,6 @@
 """The decoder of Llama, with a keyword for each detail in which its relatives differ."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stretto.graph.attention import Rotations
@@ -8,12 +8,14 @@ from stretto.graph.ops import Op
 from stretto.models.layers import NormLayer, attention, embed, embed_positions, logits, norm
 from stretto.models.mixture import dense_or_experts
 from stretto.models.module import Layer, Model
+from stretto.models.recurrent import is_recurrent
 from stretto.models.rope import scaled_rotations
 
 
 def decoder(
     model: Model,
     *,
+    recurrent: Callable[[Layer, Op], Op] | None = None,
     learned_positions: bool = False,
     interleaved_rope: bool = False,
     uses_rope: Sequence[bool] | None = None,
@@ -34,6 +36,7 @@ def decoder(
 
     Biases, fused matrices, experts, sliding windows and RoPE scaling follow from the file.
 
+    recurrent: stands in for attention in the layers whose tensors show a recurrent state.
     learned_positions: a table's row for each position is added to the embedding, in place of RoPE.
     interleaved_rope: RoPE pairs neighbouring values, instead of a head's two halves.
     uses_rope: says which layers have RoPE. By default all do.
@@ -68,17 +71,20 @@ def decoder(
         has_rope = uses_rope is None or uses_rope[layer.index]
         layer.mark_input(x)
         branch_input = begin_branch(layer, "attn_norm", x)
-        y = attention(
-            layer,
-            branch_input,
-            (own_rotations or rotations) if has_rope else None,
-            query_rotations=own_rotations or query_rotations,
-            interleaved_rope=interleaved_rope,
-            qk_norm=qk_norm,
-            window=window,
-            scale=attention_scale,
-            score_cap=attention_softcap,
-        )
+        if recurrent and is_recurrent(layer):
+            y = recurrent(layer, branch_input)
+        else:
+            y = attention(
+                layer,
+                branch_input,
+                (own_rotations or rotations) if has_rope else None,
+                query_rotations=own_rotations or query_rotations,
+                interleaved_rope=interleaved_rope,
+                qk_norm=qk_norm,
+                window=window,
+                scale=attention_scale,
+                score_cap=attention_softcap,
+            )
         x += finish_branch(layer, "post_attention_norm", y)
         if not parallel_residual:
             branch_input = begin_branch(layer, "ffn_norm", x)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 import gguf
@@ -28,8 +28,9 @@ _NOT_TEXT_MODEL = re.compile(
 _INTEGER_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
 # Routers, convolutions, norms, positions and whatever is no weight matrix are never quantised.
 _KEPT_AS_F32 = re.compile(
-    r"_inp\b|_inp_shexp|conv1d|norm|position_embd|_ape\b|hc_\w*fn|(?<!\.weight)$"
+    r"_inp\b|_inp_shexp|conv1d|\.conv\.|norm|position_embd|_ape\b|hc_\w*fn|(?<!\.weight)$"
 )
+_KEPT_AS_FLOATS = re.compile(r"altup|laurel")  # llama.cpp never quantises these either.
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
 Piece: TypeAlias = Tensor | Mxfp4 | Indices | Joined | Values
@@ -74,7 +75,20 @@ def outputs_of(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, O
                 outputs[output_name] = _output(output_name, source, own_type, transform)
             except (ValueError, IndexError):
                 raise ModelError(f"{checkpoint.name}: {name} does not fit config.json") from None
+    if "token_embd.weight" in outputs:
+        for name in outputs.keys() & recipe.short_tables:
+            outputs[name] = _filled_up(outputs[name], outputs["token_embd.weight"].shape[0])
     return outputs
+
+
+def _filled_up(table: Output, rows: int) -> Output:
+    """The table with copies of its first row after it, until it has so many rows."""
+    first = table.pieces[0]
+    missing = rows - table.shape[0]
+    if missing <= 0 or not isinstance(first, Tensor) or len(table.shape) != 2:
+        return table
+    copies = [first.slice(0, 1)] * missing
+    return replace(table, pieces=[*table.pieces, *copies], shape=(rows, table.shape[1]))
 
 
 def _transforms(recipe: Recipe, name: str) -> dict[str, Transform | None]:
@@ -219,7 +233,8 @@ def _output(name: str, source: Source, type: str, transform: Transform | None) -
 def _stored_type(name: str, shape: tuple[int, ...], type: str) -> str:
     if len(shape) == 1 or _KEPT_AS_F32.search(name):
         return "F32"
-    if shape[-1] % FORMATS[type].length:
+    block_length = FORMATS[type].length
+    if shape[-1] % block_length or (block_length > 1 and _KEPT_AS_FLOATS.search(name)):
         return "F16"
     # Four bits cost the output layer far more accuracy than they cost any other.
     if type == "Q4_0" and name in ("token_embd.weight", "output.weight"):

@@ -117,12 +117,13 @@ def test_the_unrolled_form_that_hardware_gets(tmp_path, rng):
 def test_row_by_row_ops(tmp_path, rng):
     assert IN_WGSL.keys() == FUNCTIONS.keys()
     x, y, one = Input(90), Input(90), Input(1)
-    takes_two = ("add", "multiply", "minimum", "swiglu", "geglu", "clamped_swiglu")
+    takes_two = ("add", "multiply", "minimum", "maximum", "swiglu", "geglu", "clamped_swiglu")
     outputs = {
         n: ops.Elementwise(n, x * 4.0, y * 5.0 if n in takes_two else None)
         for n in FUNCTIONS
         if n in takes_two or _takes_one(n)
     }
+    outputs["divide"] = ops.Elementwise("divide", x, y * y + 0.5)
     outputs["clip"] = ops.Elementwise("clip", x, 0.5)
     stack = Stack(tiny.random_tensor(tmp_path, rng, "F16", 3 * 21, 30)[0], 3, 0, 21)
     outputs |= {

@@ -34,7 +34,7 @@ from stretto.graph.program import Graph
 from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
 from stretto.graph.step import Limits
-from stretto.graph.streams import Blend, Sinkhorn
+from stretto.graph.streams import Blend, Moments, Sinkhorn
 from stretto.jit.targets import Target
 
 _MAX_FUSED_MATMULS = 2  # the gate and up projections
@@ -46,7 +46,7 @@ _SUPPORTED_OPS = (
     | (ops.Input | ops.Embed | ops.Linear | ops.HeadLinear | ops.Norm | ops.AllReduce | ops.Sample)
     | (KeyValues | Attention | Entries | TopKIndexer | SparseAttention)
     | (Convolution | Recurrence | Pooling)
-    | (Route | Experts | Blend | Sinkhorn)
+    | (Route | Experts | Blend | Moments | Sinkhorn)
 )
 
 
@@ -154,6 +154,8 @@ class Lowering:
                 return rows.embed(builder, op)
             case ops.HeadLinear():
                 return rows.head_linear(builder, op)
+            case Moments():
+                return [rows.moments(builder, op)]
             case ops.Sample():
                 return [sample(builder, op)]
         return self._lower_fused(op)

@@ -5,7 +5,7 @@ last layers that read an earlier layer's KV cache.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,56 +35,68 @@ from stretto.models.mixture import experts, has_experts, route
 from stretto.models.module import Layer, Model
 from stretto.models.rope import scaled_rotations, unscaled_window_rotations, window_rotary_size
 
-_SHARED_KV_LAYERS = "attention.shared_kv_layers"
+SHARED_KV_LAYERS = "attention.shared_kv_layers"
+
+
+@dataclass(frozen=True)
+class SharedCaches:
+    """Attention in which only the first layers have KV caches. The others read the last ones."""
+
+    owners: int  # how many layers have a cache
+    last: dict[bool, KeyValues]  # the last cache with a sliding window, under True, and without
+
+    def attend(self, layer: Layer, x: Op, rotations: Rotations, window: int | None) -> Op:
+        """The layer's attention, with its projections. Layers must come in order."""
+        heads = layer.config.heads
+        head_size = layer.config.key_size
+        is_windowed = window is not None
+        if layer.index < self.owners:
+            q, self.last[is_windowed] = _queries_and_cache(layer, x, rotations, window)
+        else:
+            q = linear(layer, "attn_q", x, heads * head_size)
+            layer.weights.skip("attn_k.", "attn_v.", "attn_k_norm.")  # Some files carry them.
+        cache = self.last.get(is_windowed)
+        if cache is None or cache.key_size != head_size or heads % cache.heads:
+            problem = f"leaves layer {layer.index} no KV cache to read"
+            raise layer.metadata.error(SHARED_KV_LAYERS, problem)
+        q = norm_and_rope(layer, "attn_q_norm", q, rotations, head_size)
+        # A drafter has no caches of its own, so its rows see only earlier positions.
+        mask = AttentionMask.CAUSAL if self.owners else AttentionMask.PAST
+        y = Attention(q, cache, 1.0, mask=mask)
+        return linear(layer, "attn_output", y, layer.config.hidden_size)
 
 
 def forward(model: Model) -> Op:
     layers = model.config.layers
-    shared = model.metadata.integer(_SHARED_KV_LAYERS, 0, least=0, most=layers - 1)
+    shared = model.metadata.integer(SHARED_KV_LAYERS, 0, least=0, most=layers - 1)
     x = embed(model) * math.sqrt(model.config.hidden_size)
     x = run_layers(model, x, {}, cache_owners=layers - shared)
     return softcap(model, logits(model, x))
 
 
 def run_layers(model: Model, x: Op, caches: dict[bool, KeyValues], cache_owners: int) -> Op:
-    """All layers. The first `cache_owners` have KV caches, and the others read the last of theirs.
-
-    `caches` holds the last cache with a sliding window, under True, and the last one without.
-    """
+    """All layers. The last two arguments are those of `SharedCaches`."""
     config = model.config
     window_head_size = model.metadata.integer(
         "attention.key_length_swa", config.key_size, most=MAX_HEAD_SIZE
     )
     window_rotations = unscaled_window_rotations(model, window_rotary_size(model, window_head_size))
     full_rotations = scaled_rotations(model)
-    # A drafter has no caches of its own, so its rows see only earlier positions.
-    mask = AttentionMask.CAUSAL if cache_owners else AttentionMask.PAST
-    layer_embeddings = _per_layer_embeddings(model, x)
+    shared = SharedCaches(cache_owners, caches)
+    layer_embeddings = per_layer_embeddings(model, x)
     for layer, window in zip(model.layers(), config.sliding_windows(WINDOW_PERIOD), strict=True):
         is_windowed = window is not None
         rotations = window_rotations if is_windowed else full_rotations
         if is_windowed:
             sizes = replace(layer.config, key_size=window_head_size, value_size=window_head_size)
             layer = replace(layer, config=sizes)
-        heads, head_size = layer.config.heads, layer.config.key_size
 
         layer.mark_input(x)
-        y = norm(layer, "attn_norm", x)
-        if layer.index < cache_owners:
-            q, caches[is_windowed] = _queries_and_cache(layer, y, rotations, window)
-        else:
-            q = linear(layer, "attn_q", y, heads * head_size)
-            layer.weights.skip("attn_k.", "attn_v.", "attn_k_norm.")  # Some files carry them.
-        cache = caches.get(is_windowed)
-        if cache is None or cache.key_size != head_size or heads % cache.heads:
-            problem = f"leaves layer {layer.index} no KV cache to read"
-            raise model.metadata.error(_SHARED_KV_LAYERS, problem)
-        q = norm_and_rope(layer, "attn_q_norm", q, rotations, head_size)
-        y = linear(layer, "attn_output", Attention(q, cache, 1.0, mask=mask), config.hidden_size)
+        y = shared.attend(layer, norm(layer, "attn_norm", x), rotations, window)
         x += norm(layer, "post_attention_norm", y)
         x += norm(layer, "post_ffw_norm", _feed_forward(layer, x))
         if layer_embeddings:
-            x += _gated_layer_embedding(layer, x, layer_embeddings)
+            x += gated_layer_embedding(layer, x, layer_embeddings)
         output_scale = layer.weights.vector("layer_output_scale.weight", 1, otherwise=1.0)
         x *= np.repeat(output_scale, config.hidden_size)
     return x
@@ -117,7 +129,7 @@ def _feed_forward(layer: Layer, x: Op) -> Op:
     return norm(layer, "post_ffw_norm_1", dense) + norm(layer, "post_ffw_norm_2", sparse)
 
 
-def _per_layer_embeddings(model: Model, x: Op) -> Op | None:
+def per_layer_embeddings(model: Model, x: Op) -> Op | None:
     """The embeddings of all layers side by side, if the model has them."""
     size = model.metadata.integer("embedding_length_per_layer_input", 0, least=0)
     if not size:
@@ -129,7 +141,8 @@ def _per_layer_embeddings(model: Model, x: Op) -> Op | None:
     return (projected + Embed(table) * math.sqrt(size)) * math.sqrt(0.5)
 
 
-def _gated_layer_embedding(layer: Layer, x: Op, layer_embeddings: Op) -> Op:
+def gated_layer_embedding(layer: Layer, x: Op, layer_embeddings: Op) -> Op:
+    """The layer's own embedding, gated by `x` and projected to the hidden size."""
     size = layer_embeddings.width // layer.config.layers
     gate = linear(layer, "inp_gate", x, size)
     y = Elementwise("geglu", gate, Slice(layer_embeddings, layer.index * size, size))
@@ -156,7 +169,7 @@ def recipe(architecture: str, config: Metadata) -> Recipe:
         ],
         "attention.key_length_swa": window_head_size,
         "attention.value_length_swa": window_head_size,
-        _SHARED_KV_LAYERS: shared,
+        SHARED_KV_LAYERS: shared,
         "rope.dimension_count_swa": window_head_size,
         "embedding_length_per_layer_input": config.integer(
             "hidden_size_per_layer_input", 0, least=0

@@ -1,12 +1,9 @@
 """Nemotron-H: each layer is only one of Mamba-2, attention without RoPE, and a squared-ReLU MLP."""
 
-import math
-
-import numpy as np
-
 from stretto.formats.metadata import Metadata
 from stretto.graph.ops import Norm, Op
 from stretto.graph.program import gather_logits_rows
+from stretto.models.conversion.mamba import add_mamba2
 from stretto.models.conversion.recipe import CheckpointType, Recipe, default_sizes
 from stretto.models.conversion.steps import add_experts, base_recipe, require
 from stretto.models.family import Family, MtpBlock
@@ -81,9 +78,6 @@ def recipe(architecture: str, config: Metadata) -> Recipe:
     """One `model_type` has both architectures: a checkpoint with experts gets the second."""
     require(config, "mlp_hidden_act", "relu2")
     require(config, "mamba_hidden_act", "silu")
-    limits = config.get("time_step_limit") or ()
-    if any(isinstance(limit, int | float) and limit not in (0, math.inf) for limit in limits):
-        raise config.error("time_step_limit", "is set, and GGUF has no key for it")
     letters = _layer_letters(config)
     layers = len(letters)
     epsilon = config.number("layer_norm_epsilon", 1e-5)
@@ -94,7 +88,6 @@ def recipe(architecture: str, config: Metadata) -> Recipe:
     recipe.renames = {
         r"^model\.layers": "backbone.layers",
         r"^(model|backbone)\.embeddings?\.": "backbone.embeddings.",
-        r"\.dt_bias$": ".dt_proj.bias",
         r"^mtp\.layers\.0\.(enorm|hnorm|eh_proj)": rf"blk.{layers}.nextn.\1",
         r"^mtp\.layers\.1\.final_layernorm": f"blk.{layers}.nextn.shared_head_norm",
         r"^mtp\.layers\.1\.norm": f"blk.{layers}.post_attention_norm",
@@ -118,23 +111,20 @@ def recipe(architecture: str, config: Metadata) -> Recipe:
     }
     kv_heads = metadata["attention.head_count_kv"]
     heads = config.integer("mamba_num_heads")
-    groups = config.integer("n_groups")
     metadata |= {
         "feed_forward_length": [mlp_sizes.get(letter, 0) for letter in letters],
         "attention.head_count_kv": [kv_heads if each == _ATTENTION else 0 for each in letters],
         "attention.layer_norm_epsilon": epsilon,
-        "ssm.conv_kernel": config.integer("conv_kernel"),
-        "ssm.state_size": config.integer("ssm_state_size"),
-        "ssm.group_count": groups,
-        "ssm.time_step_rank": heads,
-        "ssm.inner_size": heads * config.integer("mamba_head_dim"),
     }
-    recipe.transforms = {
-        "ssm_conv1d.weight": lambda x: x[:, 0],
-        "ssm_a": lambda logarithms: -np.exp(logarithms)[:, None],
-        "ssm_d": lambda x: x[:, None],
-        "ssm_norm.weight": lambda x: x.reshape(groups, -1),
-    }
+    add_mamba2(
+        recipe,
+        config,
+        conv_kernel=config.integer("conv_kernel"),
+        state_size=config.integer("ssm_state_size"),
+        groups=config.integer("n_groups"),
+        heads=heads,
+        inner_size=heads * config.integer("mamba_head_dim"),
+    )
     return recipe
 
 

@@ -1,4 +1,6 @@
-"""Qwen3.5, dense or with experts: three gated delta nets to each layer of gated attention."""
+"""Qwen3.5 and Qwen3-Next: three gated delta nets to each layer of gated attention."""
+
+from functools import partial
 
 import numpy as np
 
@@ -6,7 +8,13 @@ from stretto.formats.metadata import Metadata
 from stretto.graph.attention import Attention, Rotations
 from stretto.graph.ops import Elementwise, Op, Slice
 from stretto.graph.program import gather_logits_rows
-from stretto.models.conversion.recipe import CheckpointType, Recipe, Transform, default_sizes
+from stretto.models.conversion.recipe import (
+    CheckpointType,
+    Recipe,
+    Transform,
+    Values,
+    default_sizes,
+)
 from stretto.models.conversion.rope import rope_parameters
 from stretto.models.conversion.steps import add_experts, base_recipe, layer_types
 from stretto.models.families.qwen import LONGEST_ANSWER
@@ -20,18 +28,22 @@ from stretto.models.recurrent import gated_delta_net, is_recurrent
 from stretto.models.rope import scaled_rotations
 
 
-def forward(model: Model) -> Op:
+def forward(model: Model, *, is_tiled: bool = True) -> Op:
+    """`is_tiled` is the order of the delta net's heads. Qwen3-Next keeps that of its checkpoint."""
     x = embed(model)
     rotations = scaled_rotations(model)  # For text, M-RoPE is plain RoPE.
     for layer in model.layers():
         layer.mark_input(x)
-        x = _run_layer(layer, x, rotations)
+        x = _run_layer(layer, x, rotations, is_tiled)
     return logits(model, x)
 
 
-def _run_layer(layer: Layer, x: Op, rotations: Rotations) -> Op:
+def _run_layer(layer: Layer, x: Op, rotations: Rotations, is_tiled: bool = True) -> Op:
     y = norm(layer, "attn_norm", x)
-    x += gated_delta_net(layer, y) if is_recurrent(layer) else _gated_attention(layer, y, rotations)
+    if is_recurrent(layer):
+        x += gated_delta_net(layer, y, is_tiled=is_tiled)
+    else:
+        x += _gated_attention(layer, y, rotations)
     return x + dense_or_experts(layer, norm(layer, "post_attention_norm", x))
 
 
@@ -64,7 +76,8 @@ def _mtp_forward(block: Layer, model: Model, embedding: Op, features: Op) -> tup
     return x, x
 
 
-def dense_recipe(architecture: str, config: Metadata) -> Recipe:
+def _delta_net_recipe(architecture: str, config: Metadata) -> Recipe:
+    """What Qwen3.5 and Qwen3-Next have in common. Heads stay in the checkpoint's order."""
     recipe = base_recipe(architecture, config)
     layers = recipe.metadata["block_count"]
     key_heads = config.integer("linear_num_key_heads")
@@ -77,7 +90,6 @@ def dense_recipe(architecture: str, config: Metadata) -> Recipe:
     kinds = layer_types(config, layers, ("linear_attention", "full_attention", "indexed_attention"))
     recurrent = [kind == "linear_attention" for kind in kinds]
     recurrent = recurrent or [(layer + 1) % period != 0 for layer in range(layers)]
-    sections = rope_parameters(config).items("mrope_section", int, [11, 11, 10])
     recipe.metadata |= {
         "ssm.conv_kernel": config.integer("linear_conv_kernel_dim"),
         "ssm.state_size": key_size,
@@ -86,7 +98,6 @@ def dense_recipe(architecture: str, config: Metadata) -> Recipe:
         "ssm.inner_size": heads * value_size,
         "full_attention_interval": period,
         "attention.recurrent_layers": recurrent,
-        "rope.dimension_sections": [*sections[:3], 0],
     }
     mtp = r"^(model\.)?mtp\."
     recipe.renames = {
@@ -97,6 +108,23 @@ def dense_recipe(architecture: str, config: Metadata) -> Recipe:
         rf"{mtp}pre_fc_norm_hidden\.": f"blk.{layers}.nextn.hnorm.",
         rf"{mtp}norm\.": f"blk.{layers}.nextn.shared_head_norm.",
     }
+    recipe.transforms = {
+        "ssm_conv1d.weight": lambda x: x[:, 0],
+        "ssm_a": lambda logarithms: -np.exp(logarithms),
+        # A checkpoint's norms add 1 to their weights, except that of the delta net.
+        "ssm_norm.weight": lambda x: x,
+        "norm.weight": lambda x: x + 1,
+    }
+    return recipe
+
+
+def dense_recipe(architecture: str, config: Metadata) -> Recipe:
+    recipe = _delta_net_recipe(architecture, config)
+    sections = rope_parameters(config).items("mrope_section", int, [11, 11, 10])
+    recipe.metadata["rope.dimension_sections"] = [*sections[:3], 0]
+    key_heads = config.integer("linear_num_key_heads")
+    heads = config.integer("linear_num_value_heads")
+    value_size = config.integer("linear_value_head_dim")
 
     def tiled(rows_per_head: int, rows_before: int = 0) -> Transform:
         """GGUF's value heads take the key heads in turn; a checkpoint's come group by group."""
@@ -104,8 +132,8 @@ def dense_recipe(architecture: str, config: Metadata) -> Recipe:
         order = np.r_[:rows_before, rows_before + rows.swapaxes(0, 1).reshape(-1)]
         return lambda x: x[order]
 
-    query_and_key_rows = 2 * key_heads * key_size
-    recipe.transforms = {
+    query_and_key_rows = 2 * key_heads * config.integer("linear_key_head_dim")
+    recipe.transforms |= {
         "attn_qkv.weight": tiled(value_size, query_and_key_rows),
         "ssm_conv1d.weight": lambda x: tiled(value_size, query_and_key_rows)(x[:, 0]),
         "attn_gate.weight": tiled(value_size),
@@ -114,9 +142,6 @@ def dense_recipe(architecture: str, config: Metadata) -> Recipe:
         "ssm_dt.bias": tiled(1),
         "ssm_a": lambda logarithms: tiled(1)(-np.exp(logarithms)),
         "ssm_out.weight": lambda x: tiled(value_size)(x.T).T,
-        # A checkpoint's norms add 1 to their weights, except that of the delta net.
-        "ssm_norm.weight": lambda x: x,
-        "norm.weight": lambda x: x + 1,
     }
     return recipe
 
@@ -127,6 +152,31 @@ def moe_recipe(architecture: str, config: Metadata) -> Recipe:
     recipe = dense_recipe(architecture, config.with_values({"intermediate_size": dense_size}))
     add_experts(recipe, config)
     recipe.metadata["expert_shared_feed_forward_length"] = shared_size
+    return recipe
+
+
+def _next_recipe(architecture: str, config: Metadata) -> Recipe:
+    recipe = _delta_net_recipe(architecture, config)
+    add_experts(recipe, config)
+    recipe.metadata |= {
+        "expert_shared_feed_forward_length": config.integer("shared_expert_intermediate_size"),
+        "expert_weights_norm": config.flag("norm_topk_prob", True),
+    }
+    groups = recipe.metadata["ssm.group_count"]
+    key_size = recipe.metadata["ssm.state_size"]
+    values_per_group = recipe.metadata["ssm.inner_size"] // groups
+    part_ends = np.cumsum([key_size, key_size, values_per_group])
+
+    def parts(matrix: Values) -> list[Values]:
+        """The rows of queries, keys, values and the gate, which lie together group by group."""
+        columns = matrix.shape[1]
+        by_group = matrix.reshape(groups, -1, columns)
+        return [part.reshape(-1, columns) for part in np.split(by_group, part_ends, axis=1)]
+
+    recipe.splits["ssm_in.weight"] = {
+        "attn_qkv.weight": lambda x: np.concatenate(parts(x)[:3]),
+        "attn_gate.weight": lambda x: parts(x)[3],
+    }
     return recipe
 
 
@@ -153,6 +203,12 @@ MOE_DEFAULTS = {
     "num_experts": 256,
     "num_experts_per_tok": 8,
 }
+_NEXT_DEFAULTS = {
+    **MOE_DEFAULTS,
+    **default_sizes(layers=48, hidden=2048, intermediate=5632, heads=16, context=32_768),
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+}
 CONFIG_KEYS = KnownKeys(
     neutral={"attn_output_gate": (True,), "output_gate_type": ("silu", "swish")}
 )
@@ -168,6 +224,14 @@ QWEN35_MOE = Family(
     architecture="qwen35moe",
     forward=forward,
     checkpoints={"qwen3_5_moe_text": CheckpointType(moe_recipe, MOE_DEFAULTS, CONFIG_KEYS)},
+    mtp=MtpBlock(_mtp_forward),
+    longest_answer=LONGEST_ANSWER,
+)
+QWEN3_NEXT = Family(
+    architecture="qwen3next",
+    forward=partial(forward, is_tiled=False),
+    checkpoints={"qwen3_next": CheckpointType(_next_recipe, _NEXT_DEFAULTS, CONFIG_KEYS)},
+    keys=KnownKeys(neutral={"ssm.v_head_reordered": (False,)}),
     mtp=MtpBlock(_mtp_forward),
     longest_answer=LONGEST_ANSWER,
 )

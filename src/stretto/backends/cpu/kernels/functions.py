@@ -52,7 +52,9 @@ def _clamped_swiglu(gate: Value, up: Value) -> Value:
 FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "add": operator.add,
     "multiply": operator.mul,
+    "divide": operator.truediv,
     "minimum": _at_most,
+    "maximum": lambda x, floor: select(x < floor, floor, x),  # NaN stays NaN
     "clip": lambda x, limit: _at_most(select(x < -limit, -limit, x), limit),
     "exp": exp,
     "tanh": tanh,

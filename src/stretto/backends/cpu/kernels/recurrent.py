@@ -66,11 +66,12 @@ class Scan:
 
 @dataclass(frozen=True)
 class Convolve:
-    """A depthwise causal convolution, and SiLU. The state is [block][row, oldest first][column]."""
+    """A depthwise causal convolution. The state is [block][row, oldest first][column]."""
 
     scan: Scan
     width: int
     taps: int
+    has_silu: bool
 
     @property
     def _columns(self) -> int:
@@ -102,7 +103,9 @@ class Convolve:
                     for n, values in enumerate(window):
                         tap = frame.pointer("taps", f32).load(n * padded_width + column, BLOCK)
                         y = fma(tap, values, y)
-                    row_of(frame, "out", row, self.width).cast(f32)[column] = silu(y)
+                    if self.has_silu:
+                        y = silu(y)
+                    row_of(frame, "out", row, self.width).cast(f32)[column] = y
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """Kernels whose tile is one row, seen as a small matrix. `graph/streams.py` defines their ops."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
 from stretto.backends.cpu.kernels.rows import pieces, row_of, write_row
 from stretto.backends.layout.activations import BLOCK, RowLayout
+from stretto.graph.streams import Moment
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import exp, maximum
-from stretto.jit.primitives import fma
+from stretto.jit.maths import exp, lane_sum, maximum
+from stretto.jit.primitives import fma, sqrt
 from stretto.jit.values import Index, Value, Var, constant, f32, i64, select
 
 
@@ -74,3 +76,33 @@ class SinkhornRow:
                 step = select(is_rows, constant(1, i64), size)
                 normalise(select(is_rows, line * size, line), step, self.epsilon)
         write_row(frame, tile, size**2, self.out_layout, matrix)
+
+
+@dataclass(frozen=True)
+class MomentsRow:
+    """A row's mean, standard deviation and root mean square."""
+
+    width: int
+    out_layout: RowLayout
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        x = row_of(frame, "x", tile, self.width).cast(f32)
+        in_whole_blocks = self.width - self.width % BLOCK
+
+        def mean_of(term: Callable[[Value], Value]) -> Value:
+            lane_sums = Var(constant(0, f32, BLOCK))
+            for at in loop(0, in_whole_blocks, BLOCK):
+                lane_sums += term(x.load(at, BLOCK))
+            total = Var(lane_sum(lane_sums.get()))
+            for at in loop(in_whole_blocks, self.width):
+                total += term(x[at])
+            return total.get() / self.width
+
+        mean = mean_of(lambda values: values)
+        variance = mean_of(lambda values: (values - mean) * (values - mean))
+        row = frame.scratch(f32, BLOCK)
+        row[0] = constant(0, f32, BLOCK)
+        row[Moment.MEAN] = mean
+        row[Moment.DEVIATION] = sqrt(variance)
+        row[Moment.RMS] = sqrt(fma(mean, mean, variance))
+        write_row(frame, tile, len(Moment), self.out_layout, row)

@@ -25,7 +25,7 @@ def _kernel(op: Recurrent, scan: Scan) -> Convolve | SoftmaxPool | LinearRecurre
     if isinstance(op, Pooling):
         return SoftmaxPool(scan, op.width, len(op.bias), halves=2 if op.overlaps else 1)
     if isinstance(op, Convolution):
-        return Convolve(scan, op.width, len(op.taps))
+        return Convolve(scan, op.width, len(op.taps), op.has_silu)
     assert isinstance(op, Recurrence)
     heads, key_size, value_size = op.state_shape
     return LinearRecurrence(scan, heads, op.groups, key_size, value_size, op.is_delta, op.is_tiled)

@@ -7,14 +7,14 @@ import numpy as np
 from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import rows
 from stretto.backends.cpu.kernels.sample import SampleRow
-from stretto.backends.cpu.kernels.streams import BlendRow, SinkhornRow
+from stretto.backends.cpu.kernels.streams import BlendRow, MomentsRow, SinkhornRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, matmul_term, padded
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.backends.layout.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.attention import Rotations
 from stretto.graph.ops import Op
-from stretto.graph.streams import Blend, Sinkhorn
+from stretto.graph.streams import Blend, Moments, Sinkhorn
 from stretto.jit.kernel import Kernel
 
 
@@ -56,6 +56,8 @@ def lower(builder: Builder, op: Op, layout: RowLayout) -> list[Job]:
                 return by_row(kernel, x=buffer(op.x), weights=padded(op.weights), stride=0)
             stride = FLOATS.stride(op.weights.width)
             return by_row(kernel, x=buffer(op.x), weights=buffer(op.weights), stride=stride)
+        case Moments():
+            return by_row(MomentsRow(op.x.width, layout), x=buffer(op.x))
         case Sinkhorn():
             kernel = SinkhornRow(op.size, op.rounds, op.epsilon, layout)
             return by_row(kernel, logits=buffer(op.logits))

@@ -57,7 +57,9 @@ fn clamped_swiglu(x: f32, up: f32) -> f32 {{
 FUNCTIONS = {
     "add": "({0} + {1})",
     "multiply": "({0} * {1})",
+    "divide": "({0} / {1})",
     "minimum": "min({0}, {1})",
+    "maximum": "max({0}, {1})",
     "clip": "clamp({0}, -{1}, {1})",
     "exp": "exp({0})",
     "sigmoid": "sigmoid({0})",

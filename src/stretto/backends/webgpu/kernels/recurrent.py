@@ -62,7 +62,8 @@ def _advance_convolution(
         taps = shader.constant(op.taps)
         terms = [f"{taps}[{tap * op.width} + col] * {x}" for tap, x in enumerate([*state, "x"])]
         out = shader.out(op)
-        statements.append(f"{out} = silu({shader.constant(op.bias)}[col] + {' + '.join(terms)});")
+        y = f"{shader.constant(op.bias)}[col] + {' + '.join(terms)}"
+        statements.append(f"{out} = silu({y});" if op.has_silu else f"{out} = {y};")
     statements += [f"{old} = {new};" for old, new in zip(state, [*state[1:], "x"], strict=True)]
     return "\n".join(statements)
 

@@ -20,6 +20,7 @@ from stretto.backends.webgpu.shader import Builder, Job, Shader
 from stretto.graph import ops
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Op
+from stretto.graph.streams import Moments
 
 _THREADS = 64
 # A norm over more values than this gets a larger workgroup.
@@ -107,6 +108,33 @@ def normed(builder: Builder, op: Op, norm: ops.Norm) -> Job:
     )
     main = reductions(builder.adapter, threads) + entry(builder.adapter, threads, body)
     return shader.job(main, lambda shape: (op.width // size, shape.count(op.only_logits_rows), 1))
+
+
+# The first threads write the columns, in the order of `Moment`.
+_MOMENTS = """
+    let row = group.y;
+    $find_mean
+    var squares = 0.0;
+    for (var i = t; i < $size; i += THREADS) {
+        let x = $x(row, i) - mean;
+        squares += x * x;
+    }
+    let variance = reduce_sum(squares) / $size;
+    let moments = vec3f(mean, sqrt(variance), sqrt(mean * mean + variance));
+    let col = t;
+    if col < 3 { $out = moments[col]; }
+"""
+
+
+def moments(builder: Builder, op: Moments) -> Job:
+    """Measure each row in a workgroup of its own."""
+    shader = Shader(builder)
+    threads = _THREADS if op.x.width <= _SMALL_NORM else _LARGE_NORM_THREADS
+    values = {"size": op.x.width, "x": shader.value(op.x)}
+    find_mean = wgsl(_FIND_MEAN, first_col=0, **values)
+    body = wgsl(_MOMENTS, find_mean=find_mean, out=shader.out(op), **values)
+    main = reductions(builder.adapter, threads) + entry(builder.adapter, threads, body)
+    return shader.job(main, lambda shape: (1, shape.count(op.only_logits_rows), 1))
 
 
 # The grid is (part of the row, row, head). The table is read four of its rows at a time.
