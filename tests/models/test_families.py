@@ -33,17 +33,11 @@ def test_the_reference(name):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "gemma3:BF16",
-        "deepseek2:BF16",
-        "qwen35moe:BF16",
-        "llama4-chunked:BF16",
-        "gemma2:BF16",
-        "gpt2:BF16",
-    ],
+    "fixture",
+    ["gemma3", "deepseek2", "qwen35moe", "llama4-chunked", "gemma2", "gpt2", "gemma3n", "lfm2"],
 )
-def test_every_target(name, target):
+def test_every_target(fixture, target):
+    name = f"{fixture}:BF16"
     check(name, on_back_end(name, lambda *a: CpuProgram(*a, target, ThreadPool(2))))
 
 

@@ -30,7 +30,6 @@ _INTEGER_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I3
 _KEPT_AS_F32 = re.compile(
     r"_inp\b|_inp_shexp|conv1d|\.conv\.|norm|position_embd|_ape\b|hc_\w*fn|(?<!\.weight)$"
 )
-_KEPT_AS_FLOATS = re.compile(r"altup|laurel")  # llama.cpp never quantises these either.
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
 Piece: TypeAlias = Tensor | Mxfp4 | Indices | Joined | Values
@@ -233,8 +232,7 @@ def _output(name: str, source: Source, type: str, transform: Transform | None) -
 def _stored_type(name: str, shape: tuple[int, ...], type: str) -> str:
     if len(shape) == 1 or _KEPT_AS_F32.search(name):
         return "F32"
-    block_length = FORMATS[type].length
-    if shape[-1] % block_length or (block_length > 1 and _KEPT_AS_FLOATS.search(name)):
+    if shape[-1] % FORMATS[type].length:
         return "F16"
     # Four bits cost the output layer far more accuracy than they cost any other.
     if type == "Q4_0" and name in ("token_embd.weight", "output.weight"):

@@ -315,6 +315,8 @@ def test_every_filter_in_any_order(width, rng):
 
 
 VARIANTS = ("laguna-capped:BF16", "qwen4exp-silu:BF16", "deepseek4-rates:BF16")  # with no other op
+VARIANTS += ("granite4:BF16", "granite4-nope:BF16", "granite-hybrid-moe:BF16")
+VARIANTS += ("lfm2moe:BF16", "gemma3n-streams:BF16")
 
 
 @pytest.mark.parametrize("name", [name for name in OURS if name not in VARIANTS])
@@ -322,7 +324,7 @@ def test_every_family(name):
     check(name, on_back_end(name, gpus.program))
 
 
-@pytest.mark.parametrize("name", ["qwen35", "nemotron-h-moe", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen35", "nemotron-h-moe", "gpt2", "lfm2"])
 def test_a_tree_and_its_kept_path(name):
     graph = build_graph(open_model(resolve(tiny.FIXTURES / f"{name}:BF16")), 128)
     limits, results = limits_for(graph, 64, tree_rows=6), []

@@ -184,6 +184,9 @@ def _recipe(architecture: str, config: Metadata) -> Recipe:
     }
     # The tokens of images and sound have no rows there, and transformers gives them the first.
     recipe.short_tables = ("per_layer_token_embd.weight",)
+    # llama.cpp never quantises the matrices of AltUp and LAuReL either.
+    names = ("altup_proj", "altup_unembd_proj", "altup_router", "_coef", "laurel_l", "laurel_r")
+    recipe.unquantised = tuple(f"{name}.weight" for name in names)
     if not config.flag("altup_correct_scale", False):
         recipe.transforms["altup_correct_scale.weight"] = np.ones_like
     return recipe
@@ -235,15 +238,9 @@ _CONFIG_KEYS = KnownKeys(
         "query_pre_attn_scalar",
     )
 )
-_GGUF_KEYS = KnownKeys(  # These are Ollama's.
-    aliases={"head_dim": "attention.key_length", "rope.freq_base_local": "rope.freq_base_swa"},
-    harmless=("altup.lr_multiplier",),
-    neutral={"altup.correct_scale": (True,)},
-)
 
 GEMMA3N = Family(
     architecture="gemma3n",
     forward=forward,
     checkpoints={"gemma3n_text": CheckpointType(_recipe, _DEFAULTS, _CONFIG_KEYS)},
-    keys=_GGUF_KEYS,
 )

@@ -16,7 +16,7 @@ from stretto.models.conversion.recipe import (
     default_sizes,
 )
 from stretto.models.conversion.rope import rope_parameters
-from stretto.models.conversion.steps import add_experts, base_recipe, layer_types
+from stretto.models.conversion.steps import LAYER, add_experts, base_recipe, layer_types
 from stretto.models.families.qwen import LONGEST_ANSWER
 from stretto.models.family import Family, MtpBlock
 from stretto.models.known_keys import KnownKeys
@@ -158,6 +158,8 @@ def moe_recipe(architecture: str, config: Metadata) -> Recipe:
 def _next_recipe(architecture: str, config: Metadata) -> Recipe:
     recipe = _delta_net_recipe(architecture, config)
     add_experts(recipe, config)
+    # No published model has a layer without experts, so the gguf package lacks these names.
+    recipe.renames[rf"{LAYER}mlp\.(gate|up|down)_proj"] = r"blk.\1.ffn_\2"
     recipe.metadata |= {
         "expert_shared_feed_forward_length": config.integer("shared_expert_intermediate_size"),
         "expert_weights_norm": config.flag("norm_topk_prob", True),
