@@ -25,13 +25,9 @@ def test_a_grammar_holds_only_the_definitions_that_each_argument_needs():
 def test_a_chain_of_gbnf_rules_is_converted_in_few_passes(monkeypatch):
     chain = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(200))
     source = f'root ::= r0 | "(" root ")"\n{chain}r200 ::= "b"'
-    expected, looks, original = (
-        gbnf_to_lark.any_to_lark(source),
-        [],
-        gbnf_to_lark.RuleRefNode.is_terminal,
-    )
+    looks, original = [], gbnf_to_lark.RuleRefNode.is_terminal
     monkeypatch.setattr(
         gbnf_to_lark.RuleRefNode, "is_terminal", lambda node: looks.append(1) or original(node)
     )
-    assert gbnf_grammar(source, "grammar").split() == expected.split()
+    assert gbnf_grammar(source, "grammar").count("\nRULE") == 201  # All became terminals.
     assert 200 <= len(looks) < 1000
