@@ -26,7 +26,7 @@ class Residency:
 
     @property
     def holding_all(self) -> "Residency":
-        """The same without an expert cache: for a drafter, and for the RAM behind a GPU's slots."""
+        """A copy without an expert cache: for a drafter, and for the RAM behind a GPU's slots."""
         return replace(self, slots=0, profile=())
 
 

@@ -26,7 +26,8 @@ class ContextError(InputError):
             "shorten the prompt or raise --ctx-size",
             "prompt",
         )
-        self.tokens, self.limit = tokens, context - 1
+        self.tokens = tokens
+        self.limit = context - 1
 
 
 class BusyError(StrettoError):
@@ -38,7 +39,7 @@ class DeviceError(StrettoError):
 
 
 class ClusterError(DeviceError):
-    """So is a node, or what ran on it."""
+    """A Ray node, or the shard that ran on it, is absent, full or lost."""
 
 
 class ClientLeftError(StrettoError):

@@ -39,6 +39,8 @@ def _pickle_stages(stages: Sequence[Stage]) -> tuple[bytes, set[HeldFile]]:
     files: set[HeldFile] = set()
 
     class Pickler(pickle.Pickler):
+        """Writes a model's open file as its path."""
+
         def persistent_id(self, value: object) -> str | None:
             if not isinstance(value, HeldFile):
                 return None
@@ -55,6 +57,8 @@ def _pickle_stages(stages: Sequence[Stage]) -> tuple[bytes, set[HeldFile]]:
 
 def _unpickle_stages(data: bytes, local_files: Mapping[str, HeldFile]) -> list[Stage]:
     class Unpickler(pickle.Unpickler):
+        """Replaces each path with this node's own copy of the file."""
+
         def persistent_load(self, name: str) -> HeldFile:
             return local_files[name]
 
@@ -86,7 +90,7 @@ class _SuspendedStep:
         return total
 
     def wait(self) -> Rows | StepResult:
-        """Its next partial sum, or its result if it has finished."""
+        """Wait for the step's next partial sum, or for its result if it has finished."""
         result = self._results.get()
         if isinstance(result, Exception):
             raise result

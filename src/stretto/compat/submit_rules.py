@@ -12,6 +12,8 @@ _FIRST_DECODE_STEP = StepFacts()
 
 @dataclass(frozen=True)
 class RuleFile(PolicyFile):
+    """The checked tables of a --rules file, which become a policy once the model is known."""
+
     rules: Rules
 
     def policy(self, model: ModelFacts, settings: GpuSettings) -> "RulePolicy":

@@ -1,4 +1,10 @@
-"""One request under way: the rows that it asks of a step, and what it does with their results."""
+"""One request under way: the rows that it asks of a step, and what it does with their results.
+
+A `Generation` is what vLLM calls a request inside the scheduler. Its `Sequence` holds the tokens
+and the page tables, its `Sampler` gives each row's sampling parameters, and its `Output` turns
+sampled tokens into text for the caller. In each step the loop calls `span`, runs the model, and
+then calls one of the `accept` methods.
+"""
 
 import time
 from collections.abc import Mapping
@@ -52,6 +58,7 @@ class Generation:
         self._output = Output(request, shared.tokenizer, sink)
         self._stopwatch = Stopwatch()
         self._counted = 0  # its prompt tokens that `Totals.prompt` includes
+        self._cursor: Cursor  # the sampling state at its next token; drafts branch off from it
 
     def cancel(self) -> None:
         """End the request without an event. The engine frees its pages before the next step."""
@@ -64,7 +71,7 @@ class Generation:
 
     @property
     def has_first_token(self) -> bool:
-        """Whether its prefill has ended."""
+        """Whether the request's prefill has ended."""
         return bool(self._stopwatch.first_token)
 
     @property
@@ -72,16 +79,16 @@ class Generation:
         return len(self.sequence.tokens) - self._prompt_length
 
     @property
-    def room(self) -> int:
-        """How many tokens it could use after the next one, which bounds the depth of a draft."""
+    def max_draft_depth(self) -> int:
+        """How many tokens the answer may still have after the next one."""
         return 0 if self.wants_all_logits else self._max_tokens - self._generated - 1
 
     @property
     def predictable_steps(self) -> int:
-        """How many of its next steps sample in the same way, whichever tokens come."""
+        """How many steps a burst may take: their sampling must not depend on earlier samples."""
         if self._sampler.has_penalties:
             return 0
-        return min(self._constraints.free_tokens, self.room + 1)
+        return min(self._constraints.free_tokens, self.max_draft_depth + 1)
 
     # What it asks of a step
 
@@ -94,7 +101,7 @@ class Generation:
             self._stopwatch.cached = min(self._stopwatch.cached + skipped, not_computed)
 
     def span(self, rows: int) -> Span:
-        """Its next rows. If they reach its last token, the last of them is sampled."""
+        """The request's next rows. If they reach its newest token, the last row is sampled."""
         sequence = self.sequence
         start = sequence.num_computed_tokens
         if not self._stopwatch.started:
@@ -125,7 +132,7 @@ class Generation:
         }
 
     def span_ahead(self, steps: int) -> Span:
-        """Its row in a burst, after so many other steps. The device fills in a later token."""
+        """The request's row in a burst, `steps` steps from now. The device fills in its token."""
         sequence = self.sequence
         return Span(
             sequence.tokens[-1:],
@@ -136,8 +143,9 @@ class Generation:
         )
 
     def decoding(self) -> Decoding:
-        """What a drafter needs to know of it. This follows a call of `span` for one row."""
-        return Decoding(self.sequence, self._cursor, self.room, not self._stopwatch.decode_steps)
+        """What a drafter needs to know of the request. Call `span` for one row first."""
+        is_first_step = self._stopwatch.decode_steps == 0
+        return Decoding(self.sequence, self._cursor, self.max_draft_depth, is_first_step)
 
     # What it does with the results
 
@@ -167,6 +175,7 @@ class Generation:
             self._take_sample(sample.tolist())
 
     def _advance(self, rows: int) -> None:
+        """Mark rows as computed, offer them to the prefix cache, and count them in the totals."""
         is_prefill = not self.has_first_token
         ends_prompt = is_prefill and rows == self.sequence.pending
         self._shared.prefix_cache.remember(self.sequence, rows, ends_prompt=ends_prompt)
@@ -179,6 +188,7 @@ class Generation:
             self._shared.totals.cached += self._stopwatch.cached
 
     def _report_prompt_rows(self, span: Span, outputs: Mapping[str, Rows]) -> None:
+        """Pass on the results of prompt rows, for `echo`, embeddings and `LLM.logits`."""
         scored = self._output.prompt_logprobs
         end = min(span.start + len(span.tokens), self._prompt_length)
         for row, position in enumerate(range(span.start, end)):
@@ -189,6 +199,7 @@ class Generation:
                 scored.append(self._output.logprob(outputs["sample"][row].tolist()))
 
     def _take_sample(self, sample: list[float]) -> None:
+        """End the answer or extend it, by a sampled row with the fields that `Slot` lists."""
         self._stopwatch.count_sample()
         token = int(sample[Slot.TOKEN])
         if token < 0:
@@ -209,7 +220,7 @@ class Generation:
         piece = self._output.add(token, sample, can_stop=self._constraints.may_stop)
         is_full = self._generated == self._max_tokens
         if is_full or self._output.has_stopped or self._ends_late_line(piece.text):
-            self._finish(piece, "length")
+            self._finish(piece, "length")  # `Output` makes it "stop" if a stop string matched.
         else:
             self._output.send(piece)
 

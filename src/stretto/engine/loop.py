@@ -8,6 +8,8 @@
 4. Accept. Each request takes its sampled tokens. Of a tree it takes the path on which every guess
    is the token that was sampled at its parent, so a draft never changes the answer.
 
+A row is one token of one sequence, and a span is one sequence's rows in a step.
+
 A GPU can take several steps of plain decoding without the host. Such a burst replaces 3 and 4.
 """
 
@@ -26,7 +28,8 @@ from stretto.graph.step import Span
 from stretto.memory.sequence import Sequence
 from stretto.speculation.speculator import accepted_path
 
-# For each sequence that goes on, the hidden states of its accepted rows, if a drafter reads them.
+# For each sequence that goes on, the hidden states of its accepted rows, if a draft network (such
+# as an MTP head) takes them as its input.
 Features = dict[Sequence, Rows | None]
 
 
@@ -48,6 +51,7 @@ class StepLoop:
         self._next_burst: Burst | None = None  # already running on the device
 
     def step(self) -> None:
+        """Advance the running requests by one forward pass, or by one burst."""
         burst = self._next_burst
         if burst:
             self._next_burst = None
@@ -56,7 +60,7 @@ class StepLoop:
 
         spans = self._schedule()
         speculator = self._runner.speculator
-        if speculator:
+        if speculator:  # It frees its state for the requests that ended or were preempted.
             speculator.retain([generation.sequence for generation in self._scheduler.running])
         if not spans:
             return
@@ -85,6 +89,8 @@ class StepLoop:
             features = self._accept(spans, outputs)
 
         if speculator:
+            # The speculator times decode steps to choose the next draft's size, and its drafters
+            # catch up with the tokens that were accepted.
             if only_decodes:
                 rows = sum(len(span.tokens) for span in spans.values())
                 steps = burst.steps if burst else 1
@@ -92,6 +98,7 @@ class StepLoop:
             speculator.follow(features, is_prompt=not only_decodes)
 
     def _schedule(self) -> dict[Generation, Span]:
+        """The step's batch: each scheduled request with its span."""
         spans = {}
         for generation, rows in self._scheduler.schedule():
             try:
@@ -101,30 +108,34 @@ class StepLoop:
         return spans
 
     def _accept(self, spans: Mapping[Generation, Span], outputs: Mapping[str, Rows]) -> Features:
-        """Hand each request its rows of the step's outputs."""
+        """Hand each request its rows of the step's outputs.
+
+        A request whose rows could not be computed, as when an expert could not be read, is in
+        `program.failed` and fails alone.
+        """
         program = self._runner.program
         span_outputs = self._outputs_by_span(spans.values(), outputs)
-        paths = {}  # the accepted rows of each tree, by the tree's place in the step
-        for place, span in enumerate(spans.values()):
-            if span.parents and place not in program.failed:
-                sampled = span_outputs[place]["sample"][:, Slot.TOKEN].astype(int).tolist()
-                paths[place] = accepted_path(span, sampled)
+        paths = {}  # the accepted rows of each tree, by the tree's index in the step
+        for index, span in enumerate(spans.values()):
+            if span.parents and index not in program.failed:
+                sampled = span_outputs[index]["sample"][:, Slot.TOKEN].astype(int).tolist()
+                paths[index] = accepted_path(span, sampled)
         if paths:
             # The paths join the KV cache first, because accepting a row may publish its page.
-            program.commit({place: path[-1] for place, path in paths.items()})
+            program.commit({index: path[-1] for index, path in paths.items()})
 
         features: Features = {}
-        for place, (generation, span) in enumerate(spans.items()):
-            own = span_outputs[place]
-            hidden = own.get(self._runner.features or "")
-            if place in program.failed:
-                generation.fail(program.failed[place])
-            elif place in paths:
-                generation.accept_path(span, paths[place], own["sample"])
-                hidden = None if hidden is None else hidden[paths[place]]
+        for index, (generation, span) in enumerate(spans.items()):
+            own_outputs = span_outputs[index]
+            hidden = own_outputs.get(self._runner.features or "")
+            if index in program.failed:
+                generation.fail(program.failed[index])
+            elif index in paths:
+                generation.accept_path(span, paths[index], own_outputs["sample"])
+                hidden = None if hidden is None else hidden[paths[index]]
             else:
-                generation.accept(span, own)
-            if not generation.is_over and generation.room > 0:
+                generation.accept(span, own_outputs)
+            if not generation.is_over and generation.max_draft_depth > 0:
                 features[generation.sequence] = hidden
         return features
 

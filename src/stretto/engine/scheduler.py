@@ -1,7 +1,8 @@
 """Continuous batching: which requests take part in the next step, and with how many rows.
 
 A row is one token of one sequence. The scheduler sees token counts and page numbers, never
-tensors. Before each step it does four things:
+tensors. A page is vLLM's KV cache block, and a slot is a place among the running requests
+(`--parallel`, vLLM's `max_num_seqs`). Before each step the scheduler does four things:
 
 1. It retires the requests that have ended, and frees their pages.
 2. It admits waiting requests while a slot and KV cache pages are free.
@@ -100,6 +101,7 @@ class Scheduler(Generic[R]):
         self.waiting = deque(request for request in self.waiting if not request.is_over)
 
     def _preempt(self, victim: R) -> None:
+        """Free a request's slot and pages, and put it at the head of the queue."""
         self.running.remove(victim)
         victim.sequence.release()
         self.waiting.appendleft(victim)
@@ -108,6 +110,7 @@ class Scheduler(Generic[R]):
     # Admission
 
     def _admit(self) -> None:
+        """Start waiting requests, if need be in place of those of a group that holds too many."""
         while self.could_admit():
             candidate = self._next_in_line()
             assert candidate is not None
@@ -117,7 +120,7 @@ class Scheduler(Generic[R]):
             elif len(self.running) < self._slots and self._has_pages_for(candidate):
                 self._start(candidate)
             else:
-                candidate.sequence.release()
+                candidate.sequence.release()  # It holds no cached pages while it waits.
                 victim = self._victim_for(candidate)
                 if victim is None:
                     return  # Nobody passes the candidate, or a long prompt would never get in.
@@ -176,10 +179,11 @@ class Scheduler(Generic[R]):
     # Dealing out the rows of a step
 
     def _deal_rows(self) -> list[tuple[R, int]]:
-        """Requests with the fewest pending tokens go first: those that decode, then prompts.
+        """Divide the step's two budgets, of rows and of rows with logits, among the requests.
 
-        Short prompts would starve a long one, so half of the rows for prefill are held for the
-        oldest prompt.
+        Requests with the fewest pending tokens go first: those that decode, then prompts. Short
+        prompts would starve a long one, so half of the rows for prefill are held for the oldest
+        prompt.
         """
         decoding = [request for request in self.running if request.sequence.pending == 1]
         prefilling = [request for request in self.running if request.sequence.pending > 1]
@@ -210,6 +214,8 @@ class Scheduler(Generic[R]):
             page_keys = sequence.keys_within(rows)
             if page_keys and page_keys[0] in writers:
                 # Another request computes its next page in this step. It waits, and reuses it.
+                # Windowed and recurrent layers can resume only at a checkpoint, so the writer keeps
+                # one where the two prompts diverge.
                 writer = writers[page_keys[0]]
                 writer.fork = max(writer.fork, sequence.common_length(writer))
             elif rows > 0 and logits_left > held_logits:

@@ -59,7 +59,7 @@ def _numbers(data: Source, offset: int, bits: int, count: int) -> list[Word]:
 
 
 def _subscales(numbers: list[Word]) -> list[Word]:
-    """These formats store a subscale of 2n + 1 as n."""
+    """Decode the subscales of the IQ formats, which store 2n + 1 as n."""
     return [2 * number + 1 for number in numbers]
 
 

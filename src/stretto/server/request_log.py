@@ -120,6 +120,8 @@ class RequestLog:
 
 
 class _DroppingHandler(QueueHandler):
+    """Drops a line when the queue is full, so that an unread log never blocks a request."""
+
     def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
             self.queue.put_nowait(record)

@@ -160,5 +160,5 @@ _STATUSES = (
 
 
 def status_of(error: Exception) -> int:
-    """The HTTP status that an error earns."""
+    """The HTTP status for an error."""
     return next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)

@@ -43,12 +43,16 @@ class Forecast(NamedTuple):
 
 
 class _Ranked(NamedTuple):
+    """A draft token in the step's ranking, with the draft that it belongs to."""
+
     probability: float  # cumulative
     node: Node
     draft: Draft
 
 
 class _Plan(NamedTuple):
+    """A number of draft tokens to verify, with the speed that it is predicted to give."""
+
     tokens_per_second: float
     draft_tokens: int
 

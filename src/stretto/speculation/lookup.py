@@ -54,6 +54,8 @@ def matches(text: str, min_length: int) -> Iterator[Match]:
 
 @dataclass
 class _History:
+    """What prompt lookup remembers of one sequence between steps."""
+
     text: str = ""  # the sequence's tokens, as `_as_text` gives them
     copy_distance: int = 0  # how far back the passage lies that was last being copied, if any
 
@@ -62,7 +64,7 @@ class LookupDrafter(Drafter):
     """Drafts from the sequence's own tokens. It goes on from a network's chain if there is one."""
 
     def __init__(self, min_match: int, max_chain: int | None) -> None:
-        """It needs a match of `min_match` tokens, and adds at most `max_chain` for each match."""
+        """A match needs `min_match` tokens, and gives at most `max_chain` draft tokens."""
         self._min_match = min_match
         self._max_chain = max_chain
         self._rates = AcceptanceRates()

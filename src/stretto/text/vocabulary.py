@@ -103,7 +103,7 @@ class Vocabulary:
 
     @cached_property
     def literal_tokens(self) -> list[int]:
-        """Those that are recognised in text as they are spelled, before any splitting."""
+        """The tokens that are recognised in text as they are spelled, before any splitting."""
         literal = {int(TokenType.CONTROL), int(TokenType.USER_DEFINED), int(TokenType.UNKNOWN)}
         found = (n for n, kind in enumerate(self.kinds) if kind in literal)
         return [n for n in found if self.tokens[n] and self.ids[self.tokens[n]] == n]

@@ -27,7 +27,7 @@ class CpuBackend(Backend):
         return [Device(name="cpu", backend=self, memory=machine.available_memory())]
 
     def supports(self, op: Op) -> bool:
-        """It is the back end of last resort, so every op has a CPU kernel."""
+        """The CPU is the back end of last resort, so it has a kernel for every op."""
         return True
 
     def footprint(self, stages: Sequence[Stage], target: Target) -> StageFootprints:

@@ -122,6 +122,8 @@ def timed_bytes(device: Device) -> int:
 
 
 class MatmulSpeeds(NamedTuple):
+    """The measured speeds of one weight format's matmul kernels."""
+
     bytes_per_second: float  # of weights, for one row, as in decode
     operations_per_second: float  # for many rows, as in prefill
 

@@ -18,6 +18,8 @@ from stretto.jit.targets import Target
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WebGpuDevice(Device):
+    """A GPU that WebGPU reaches, with the adapter that opens it."""
+
     adapter: Adapter
 
     def __str__(self) -> str:

@@ -20,6 +20,8 @@ _KL_NOISE = 1e-4  # The mean KL differs this much between two CPU targets.
 
 
 class _Row(Document):
+    """One variant's results in a gate's report."""
+
     name: str
     ok: bool = False
     avgTokPerSec: Amount | None = None
@@ -27,12 +29,16 @@ class _Row(Document):
 
 
 class _Hardware(Document):
+    """The machine on which a report was measured."""
+
     cpu: Any = None
     backend: str | None = None
     threads: int | None = None
 
 
 class _ScoredText(Document):
+    """The tokens on which a report's KL divergence was measured, known by their digest."""
+
     digest: str
 
 

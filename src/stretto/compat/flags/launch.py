@@ -42,7 +42,7 @@ class _Entry(documents.Document):
     argv: list[_Word]
     environment: dict[str, _Word] = Field(default_factory=dict)
     benchmark_affinity: Annotated[bool, BeforeValidator(_as_switch)] = False
-    path_substitutions_only: Any = None  # It is known, and so earns no notice.
+    path_substitutions_only: Any = None  # It is a known key, so no notice names it.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ def read_profile(reference: str, variables: Mapping[str, str]) -> Profile:
     """Read the profile that FILE:NAME names. If the file has only one, FILE alone is enough."""
     file, _, name = reference.rpartition(":")
     if not file or re.search(r"[/\\]", name):  # The colon is absent, or a Windows drive's.
-        file, name = reference, ""
+        file = reference
+        name = ""
     profiles = documents.read(Path(file).expanduser(), max_bytes=MAX_BYTES)
     if not isinstance(profiles, dict) or not profiles or isinstance(profiles.get("argv"), list):
         message = f'{file} should hold profiles, as in {{"NAME": {{"argv": [...]}}}}'

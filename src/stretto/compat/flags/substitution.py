@@ -15,7 +15,8 @@ _UNSET_MARKER = re.compile("\0(\\w+)\0")  # No real argument can hold a NUL.
 
 def substitute(text: str, variables: Mapping[str, str]) -> str:
     def value_of(reference: re.Match[str]) -> str:
-        name, default = reference["name"], reference["default"]
+        name = reference["name"]
+        default = reference["default"]
         return variables.get(name) or (f"\0{name}\0" if default is None else default)
 
     return _REFERENCE.sub(value_of, text)

@@ -7,7 +7,7 @@ from stretto.compat.flags.parser import MODEL, Argument
 
 @dataclass
 class Translation:
-    """It is filled in by translate.py and devices.py."""
+    """Stretto's own flags for a command line. translate.py and devices.py fill it in."""
 
     # By the name of the click parameter. A flag that has no parameter is under its own spelling,
     # until it has been translated. Only a repeatable flag has more than one argument.

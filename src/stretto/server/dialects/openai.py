@@ -316,7 +316,7 @@ def _legacy_logprobs(
         return tokenizer.bytes_of(token).decode(errors="replace")
 
     def alternatives(each: Logprob) -> Json:
-        """With the token itself. Where two have one spelling, the likelier stands for both."""
+        """The top tokens and the sampled one. Of two with one spelling, the likelier stays."""
         ranked = [(each.token, each.logprob), *reversed(each.top)]
         return {spelled(token): logprob for token, logprob in ranked}
 

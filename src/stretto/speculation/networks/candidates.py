@@ -26,6 +26,8 @@ _DRIFT_WEIGHT = 0.5  # of a step without a draft, relative to a real observation
 
 
 class Candidate(NamedTuple):
+    """A token that a draft network proposes for one position."""
+
     token: int
     confidence: float  # the network's own probability that the target samples this token
 

@@ -71,6 +71,8 @@ class _TooManyStepsError(Exception):
 
 
 class _Simplifier:
+    """Reduces one document's schemas to shapes, within a limit on the work of merging them."""
+
     def __init__(self, document: Document) -> None:
         self.contradiction = "#"  # the path of the latest schema that turned out to be impossible
         self._document = document

@@ -97,7 +97,7 @@ class SoftmaxState:
 
     @staticmethod
     def size(blocks: int) -> int:
-        """In f32 values. m and l take a cache line, so that the next state is aligned."""
+        """A state's size in f32 values. m and l take a cache line, so the next state is aligned."""
         return blocks * BLOCK + CACHE_LINE // f32.size
 
     @property

@@ -157,7 +157,7 @@ class _Quantiser:
         """Viterbi's search down the 32 rows of a run, in each lane by itself."""
 
         def offset(step: Value) -> Index:
-            """Of the row that a step takes, in the order of `formats.caches.WALK`."""
+            """The offset of the row that a step takes, in the order of `formats.caches.WALK`."""
             return (4 * (step % 8) + step // 8) * PAGE
 
         subsets = [self._format.levels[first::_SUBSETS] for first in range(_SUBSETS)]

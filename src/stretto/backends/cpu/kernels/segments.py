@@ -152,7 +152,10 @@ class Segment:
     def _dispatch(
         self, count: Value, start: Value, stop: Value
     ) -> Iterator[tuple[_PageRange, int, Value, Value]]:
-        """For each range with any of the slots: it, `count` as a constant, and its pages' range."""
+        """Emit a branch for each page range that holds any of the slots `start` to `stop`.
+
+        Each branch yields the range, `count` as a constant, and the bounds of the pages in it.
+        """
         for pages in self._ranges:
             first, end = pages.within(start, stop)
             with when(first < end):

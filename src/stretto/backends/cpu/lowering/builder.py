@@ -41,7 +41,7 @@ def whole_lines(size: int) -> int:
 
 def lay_out_pages(layer_bytes: Sequence[int], pages: int) -> tuple[Buffer, list[Buffer]]:
     """One pool for the layers that share page numbers, and each layer's part of its first page."""
-    *offsets, size = 0, *accumulate(layer_bytes)
+    *offsets, size = accumulate(layer_bytes, initial=0)
     # An odd number of memory pages, or else a head's pages would share cache sets.
     stride = (-(-size // _MEMORY_PAGE) | 1) * _MEMORY_PAGE
     pool = Buffer(pages * stride, lasting=True)
