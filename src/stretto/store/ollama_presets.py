@@ -25,7 +25,21 @@ _UNUSED_PARAMETERS = (
 _NEUTRAL_PARAMETERS = {"mirostat": 0, "tfs_z": 1, "penalize_newline": True}
 
 # Ollama writes the prompts of recent models in code, which a manifest's config names.
-_FORM_OF_RENDERER: dict[str, str] = {}
+_FORM_OF_RENDERER = {
+    "glm-4.7": "glm-4.7",
+    "laguna": "laguna",
+    "poolside-v1": "laguna-s",
+    "lfm2": "lfm2",
+    "lfm2-thinking": "lfm2",
+    "nemotron-3-nano": "nemotron-3",
+    "olmo3": "olmo3",
+    "olmo3.1": "olmo3",
+    "olmo3-think": "olmo3-think",
+    "olmo3-32b-think": "olmo3-think",
+    "qwen3-vl-instruct": "qwen3-instruct",
+    "qwen3-vl-thinking": "qwen3-thinking",
+    "qwen3.5": "qwen3.5",
+}
 # Older models have a template in Go's language. The first of these that it contains shows its form.
 _FORM_OF_MARKER = {
     "<|im_sep|>": "phi4",

@@ -1,6 +1,7 @@
 """Built-in chat templates, for a file that only names its template or has none.
 
-The names are llama.cpp's. Each form is turned into Jinja, so it is rendered like any other.
+The names are llama.cpp's, where it has the form. Each form is turned into Jinja, so it is rendered
+like any other. Those with tools and reasoning of their own are in `full_forms`.
 """
 
 import json
@@ -8,6 +9,8 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from stretto.base.errors import InputError
+from stretto.text.full_forms import FULL_FORMS
+from stretto.text.full_forms.skeleton import FullForm
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,6 @@ class TurnForm:
     start: str = ""  # of the whole prompt, after the BOS
     user_after_system: str | None = None  # if the system's text stands within that user's turn
     trims: bool = False  # whether white space around a text is removed
-    comment: str = ""  # markers that the model writes, for the reply parser to find
 
     def jinja(self) -> str:
         """The form as a chat template. `ChatFormat` fits a conversation to what it refuses."""
@@ -55,8 +57,6 @@ class TurnForm:
         generation = self.assistant.split("{}")[0] if self.generation is None else self.generation
         opening = json.dumps(generation, ensure_ascii=False)
         lines.append(f"{{%- if add_generation_prompt %}}{{{{ {opening} }}}}{{% endif %}}")
-        if self.comment:
-            lines.append(f"{{#- {self.comment} #}}")
         return "\n".join(lines)
 
 
@@ -79,7 +79,8 @@ _LLAMA2_SYSTEM = TurnForm(
 )
 _VICUNA = TurnForm("{}\n\n", "USER: {}\n", "ASSISTANT: {}</s>\n", "ASSISTANT:")
 
-FORMS = {
+FORMS: dict[str, TurnForm | FullForm] = {
+    **FULL_FORMS,
     "chatml": _CHATML,
     "phi4": _by_role("<|im_start|>ROLE<|im_sep|>{}<|im_end|>"),
     "phi3": _by_role("<|ROLE|>\n{}<|end|>\n"),
@@ -98,14 +99,8 @@ FORMS = {
     "mistral-v3": TurnForm(None, "[INST] {}[/INST]", " {}</s>", ""),
     "mistral-v3-tekken": TurnForm(None, "[INST]{}[/INST]", "{}</s>"),
     "mistral-v7": TurnForm("[SYSTEM_PROMPT] {}[/SYSTEM_PROMPT]", "[INST] {}[/INST]", " {}</s>", ""),
-    "mistral-v7-tekken": TurnForm("[SYSTEM_PROMPT]{}[/SYSTEM_PROMPT]", "[INST]{}[/INST]", "{}</s>"),
     "gemma": replace(
         _by_role("<start_of_turn>ROLE\n{}<end_of_turn>\n", "model"), system=None, trims=True
-    ),
-    "gemma4": replace(
-        _by_role("<|turn>ROLE\n{}<turn|>\n", "model"),
-        trims=True,
-        comment="<|channel>thought <channel|>",
     ),
     **dict.fromkeys(("granite", "granite-4.0", "granite-4.1"), _GRANITE),
     "deepseek": TurnForm("{}", "### Instruction:\n{}\n", "### Response:\n{}\n<|EOT|>\n"),
@@ -120,13 +115,6 @@ FORMS = {
         trims=True,
     ),
     "kimi-k2": _by_role("<|im_ROLE|>ROLE<|im_middle|>{}<|im_end|>"),
-    "gpt-oss": TurnForm(
-        "<|start|>system<|message|>{}<|end|>",
-        "<|start|>user<|message|>{}<|end|>",
-        "<|start|>assistant<|channel|>final<|message|>{}<|end|>",
-        "<|start|>assistant",
-        comment="<|channel|>analysis<|message|>",
-    ),
     "openchat": TurnForm(
         "{}<|end_of_turn|>",
         "GPT4 Correct User: {}<|end_of_turn|>",
@@ -150,6 +138,7 @@ _MARKERS = {
     "phi4": ("<|im_start|>", "<|im_sep|>", "<|im_end|>"),
     "kimi-k2": ("<|im_user|>", "<|im_middle|>", "<|im_end|>"),
     "smolvlm": ("<|im_start|>", "<end_of_utterance>"),
+    "lfm2": ("<|im_start|>", "<|tool_call_start|>", "<|tool_call_end|>"),
     "chatml": ("<|im_start|>", "<|im_end|>"),
     "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     "llama4": ("<|header_start|>", "<|header_end|>", "<|eot|>"),
@@ -161,6 +150,8 @@ _MARKERS = {
     "command-r": ("<|START_OF_TURN_TOKEN|>", "<|USER_TOKEN|>", "<|CHATBOT_TOKEN|>"),
     "chatglm4": ("[gMASK]", "<sop>", "<|user|>", "<|assistant|>"),
     "phi3": ("<|user|>", "<|assistant|>", "<|end|>"),
+    "mistral-v13": ("[SYSTEM_PROMPT]", "[INST]", "[ARGS]", "[THINK]"),
+    "mistral-v11": ("[SYSTEM_PROMPT]", "[INST]", "[ARGS]", "[CALL_ID]"),
     "mistral-v7": ("[SYSTEM_PROMPT]", "[INST]", "[/INST]"),
     "mistral-v3": ("[INST]", "[/INST]"),
 }
@@ -170,8 +161,8 @@ def form_shown_by(tokens: Container[str], *, is_byte_level: bool) -> str | None:
     """The name of the form whose markers a vocabulary has, if there is one."""
     for name, markers in _MARKERS.items():
         if all(marker in tokens for marker in markers):
-            is_tekken = name.startswith("mistral") and is_byte_level
-            return f"{name}-tekken" if is_tekken else name
+            tekken = f"{name}-tekken"
+            return tekken if is_byte_level and tekken in FORMS else name
     return None
 
 

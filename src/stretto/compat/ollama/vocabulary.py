@@ -40,6 +40,15 @@ _PRE_OF_MARKERS = {
 }
 # For these the converter writes the name of a relative, whose words or BOS differ.
 _MISNAMED = {("qwen3next", "qwen35"), ("olmo2", "llama-bpe"), ("lfm2", "llama-bpe")}
+_FORM_OF_ARCHITECTURE = {
+    "gemma4": "gemma4",
+    "glm4moelite": "glm-4.7",
+    "gptoss": "gpt-oss",
+    "nemotron_h_moe": "nemotron-3",
+    "nemotron_h_omni": "nemotron-3",
+    "qwen35": "qwen3.5",
+    "qwen35moe": "qwen3.5",
+}
 
 
 def translate(edits: Edits) -> None:
@@ -56,6 +65,7 @@ def translate(edits: Edits) -> None:
     stops = edits.metadata.items(f"{_PREFIX}eos_token_ids", int, [])
     values.setdefault("stretto.tokenizer.stop_token_ids", stops)
     _mark_padding(edits)
+    _name_chat_form(edits)
     _drop_tokens_without_embeddings(edits)
 
 
@@ -95,6 +105,16 @@ def _gemma(edits: Edits) -> None:
         for number, token in enumerate(tokens[: len(kinds)]):
             if BYTE_TOKEN.fullmatch(token):
                 kinds[number] = int(TokenType.BYTE)
+
+
+def _name_chat_form(edits: Edits) -> None:
+    """For a file without a chat template, name the built-in one that its architecture implies."""
+    stated_architecture = edits.file.metadata.text("general.architecture")
+    form = _FORM_OF_ARCHITECTURE.get(stated_architecture)
+    if stated_architecture == "gemma4" and "per_layer_token_embd.weight" not in edits.tensors:
+        form = "gemma4-large"
+    if form and not edits.values.get("tokenizer.chat_template"):
+        edits.values["tokenizer.chat_template"] = form
 
 
 def _kinds(edits: Edits) -> list[int]:
