@@ -10,9 +10,13 @@ from gguf import TokenType
 import stretto
 from stretto import LLM, StrettoError, load_tokenizer
 from stretto.backends.reference import ReferenceProgram
+from stretto.compat.ollama import vocabulary
 from stretto.formats.model_file import open_model
 from stretto.models import build_graph
+from stretto.store import ollama_presets
 from stretto.store.opening import open_text_model, read_metadata
+from stretto.text.pretokenizers import PRE_TOKENIZERS
+from stretto.text.turn_forms import FORMS
 from tests.support import commands, tiny
 from tests.support.ollama import ENCODERS, F32, ollama_file
 from tests.support.programs import limits_for, run, span
@@ -136,9 +140,74 @@ VARIANTS = {
             "extra": (*ENCODERS, "mtp.layers.1.mixer.experts.0.up_proj.weight"),
         },
     ),
+    "llama 4": (
+        "llama4",
+        {"attention.sliding_window": 24},
+        {
+            "keys": {"attention.sliding_window": None, "attention.chunk_size": 24}
+            | {"attention.rope_pattern": None, "attention.head_dim": 8, "use_qk_norm": True},
+            "extra": ENCODERS,
+        },
+    ),
+    "olmo 3": (
+        "olmo3",
+        {"rope.scaling.yarn_attn_factor": 1.125},
+        {
+            "architecture": "olmo3",
+            "keys": {"rope.scaling.yarn_attn_factor": None, "rope.scaling.attn_factor": 1.125}
+            | {"rope.freq_base_swa": None},
+        },
+    ),
+    "qwen2.5-vl": (
+        "qwen25vl",
+        {},
+        {
+            "architecture": "qwen25vl",
+            "keys": {"rope.dimension_sections": None, "rope.mrope_section": [2, 1, 1]},
+            "extra": ENCODERS,
+        },
+    ),
+    "qwen3-vl": (
+        "qwen3vlmoe",
+        {},
+        {
+            "keys": dict.fromkeys(["rope.dimension_sections", "n_deepstack_layers"])
+            | {"norm_top_k_prob": True, "vision.deepstack_visual_indexes": [1]},
+            "extra": ENCODERS,
+        },
+    ),
+    "qwen3-next": (
+        "qwen3next",
+        {},
+        {
+            "keys": {"attention.head_count_kv": [0, 2, 0], "attention.recurrent_layers": None},
+            "names": QWEN35["names"],
+        },
+    ),
+    "lfm2": (
+        "lfm2",
+        {},
+        {"keys": {"feed_forward_length": 36}, "names": {"token_embd_norm": "output_norm"}},
+    ),
+    "lfm2 with experts": (
+        "lfm2moe",
+        {},
+        {"keys": {"expert_weights_scale": 1.0}, "names": {"token_embd_norm": "output_norm"}},
+    ),
+    "gemma 3n": (
+        "gemma3n",
+        {"final_logit_softcapping": 30.0},
+        {
+            "keys": dict.fromkeys(["attention.key_length", "attention.value_length"])
+            | {"head_dim": 8, "rope.freq_base_swa": None, "rope.freq_base_local": 50.0}
+            | {"altup.correct_scale": True, "altup.lr_multiplier": 1.0}
+            | {"final_logit_softcapping": None, "feed_forward_length": 24}
+        },
+    ),
+    "command-r": ("command-r", {}, {"keys": {"max_position_embeddings": 128}}),
     "glm-4.7-flash": (
-        "deepseek2",
-        {"expert_gating_func": 2, "expert_weights_norm": True},
+        "glm4moe-lite",
+        {},
         {
             "architecture": "glm4moelite",
             "keys": {"attention.head_count_kv": 4, "expert_gating_func": None}
@@ -237,10 +306,10 @@ def test_an_unknown_tensor_of_the_text_model_is_still_refused(tmp_path):
 
 def with_tokens(fixture, path, added, kind=TokenType.CONTROL, keep=None, **changes):
     """A variant whose vocabulary ends in these tokens, after the first `keep` of its own."""
-    vocabulary = open_model(peer(fixture)).metadata.under("tokenizer.ggml")
+    own = open_model(peer(fixture)).metadata.under("tokenizer.ggml")
     values = {
-        "tokenizer.ggml.tokens": vocabulary.get("tokens")[:keep] + added,
-        "tokenizer.ggml.token_type": vocabulary.get("token_type")[:keep] + [int(kind)] * len(added),
+        "tokenizer.ggml.tokens": own.get("tokens")[:keep] + added,
+        "tokenizer.ggml.token_type": own.get("token_type")[:keep] + [int(kind)] * len(added),
     }
     return ollama_file(peer(fixture), path, values=values | changes.pop("values", {}), **changes)
 
@@ -252,6 +321,44 @@ def test_every_way_in_drops_the_tokens_without_embeddings(tmp_path):
     assert load_tokenizer(path).size == len(tiny.TOKENS)
     report = json.loads(commands.stretto("inspect", path, "--json").stdout)
     assert report["parameters"] == open_model(peer("gemma3")).parameters
+
+
+def test_gemma_3n_loses_the_tokens_that_have_no_embedding_for_each_layer(tmp_path):
+    table = open_model(peer("gemma3n")).tensors["token_embd.weight"].values()
+    longer = {"token_embd.weight": (np.concatenate([table, table[:2]]), F32)}
+    named = with_tokens("gemma3n", tmp_path / "named", ["<audio>", "<image>"])
+    view = open_text_model(tiny.rewrite(named, tmp_path / "variant", tensors=longer))
+    np.testing.assert_array_equal(logits(view), logits(open_model(peer("gemma3n"))))
+    assert len(view.metadata.get("tokenizer.ggml.tokens")) == len(table)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "architecture", "form"),
+    [
+        ("gpt-oss", "gptoss", "gpt-oss"),
+        ("gemma4", "gemma4", "gemma4"),
+        ("gemma4-moe", "gemma4", "gemma4-large"),
+        ("glm4moe-lite", "glm4moelite", "glm-4.7"),
+        ("qwen35", "qwen35", "qwen3.5"),
+    ],
+)
+def test_a_missing_template_is_the_familys_own(fixture, architecture, form, tmp_path):
+    values = MARK | {"tokenizer.chat_template": None}
+    path = ollama_file(
+        peer(fixture), tmp_path / "variant", architecture=architecture, values=values
+    )
+    assert read_metadata(path).get("tokenizer.chat_template") == form
+
+
+def test_the_names_in_the_tables_exist():
+    names = [*vocabulary._PRE_OF_ARCHITECTURE.values(), *vocabulary._PRE_OF_MARKERS.values()]
+    assert set(names) <= set(PRE_TOKENIZERS)
+    tables = (
+        vocabulary._FORM_OF_ARCHITECTURE,
+        ollama_presets._FORM_OF_RENDERER,
+        ollama_presets._FORM_OF_MARKER,
+    )
+    assert {form for table in tables for form in table.values()} <= set(FORMS)
 
 
 def test_padding_is_no_word_and_every_listed_end_stops(tmp_path):

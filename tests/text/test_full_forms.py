@@ -5,9 +5,11 @@ from pathlib import Path
 import pytest
 
 from stretto.text.full_forms import FULL_FORMS
+from stretto.text.reply import Reply
 from stretto.text.sandbox import Template
 from stretto.text.tools.tool import Tool
 from stretto.text.turn_forms import form_shown_by
+from tests.support.real_templates import model_with
 from tests.support.system import llama_cpp_source
 
 SCHEMA = {
@@ -49,6 +51,12 @@ PUBLISHED = {
     "qwen3": "Qwen-Qwen3-0.6B",
     "qwen3.5": "Qwen3.5-4B",
 }
+WITHOUT_REASONING = ("mistral-v7-tekken", "mistral-v11", "olmo3", "qwen3-instruct")
+
+
+def published_source(name):
+    path = Path(llama_cpp_source(), "models/templates", f"{PUBLISHED[name]}.jinja")
+    return path.read_text(encoding="utf-8")
 
 
 def render(source, messages, **variables):
@@ -60,8 +68,7 @@ def render(source, messages, **variables):
 @pytest.mark.parametrize("name", PUBLISHED)
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": True}, {"enable_thinking": False}])
 def test_a_form_writes_what_the_published_template_writes(name, variables):
-    path = Path(llama_cpp_source(), "models/templates", f"{PUBLISHED[name]}.jinja")
-    published = path.read_text(encoding="utf-8")
+    published = published_source(name)
     count = 1 if name == "gpt-oss" else 2  # It has one call in a turn.
     calling = {"role": "assistant", "content": "", "tool_calls": CALLS[:count]}
     session = [*CHAT, calling, *RESULTS[:count]]
@@ -74,6 +81,31 @@ def test_a_form_writes_what_the_published_template_writes(name, variables):
         # Laguna's template spells its BOS out, and gpt-oss's quotes a result, as Harmony does not.
         expected = expected.removeprefix("\u3008|EOS|\u3009").replace('"Result 0"', "Result 0")
         assert render(FULL_FORMS[name].jinja(), messages, **tools, **variables) == expected
+
+
+@pytest.mark.parametrize("name", FULL_FORMS)
+def test_a_forms_calls_are_read_back(name):
+    source = FULL_FORMS[name].jinja()
+    _, chat = model_with(source)
+    assert chat.has_own_form
+    calling = {"role": "assistant", "content": "", "tool_calls": CALLS[:1]}
+    tools = [Tool("weather", "Looks it up", SCHEMA)]
+    prompt, _ = chat.render([*CHAT, calling, RESULTS[0]], tools)
+    assert all(text in prompt for text in ("Be brief.", "Looks it up", "Oslo", "Result 0"))
+    reply = Reply(chat.markers, False, chat.form, tools)
+    reply.feed(chat.form.spell([CALLS[0]["function"]]), last=True)
+    assert [(call.name, call.parsed) for call in reply.calls] == [("weather", ARGUMENTS)]
+    assert chat.reasons == (name not in WITHOUT_REASONING)
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_form_is_read_as_the_published_template_is(name):
+    _, own = model_with(FULL_FORMS[name].jinja())
+    _, published = model_with(published_source(name))
+    assert own.markers == published.markers
+    call = [CALLS[0]["function"]]
+    assert own.form.spell(call) == published.form.spell(call)
 
 
 @pytest.mark.parametrize("name", FULL_FORMS)

@@ -47,6 +47,11 @@ def _llama(edits: Edits) -> None:
         edits.set_default("attention.value_length", head_size)
 
 
+def _llama4(edits: Edits) -> None:
+    _llama(edits)
+    edits.rename_keys({"attention.chunk_size": "attention.sliding_window"})
+
+
 def _gemma3(edits: Edits) -> None:
     keys = edits.keys
     if not edits.is_ollamas and _EPSILON in keys:
@@ -75,8 +80,6 @@ def _gemma3n(edits: Edits) -> None:
     if edits.keys.get("altup.correct_scale") is True:
         edits.drop("altup.correct_scale")
     edits.drop("altup.lr_multiplier")
-    if edits.is_ollamas:
-        edits.set_default("final_logit_softcapping", _GEMMA_SOFTCAP)
     if "attention.key_length" in edits.keys:
         edits.set_default("attention.value_length", edits.keys.get("attention.key_length"))
     # The tokens of images and sound, which come last, have no embeddings for each layer.
@@ -196,7 +199,7 @@ _TRANSLATIONS: dict[str, Callable[[Edits], None]] = {
     "lfm2": _lfm2,
     "lfm2moe": _lfm2,
     "llama": _llama,
-    "llama4": _llama,
+    "llama4": _llama4,
     "nemotron_h": _nemotron_h,
     "nemotron_h_moe": _nemotron_h,
     "nemotron_h_omni": _nemotron_h,

@@ -93,7 +93,6 @@ COMMAND_R = Family(
     checkpoints={
         "cohere": CheckpointType(recipe, {**_DEFAULTS, "rope_theta": 500_000.0}, _CONFIG_KEYS)
     },
-    keys=KnownKeys(harmless=("max_position_embeddings",)),  # Ollama's converter writes it.
     tensor_parallel=True,
 )
 COHERE2 = Family(

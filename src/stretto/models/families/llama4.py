@@ -141,7 +141,6 @@ _DEFAULTS = {
 }
 _CONFIG_KEYS = KnownKeys(harmless=("moe_layers", "cache_implementation", "for_llm_compressor"))
 _GGUF_KEYS = KnownKeys(
-    aliases={"attention.chunk_size": "attention.sliding_window"},  # as Ollama spells it
     harmless=("interleave_moe_layer_step",),  # The tensors show which layers have experts.
 )
 
