@@ -155,3 +155,9 @@ def test_an_answer_ends_at_the_last_learned_position(keywords):
             answers.append(llm.generate(TOKENS * 25, seed=1, logprobs=1, ignore_eos=True))
     assert len(answers[0].tokens) == 24
     assert answers[0].logprobs == answers[1].logprobs
+
+
+def test_command_r_as_ollama_converts_it(tmp_path):
+    source = FIXTURES / "command-r/peer.gguf"
+    path = rewritten(tmp_path, source, {"max_position_embeddings": 128})
+    np.testing.assert_array_equal(logits(path), logits(source))

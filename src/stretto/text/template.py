@@ -14,7 +14,7 @@ from stretto.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-REMEDY = "give one with --chat-template or --chat-template-file, or use a raw completion"
+REMEDY = "give one with --chat-template or --chat-template-file, or use a raw completion (--raw)"
 _KEY = "tokenizer.chat_template"
 _TOOL_USE_KEY = f"{_KEY}.tool_use"
 
