@@ -51,12 +51,15 @@ def load_model(
 
 
 def load_chat_model(
-    model: ModelName, keywords: Mapping[str, Any], preset: Preset | None = None
+    model: ModelName,
+    keywords: Mapping[str, Any],
+    preset: Preset | None = None,
+    host: Host | None = None,
 ) -> ChatModel:
     """Load a model, with the defaults for its chats. The caller closes `ChatModel.model`."""
     config = Config.from_keywords(keywords)
     with ExitStack() as on_error:
-        loaded = on_error.enter_context(closing(load_model(model, keywords, preset=preset)))
+        loaded = on_error.enter_context(closing(load_model(model, keywords, host, preset)))
         chat = ChatModel(loaded, config.chat, config.sampling)
         on_error.pop_all()
     return chat

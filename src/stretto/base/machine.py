@@ -1,8 +1,10 @@
 """The cores and the memory that this process may use, within its affinity and its container."""
 
+import ctypes
 import math
 import os
 import platform
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import zip_longest
@@ -45,6 +47,14 @@ def confine(cpus: Collection[int] = ()) -> None:
 def limit_memory(size: int) -> None:
     """Cap `available_memory`, in a process that starts beside others that will take the rest."""
     _memory_limit[:] = [size]
+
+
+def return_free_memory() -> None:
+    """Give the heap's free pages back to the system. glibc keeps them unless it is asked."""
+    if sys.platform == "linux":
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # musl has none, and needs none.
+        if trim:
+            trim(0)
 
 
 def available_memory() -> int:

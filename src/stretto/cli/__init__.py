@@ -18,6 +18,7 @@ from stretto.cli import (
     inspect,
     manage,
     plot,
+    ps,
     quality,
     run,
     serve,
@@ -42,6 +43,7 @@ def stretto() -> None:
 for _command in (
     run.run,
     serve.serve,
+    ps.ps,
     manage.pull,
     manage.list_,
     manage.rm,

@@ -7,8 +7,8 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path, PurePosixPath
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -24,9 +24,9 @@ from stretto.cli.flags import (
     engine_flags,
     flags_of,
     model_flag,
-    one_model,
     sampling_flags,
 )
+from stretto.cli.launch import Launch, read_model_presets, source_of
 from stretto.cli.outputs import command_inputs
 from stretto.cli.sections import SectionedCommand, help_all_flag
 from stretto.compat.flags.devices import hardware_gpus
@@ -39,8 +39,6 @@ from stretto.server.settings import ServerSettings
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from stretto.chat.chat_model import ChatModel
-    from stretto.store.presets import Preset
 
 log = logging.getLogger(__name__)
 
@@ -61,21 +59,8 @@ class _ServeCommand(SectionedCommand):
         return super().parse_args(context, context.obj.command_line())
 
 
-@dataclass(frozen=True)
-class _Launch:
-    """What to serve, and how."""
-
-    source: str  # the model, as `resolve` takes it
-    hf_file: str | None  # the file that --hf-file expects the source to be
-    name: str  # the model's name in the API
-    keywords: Mapping[str, Any]  # the flags for `Config`
-    server: ServerSettings
-    translation: Translation  # It also collects the notices that are logged at start-up.
-    preset: "Preset | None" = None  # for a replica, whose `source` is only the file
-
-
 @click.command(cls=_ServeCommand, everyday=_EVERYDAY)
-@click.argument("model", required=False)
+@click.argument("models", nargs=-1, metavar="[MODEL]...")
 @model_flag
 @click.option("-hff", "--hf-file", metavar="FILE", help="Use this file of a GGUF repository.")
 @click.option(
@@ -100,20 +85,31 @@ class _Launch:
 def serve(
     translation: Translation,
     /,
-    model: str | None,
+    models: tuple[str, ...],
     named: str | None,
     hf_file: str | None,
     dry_run: bool,
     **keywords: Any,
 ) -> None:
-    """Serve MODEL over HTTP.
+    """Serve MODEL over HTTP, or several models, or all that `stretto list` shows.
 
     The flags of llama-server and dflash_server are accepted too; docs/migrating.md lists them.
     """
     server = ServerSettings().changed({name: keywords.pop(name) for name in ServerSettings.names()})
-    source = _source(one_model(model, named), hf_file)
-    name = server.alias or (Path(source).resolve().name if Path(source).exists() else source)
-    launch = _Launch(source, hf_file, name, keywords, server, translation)
+    if models and named is not None:
+        raise click.UsageError("name one model with -m, or any number of them as arguments")
+    sources = [source_of(each, hf_file) for each in (models if named is None else [named])]
+    context = click.get_current_context()
+    presets = read_model_presets(server.models_preset, context) if server.models_preset else {}
+    launch = Launch(sources, hf_file, keywords, server, translation, presets)
+    for flag, value in (
+        ("--alias", server.alias),
+        ("--hf-file", hf_file),
+        ("--replicas", server.replicas),
+    ):
+        if value and not launch.is_single:
+            raise click.UsageError(f"{flag} needs exactly one MODEL")
+    Config.from_keywords(keywords)  # A wrong flag is reported now, and not by the first request.
     api_keys = server.read_api_keys()
     _check_certificate(server)
     _set_affinity(server, translation)
@@ -121,15 +117,15 @@ def serve(
         _print_settings(launch, has_api_keys=bool(api_keys))
         return
     if server.log_file:
-        check_not_an_input(Path(server.log_file), command_inputs(source, outputs=("log_file",)))
+        check_not_an_input(Path(server.log_file), command_inputs(*sources, outputs=("log_file",)))
         logging.getLogger("stretto").addHandler(logging.FileHandler(server.log_file, "a", "utf-8"))
     # Listen first, so that a port in use is reported before the model is loaded.
     with _listen(server.host, server.port) as listener:
         _run(launch, listener, api_keys)
 
 
-def _run(launch: _Launch, listener: socket.socket, api_keys: list[str]) -> None:
-    """Load the model, and serve it until a signal ends the server."""
+def _run(launch: Launch, listener: socket.socket, api_keys: list[str]) -> None:
+    """Serve the models until a signal ends the server."""
     from stretto.jit.pool import pin_workers
     from stretto.server import app
     from stretto.server.guard import Access
@@ -151,37 +147,25 @@ def _run(launch: _Launch, listener: socket.socket, api_keys: list[str]) -> None:
     scheme = "https" if server.ssl_cert_file else "http"
     host = f"[{address}]" if ":" in address else address
     with _replicated_app(launch) if server.replicas else _local_app(launch) as application:
-        log.info("serving %s on %s://%s:%d", launch.name, scheme, host, port)
+        served = launch.name if launch.is_single else "the models"
+        log.info("serving %s on %s://%s:%d", served, scheme, host, port)
         app.serve(
             application, access, listener, server.timeout, server.ssl_cert_file, server.ssl_key_file
         )
 
 
 @contextmanager
-def _local_app(launch: _Launch) -> Iterator["ASGIApp"]:
-    """The application of a model that is loaded in this process."""
+def _local_app(launch: Launch) -> Iterator["ASGIApp"]:
+    """The application of models that are loaded in this process."""
+    from stretto.cli.served_models import served_models
     from stretto.server.app import create_app
-    from stretto.server.wire import Service
 
-    server = launch.server
-    translation = launch.translation
-    chat = _load(launch)
-    with closing(chat.model) as model:
-        loaded_file = model.file.path.name
-        if launch.hf_file and loaded_file != PurePosixPath(launch.hf_file).name:
-            raise InputError(
-                f"{launch.source} is {loaded_file}, not {launch.hf_file}; check --hf-file, "
-                "or download that file and name it with -m"
-            )
-        if server.cpu_strict and model.programs.remote:
-            translation.ignored[translation.origin("cpu_strict")] = "Ray's actors are not pinned"
-        for notice in (*translation.report(), model.plan):
-            log.info("%s", notice)
-        yield create_app(Service(chat, launch.name, server.pooling, server.ui))
+    with served_models(launch) as models:
+        yield create_app(models, has_pages=launch.server.ui)
 
 
 @contextmanager
-def _replicated_app(launch: _Launch) -> Iterator["ASGIApp"]:
+def _replicated_app(launch: Launch) -> Iterator["ASGIApp"]:
     """The application that forwards requests to replicas on Ray, each running `_local_app`."""
     from stretto.cluster.placement import remote_devices
     from stretto.cluster.replicas import Replicas
@@ -197,52 +181,22 @@ def _replicated_app(launch: _Launch) -> Iterator["ASGIApp"]:
         launch.translation.ignored[launch.translation.origin("cpu_strict")] = (
             "replicas are not pinned"
         )
-    first_shard, preset = resolve_with_preset(launch.source, offline=settings.source.offline)
+    first_shard, preset = resolve_with_preset(launch.sources[0], offline=settings.source.offline)
     file = open_text_model(first_shard)
     paths = list(dict.fromkeys([file.path, *(tensor.path for tensor in file.tensors.values())]))
     names = [f"ray:{number}" for number in range(launch.server.replicas or 0)]
     devices = remote_devices(names, placement)
     # The front checks the keys, so they are not sent to the cluster.
-    sent = replace(launch, server=replace(launch.server, api_key=None), preset=preset)
+    sent = replace(
+        launch, server=replace(launch.server, api_key=None, alias=launch.name), preset=preset
+    )
 
     def start(path: Path, threads: int) -> AbstractContextManager["ASGIApp"]:
         keywords = {**sent.keywords, "threads": threads, "ray_address": None}
-        return _local_app(replace(sent, source=str(path), keywords=keywords))
+        return _local_app(replace(sent, sources=[str(path)], keywords=keywords))
 
     with closing(Replicas(start, paths, devices, placement.ray_address)) as replicas:
         yield Front(replicas)
-
-
-def _load(launch: _Launch) -> "ChatModel":
-    """Load the model, if need be without an expert profile that only a variable has named.
-
-    Such a variable may be left over from another model, and a profile changes only speed.
-    """
-    from stretto.api import load_chat_model
-
-    origin = launch.translation.origin("moe_expert_profile")
-    try:
-        return load_chat_model(launch.source, launch.keywords, launch.preset)
-    except InputError as error:
-        if error.field != "moe_expert_profile" or origin.startswith("-"):
-            raise
-        launch.translation.notices.append(f"{origin} is left out: {error}")
-    return load_chat_model(
-        launch.source, {**launch.keywords, "moe_expert_profile": None}, launch.preset
-    )
-
-
-def _source(model: str, hf_file: str | None) -> str:
-    """Turn a repository and --hf-file into owner/repo:QUANT."""
-    if not hf_file:
-        return model
-    from stretto.store.gguf_names import quant_of
-    from stretto.store.resolve import parse
-
-    quant = quant_of(hf_file)
-    if not quant:
-        raise click.UsageError(f"--hf-file must name a model's .gguf file, not {hf_file!r:.80}")
-    return f"{parse(model)[0]}:{quant}"
 
 
 def _check_certificate(server: ServerSettings) -> None:
@@ -293,7 +247,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _print_settings(launch: _Launch, *, has_api_keys: bool) -> None:
+def _print_settings(launch: Launch, *, has_api_keys: bool) -> None:
     """Print what --dry-run shows. Nothing is downloaded or loaded, and no key is printed."""
     config = Config.from_keywords(launch.keywords)
     placement = config.settings.placement
@@ -305,13 +259,14 @@ def _print_settings(launch: _Launch, *, has_api_keys: bool) -> None:
     for notice in translation.report():
         log.info("%s", notice)
     resolved = {
-        "model": launch.source,
+        "model": launch.sources[0] if launch.is_single else None,
+        "models": launch.sources,
         "hf_file": launch.hf_file,
         **asdict(launch.server),
         **config.settings.by_name(),
         **asdict(config.chat),
         **asdict(Options().changed(config.sampling)),
-        "alias": launch.name,
+        "alias": launch.name if launch.is_single else None,
         "api_key": has_api_keys,
         "threads": placement.workers,
         "without_effect": translation.ignored,

@@ -17,6 +17,7 @@ from stretto.base.errors import (
 )
 from stretto.base.pacing import Pause, never_pause
 from stretto.base.settings import SchedulerSettings
+from stretto.base.turns import Turns
 from stretto.engine.generation import Generation, Shared
 from stretto.engine.loop import StepLoop
 from stretto.engine.request import Completion, Event, Request
@@ -45,17 +46,20 @@ class Engine:
         tokenizer: Tokenizer,
         settings: SchedulerSettings,
         recover: Callable[[DeviceError], ModelRunner],
+        turns: Turns,
         *,
         pins_tokens: bool = False,
     ) -> None:
         """`recover` loads the model again after a device is lost, or raises if it cannot.
 
+        `turns` is shared with the other models that use the same thread pool.
         `pins_tokens` keeps the start of each prompt in view of attention, for `--fa-window`.
         """
         self._runner = runner
         self._tokenizer = tokenizer
         self._settings = settings
         self._recover = recover
+        self._turns = turns
         self._pins_tokens = pins_tokens
         self.totals = Totals()
         self.scheduler: Scheduler[Generation] = Scheduler(
@@ -189,8 +193,7 @@ class Engine:
                 if self._device_error:
                     self._replace_runner(self._device_error)
                 else:
-                    self._loop.step()
-                    self._runner_has_worked = True
+                    self._take_turn()
             except DeviceError as error:
                 self._device_error = error
                 if not self._runner_has_worked:  # Loading the model again has not helped.
@@ -201,6 +204,16 @@ class Engine:
         self._fail_all(BusyError(_CLOSED))
         self._runner.prefix_cache.close()
         self._runner.unload()
+
+    def _take_turn(self) -> None:
+        """Take one step, or several quick ones. A step's clock starts only once it has the turn."""
+        with self._turns:
+            while True:
+                self.scheduler.shares_processor = self._turns.is_contended
+                self._loop.step()
+                self._runner_has_worked = True
+                if not (self._turns.has_time_left and self.scheduler.running):
+                    return
 
     def _receive(self) -> bool:
         """Move new requests to the scheduler, and sleep while there are none. False at the end."""

@@ -66,6 +66,7 @@ class Scheduler(Generic[R]):
         self.waiting: deque[R] = deque()
         self.running: list[R] = []  # oldest first
         self.preemptions = 0
+        self.shares_processor = False  # whether another model's streams wait for each step too
 
     def schedule(self) -> list[tuple[R, int]]:
         """The requests of the next step, each with its number of rows. Their pages are reserved."""
@@ -190,7 +191,7 @@ class Scheduler(Generic[R]):
         # Pages may have been published since the last step.
         prefilling = [request for request in prefilling if self._reuse_prefix(request)]
         rows_left = self._limits.rows
-        if decoding:
+        if decoding or self.shares_processor:
             rows_left = min(rows_left, len(decoding) + PREFILL_ROWS_BESIDE_DECODE)
         logits_left = self._limits.logits_rows
         oldest = prefilling[0] if prefilling else None

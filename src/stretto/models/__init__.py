@@ -75,11 +75,15 @@ def check_keys(file: ModelFile, config: Config) -> None:
     check_gguf_keys(config.metadata, GGUF_KEYS | family_of(file).keys)
 
 
+def parameter_size(file: ModelFile) -> str:
+    """The number of parameters in short, such as "1.7B"."""
+    count = file.parameters
+    return f"{count / 1e9:.1f}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
+
+
 def describe(file: ModelFile) -> str:
     """A short description, such as "llama 1.7B Q4_0"."""
-    count = file.parameters
-    size = f"{count / 1e9:.1f}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
-    return f"{architecture(file)} {size} {file.quantisation}"
+    return f"{architecture(file)} {parameter_size(file)} {file.quantisation}"
 
 
 def build_graph(

@@ -1,4 +1,4 @@
-"""The Host owns what the models in one process share: the thread pools and the memory ledger.
+"""The Host owns what the models in one process share: thread pools, turns and the memory ledger.
 
 A Host is passed to each model that is loaded on it. An `LLM` and `stretto serve` each make their
 own, so there is no global state.
@@ -6,10 +6,11 @@ own, so there is no global state.
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from stretto.backends.interface import RAM
+from stretto.base.turns import Turns
 from stretto.jit.pool import ThreadPool
 from stretto.planning.ledger import MemoryLedger
 from stretto.planning.plan import Plan
@@ -18,8 +19,12 @@ from stretto.planning.plan import Plan
 class Host:
     """Lends threads and memory to models. It holds neither while no model is loaded."""
 
-    def __init__(self) -> None:
-        self.ledger = MemoryLedger()
+    def __init__(self, ram_budget: int = 0) -> None:
+        """`ram_budget` is the bytes that all models together may use. With 0 it is what is free."""
+        self.ledger = MemoryLedger({RAM: ram_budget} if ram_budget else {})
+        self.turns = Turns()  # A runner holds it around each forward pass.
+        # Unloads one other model for the one that is being loaded, and says whether there was one.
+        self.make_room: Callable[[], bool] = lambda: False
         self._lock = threading.Lock()
         # Both are keyed by the number of threads and the shard.
         self._pools: dict[tuple[int, int], ThreadPool] = {}

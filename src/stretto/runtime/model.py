@@ -19,9 +19,9 @@ from stretto.graph.ops import Rows
 from stretto.graph.program import Program
 from stretto.planning.fitting import make_plan
 from stretto.planning.placement import shard_weights
-from stretto.planning.validation import validate_plan
 from stretto.runtime.host import Host
 from stretto.runtime.programs import Programs
+from stretto.runtime.room import plan_with_room
 from stretto.runtime.runner import make_runner
 from stretto.runtime.sampling_defaults import recommended_options
 from stretto.store.opening import open_text_model
@@ -59,8 +59,7 @@ class Model:
         self.preset = preset
         self.settings = settings
         self.host = host
-        self.plan = make_plan(self.file, settings, host.ledger)
-        validate_plan(self.plan, self.file, settings, host.ledger)
+        self.plan = plan_with_room(self.file, settings, host)
         self.defaults = (
             recommended_options(self.file.metadata).changed(preset.options).changed(defaults)
         )
@@ -84,6 +83,7 @@ class Model:
             self.tokenizer,
             settings.scheduler,
             self._recover,
+            host.turns,
             pins_tokens=bool(settings.lossy.fa_window),
         )
         atexit.register(self.close)  # The engine must stop before the interpreter unloads kernels.

@@ -11,29 +11,33 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from stretto.base.errors import StrettoError
-from stretto.server import connections, pages, status
+from stretto.server import connections, management, pages, pulling, status
 from stretto.server.dialects import anthropic, llamacpp, ollama, openai, responses
 from stretto.server.guard import Access, Guard
+from stretto.server.models import Models, releasing_models
 from stretto.server.refusals import refusal
 from stretto.server.request_log import RequestLog, attach_record, logging_in_background
-from stretto.server.wire import Service, status_of
+from stretto.server.stored_responses import StoredResponses
+from stretto.server.wire import status_of
 from stretto.server.workers import Workers
 
 # How long the engine's thread may wait for the GIL between two steps. Python's default is 5 ms.
 SWITCH_INTERVAL = 2e-4
 
-_API_ROUTERS = [each.router for each in (openai, responses, anthropic, llamacpp, ollama, status)]
+_API_MODULES = (openai, responses, anthropic, llamacpp, ollama, management, pulling, status)
+_API_ROUTERS = [module.router for module in _API_MODULES]
 
 
-def create_app(service: Service) -> ASGIApp:
-    """The routes of one served model. With replicas, each of them runs this application."""
+def create_app(models: Models, *, has_pages: bool = True) -> ASGIApp:
+    """The routes of a server's models. With replicas, each of them runs this application."""
     sys.setswitchinterval(SWITCH_INTERVAL)
     app = FastAPI(openapi_url=None)
-    app.state.service = service
-    app.state.workers = Workers(lambda: service.model.engine.is_busy)
+    app.state.models = models
+    app.state.workers = Workers(lambda: models.is_busy)
+    app.state.stored_responses = StoredResponses()
     for router in _API_ROUTERS:
         app.include_router(router)
-    if service.has_pages:
+    if has_pages:
         app.include_router(pages.router)
 
     @app.exception_handler(StrettoError)
@@ -42,7 +46,7 @@ def create_app(service: Service) -> ASGIApp:
         code = error.status_code if isinstance(error, HTTPException) else status_of(error)
         return refusal(request, error, code)
 
-    return attach_record(app)
+    return attach_record(releasing_models(app))
 
 
 def serve(

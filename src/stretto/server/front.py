@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import cast
@@ -19,6 +20,7 @@ from stretto.server.routing import Routes, beginnings
 from stretto.server.wire import Json, json_response, status_of
 
 _PASSED = ("type", "asgi", "http_version", "method", "scheme", "path", "query_string", "headers")
+_RESPONSE_ID = re.compile(rb'"id":"(resp_[0-9a-f]+)"')  # at the start of a stored response
 _RETRY_SECONDS = 0.5
 _ALL_LOST = "every replica was lost and is being started again; try again shortly"
 
@@ -88,6 +90,8 @@ class Front:
                 async with aclosing(self._ask(replica, scope, body)) as messages:
                     async for message in messages:
                         has_begun = True
+                        if not events and (found := _RESPONSE_ID.search(message.get("body", b""))):
+                            self._routes.remember(found[1], replica)
                         events += message.get("body", b"").count(b"\n\n")
                         await send(message)
                 return

@@ -1,6 +1,7 @@
 """An error in the form of the dialect that a path belongs to."""
 
 from fastapi import Request, Response
+from starlette.exceptions import HTTPException
 
 from stretto.server.dialects import anthropic, llamacpp, ollama, openai
 from stretto.server.wire import Json, event, json_response, named_event, status_of, to_json
@@ -14,6 +15,8 @@ _ERROR_SHAPES = {
 
 
 def _body(path: str, error: Exception, status: int) -> Json:
+    if isinstance(error, HTTPException):
+        error = Exception(error.detail)  # Its own text would repeat the status.
     shape = next(shape for start, shape in _ERROR_SHAPES.items() if path.startswith(start))
     return shape(error, status)
 

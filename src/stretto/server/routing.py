@@ -46,7 +46,10 @@ def beginnings(raw: bytes) -> list[bytes]:
     keys: list[bytes] = []
     digest = hashlib.blake2b(digest_size=12)
     try:
-        for turn in islice(_turns(parse_body(raw)), _MOST_TURNS):
+        body = parse_body(raw)
+        if isinstance(body.get("previous_response_id"), str):  # Only one replica has stored it.
+            return [body["previous_response_id"].encode()[:64]]
+        for turn in islice(_turns(body), _MOST_TURNS):
             digest.update(ascii(turn).encode())
             keys.append(digest.digest())
     except InputError:  # The replica says what is wrong with it.
@@ -73,8 +76,11 @@ class Routes:
             if keys:
                 self._last = chosen
         if keys:
-            self._owners[keys[-1]] = chosen
-            self._owners.move_to_end(keys[-1])
-            if len(self._owners) > _REMEMBERED:
-                self._owners.popitem(last=False)
+            self.remember(keys[-1], chosen)
         return chosen
+
+    def remember(self, key: bytes, replica: int) -> None:
+        self._owners[key] = replica
+        self._owners.move_to_end(key)
+        if len(self._owners) > _REMEMBERED:
+            self._owners.popitem(last=False)

@@ -57,6 +57,33 @@ class ServerSettings(Group):
     host: str = setting("127.0.0.1", Text("ADDRESS"), "--host", "The address to listen on.")
     port: int = setting(8080, Integer(0, 65535), "--port", "The port to listen on.")
     alias: str | None = setting(None, Text("NAME"), "-a --alias", "The model's name in the API.")
+    models_dir: str | None = setting(
+        None, Text("DIR"), "--models-dir", "Serve every model in this folder."
+    )
+    models_preset: Path | None = setting(
+        None,
+        ExistingFile(),
+        "--models-preset",
+        "An INI file with a section of flags for each model.",
+    )
+    models_max: int = setting(
+        0,
+        Integer(0),
+        "--models-max",
+        "Keep at most N models loaded. With 0, only memory limits it.",
+    )
+    memory_budget: int = setting(
+        0,
+        Integer(0),
+        "--memory-budget",
+        "MiB of RAM for all models together. With 0, it is the memory that is free.",
+    )
+    keep_alive: float | None = setting(
+        None,
+        Number(-1, INT32_MAX),
+        "--keep-alive --sleep-idle-seconds",
+        "Unload a model after this many idle seconds. By default it stays until room is needed.",
+    )
     api_key: str | None = setting(
         None,
         Text("KEY"),

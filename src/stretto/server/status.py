@@ -12,13 +12,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from stretto.runtime.model import Model
-from stretto.server.wire import Json, Service, json_response, service_of
+from stretto.server.models import Models, models_of
+from stretto.server.wire import Json, Service, json_response
 
 router = APIRouter()
 
 # Each metric's type, the group and name of its figure in the status, and its help.
 _METRICS = (
     (GaugeMetricFamily, "requests", "running", "Requests that take part in steps"),
+    (GaugeMetricFamily, "requests", "prefilling", "Running requests that await their first token"),
     (GaugeMetricFamily, "requests", "waiting", "Requests in the queue"),
     (CounterMetricFamily, "requests", "finished", "Requests answered"),
     (CounterMetricFamily, "requests", "preempted", "Times that a request gave up its pages"),
@@ -69,7 +71,7 @@ def _rates(tokens: Json) -> Json:
 
 
 def summed(snapshots: list[Json]) -> Json:
-    """The status of several replicas as one. A figure that cannot be added is the first one's."""
+    """The status of replicas or models as one. A figure that cannot be added is the first one's."""
     groups = {
         group: {name: sum(each[group][name] for each in snapshots) for name in snapshots[0][group]}
         for group in ("requests", "tokens", "memory")
@@ -78,7 +80,7 @@ def summed(snapshots: list[Json]) -> Json:
 
 
 def snapshot(service: Service) -> Json:
-    """The server's status. The engine goes on meanwhile, so figures may be a step apart."""
+    """One model's status. The engine goes on meanwhile, so figures may be a step apart."""
     engine = service.model.engine
     plan = service.model.plan
     totals = engine.totals
@@ -87,7 +89,6 @@ def snapshot(service: Service) -> Json:
     gpu_counts = service.model.programs.gpu_counts
     return {
         "model": service.name,
-        "uptime_seconds": int(time.time()) - service.started,
         "requests": {
             "running": len(running),
             "prefilling": sum(not each.has_first_token for each in running),
@@ -105,7 +106,6 @@ def snapshot(service: Service) -> Json:
         },
         **_rates(vars(totals)),
         "memory": {
-            "resident": psutil.Process().memory_info().rss,
             "weights": plan.footprint.weights,
             "cache_held": sum(pool.held * sizes[kind] for kind, pool in engine.pools.items()),
             "cache_idle": sum(pool.idle * sizes[kind] for kind, pool in engine.pools.items()),
@@ -114,33 +114,76 @@ def snapshot(service: Service) -> Json:
         "experts": _experts(service.model),
         "gpu": asdict(gpu_counts) if gpu_counts else None,
         "device": plan.device,
-        "pid": os.getpid(),
         "context": plan.limits.context,
         "threads": plan.threads,
         "cpu_target": plan.target.name,
     }
 
 
+def _nothing_loaded() -> Json:
+    """The status of a server that has no model in memory."""
+    groups: Json = {group: {} for group in ("requests", "tokens", "memory")}
+    for _, group, name, _ in _METRICS:
+        if group in groups:
+            groups[group][name] = 0
+    others = {"experts": None, "gpu": None, "device": "", "cpu_target": ""}
+    return groups | _rates(groups["tokens"]) | others | {"context": 0, "threads": 0}
+
+
+def server_status(models: Models) -> Json:
+    """The sum over the loaded models. A server of several also lists each one under "models"."""
+    loaded = {service.name: snapshot(service) for _, service in models.services()}
+    now = summed(list(loaded.values())) if loaded else _nothing_loaded()
+    now["memory"]["resident"] = psutil.Process().memory_info().rss
+    now |= {"uptime_seconds": int(time.time()) - models.started, "pid": os.getpid()}
+    names = [offer.name for offer in models.catalog.last_scanned]
+    if models.catalog.answers_any_name:
+        return now | {"model": names[0]}
+    each_model = [
+        {"model": name, "state": models.state(name), **loaded.get(name, {})}
+        for name in dict.fromkeys([*loaded, *names])
+    ]
+    return now | {"model": ", ".join(loaded) or "no model is loaded", "models": each_model}
+
+
 @router.get("/status/json")
 async def status(http: Request) -> Response:
-    return json_response(snapshot(service_of(http)))
+    return json_response(server_status(models_of(http)))
 
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
-    return as_metrics(snapshot(service_of(http)))
+    return as_metrics(server_status(models_of(http)))
+
+
+class _Figures(Collector):
+    """The figures of one status. With several models, each has a label that names its model."""
+
+    def __init__(self, now: Json) -> None:
+        self._now = now
+
+    def collect(self) -> Iterator[Metric]:
+        each_model = self._now.get("models")
+        for family, group, name, meaning in _METRICS:
+            unit = "_bytes" if group == "memory" else ""
+            is_labelled = each_model is not None and name != "resident"
+            metric = family(
+                f"stretto_{group}_{name}{unit}", meaning, labels=["model"] if is_labelled else []
+            )
+            for figures in each_model if each_model is not None and is_labelled else [self._now]:
+                if figures.get(group):
+                    labels = [figures["model"]] if is_labelled else []
+                    metric.add_metric(labels, figures[group][name])
+            if metric.samples:
+                yield metric
+        if each_model is not None:
+            meaning = "Whether the model is in memory"
+            loaded = GaugeMetricFamily("stretto_model_loaded", meaning, labels=["model"])
+            for figures in each_model:
+                loaded.add_metric([figures["model"]], int(figures["state"] == "loaded"))
+            yield loaded
 
 
 def as_metrics(now: Json) -> Response:
     """A status in Prometheus's text format."""
-
-    class Figures(Collector):
-        """The figures of that one status."""
-
-        def collect(self) -> Iterator[Metric]:
-            for family, group, name, meaning in _METRICS:
-                unit = "_bytes" if group == "memory" else ""
-                if now[group]:
-                    yield family(f"stretto_{group}_{name}{unit}", meaning, now[group][name])
-
-    return Response(generate_latest(Figures()), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(_Figures(now)), media_type=CONTENT_TYPE_LATEST)

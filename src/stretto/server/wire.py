@@ -3,9 +3,8 @@
 import io
 import json
 import secrets
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,32 +17,70 @@ from stretto.chat.chat_model import ChatModel
 from stretto.engine.request import Completion, Piece
 from stretto.runtime.model import Model
 from stretto.server.body import TooLargeError
+from stretto.server.catalog import Offer, UnknownModelError, canonical
 from stretto.server.request_log import CLIENT_LEFT
 from stretto.server.workers import in_worker
+from stretto.text.template import ChatTemplate
 
 Json = dict[str, Any]
+SERVICE = "stretto.service"  # the key of a request's model in its scope
 KEEP_ALIVE = ": keep-alive\n\n"
 _FEW_LOGPROBS = 64  # Even with 20 alternatives each, so many are written in a few milliseconds.
 
 
 @dataclass(frozen=True)
 class Service:
-    """The served model, and how the server presents it."""
+    """A loaded model, and how the server presents it."""
 
     chat: ChatModel
-    name: str
-    pooling: str | None  # from --pooling, which wins over the file's own
-    has_pages: bool = True  # for chat and status
-    started: int = field(default_factory=lambda: int(time.time()))
+    offer: Offer
 
     @property
     def model(self) -> Model:
         return self.chat.model
 
+    @property
+    def name(self) -> str:
+        return self.offer.name
+
+    @property
+    def pooling(self) -> str | None:
+        """The pooling that a flag asks for, which wins over the file's own."""
+        return self.offer.pooling
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.model.template
+
+    @property
+    def context(self) -> int:
+        return self.model.plan.limits.context
+
+    @property
+    def ram_bytes(self) -> int:
+        """The RAM that it has reserved. Its KV cache becomes resident only as it is used."""
+        return self.model.plan.in_ram.total
+
+    @property
+    def gpu_bytes(self) -> int:
+        plan = self.model.plan
+        return plan.on_gpu.total if plan.gpu and not plan.gpu.uses_ram else 0
+
+    @property
+    def has_remote_devices(self) -> bool:
+        return bool(self.model.programs.remote)
+
+    @property
+    def is_busy(self) -> bool:
+        return self.model.engine.is_busy
+
+    def close(self) -> None:
+        self.model.close()
+
     def is_named(self, name: str | None) -> bool:
         """Whether a request's `model` means this model, and not merely whichever is served."""
-        given = (name or "").lower().removesuffix(":latest").removesuffix(".gguf")
-        return given == self.name.lower().removesuffix(":latest").removesuffix(".gguf")
+        wanted = canonical(name or "")
+        return wanted in (canonical(self.name), self.name.lower().rpartition(":")[0] or None)
 
     def ran_out_of_context(self, done: Completion) -> bool:
         is_full = done.usage.total_tokens >= self.model.plan.limits.context
@@ -57,7 +94,8 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
+    """The model that `service_for` has given this request."""
+    service: Service = request.scope[SERVICE]
     return service
 
 
@@ -153,6 +191,7 @@ def streamed(
 
 _STATUSES = (
     (TooLargeError, 413),
+    (UnknownModelError, 404),
     (InputError, 400),
     (ClientLeftError, CLIENT_LEFT),
     (BusyError | DeviceError, 503),

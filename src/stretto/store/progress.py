@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from stretto.base.files import human_size
 
@@ -12,9 +13,29 @@ log = logging.getLogger(__name__)
 _MIN_LOGGED_BYTES = 1 << 20  # Smaller files, such as a checkpoint's configs, get no log lines.
 
 
+# Is told a job's label, its bytes done and its total. It may raise, which ends the job.
+Listener = Callable[[str, int, int], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def reported_to(listener: Listener) -> Iterator[None]:
+    """Send the progress of this thread's downloads and conversions to a listener, not to stderr."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield a function that is told how many of the `total` bytes are done so far."""
+    listener = _listener.get()
+    if listener:
+        yield lambda done: listener(label, done, total)
+        return
+
     if not sys.stderr.isatty():
         logged_quarter = -1
 

@@ -160,7 +160,7 @@ def test_a_llama_layer_is_fused_into_eleven_jobs(model_path):
 def test_a_step_out_of_bounds_never_reaches_a_kernel(change, model_path):
     graph = build_graph(open_model(model_path), 64)
     limits = limits_for(graph, 8, context=64)
-    with pytest.raises(ValueError, match=r"step|span|token|page|row"):
+    with pytest.raises(ValueError, match=r"step|span|token|page|row|logits index"):
         run(
             CpuProgram(graph, limits, NATIVE, ThreadPool(1)),
             [([replace(span(limits, [5]), **change)],)],

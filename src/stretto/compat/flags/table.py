@@ -61,7 +61,7 @@ _MODELS = (
         "there are no presets; name the model with -hf",
     ),
     Refused("--override-kv KEY=VALUE", "change the key in the model's file"),
-    Refused("--models-dir --models-preset --models-max VALUE", "start one server for each model"),
+    Native("--models-dir --models-preset --models-max", "see [Several models](several-models.md)"),
 )
 _CONTEXT = (
     Native("-c --ctx-size", "requests share the whole context, which is not divided by `-np`"),
@@ -367,7 +367,7 @@ _SERVER = (
         "-to --timeout", "it drops a client that sends or reads nothing, by default after 600 s"
     ),
     Ignored("--sse-ping-interval N", "a silent stream gets a keep-alive every 5 s"),
-    Ignored("--sleep-idle-seconds N", "the model stays loaded"),
+    Native("--sleep-idle-seconds", "it is another name for `--keep-alive`"),
     Ignored("--tags LIST", "a model has a name and no tags"),
     Ignored(
         "--ui-config --webui-config --ui-config-file --webui-config-file JSON",

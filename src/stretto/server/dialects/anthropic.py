@@ -14,13 +14,13 @@ from stretto.chat.fields import Format, Function, Reasoned, Salted, Sampling, te
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.anthropic_turns import Message, TurnReader
+from stretto.server.models import Named, service_for
 from stretto.server.wire import (
     Json,
     Service,
     json_response,
     named_event,
     new_id,
-    service_of,
     status_of,
     streamed,
 )
@@ -67,12 +67,10 @@ class OutputConfig(Body):
     format: Format | None = None
 
 
-class Messages(Sampling, Reasoned, Salted):
+class Messages(Sampling, Reasoned, Salted, Named):
     """The body of `/v1/messages`."""
 
-    without_effect = frozenset(
-        {"model", "metadata", "service_tier", "cache_control", "context_management"}
-    )
+    without_effect = frozenset({"metadata", "service_tier", "cache_control", "context_management"})
     messages: list[Message] = Field(min_length=1)
     system: str | list[dict[str, Any]] = ""
     stream: bool = False
@@ -192,8 +190,8 @@ def _final_usage(update: Update) -> Json:
 
 @router.post("/v1/messages")
 async def messages(http: Request) -> Response:
-    service = service_of(http)
     body = await read_body(http, Messages)
+    service = await service_for(http, body.model)
     prepared = await in_worker(http, lambda pause: service.chat.prepare(body.conversation(), pause))
     answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
@@ -229,7 +227,8 @@ async def messages(http: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: Request) -> Response:
-    chat = service_of(http).chat
     body = await read_body(http, Messages)
+    service = await service_for(http, body.model)
+    chat = service.chat
     tokens = await in_worker(http, lambda pause: chat.count_tokens(body.conversation(), pause))
     return json_response({"input_tokens": tokens})

@@ -20,6 +20,7 @@ from stretto.engine.request import Completion
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.openai import Chat, logprob_json
+from stretto.server.models import Named, models_of, service_for
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
@@ -50,11 +51,11 @@ _ERROR_TYPES = {
 }
 
 
-class Complete(Sampling, Constrained, Salted):
+class Complete(Sampling, Constrained, Salted, Named):
     """The body of `/completion`."""
 
     without_effect = frozenset(
-        {"model", "id_slot", "slot_id", "n_keep", "t_max_prompt_ms", "timings_per_token"}
+        {"id_slot", "slot_id", "n_keep", "t_max_prompt_ms", "timings_per_token"}
     )
     only_neutral: ClassVar = OTHER_SAMPLERS | dict.fromkeys(("n", "n_cmpl"), (1,))
     prompt: str | list[str | int]
@@ -87,7 +88,7 @@ class Infill(Complete):
     input_extra: list[Chunk] = Field(default_factory=list)
 
 
-class Tokenize(Body):
+class Tokenize(Named):
     """The body of `/tokenize`."""
 
     content: str = ""
@@ -96,7 +97,7 @@ class Tokenize(Body):
     with_pieces: bool = False
 
 
-class Detokenize(Body):
+class Detokenize(Named):
     """The body of `/detokenize`."""
 
     tokens: list[int] = Field(default_factory=list)
@@ -138,15 +139,15 @@ def _mixed_prompt(service: Service, prompt: str | list[str | int], pause: Pause)
 @router.post("/completion")
 @router.post("/completions")
 async def completion(http: Request) -> Response:
-    service = service_of(http)
     body = await read_body(http, Complete)
+    service = await service_for(http, body.model)
     return await _respond(http, body, lambda pause: _mixed_prompt(service, body.prompt, pause))
 
 
 @router.post("/infill")
 async def infill(http: Request) -> Response:
-    service = service_of(http)
     body = await read_body(http, Infill)
+    service = await service_for(http, body.model)
 
     def prompt(pause: Pause) -> Sequence[int]:
         return infill_prompt(
@@ -242,9 +243,9 @@ async def _respond(
 
 @router.post("/tokenize")
 async def tokenize(http: Request) -> Response:
-    service = service_of(http)
-    tokenizer = service.model.tokenizer
     body = await read_body(http, Tokenize)
+    service = await service_for(http, body.model)
+    tokenizer = service.model.tokenizer
 
     def result(pause: Pause) -> bytes:
         ids = tokenizer.encode(
@@ -275,8 +276,9 @@ def _piece_json(tokenizer: Tokenizer, token: int) -> str:
 
 @router.post("/detokenize")
 async def detokenize(http: Request) -> Response:
-    tokenizer = service_of(http).model.tokenizer
     body = await read_body(http, Detokenize)
+    service = await service_for(http, body.model)
+    tokenizer = service.model.tokenizer
     return await in_worker(
         http, lambda pause: json_response({"content": tokenizer.decode(body.tokens, pause=pause)})
     )
@@ -284,8 +286,9 @@ async def detokenize(http: Request) -> Response:
 
 @router.post("/apply-template")
 async def apply_template(http: Request) -> Response:
-    chat = service_of(http).chat
     body = await read_body(http, Chat)
+    service = await service_for(http, body.model)
+    chat = service.chat
 
     def result(pause: Pause) -> Response:
         return json_response({"prompt": unescape(chat.render(body.conversation(), pause).text)})
@@ -294,21 +297,24 @@ async def apply_template(http: Request) -> Response:
 
 
 @router.get("/props")
-async def props(http: Request) -> Response:
-    service = service_of(http)
+async def props(http: Request, model: str | None = None) -> Response:
+    build = {"build_info": f"stretto-{stretto.__version__}"}
+    if model is None and not models_of(http).catalog.answers_any_name:
+        return json_response({"role": "router", **build})  # as llama-server with several models
+    return json_response(_properties(await service_for(http, model)) | build)
+
+
+def _properties(service: Service) -> Json:
     model = service.model
     defaults = _settings(service.chat.defaults)
-    return json_response(
-        {
-            "default_generation_settings": {"n_ctx": model.plan.limits.context, "params": defaults},
-            "total_slots": model.settings.scheduler.parallel,
-            "model_alias": service.name,
-            "model_path": str(model.file.path),
-            "chat_template": model.template.source,
-            "modalities": {"vision": False, "audio": False},
-            "build_info": f"stretto-{stretto.__version__}",
-        }
-    )
+    return {
+        "default_generation_settings": {"n_ctx": model.plan.limits.context, "params": defaults},
+        "total_slots": model.settings.scheduler.parallel,
+        "model_alias": service.name,
+        "model_path": str(model.file.path),
+        "chat_template": model.template.source,
+        "modalities": {"vision": False, "audio": False},
+    }
 
 
 @router.get("/health")

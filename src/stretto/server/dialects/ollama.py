@@ -1,6 +1,5 @@
-"""Ollama's API. Whatever model a request names, the served one answers."""
+"""Ollama's routes that run a model. `management.py` and `pulling.py` have the others."""
 
-import hashlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -8,11 +7,9 @@ from typing import Any, ClassVar, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from stretto import models
 from stretto.base.errors import InputError
 from stretto.base.pacing import Pause
 from stretto.chat.answers import Update
-from stretto.chat.body import Body
 from stretto.chat.conversation import Conversation
 from stretto.chat.fields import FunctionTool, Salted, Sampling
 from stretto.chat.grammars import Constraint
@@ -21,7 +18,9 @@ from stretto.chat.thinking import Thinking
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.openai import logprob_json
-from stretto.server.embedding import embed, file_pooling
+from stretto.server.embedding import embed
+from stretto.server.management import unload_model
+from stretto.server.models import Named, keep_alive_seconds, offer_for, service_for
 from stretto.server.wire import (
     Json,
     Service,
@@ -51,10 +50,15 @@ class ModelOptions(Sampling):
     )
 
 
-class Common(Salted):
+class KeptAlive(Named):
+    """A request that may say for how long its model stays in memory afterwards."""
+
+    keep_alive: Any = None
+
+
+class Common(Salted, KeptAlive):
     """The fields that `/api/chat` and `/api/generate` share."""
 
-    without_effect = frozenset({"model", "keep_alive"})
     only_neutral: ClassVar = {"images": ([],), "context": ([],), "template": ("",)}
     stream: bool = True
     options: ModelOptions = ModelOptions()
@@ -105,21 +109,19 @@ class Generate(Common):
         return not (self.raw or self.suffix)
 
 
-class Embed(Body):
+class Embed(KeptAlive):
     """The body of `/api/embed`."""
 
-    without_effect = frozenset({"keep_alive", "options"})
-    model: str | None = None
+    without_effect = frozenset({"options"})
     input: str | list[str] = ""
     dimensions: int | None = None
     truncate: bool = False  # Ollama's default would drop the end of a text unasked.
 
 
-class EmbedOne(Body):
+class EmbedOne(KeptAlive):
     """The body of `/api/embeddings`."""
 
     without_effect = Embed.without_effect
-    model: str | None = None
     prompt: str = ""
     truncate: bool = False
 
@@ -152,10 +154,24 @@ def _texts(update: Update | None, key: str) -> Json:
     return texts | {"thinking": thinking} if thinking else texts
 
 
+def _asks_to_unload(body: Common) -> bool:
+    return body.keep_alive is not None and keep_alive_seconds(body.keep_alive) == 0
+
+
+async def _unload(http: Request, body: Common, content: Json) -> Response:
+    """Answer an empty request with a `keep_alive` of 0, which is how Ollama's clients unload."""
+    offer = await offer_for(http, body.model)
+    await unload_model(http, offer)
+    fields = {"model": offer.name, "created_at": timestamp(), **content}
+    return json_response(fields | {"done": True, "done_reason": "unload"})
+
+
 @router.post("/chat")
 async def chat(http: Request) -> Response:
-    service = service_of(http)
     body = await read_body(http, Chat)
+    if not body.messages and _asks_to_unload(body):
+        return await _unload(http, body, {"message": {"role": "assistant", "content": ""}})
+    service = await service_for(http, body.model, body.keep_alive)
 
     def prepare(pause: Pause) -> Prepared:
         messages = list(map(_message, body.messages))
@@ -201,8 +217,10 @@ def _prepare_generate(service: Service, body: Generate, pause: Pause) -> Prepare
 
 @router.post("/generate")
 async def generate(http: Request) -> Response:
-    service = service_of(http)
     body = await read_body(http, Generate)
+    if not (body.prompt or body.suffix) and _asks_to_unload(body):
+        return await _unload(http, body, {"response": ""})
+    service = await service_for(http, body.model, body.keep_alive)
     prepared = None
     if body.prompt or body.suffix:
         prepared = await in_worker(http, lambda pause: _prepare_generate(service, body, pause))
@@ -267,6 +285,7 @@ async def _respond(
 @router.post("/embed")
 async def embeddings(http: Request) -> Response:
     body = await read_body(http, Embed)
+    await service_for(http, body.model, body.keep_alive)
     fields: Json = {"model": service_of(http).name, "embeddings": [], "prompt_eval_count": 0}
     if body.input:
         result = await embed(http, body.model, body.input, body.dimensions, truncates=body.truncate)
@@ -279,68 +298,11 @@ async def embeddings(http: Request) -> Response:
 async def embedding(http: Request) -> Response:
     """The older route, for one text."""
     body = await read_body(http, EmbedOne)
+    await service_for(http, body.model, body.keep_alive)
     if not body.prompt:
         return json_response({"embedding": []})
     result = await embed(http, body.model, body.prompt, truncates=body.truncate)
     return json_response({"embedding": result.vectors[0].tolist()})
-
-
-def _summary(service: Service) -> Json:
-    file = service.model.file
-    family, size, quantisation = models.describe(file).split(" ", 2)
-    details = {"parent_model": "", "format": "gguf", "family": family, "families": [family]}
-    return {
-        "name": service.name,
-        "model": service.name,
-        "modified_at": timestamp(service.started),
-        "size": file.size,
-        "digest": hashlib.sha256(f"{service.name} {file.size}".encode()).hexdigest(),
-        "details": details | {"parameter_size": size, "quantization_level": quantisation},
-    }
-
-
-@router.get("/tags")
-async def tags(http: Request) -> Response:
-    return json_response({"models": [_summary(service_of(http))]})
-
-
-@router.get("/ps")
-async def running(http: Request) -> Response:
-    service = service_of(http)
-    loaded = {
-        "expires_at": timestamp(2**32),
-        "size_vram": 0,
-        "context_length": service.model.plan.limits.context,
-    }
-    return json_response({"models": [_summary(service) | loaded]})
-
-
-@router.post("/show")
-async def show(http: Request) -> Response:
-    service = service_of(http)
-    model = service.model
-    summary = _summary(service)
-    capabilities = ["completion", "tools"]
-    if model.chat.reasons:
-        capabilities.append("thinking")
-    if service.pooling or file_pooling(service):
-        capabilities.append("embedding")
-    info = {
-        key: value
-        for key, value in model.file.metadata.values.items()
-        if isinstance(value, str | int)
-    }
-    info[f"{models.architecture(model.file)}.context_length"] = model.plan.limits.context
-    return json_response(
-        {
-            **{key: summary[key] for key in ("details", "modified_at")},
-            "modelfile": "",
-            "parameters": "",
-            "template": model.template.source,
-            "model_info": info | {"general.parameter_count": model.file.parameters},
-            "capabilities": capabilities,
-        }
-    )
 
 
 @router.get("/version")

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, text completions, embeddings and model list."""
+"""OpenAI's chat completions, text completions and embeddings."""
 
 import base64
 import time
@@ -20,19 +20,19 @@ from stretto.chat.prepared import MAX_CHOICES, Prepared, with_choices
 from stretto.engine.request import Logprob
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
+from stretto.server.catalog import UnknownModelError
 from stretto.server.embedding import embed
+from stretto.server.models import Named, service_for
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
     event,
-    json_response,
     large_response,
     new_id,
     service_of,
     status_of,
     streamed,
     streamed_json,
-    timestamp,
 )
 from stretto.server.workers import in_worker
 from stretto.text.reply import Call, Kind
@@ -42,7 +42,7 @@ router = APIRouter()
 
 # Fields that matter only to a hosted service.
 BOOKKEEPING = frozenset(
-    {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
+    {"user", "metadata", "store", "service_tier", "safety_identifier"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 
@@ -54,7 +54,7 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Generate(Sampling, Constrained, Salted):
+class Generate(Sampling, Constrained, Salted, Named):
     """The fields that chat and text completions share."""
 
     without_effect = BOOKKEEPING
@@ -124,11 +124,10 @@ class Text(Generate):
         return list(given)
 
 
-class Embeddings(Body):
+class Embeddings(Named):
     """The body of `/v1/embeddings`."""
 
     without_effect = BOOKKEEPING | {"cache_salt"}  # Embeddings never use the prefix cache.
-    model: str | None = None
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -138,6 +137,8 @@ def error_body(error: Exception, status: int) -> Json:
     code = None
     if isinstance(error, ContextError):
         code = "context_length_exceeded"
+    elif isinstance(error, UnknownModelError):
+        code = "model_not_found"
     elif status == 401:
         code = "invalid_api_key"
     return {
@@ -170,33 +171,11 @@ def logprob_json(tokenizer: Tokenizer, scored: Logprob) -> Json:
     return entry(scored.token, scored.logprob) | {"top_logprobs": alternatives}
 
 
-@router.get("/models")
-@router.get("/v1/models")
-@router.get("/v1/models/{name:path}")
-async def models(http: Request) -> Response:
-    service = service_of(http)
-    model = {
-        "id": service.name,
-        "object": "model",
-        "created": service.started,
-        "owned_by": "stretto",
-        # Anthropic's clients ask at the same path.
-        "type": "model",
-        "display_name": service.name,
-        "created_at": timestamp(service.started),
-        "lifecycle": "active",
-        "max_input_tokens": service.model.plan.limits.context,
-    }
-    # Codex reads `models`, and falls back to its own defaults for one that is not listed there.
-    listing = {"object": "list", "data": [model], "models": [], "has_more": False}
-    return json_response(model if http.path_params.get("name") else listing)
-
-
 @router.post("/chat/completions")
 @router.post("/v1/chat/completions")
 async def chat(http: Request) -> Response:
-    service = service_of(http)
     body = await read_body(http, Chat)
+    service = await service_for(http, body.model)
     prepared = await in_worker(http, lambda pause: service.chat.prepare(body.conversation(), pause))
     started: set[int] = set()
 
@@ -262,9 +241,9 @@ def _delta(update: Update) -> Json:
 
 @router.post("/v1/completions")
 async def text(http: Request) -> Response:
-    service = service_of(http)
-    tokenizer = service.model.tokenizer
     body = await read_body(http, Text)
+    service = await service_for(http, body.model)
+    tokenizer = service.model.tokenizer
     prompts = body.prompts()
     echoes: list[str] = []
 
@@ -394,6 +373,7 @@ def _totals(updates: list[Update], n: int) -> Json:
 @router.post("/v1/embeddings")
 async def embeddings(http: Request) -> Response:
     body = await read_body(http, Embeddings)
+    await service_for(http, body.model)
     if isinstance(body.input, list) and not all(isinstance(each, str) for each in body.input):
         raise InputError(
             "input must be text: clients send another model's token ids "

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored state: each request carries its whole input."""
+"""OpenAI's Responses API, whose input is a list of items, or continues a stored response."""
 
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -30,15 +30,18 @@ from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.openai import BOOKKEEPING
 from stretto.server.dialects.responses_output import Event, Origin, OutputItems
+from stretto.server.guard import API_KEY
+from stretto.server.models import Named, service_for
+from stretto.server.stored_responses import History, StoredResponses
 from stretto.server.wire import (
     Json,
     json_response,
     named_event,
     new_id,
-    service_of,
     streamed,
+    to_json,
 )
-from stretto.server.workers import in_worker
+from stretto.server.workers import BODY_BYTES, in_worker
 from stretto.text.messages import is_media
 from stretto.text.tools.tool import Tool
 
@@ -84,24 +87,40 @@ class TextOptions(Body):
     format: Format | None = None
 
 
-class Create(Sampling, Reasoned, Salted):
+class Create(Sampling, Reasoned, Salted, Named):
     """The body of `/v1/responses`."""
 
     without_effect = BOOKKEEPING | {"include", "client_metadata", "stream_options"}
     only_neutral: ClassVar = OTHER_SAMPLERS | {
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "max_tool_calls"), ()),
+        **dict.fromkeys(("conversation", "prompt", "max_tool_calls"), ()),
         "background": (False,),
         "truncation": ("disabled", "auto"),  # Either way, a prompt that is too long is refused.
         "top_logprobs": (0,),
     }
     input: str | list[dict[str, Any]]
     items: str | list[Item] = Field(validation_alias="input")
+    previous_response_id: str | None = None
+    store: bool = True
     instructions: str = ""
     stream: bool = False
     tools: list[AnyTool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Chosen | Allowed = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
+
+    @property
+    def input_items(self) -> list[Json]:
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        return self.input
+
+    def after(self, history: History) -> "Create":
+        """The request with the items of the earlier responses before its own."""
+        if not history.items:
+            return self
+        items = [*history.items, *self.input_items]
+        with_tools = [Item.model_validate(item) for item in items if "tools" in item]
+        return self.model_copy(update={"input": items, "items": with_tools})
 
     @property
     def all_tools(self) -> list[AnyTool]:
@@ -180,8 +199,7 @@ def _messages(body: Create) -> list[Json]:
             messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
-    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    for number, item in enumerate(items):
+    for number, item in enumerate(body.input_items):
         field = f"input[{number}]"
         kind = item.get("type", "message")
         if kind == "message" and item.get("role") == "assistant":
@@ -241,10 +259,27 @@ def _ending(update: Update) -> Json:
     }
 
 
+async def _read_with_history(http: Request) -> tuple[Create, History]:
+    """The request with its whole conversation as input, and that conversation as a history."""
+    body = await read_body(http, Create)
+    stored: StoredResponses = http.app.state.stored_responses
+    earlier = stored.history(http.scope.get(API_KEY), body.previous_response_id)
+    http.scope[BODY_BYTES] += earlier.size
+    body = await in_worker(http, lambda _: body.after(earlier))
+    return body, History(tuple(body.input_items), http.scope[BODY_BYTES])
+
+
+def _store(http: Request, response: Json, history: History) -> None:
+    output = response["output"]
+    whole = History((*history.items, *output), history.size + len(to_json(output)))
+    stored: StoredResponses = http.app.state.stored_responses
+    stored.store(http.scope.get(API_KEY), response["id"], whole)
+
+
 @router.post("/v1/responses")
 async def create(http: Request) -> Response:
-    service = service_of(http)
-    body = await read_body(http, Create)
+    body, history = await _read_with_history(http)
+    service = await service_for(http, body.model)
 
     def prepare(pause: Pause) -> tuple[Prepared, OutputItems]:
         origins = {tool.name: origin for tool, origin in _flat_tools(body.all_tools)}
@@ -263,7 +298,15 @@ async def create(http: Request) -> Response:
         "incomplete_details": None,
         "temperature": prepared.request.options.temperature,
         "top_p": prepared.request.options.top_p,
-        **body.model_dump(include={"tool_choice", "parallel_tool_calls", "instructions"}),
+        **body.model_dump(
+            include={
+                "tool_choice",
+                "parallel_tool_calls",
+                "instructions",
+                "previous_response_id",
+                "store",
+            }
+        ),
         "tools": [
             tool.model_dump(exclude_unset=True) for tool in body.tools if tool.type in _OWN_TOOLS
         ],
@@ -280,6 +323,8 @@ async def create(http: Request) -> Response:
         if update.piece.completion:
             response.update(_ending(update))
             yield from output.close(str(response["status"]))
+            if body.store:
+                _store(http, response, history)
             yield f"response.{response['status']}", {"response": response}
 
     async def events() -> AsyncIterator[str]:
@@ -307,7 +352,8 @@ async def create(http: Request) -> Response:
 
 @router.post("/v1/responses/input_tokens")
 async def input_tokens(http: Request) -> Response:
-    chat = service_of(http).chat
-    body = await read_body(http, Create)
+    body, _ = await _read_with_history(http)
+    service = await service_for(http, body.model)
+    chat = service.chat
     tokens = await in_worker(http, lambda pause: chat.count_tokens(body.conversation(), pause))
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})

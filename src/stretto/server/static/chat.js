@@ -40,11 +40,21 @@ function report(error) {
   if (error instanceof KeyError) openSettings({ needsKey: true });
 }
 
+/** Shows the model's name, or a choice among the models if the server has several. */
 async function showModel() {
-  const { data } = await getJson("/v1/models");
-  byId("model").textContent = data[0].id;
-  document.title = `${data[0].id} · Stretto`;
+  const names = (await getJson("/v1/models")).data.map((model) => model.id);
+  const choice = byId("model-choice");
+  choice.hidden = names.length < 2;
+  choice.replaceChildren(...(choice.hidden ? [] : names.map((name) => new Option(name))));
+  if (names.includes(setting("model"))) choice.value = setting("model");
+  byId("model").textContent = choice.hidden ? (names[0] ?? "no models yet") : "";
+  document.title = `${choice.value || byId("model").textContent} · Stretto`;
 }
+
+byId("model-choice").addEventListener("change", (event) => {
+  saveSetting("model", event.target.value);
+  document.title = `${event.target.value} · Stretto`;
+});
 
 async function ask(question) {
   const before = conversation;
@@ -59,6 +69,7 @@ async function ask(question) {
   scroller.scrollTop = scroller.scrollHeight;
   try {
     const request = chatRequest([...before, asked]);
+    if (byId("model-choice").value) request.model = byId("model-choice").value;
     for await (const chunk of streamChat(request, controller.signal)) turn.add(chunk);
     isComplete = true;
   } catch (error) {

@@ -113,11 +113,23 @@ function showExperts(experts) {
   setBar("expert-bar", experts.hit_rate);
 }
 
+function showModels(models) {
+  byId("models").hidden = !models;
+  const rows = (models ?? []).flatMap(({ model, state, memory, requests }) => {
+    const [name, figures] = ["dt", "dd"].map((tag) => document.createElement(tag));
+    name.textContent = model;
+    figures.textContent = memory ? `${size(memory.weights)}, ${requests.running} running` : state;
+    return [name, figures];
+  });
+  byId("model-list").replaceChildren(...rows);
+}
+
 async function poll() {
   try {
     const status = await getJson("/status/json");
     showTotals(status);
     showExperts(status.experts);
+    showModels(status.models);
     showRates(status);
     showError("");
   } catch (error) {

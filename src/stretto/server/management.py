@@ -1,0 +1,231 @@
+"""Listing, describing, loading and unloading models, in each dialect's shape."""
+
+import asyncio
+import hashlib
+import math
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import AliasChoices, Field
+
+from stretto import models as families
+from stretto.base.errors import StrettoError
+from stretto.chat.body import Body
+from stretto.server.body import read_body
+from stretto.server.catalog import Offer
+from stretto.server.models import Models, models_of, offer_for, service_for
+from stretto.server.wire import Json, json_response, timestamp
+from stretto.store.opening import open_text_model
+from stretto.text.chat_format import ChatFormat
+from stretto.text.template import ChatTemplate
+from stretto.text.vocabulary import Vocabulary
+
+router = APIRouter()
+
+_NEVER = 2**32  # the time of expiry that stands for none
+_CACHED_HEADERS = 1024
+
+
+class Chosen(Body):
+    """The body of a route that acts on one model. Older Ollama clients call the field `name`."""
+
+    without_effect = frozenset({"verbose", "insecure"})
+    model: str | None = Field(default=None, validation_alias=AliasChoices("model", "name"))
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a model's file says of itself. It is read without loading the model."""
+
+    size: int = 0
+    modified: float = 0.0
+    details: Json = field(default_factory=dict)  # as Ollama has them
+    info: Json = field(default_factory=dict)  # the metadata's numbers and short texts
+    error: StrettoError | None = None  # if the file cannot be read
+
+
+def _header(path: Path) -> Header:
+    try:
+        status = path.stat()
+    except OSError as error:
+        return Header(error=StrettoError(f"cannot read {path.name}: {error.strerror}"))
+    return _read_header(path, status.st_size, status.st_mtime)
+
+
+@lru_cache(_CACHED_HEADERS)
+def _read_header(path: Path, size: int, modified: float) -> Header:
+    if path.is_dir():
+        size = sum(each.stat().st_size for each in path.glob("*.safetensors"))
+        return Header(size, modified, {"format": "safetensors"})
+    try:
+        with closing(open_text_model(path)) as file:
+            family = file.metadata.text("general.architecture")
+            details = {
+                "parent_model": "",
+                "format": "gguf",
+                "family": family,
+                "families": [family],
+                "parameter_size": families.parameter_size(file),
+                "quantization_level": file.quantisation,
+            }
+            values = file.metadata.values.items()
+            info = {key: value for key, value in values if isinstance(value, str | int)}
+            info["general.parameter_count"] = file.parameters
+            return Header(file.size, modified, details, info)
+    except StrettoError as error:
+        return Header(size, modified, {"format": "gguf"}, error=StrettoError(str(error)))
+
+
+def _context(models: Models, offer: Offer) -> int | None:
+    """The context of a loaded model, or else the one that its flags or its file ask for."""
+    service = models.service_if_loaded(offer.name)
+    if service:
+        return service.context
+    header = _header(offer.path)
+    own: int | None = header.info.get(f"{header.details.get('family')}.context_length")
+    return offer.keywords.get("ctx_size") or own
+
+
+def _openai_entry(models: Models, offer: Offer) -> Json:
+    return {
+        "id": offer.name,
+        "object": "model",
+        "created": models.started,
+        "owned_by": "stretto",
+        "status": {"value": models.state(offer.name)},  # as in llama-server's router
+        # Anthropic's clients ask at the same path.
+        "type": "model",
+        "display_name": offer.name,
+        "created_at": timestamp(models.started),
+        "lifecycle": "active",
+        "max_input_tokens": _context(models, offer),
+    }
+
+
+@router.get("/models")
+@router.get("/v1/models")
+async def list_models(http: Request) -> Response:
+    models = models_of(http)
+    entries = await asyncio.to_thread(
+        lambda: [_openai_entry(models, offer) for offer in models.catalog.offers()]
+    )
+    # Codex reads `models`, and falls back to its own defaults for one that is not listed there.
+    return json_response({"object": "list", "data": entries, "models": [], "has_more": False})
+
+
+@router.get("/v1/models/{name:path}")
+async def one_model(http: Request, name: str) -> Response:
+    if not name:
+        return await list_models(http)
+    offer = await offer_for(http, name)
+    return json_response(await asyncio.to_thread(_openai_entry, models_of(http), offer))
+
+
+@router.post("/models/load")
+async def load(http: Request) -> Response:
+    body = await read_body(http, Chosen)
+    await service_for(http, body.model)
+    return json_response({"success": True})
+
+
+@router.post("/models/unload")
+async def unload(http: Request) -> Response:
+    body = await read_body(http, Chosen)
+    await unload_model(http, await offer_for(http, body.model))
+    return json_response({"success": True})
+
+
+async def unload_model(http: Request, offer: Offer) -> None:
+    """Return when the model has finished its requests and left memory."""
+    for unloaded in models_of(http).residents.unload(offer.name):
+        await asyncio.wrap_future(unloaded)
+
+
+def _ollama_entry(offer: Offer) -> Json:
+    header = _header(offer.path)
+    identity = f"{offer.name} {header.size} {header.modified}"
+    return {
+        "name": offer.name,
+        "model": offer.name,
+        "modified_at": timestamp(header.modified),
+        "size": header.size,
+        "digest": hashlib.sha256(identity.encode(errors="replace")).hexdigest(),
+        "details": header.details,
+    }
+
+
+@router.get("/api/tags")
+async def tags(http: Request) -> Response:
+    catalog = models_of(http).catalog
+    entries = await asyncio.to_thread(lambda: list(map(_ollama_entry, catalog.offers())))
+    return json_response({"models": entries})
+
+
+@router.get("/api/ps")
+async def running(http: Request) -> Response:
+    models = models_of(http)
+
+    def entries() -> list[Json]:
+        found = []
+        for resident, service in models.services():
+            seconds_left = min(resident.idle_seconds_left, resident.keep_alive)
+            expiry = time.time() + seconds_left if math.isfinite(seconds_left) else _NEVER
+            loaded = {
+                "size": service.ram_bytes + service.gpu_bytes,
+                "size_vram": service.gpu_bytes,
+                "context_length": service.context,
+                "expires_at": timestamp(min(expiry, _NEVER)),
+            }
+            found.append(_ollama_entry(service.offer) | loaded)
+        return found
+
+    return json_response({"models": await asyncio.to_thread(entries)})
+
+
+def _chat_traits(models: Models, offer: Offer) -> tuple[str, list[str]]:
+    """A model's chat template and what it can do in a chat. An encoder has neither."""
+    given = offer.keywords.get("chat_template")
+    service = models.service_if_loaded(offer.name)
+    template: ChatTemplate | None = service.template if service else None
+    if service is None and offer.path.is_file():
+        with suppress(StrettoError), closing(open_text_model(offer.path)) as file:
+            families.read_config(file, 1)  # It refuses what is no language model.
+            template = ChatTemplate(Vocabulary(file.metadata), given)
+    if template is None:
+        return "", ["completion"] if offer.path.is_dir() else []
+    reasons = ChatFormat(template).reasons
+    return template.source, ["completion", "tools", *(["thinking"] if reasons else [])]
+
+
+def _described(models: Models, offer: Offer) -> Json:
+    header = _header(offer.path)
+    if header.error:
+        raise StrettoError(str(header.error))
+    family = header.details.get("family")
+    template, capabilities = _chat_traits(models, offer)
+    if offer.pooling or header.info.get(f"{family}.pooling_type") in (1, 2, 3):
+        capabilities.append("embedding")
+    info: dict[str, Any] = dict(header.info)
+    if family:
+        info[f"{family}.context_length"] = _context(models, offer)
+    return {
+        "details": header.details,
+        "modified_at": timestamp(header.modified),
+        "modelfile": "",
+        "parameters": "",
+        "template": template,
+        "model_info": info,
+        "capabilities": capabilities,
+    }
+
+
+@router.post("/api/show")
+async def show(http: Request) -> Response:
+    """Chat apps ask this of every listed model, so it loads none."""
+    offer = await offer_for(http, (await read_body(http, Chosen)).model)
+    return json_response(await asyncio.to_thread(_described, models_of(http), offer))
