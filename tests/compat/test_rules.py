@@ -55,6 +55,7 @@ def test_a_value_may_come_from_the_facts():
         (table({"numLayer": {}}), "unknown fact"),
         (table({"numLayers": {"ge": 1}}), r"\[0\].numLayers has the unknown operator 'ge'"),
         (table({"modelId": {"gt": 1}}), "cannot be tested"),
+        (table({"numLayers": {"gte": float("nan")}}), "cannot be tested"),
         (table({"numLayers": [1]}), "cannot be tested"),
         (table({}, 0), "positive whole number or null"),
         (table({}, {"context": "layers"}), "unknown fact"),

@@ -8,6 +8,7 @@ A test compares a fact, such as numLayers, with an operand. submit_rules.py supp
 """
 
 import json
+import math
 import operator
 import os
 import re
@@ -125,7 +126,10 @@ class _Test:
 
     def is_well_typed(self) -> bool:
         if self.operator in _COMPARISONS:
-            return FACTS[self.fact] is int and type(self.operand) in (int, float)
+            is_number = type(self.operand) is int or (
+                type(self.operand) is float and not math.isnan(self.operand)
+            )
+            return FACTS[self.fact] is int and is_number
         if self.operator in _TEXT_TESTS:
             return FACTS[self.fact] is str and all(type(each) is str for each in self._alternatives)
         if self.operator == "in":
