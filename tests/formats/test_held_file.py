@@ -59,6 +59,29 @@ def test_a_shard_that_is_overwritten_during_loading_is_refused(
         LLM(shard)
 
 
+def test_a_drafter_that_is_overwritten_during_loading_is_refused(
+    model_path, other_path, tmp_path, monkeypatch
+):
+    drafter = shutil.copy(model_path, tmp_path / "drafter.gguf")
+    after_planning(monkeypatch, lambda: shutil.copy(other_path, drafter))
+    with pytest.raises(StrettoError, match=r"drafter\.gguf was changed"):
+        LLM(model_path, model_draft=drafter)
+
+
+def test_a_lazy_table_outlives_a_replacement_and_fails_on_a_write(tmp_path):
+    path = shutil.copy(tiny.FIXTURES / "gemma4/peer.gguf", tmp_path / "m.gguf")
+    (held := tmp_path / "held.gguf").hardlink_to(path)
+    zeros = bytes(held.stat().st_size)
+    with LLM(path) as resident, LLM(path, lazy_mode="on") as lazy:
+        (tmp_path / "new").write_bytes(zeros)
+        (tmp_path / "new").replace(path)
+        assert lazy.logits([5, 6]).tobytes() == resident.logits([5, 6]).tobytes()
+        held.write_bytes(zeros)
+        with pytest.raises(StrettoError, match="was changed"):
+            lazy.logits([7, 8])
+        assert resident.logits([7, 8]).any()
+
+
 def test_a_link_a_rename_and_new_permissions_are_no_change(tmp_path):
     (path := tmp_path / "a").write_bytes(b"0123")
     file = HeldFile(path)
