@@ -61,6 +61,11 @@ def test_formats(llm):
     assert llm.chat("Hi", grammar='root ::= "yes" | "no"').text in ("yes", "no")
 
 
+def test_half_a_surrogate_pair_in_a_format_is_replaced(llm):
+    assert llm.generate("a", regex="\ud83c").text == "\ufffd"
+    assert llm.generate("a", grammar='root ::= "\ud83c"').text == "\ufffd"
+
+
 def test_reasoning_is_apart_from_the_text(thinking_path):
     asked = {"logit_bias": LETTERS, "seed": 1, "max_tokens": 40, "reasoning_effort": "low"}
     with LLM(thinking_path, reasoning_effort_low=5, hard_limit_reply_budget=10) as llm:

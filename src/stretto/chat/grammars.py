@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from stretto.base.errors import InputError, StrettoError
+from stretto.base.pacing import Pause, never_pause
 from stretto.engine.constraints import Constraints
 from stretto.runtime.model import Model
 from stretto.text.gbnf import gbnf_grammar
@@ -19,6 +20,7 @@ from stretto.text.schemas.document import Document, SchemaError
 from stretto.text.schemas.shapes import ANY, outline, union
 from stretto.text.schemas.simplify import shape_of
 from stretto.text.tools.tool import Signature, Tool
+from stretto.text.unicode import well_formed
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,18 @@ class Constraint:
         """The JSON schema, if that is its kind."""
         return Document(self.source)
 
-    def compile(self, model: Model) -> Matcher:
+    def compile(self, model: Model, pause: Pause = never_pause) -> Matcher:
         """Compile the grammar of an answer that has this format and nothing else."""
-        return _compile_format(model, self)[0]
+        return _compile_format(model, self, pause)[0]
 
 
-def _compile_format(model: Model, constraint: Constraint) -> tuple[Matcher, str]:
+def _compile_format(model: Model, constraint: Constraint, pause: Pause) -> tuple[Matcher, str]:
     """Return a response format's matcher, and the source of its grammar."""
     field = constraint.field
     if constraint.kind != "json_schema":
         is_regex = constraint.kind == "regex"
-        source = constraint.source
-        grammar = regex_grammar(source) if is_regex else gbnf_grammar(source, field)
+        source = well_formed(constraint.source)
+        grammar = regex_grammar(source) if is_regex else gbnf_grammar(source, field, pause)
         return model.grammars.compile(grammar, field), grammar
     try:
         shape = shape_of(constraint.document)
@@ -68,13 +70,14 @@ def with_grammar(
     *,
     must_call: bool,
     parallel_calls: bool,
+    pause: Pause = never_pause,
 ) -> Constraints:
     """Add the grammar of a request's tools and response format to its constraints."""
     markers = constraints.markers
     assert markers is not None
     compiler = _AnswerCompiler(model, markers.header, parallel_calls)
     if constraint and not must_call:
-        matcher = compiler.allow_format(constraint)
+        matcher = compiler.allow_format(constraint, pause)
         if not tools:
             return replace(constraints, matcher=matcher)
 
@@ -121,9 +124,9 @@ class _AnswerCompiler:
         self._format_grammar = ""
         self._from_schemas = True
 
-    def allow_format(self, constraint: Constraint) -> Matcher:
+    def allow_format(self, constraint: Constraint, pause: Pause) -> Matcher:
         """Let an answer have this format in place of calls. Return the format's own matcher."""
-        matcher, self._format_grammar = _compile_format(self._model, constraint)
+        matcher, self._format_grammar = _compile_format(self._model, constraint, pause)
         self._from_schemas = constraint.kind == "json_schema"
         return self._compile([], constraint.field) if self._answer_header else matcher
 
