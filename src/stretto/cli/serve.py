@@ -93,7 +93,7 @@ def serve(
 ) -> None:
     """Serve MODEL over HTTP, or several models, or all that `stretto list` shows.
 
-    The flags of llama-server and dflash_server are accepted too; docs/migrating.md lists them.
+    Other servers' flags are accepted too; docs/migrating.md lists them.
     """
     server = ServerSettings().changed({name: keywords.pop(name) for name in ServerSettings.names()})
     if models and named is not None:
