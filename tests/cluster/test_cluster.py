@@ -26,6 +26,7 @@ from stretto.formats.held_file import HeldFile
 from stretto.server.routing import Routes, beginnings
 from tests.support import tiny
 from tests.support.commands import refusal
+from tests.support.ollama import add_model
 from tests.support.serving import LETTERS, server
 
 ASKED = {"n_predict": 200, "seed": 1, "ignore_eos": True, "logit_bias": LETTERS, "n_probs": 1}
@@ -237,3 +238,13 @@ def test_replicas(address, model_path, expected):
         replicas = list(map(psutil.Process, pids))
         process.kill()
         assert not psutil.wait_procs(replicas, timeout=60)[1]
+
+
+@pytest.mark.ray
+def test_a_replica_keeps_an_ollama_models_manifest(address, model_path, tmp_path, monkeypatch):
+    add_model(tmp_path, "tiny/latest", model_path, system="Be brief.")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))  # The nodes, which run already, lack it.
+    with server("tiny", "--replicas", 1, "--ray-address", address, "-t", 1) as process:
+        asked = {"messages": [{"role": "user", "content": "Hi"}]}
+        done = httpx.post(f"{process.url}/apply-template", json=asked, timeout=120)
+    assert done.json()["prompt"].startswith("<|im_start|>system\nBe brief.")

@@ -182,6 +182,7 @@ VARIANTS = {
         {
             "keys": {"attention.head_count_kv": [0, 2, 0], "attention.recurrent_layers": None},
             "names": QWEN35["names"],
+            "extra": ("mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight"),
         },
     ),
     "lfm2": (

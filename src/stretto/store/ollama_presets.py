@@ -46,7 +46,6 @@ _FORM_OF_MARKER = {
     "<|im_start|>": "chatml",
     "<<SYS>>": "llama2-sys",
     "GPT4 Correct": "openchat",
-    "### Instruction:": "deepseek",
     "ASSISTANT:": "vicuna",
 }
 _BARE_TEMPLATE = "{{.Prompt}}"

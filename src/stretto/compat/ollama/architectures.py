@@ -169,17 +169,13 @@ def _nemotron_h(edits: Edits) -> None:
     edits.rename_in_layers({"ffn_latent_in": "ffn_latent_down", "ffn_latent_out": "ffn_latent_up"})
 
 
-def _qwen3_next(edits: Edits) -> None:
+def _qwen_hybrid(edits: Edits) -> None:
     edits.rename_in_layers({"ssm_dt": "ssm_dt.bias"})
     # The list has a zero for each recurrent layer, and no entry for an MTP block.
     if isinstance(edits.keys.get("attention.head_count_kv"), list):
         counts = set(edits.keys.items("attention.head_count_kv", int)) - {0}
         if len(counts) == 1:
             edits.set("attention.head_count_kv", counts.pop())
-
-
-def _qwen35(edits: Edits) -> None:
-    _qwen3_next(edits)
     place_qwen35_head(edits)
 
 
@@ -205,7 +201,7 @@ _TRANSLATIONS: dict[str, Callable[[Edits], None]] = {
     "nemotron_h_omni": _nemotron_h,
     "olmo2": _stated_yarn_magnitude,
     "olmo3": _stated_yarn_magnitude,
-    "qwen35": _qwen35,
-    "qwen35moe": _qwen35,
-    "qwen3next": _qwen3_next,
+    "qwen35": _qwen_hybrid,
+    "qwen35moe": _qwen_hybrid,
+    "qwen3next": _qwen_hybrid,
 }
