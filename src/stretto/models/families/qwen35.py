@@ -7,7 +7,6 @@ import numpy as np
 from stretto.formats.metadata import Metadata
 from stretto.graph.attention import Attention, Rotations
 from stretto.graph.ops import Elementwise, Op, Slice
-from stretto.graph.program import gather_logits_rows
 from stretto.models.conversion.recipe import (
     CheckpointType,
     Recipe,
@@ -23,7 +22,7 @@ from stretto.models.known_keys import KnownKeys
 from stretto.models.layers import embed, kv_cache, linear, logits, norm, norm_and_rope, project_qkv
 from stretto.models.mixture import dense_or_experts
 from stretto.models.module import Layer, Model
-from stretto.models.mtp import mtp_input
+from stretto.models.mtp import mtp_input, mtp_output
 from stretto.models.recurrent import gated_delta_net, is_recurrent
 from stretto.models.rope import scaled_rotations
 
@@ -69,11 +68,7 @@ def _gated_attention(layer: Layer, x: Op, rotations: Rotations) -> Op:
 
 def _mtp_forward(block: Layer, model: Model, embedding: Op, features: Op) -> tuple[Op, Op]:
     x = _run_layer(block, mtp_input(block, embedding, features), scaled_rotations(model))
-    if "nextn.shared_head_norm.weight" in block.weights:
-        x = gather_logits_rows(norm(block, "nextn.shared_head_norm", x))
-    else:
-        x = gather_logits_rows(norm(model, "output_norm", x))
-    return x, x
+    return mtp_output(block, model, x)
 
 
 def _delta_net_recipe(architecture: str, config: Metadata) -> Recipe:
