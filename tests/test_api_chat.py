@@ -76,7 +76,7 @@ def test_reasoning_is_apart_from_the_text(thinking_path):
     assert re.fullmatch("[a-h]+", done.text)
     assert "".join(piece.reasoning for piece in pieces) == done.reasoning
     assert "".join(piece.text for piece in pieces) == pieces[-1].completion.text == done.text
-    assert kept.text == f"{done.reasoning}</think>{done.text}"
+    assert kept.text == f"{done.reasoning}\n</think>\n\n{done.text}"
 
 
 def test_choices_have_consecutive_seeds(llm):

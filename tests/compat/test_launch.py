@@ -91,7 +91,7 @@ def test_a_template_with_its_variables_behind_tls_and_a_key_file(model_path, tmp
         own = {"mood": "wild", "enable_thinking": False}
         assert prompt(chat_template_kwargs=own) == ("wild", "low", False)
         answer = client.post("/v1/chat/completions", json=HI | {"max_tokens": 40}).json()
-        assert answer["choices"][0]["message"]["content"][3:].startswith("So.</think>")
+        assert answer["choices"][0]["message"]["content"][3:].startswith("So.\n</think>")
         assert client.get("/").status_code == 404
         assert client.get("/props", headers={"x-api-key": "# no"}).status_code == 401
     assert "serving" in (tmp_path / "log").read_text()

@@ -116,13 +116,13 @@ def test_output_follows_its_grammar(url, fields, check):
     [
         ({"reasoning_effort": "low"}, 5),
         ({"thinking": {"type": "enabled", "budget_tokens": 7}}, 7),
-        ({"reasoning_effort": "high"}, 30),  # all but the reply's reserve
-        ({"reasoning_effort": "high", "max_tokens": 10}, 2),
+        ({"reasoning_effort": "high"}, 29),  # all but the closing tokens and one more
+        ({"reasoning_effort": "high", "max_tokens": 13}, 2),
         ({"reasoning_effort": "none"}, 0),
         ({"thinking_budget_tokens": 6}, 6),
         ({"reasoning_budget_tokens": 6, "reasoning_effort": "none"}, 0),
         ({"thinking": {"type": "between_tools"}}, 0),
-        ({"chat_template_kwargs": {"enable_thinking": True}}, 30),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, 29),
     ],
 )
 def test_the_thinking_budget(url, fields, thought):
@@ -131,7 +131,7 @@ def test_the_thinking_budget(url, fields, thought):
     assert len(choice["message"].get("reasoning_content", "")) == thought
     assert ("finish_details" in choice) == bool(thought)
     if thought and body["max_tokens"] == 40:
-        assert len(choice["message"]["content"]) == 40 - thought - 7  # the tokens of </think>
+        assert len(choice["message"]["content"]) == 40 - thought - 10  # for \n</think>\n\n
 
 
 def test_a_schema_applies_after_the_reasoning(url):

@@ -102,9 +102,9 @@ def test_tools_reach_a_template_that_calls_them_xml_tools():
     assert unescape(chat.render(USER, TOOLS)[0]).startswith("[{'type': 'function'")
 
 
-def test_a_wrapper_is_written_before_a_prefilled_answer_and_dropped_from_the_text():
+def test_a_wrapper_is_dropped_from_the_text():
     _, chat = model_with(template("", text="<|text|>{{ m.content }}<|done|>"))
-    assert chat.render([*USER, {"role": "assistant", "content": "A"}])[0].endswith(":<|text|>")
+    assert chat.markers.header == "<|text|>"
     reply = Reply(chat.markers.without_reasoning())
     reply.feed("<|text|><think>a<|done|>", last=True)
     assert reply.text == "<think>a"

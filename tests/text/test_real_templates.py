@@ -15,6 +15,8 @@ from stretto.text.tools.tool import Tool
 from tests.support.real_templates import model_with, template_paths
 from tests.support.tool_calls import check_nothing_is_lost
 
+pytestmark = pytest.mark.llama_cpp
+
 PROPERTIES = {
     "city": {"type": "string", "description": "Where."},
     "code": {"type": "string", "description": "Digits."},

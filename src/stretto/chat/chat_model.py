@@ -22,6 +22,7 @@ from stretto.engine.request import Request
 from stretto.runtime.model import Model
 from stretto.text.messages import plain_messages
 from stretto.text.reply import Markers, Reply
+from stretto.text.tools.markup import leading_space
 from stretto.text.tools.tool import Tool
 
 # A model that writes in channels always reasons, at one of three levels. Other efforts are "high".
@@ -80,11 +81,19 @@ class ChatModel:
         return markers
 
     @property
+    def _spaced_opening(self) -> str:
+        """The header of a message of reasoning, with the space that a header of text has."""
+        return leading_space(self._markers.header) + self._markers.opening
+
+    @property
     def _terminator(self) -> str:
         """The text that ends the reasoning by force when its budget is spent."""
-        closing = self._markers.closing
         message = self._budget_message
-        return message if closing in message else message + closing
+        if self._markers.closing in message:
+            return message
+        if message[-1:].isspace():
+            return message + self._markers.spaced_closing.lstrip()
+        return message + self._markers.spaced_closing
 
     def prepare(self, conversation: Conversation, pause: Pause = never_pause) -> Prepared:
         """The request for the assistant's next turn. Long prompts and large schemas take time."""
@@ -197,16 +206,24 @@ class ChatModel:
             raise InputError(message, "messages")
         opening = self._markers.opening
         closing = self._markers.closing
+        is_tagged = self._markers.is_inline and not self._markers.header  # like <think>
         answer_opens = answer_start.lstrip().startswith(opening)
         if answer_start and prompt.rstrip().endswith(opening):
             # The template has opened the reasoning, but the caller decides how the answer starts.
             if answer_opens:
                 prompt = prompt.rstrip().removesuffix(opening)
-            else:
+            elif is_tagged:
                 prompt = f"{prompt}\n{closing}\n\n"
+            else:
+                prompt += closing
+        if answer_start and not (answer_opens or self._markers.answer):
+            prompt += self._markers.header
         is_open = answer_opens or prompt.rstrip().endswith(opening)
-        if is_constrained and thinking.enabled and self.model.chat.reasons and not is_open:
-            prompt = f"{prompt}{opening}\n"  # The grammar would forbid the model to write it.
+        is_wanted = variables.get("enable_thinking") is True and self.model.chat.reasons
+        is_closed = prompt.rstrip().endswith(closing) and not self._markers.answer
+        if is_constrained and is_wanted and not (is_open or is_closed):
+            # The grammar would forbid the model to write it.
+            prompt += f"{opening}\n" if is_tagged or self._markers.answer else self._spaced_opening
             is_open = True
         return RenderedPrompt(prompt + answer_start, is_open and closing not in answer_start)
 

@@ -70,6 +70,7 @@ class ConstraintState:
         self._matcher: Matcher | None = None  # once the grammar applies
         self._forced: deque[int] = deque()  # the terminator's tokens that are still to come
         self._recent = b""  # the end of this phase's text
+        self._gaps: frozenset[int] = frozenset()  # tokens that may come once before the grammar
 
         self._seconds_per_token = MASK_SECONDS_PER_TOKEN * max(
             tokenizer.size / _USUAL_VOCABULARY_SIZE, 1
@@ -132,6 +133,9 @@ class ConstraintState:
         self._allowance.seconds -= time.thread_time() - started
         if self._matcher.error:
             raise InputError(f"{field} cannot be enforced: {self._matcher.error}", field)
+        if self._gaps:
+            bits = int.from_bytes(mask, "little") | sum(1 << token for token in self._gaps)
+            return bits.to_bytes(len(mask), "little")
         return mask
 
     def after(self, token: int) -> "ConstraintState":
@@ -166,6 +170,10 @@ class ConstraintState:
         self._allowance.seconds -= time.thread_time() - started
 
     def _advance(self, token: int) -> None:
+        is_gap = token in self._gaps
+        self._gaps = frozenset()
+        if is_gap:
+            return
         spelling = self._tokenizer.bytes_of(token)
         if self._forced:
             self._forced.popleft()
@@ -204,10 +212,18 @@ class ConstraintState:
     def _look_for_closing(self, markers: Markers) -> None:
         call = markers.interruption.encode()
         if markers.closing.encode() in self._recent and not self._forced:
+            lacks_space = markers.space_after_closing and not self._recent[-1:].isspace()
             self._enter(Phase.ANSWER)
+            if self._matcher and lacks_space:
+                self._gaps = self._line_breaks()
         elif call and call in self._recent:
             self._phase = Phase.ANSWER
             self._recent = self._recent[self._recent.index(call) :]
+
+    def _line_breaks(self) -> frozenset[int]:
+        """Find the tokens with which a model parts its reasoning from its answer."""
+        encoded = map(self._tokenizer.encode_continuation, ("\n", "\n\n"))
+        return frozenset(tokens[0] for tokens in encoded if len(tokens) == 1)
 
     def _look_for_trigger(self) -> None:
         """Start the grammar if the model has begun a call."""

@@ -79,7 +79,8 @@ def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int = 0) 
         # An empty list cannot be stored, and without this key the model's name would decide.
         "stretto.tokenizer.rstrip_token_ids": rstrip_ids or [-1],
         **_special_token_keys(checkpoint, config, pipeline, ids),
-        "tokenizer.chat_template": _chat_template(checkpoint),
+        "tokenizer.chat_template": _chat_template(checkpoint, "default"),
+        **_tool_template_keys(checkpoint),
     }
 
 
@@ -256,16 +257,23 @@ def _token_text(token: object) -> str:
     return str((token.get("content") if isinstance(token, dict) else token) or "")
 
 
-def _chat_template(checkpoint: Checkpoint) -> str:
-    """The checkpoint's default chat template, or "" if it has none."""
-    if text := checkpoint.text("chat_template.jinja"):
+def _tool_template_keys(checkpoint: Checkpoint) -> dict[str, str]:
+    """The separate template for conversations with tools, which few checkpoints have."""
+    template = _chat_template(checkpoint, "tool_use")
+    return {"tokenizer.chat_template.tool_use": template} if template else {}
+
+
+def _chat_template(checkpoint: Checkpoint, wanted: str) -> str:
+    """The checkpoint's chat template of this name, or "" if it has none."""
+    is_default = wanted == "default"
+    if is_default and (text := checkpoint.text("chat_template.jinja")):
         return text
     for name in ("tokenizer_config.json", "chat_template.json"):
         source = checkpoint.json(name)
         if isinstance(source.get("chat_template"), list):
             entries = source.mappings("chat_template")
             named = {entry.text("name"): entry.text("template") for entry in entries}
-            return named.get("default", "")
-        if text := source.text("chat_template", ""):
+            return named.get(wanted, "")
+        if is_default and (text := source.text("chat_template", "")):
             return text
     return ""

@@ -138,7 +138,7 @@ class ChatFormat:
         fitted = self._abilities.adapted(self._fitted(turns))
         prompt = self._template.render(fitted, definitions, variables, pause)
         if answer_start:
-            prompt += self.markers.header
+            prompt += self.markers.answer
         return prompt, answer_start
 
     def _escaped(self, message: Message, field: str, pause: Pause) -> Message:

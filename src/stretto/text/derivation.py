@@ -13,7 +13,8 @@ from stretto.text.tools.harmony import Harmony
 from stretto.text.tools.markup import MARKER
 from stretto.text.tools.tagged import CDATA_START, TaggedArguments
 
-THINK = Markers("<think>", "</think>")  # A model may write these even if its template does not.
+# A model may write these even if its template does not.
+THINK = Markers("<think>", "</think>", space_before_closing="\n", space_after_closing="\n\n")
 # For templates that only mention their markers, or strip them from earlier answers. The first
 # entry whose closing markers occur in the source wins.
 _MENTIONED = (
@@ -23,8 +24,16 @@ _MENTIONED = (
         "Here are my reasoning steps:",
         "[BEGIN FINAL RESPONSE]",
         text_closing="[END FINAL RESPONSE]",
+        space_before_closing="\n",
+        space_after_closing="\n",
     ),
-    replace(THINK, text_opening="<response>", text_closing="</response>", wraps_always=False),
+    Markers(
+        "<think>",
+        "</think>",
+        text_opening="<response>",
+        text_closing="</response>",
+        wraps_always=False,
+    ),
     Markers("<seed:think>", "</seed:think>"),
     THINK,
 )
@@ -67,7 +76,16 @@ def _rendered_reasoning(probes: Probes) -> Markers | None:
         opening = before.removeprefix(prompt)
     else:
         opening = _last_distinct_marker(before)
-    return Markers(opening.strip(), closing) if opening.strip() else None
+    if not opening.strip():
+        return None
+    after_closing = after.partition(closing)[2]
+    is_before_text = after_closing.lstrip().startswith(TEXT)
+    return Markers(
+        opening.strip(),
+        closing,
+        space_before_closing=markup.leading_space(after),
+        space_after_closing=markup.leading_space(after_closing) if is_before_text else "",
+    )
 
 
 def _last_distinct_marker(text: str) -> str:

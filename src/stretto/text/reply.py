@@ -27,6 +27,13 @@ class Markers:
     text_closing: str = ""
     aside_opening: str = ""  # in place of `text_opening`, for text that calls will follow
     wraps_always: bool = True  # If not, the text is wrapped only after reasoning.
+    space_before_closing: str = ""  # the white space that the model writes around `closing`
+    space_after_closing: str = ""
+
+    @property
+    def spaced_closing(self) -> str:
+        """The end of the reasoning as the model knows it. It may overlook a bare marker."""
+        return f"{self.space_before_closing}{self.closing}{self.space_after_closing}"
 
     @property
     def header(self) -> str:
