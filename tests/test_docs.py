@@ -19,7 +19,8 @@ CODE_BLOCK = re.compile(r"^ *```.*?^ *```", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 # A command line of another program. It ends where the next command or a code span does.
 OTHER_COMMAND = re.compile(
-    r"\b(ray start|ruff|pip|pytest|claude|codex|opencode|python benchmarks/\S+) [^\n`|&]*"
+    r"\b(ray start|ruff|pip|pytest|claude|codex|opencode|systemctl|journalctl) [^\n`|&]*"
+    r"|python benchmarks/[^\n`|&]*"
     r"|--model local-completions"
 )
 
