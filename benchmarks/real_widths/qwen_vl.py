@@ -1,4 +1,7 @@
-"""Qwen2.5-VL-7B, Qwen3-VL-4B and Qwen3-VL-30B-A3B (with 16 experts of 128), each with 2 layers."""
+"""Qwen2.5-VL-7B with 2 layers, and Qwen3-VL-4B and 30B-A3B (with 16 experts of 128) with 4.
+
+llama.cpp needs more layers than the 3 that take features of images.
+"""
 
 from real_widths import Model, attention, ends, experts, feed_forward, norms, sizes
 
@@ -48,6 +51,6 @@ _MOE_FAULTS = {"gating": {"expert_gating_func": 2}}
 
 MODELS = {
     "qwen2.5-vl-7b": Model("qwen2vl", _QWEN2, [_QWEN2_LAYER] * 2, ends(3584), _FAULTS),
-    "qwen3-vl-4b": Model("qwen3vl", _QWEN3, [_QWEN3_LAYER] * 2, ends(2560, tied=True), _FAULTS),
-    "qwen3-vl-30b": Model("qwen3vlmoe", _MOE, [_MOE_LAYER] * 2, ends(2048), _MOE_FAULTS),
+    "qwen3-vl-4b": Model("qwen3vl", _QWEN3, [_QWEN3_LAYER] * 4, ends(2560, tied=True), _FAULTS),
+    "qwen3-vl-30b": Model("qwen3vlmoe", _MOE, [_MOE_LAYER] * 4, ends(2048), _MOE_FAULTS),
 }
