@@ -24,7 +24,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from random_model import add_vocabulary
-from real_widths import VOCABULARY, Random, all_models
+from real_widths import QUERY_GAIN, VOCABULARY, Random, all_models
 
 from stretto import LLM
 
@@ -38,7 +38,7 @@ AMPLIFICATION = 1.5
 
 # Matrices keep their input's size, times these gains. Attention then prefers a few positions, a
 # router a few experts, and the logits a few tokens.
-GAINS = {"attn_q": 1.5, "attn_q_b": 1.5, "ffn_gate_inp": 2.0, "output": 1.5, "token_embd": 1.5}
+GAINS = {"attn_q": QUERY_GAIN, "ffn_gate_inp": 2.0, "output": 1.5, "token_embd": 1.5}
 NEVER_QUANTISED = ("ffn_gate_inp", "conv", "position_embd", "altup", "laurel")
 HALF_SCALES = {Type.Q4_K: 0, Type.Q6_K: 208, Type.Q5_0: 0, Type.Q8_0: 0}  # their offset in a block
 DISTINCT_BLOCKS = 4096

@@ -9,6 +9,7 @@ import pkgutil
 from dataclasses import dataclass, field, replace
 
 VOCABULARY = 512  # tokens, in every model
+QUERY_GAIN = 1.5  # the deviation of queries, and so of attention's scores
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """GLM-4.7-Flash and Kimi K2, each with a dense layer and a layer of 12 experts (of 64 and 384)."""
 
-from real_widths import Model, Random, ends, experts, feed_forward, norms
+import math
+
+from real_widths import QUERY_GAIN, Model, Random, ends, experts, feed_forward, norms
 
 _EXPERTS = 12
 _RANK = 512
@@ -9,11 +11,14 @@ _ROPE_SIZE = 64
 
 def _model(keys, faults, *, hidden, intermediate, heads, query_rank, nope_size, value_size):
     expert_size = keys["expert_feed_forward_length"]
+    # YaRN doubles Kimi's scores. The queries undo that, since the bound assumes the usual scores.
+    factor = keys.get("rope.scaling.factor", 1)
+    deviation = QUERY_GAIN / (1 + 0.1 * math.log(factor)) ** 2 / math.sqrt(query_rank)
     shared = {
         **norms(hidden, "attn_norm", "ffn_norm"),
         "attn_q_a": (query_rank, hidden),
         "attn_q_a_norm": (query_rank,),
-        "attn_q_b": (heads * (nope_size + _ROPE_SIZE), query_rank),
+        "attn_q_b": Random((heads * (nope_size + _ROPE_SIZE), query_rank), deviation=deviation),
         "attn_kv_a_mqa": (_RANK + _ROPE_SIZE, hidden),
         "attn_kv_a_norm": (_RANK,),
         "attn_k_b": Random((heads, _RANK, nope_size), deviation=_RANK**-0.5),  # It is transposed.

@@ -8,13 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from real_widths import Model, attention, ends, experts, feed_forward, norms, sizes
+from real_widths import Model, Random, attention, ends, experts, feed_forward, norms, sizes
 
 
 def _model(faults, *, hidden, heads, kv_heads, count, expert_size, step):
     intermediate = 16384 * hidden // 5120
     shared = norms(hidden, "attn_norm", "ffn_norm") | attention(hidden, heads, kv_heads, 128)
     sparse = experts(hidden, expert_size, count) | feed_forward(hidden, expert_size, "_shexp")
+    if count == 128:
+        # Among so many, rounding changes some rows' only expert. With weaker experts, those rows
+        # do not spoil the others through the keys and values of later layers.
+        shape = sparse["ffn_down_exps"]
+        sparse["ffn_down_exps"] = Random(shape, deviation=0.3 / expert_size**0.5)
     dense = feed_forward(hidden, intermediate)
     metadata = {
         **sizes(
