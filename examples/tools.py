@@ -41,5 +41,5 @@ with LLM(model, temperature=0) as llm:
         print(f"{call.name}({call.arguments}) -> {result}")
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
-    # Without the tools, the model answers in words.
-    print(llm.chat(messages, max_tokens=48).text)
+    # A small model would repeat its call, so a pattern holds it to plain words.
+    print(llm.chat(messages, regex=r"[A-Z][^<{\n]*", max_tokens=48).text)
