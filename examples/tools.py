@@ -41,5 +41,7 @@ with LLM(model, temperature=0) as llm:
         print(f"{call.name}({call.arguments}) -> {result}")
         messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
-    # A small model would repeat its call, so a pattern holds it to plain words.
-    print(llm.chat(messages, regex=r"[A-Z][^<{\n]*", max_tokens=48).text)
+    # A small model would repeat its call, so we begin its answer and let it continue.
+    opening = "The tool reports that Oslo has"
+    messages.append({"role": "assistant", "content": opening})
+    print(opening + llm.chat(messages, tools=tools, tool_choice="none", max_tokens=48).text)
