@@ -81,6 +81,27 @@ def test_a_form_is_derived_from_the_way_a_template_writes_calls(style):
     assert chat.render(AGENT, TOOLS)[0].partition("QUESTION")[2].count("weather") >= 2
 
 
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [
+        ("List of tools: ", f"<|tool_call_start|>[{PYTHON}]<|tool_call_end|>"),
+        ("<functions> <function_calls>", f"<function_calls>{PYTHON}</function_calls>"),
+        ("<|observation|> metadata", f"\nweather\n{JSON}"),
+    ],
+    ids=["lfm2", "olmo3", "glm4"],
+)
+def test_a_template_that_writes_no_call_is_known_by_its_words(words, answer):
+    _, chat = model_with(template("", words + "{{ tools }}"))
+    assert calls_in(chat.form, answer) == ("", [("weather", ARGUMENTS)])
+    earlier_calls = chat.render(AGENT, TOOLS)[0].partition("QUESTION")[2]
+    assert chat.form.spell([{"name": "weather", "arguments": ARGUMENTS}] * 2) in earlier_calls
+
+
+def test_text_after_a_list_of_calls_that_is_not_closed_stays_text():
+    text, calls = calls_in(form_of("python"), "<tool_call>[weather()] Done (at last).")
+    assert (text.strip(), calls) == ("Done (at last).", [("weather", {})])
+
+
 def test_a_form_that_cannot_be_read_back_is_not_used():
     _, chat = model_with(template(each_call("<c>{{ f.name }} {{ f.arguments.values() | join }}")))
     assert not chat.has_own_form

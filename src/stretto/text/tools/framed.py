@@ -147,7 +147,8 @@ class FramedForm(ToolForm):
         bracket = self.arguments.opening
         name = yield from markup.read_hole(reader, markup.literals(after_name)[0], bracket)
         is_complete = yield from reader.peek()
-        if not (name and is_complete) or (self.leads_answer and name not in calls.tools):
+        is_announced = self.opening and (is_first or first_text.strip())
+        if not (name and is_complete and (is_announced or name in calls.tools)):
             return False
         has_arguments = yield from markup.skim(reader, after_name)
         if bracket and not (has_arguments and after_name.strip()):
