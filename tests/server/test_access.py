@@ -7,17 +7,16 @@ import sys
 import httpx
 import pytest
 
+from stretto.chat.model_card import ModelCard
 from stretto.chat.thinking import Budgets, Thinking
-from stretto.formats.metadata import Metadata
 from tests.support.serving import LETTERS, server
 
 
 def test_budgets_follow_flag_then_card_then_family():
-    card = Metadata(
-        "card",
-        {"max_tokens": 9000, "hard_limit_reply_budget": 1000, "complex_problem_max_tokens": 21_000},
+    card = ModelCard(
+        max_tokens=9000, hard_limit_reply_budget=1000, complex_problem_max_tokens=21_000
     )
-    assert Budgets.choose("qwen3", Metadata("", {}), {}).thinking == 32_768 - 4096
+    assert Budgets.choose("qwen3", ModelCard(), {}).thinking == 32_768 - 4096
     budgets = Budgets.choose("qwen3", card, {})
     assert list(budgets.tiers.values()) == [1000, 4000, 8000, 14_000, 20_000]
     assert budgets.allot(Thinking(True, "max"), 9000, None, 10**6) == (20_000, 21_000)

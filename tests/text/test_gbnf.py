@@ -3,6 +3,8 @@
 import pytest
 
 from stretto.base.errors import ClientLeftError, InputError
+from stretto.chat.conversation import Conversation
+from stretto.chat.grammars import Constraint
 from stretto.text.gbnf import gbnf_grammar
 from stretto.text.grammar import Grammars
 from tests.support.tool_calls import tokenizer_with
@@ -56,3 +58,12 @@ def test_a_long_grammar_pauses_while_it_is_parsed(body):
 
     with pytest.raises(ClientLeftError):  # before the mistake at the end is reached
         gbnf_grammar(f"root ::= {body} )", "grammar", pause)
+
+
+def test_a_request_hands_its_pause_to_the_conversion(llm):
+    constraint = Constraint("gbnf", f'root ::= "{"a" * 1000}"', "grammar")
+    pauses = []
+    llm._chat.prepare_raw([[5]], {}, constraint, lambda: pauses.append("raw"))
+    conversation = Conversation([{"role": "user", "content": "a"}], constraint=constraint)
+    llm._chat.prepare(conversation, lambda: pauses.append("chat"))
+    assert min(pauses.count("raw"), pauses.count("chat")) > 1000

@@ -14,9 +14,10 @@ from stretto.base.options import Options
 from stretto.base.pacing import Pause, never_pause
 from stretto.chat.conversation import Conversation
 from stretto.chat.grammars import Constraint, check_reply, with_grammar
+from stretto.chat.model_card import read_card
 from stretto.chat.prepared import Prepared
 from stretto.chat.settings import ChatSettings
-from stretto.chat.thinking import Budgets, Thinking, card_options, read_card
+from stretto.chat.thinking import Budgets, Thinking
 from stretto.engine.constraints import Constraints
 from stretto.engine.request import Request
 from stretto.runtime.model import Model
@@ -53,17 +54,17 @@ class ChatModel:
     ) -> None:
         """`sampling` holds the options that the user gave, which win over the model card's."""
         sampling = sampling or {}
-        card = read_card(model.file.metadata, settings.model_card)
+        card = read_card(model.file.metadata.text("general.name", ""), settings.model_card)
         self.model = model
-        self.defaults = model.defaults.changed(card_options(card)).changed(sampling)
+        self.defaults = model.defaults.changed(card.options()).changed(sampling)
         self._budgets = Budgets.choose(
             models.architecture(model.file),
             card,
             vars(settings) | {"max_tokens": sampling.get("max_tokens")},
         )
-        self._card_closing = card.text("thinking_marker", "")
-        self._budget_message = settings.reasoning_budget_message or card.text(
-            "thinking_terminator_hint", ""
+        self._card_closing = card.thinking_marker or ""
+        self._budget_message = (
+            settings.reasoning_budget_message or card.thinking_terminator_hint or ""
         )
         self._thinking = Thinking({"on": True, "off": False}.get(settings.reasoning))
         self._variables = dict(settings.chat_template_kwargs)
@@ -115,7 +116,7 @@ class ChatModel:
         options = options.changed({"max_tokens": max_tokens})
         if conversation.tools and not tools:
             options = self._without_calls(options)
-        constraints = self._constraints(conversation, rendered, tools)
+        constraints = self._constraints(conversation, rendered, tools, pause)
         constraints = replace(constraints, budget=budget, terminator=terminator)
         pinned = self._preamble_length(conversation, prompt)
         has_markers = self._parses_markers(conversation, rendered, tools)
@@ -139,7 +140,7 @@ class ChatModel:
         """Requests that continue texts or token ids, without the chat template."""
         matcher = None
         if constraint:
-            matcher = constraint.compile(self.model)
+            matcher = constraint.compile(self.model, pause)
         shared_options = self.defaults.changed(options)
         batch = []
         for prompt in prompts:
@@ -244,7 +245,11 @@ class ChatModel:
         return {name: value for name, value in variables.items() if value is not None}
 
     def _constraints(
-        self, conversation: Conversation, rendered: RenderedPrompt, tools: Sequence[Tool]
+        self,
+        conversation: Conversation,
+        rendered: RenderedPrompt,
+        tools: Sequence[Tool],
+        pause: Pause,
     ) -> Constraints:
         """The answer's grammar and markers, without its thinking budget."""
         markers = self._markers
@@ -266,6 +271,7 @@ class ChatModel:
             tools,
             must_call=conversation.tool_choice == "required",
             parallel_calls=conversation.parallel_calls,
+            pause=pause,
         )
 
     def _parses_markers(
