@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import Literal
 
+import numpy as np
 import pydantic
 import pytest
 
@@ -81,7 +82,7 @@ def test_reasoning_is_apart_from_the_text(thinking_path):
 
 def test_choices_have_consecutive_seeds(llm):
     alone = [llm.generate("a", seed=seed, max_tokens=6).tokens for seed in (4, 5, 6)]
-    choices = llm.generate("a", seed=4, max_tokens=6, n=3).choices
+    choices = llm.generate("a", seed=4, max_tokens=6, n=np.int64(3)).choices
     assert [choice.tokens for choice in choices] == alone
     last = [piece for piece in llm.stream("a", seed=4, max_tokens=6, n=3) if piece.completion]
     assert {piece.index: piece.completion.tokens for piece in last} == dict(enumerate(alone))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -58,6 +59,9 @@ def prepare_call(
     """Check and tokenize a call. `keywords` are its `CALL_KEYWORDS`, and `options` the others."""
     given = {name: value for name, value in keywords.items() if value is not None}
     parsed_as = _take_pydantic_class(given)
+    for name, value in given.items():
+        if isinstance(value, Integral) and not isinstance(value, bool):
+            given[name] = int(value)  # NumPy's integers are not what pydantic calls strict ones.
     if isinstance(given.get("tools"), tuple):
         given["tools"] = list(given["tools"])
     if isinstance(given.get("reasoning"), bool | str):

@@ -233,7 +233,7 @@ class Attention(Op):
 
     def _visible(self, context: Context, span: Span, row: int, cache: Rows) -> Rows:
         """The keys and values that a row attends to, as [position][head][key and value]."""
-        window_end, last = self.mask.reach(span)
+        window_end, last = self.mask.first_row_bounds(span)
         indices = np.arange(last + 1)
         if self.mask.is_causal:
             indices = np.r_[: span.start, span.start + np.array(span.path(row))]

@@ -115,7 +115,7 @@ class AttentionMask(Enum):
         """Whether the span's rows share the window of its first logits row."""
         return self in (AttentionMask.STAIR, AttentionMask.BLOCK)
 
-    def reach(self, span: Span) -> tuple[int, int]:
+    def first_row_bounds(self, span: Span) -> tuple[int, int]:
         """For the span's first row: the position where its window ends, and the last it sees."""
         window_end = span.start
         if self.has_stairs:

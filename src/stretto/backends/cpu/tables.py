@@ -95,7 +95,7 @@ class WorkItems:
         bounds = [0]
         spare_partials = SPARE_PARTIALS
         for span, tree_start, page_table_start in spans:
-            item.window_end, item.last_visible = self._pattern.mask.reach(span)
+            item.window_end, item.last_visible = self._pattern.mask.first_row_bounds(span)
             item.tree_start = tree_start
             item.page_table_start = page_table_start
             item.pinned = span.pinned if self._pattern.keeps_pinned else 0
