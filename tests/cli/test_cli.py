@@ -103,6 +103,7 @@ def test_dry_run_and_inspect(model_path):
     assert (resolved["threads"], resolved["temperature"], resolved["port"]) == (3, 0, 8080)
     facts = json.loads(stretto("inspect", model_path, "--json", "-c", 64).stdout)
     assert (facts["architecture"], facts["layers"], facts["ctx_size"]) == ("llama", 2, 64)
+    assert facts["tool_calls"].startswith("generic (JSON): <tool_call>")
     assert "Q8_0" in stretto("inspect", model_path).stdout
 
 

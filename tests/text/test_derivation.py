@@ -3,11 +3,13 @@
 import pytest
 
 from stretto.base.errors import InputError
+from stretto.text.chat_format import ChatFormat
 from stretto.text.escaping import unescape
 from stretto.text.reply import Reply
 from stretto.text.sandbox import Template
+from stretto.text.template import ChatTemplate
 from tests.support.real_templates import model_with
-from tests.support.tool_calls import AGENT, ARGUMENTS, JSON, TOOLS, form_of
+from tests.support.tool_calls import AGENT, ARGUMENTS, JSON, TOOLS, form_of, tokenizer_with
 
 USER = [{"role": "user", "content": "Hi"}]
 
@@ -121,6 +123,16 @@ def test_tools_reach_a_template_that_calls_them_xml_tools():
     _, chat = model_with(template("", listing))
     assert chat.has_own_form
     assert unescape(chat.render(USER, TOOLS)[0]).startswith("[{'type': 'function'")
+
+
+@pytest.mark.parametrize(("role", "is_tagged"), [("user", True), ("tool", False)])
+def test_a_result_that_would_pass_for_the_users_words_is_tagged(role, is_tagged):
+    source = template("", '{{ tools }} <tool_call> "arguments"')
+    source = source.replace("m.role", f"m.role.replace('tool', {role!r})")
+    vocabulary = tokenizer_with(source).vocabulary
+    vocabulary.ids |= {"<tool_response>": 3, "</tool_response>": 4}
+    prompt, _ = ChatFormat(ChatTemplate(vocabulary)).render(AGENT, TOOLS)
+    assert ("<tool_response>\nSUNNY\n</tool_response>" in prompt) == is_tagged
 
 
 def test_a_wrapper_is_dropped_from_the_text():

@@ -18,6 +18,7 @@ from stretto.text.tools.form import ToolForm
 from stretto.text.tools.tool import Tool
 
 _PROBE_WORD = re.compile(r"PROBE\d")
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 
 def turn(role: str, content: str, **more: Any) -> Message:
@@ -161,6 +162,26 @@ class Abilities:
     @cached_property
     def results(self) -> bool:
         return self._renders_after_result()
+
+    @cached_property
+    def result_tags(self) -> tuple[str, str]:
+        """The tags to put around a result, if the template writes it just like a user's message.
+
+        SmolLM3's does, and the model then takes the result for the user's own words.
+        """
+        if not all(tag in self._template.vocabulary.ids for tag in _RESULT_TAGS):
+            return "", ""
+        start = [turn("user", "Hi"), turn("assistant", "Wait.")]
+        try:
+            as_result, as_question = (
+                self._template.render(self.adapted([*start, turn(role, "PROBE1")]))
+                for role in ("tool", "user")
+            )
+        except InputError:
+            return "", ""
+        if as_result.split() != as_question.split():
+            return "", ""
+        return f"{_RESULT_TAGS[0]}\n", f"\n{_RESULT_TAGS[1]}"
 
     @cached_property
     def user_after_result(self) -> bool:

@@ -205,7 +205,9 @@ class ChatFormat:
         name = unanswered.pop(call_id, "")
         if not self._abilities.results:
             return turn("user", f"The function {name or 'call'} returned:\n{message['content']}")
-        return {"name": name, **message, "tool_call_id": call_id}
+        before, after = self._abilities.result_tags
+        content = f"{before}{message['content']}{after}"
+        return {"name": name, **message, "content": content, "tool_call_id": call_id}
 
 
 def _parsed_calls(given: Any, field: str) -> list[Message]:
