@@ -5,12 +5,15 @@ import math
 import threading
 import weakref
 from contextlib import closing, contextmanager
+from unittest.mock import Mock
 
 import pytest
 
 from stretto import StrettoError
 from stretto.api import load_model
+from stretto.backends.interface import RAM
 from stretto.base.turns import Turns
+from stretto.runtime import room
 from stretto.runtime.host import Host
 from stretto.runtime.residents import Residents
 
@@ -60,7 +63,7 @@ def test_a_busy_model_finishes_its_requests_and_cannot_keep_another_out():
         first = models.lease("a")
         first.loaded.result(WAIT)
         other = models.lease("b")
-        while not first.is_draining:
+        while first.takes_leases:
             threading.Event().wait(0.001)
         later = models.lease("a")
         assert later is not first
@@ -129,3 +132,52 @@ def test_a_thread_that_ends_its_turn_cannot_take_the_next_before_one_that_waits(
         order.append("own")
     thread.join()
     assert order == ["other", "own"]
+
+
+def test_a_model_that_was_to_make_way_stays_if_the_load_is_given_up():
+    with bench(1) as models:
+        busy = models.lease("a")
+        busy.loaded.result(WAIT)
+        other = models.lease("b")
+        while busy.takes_leases:
+            threading.Event().wait(0.001)
+        models.residents.release(other)
+        other.unloaded.result(WAIT)
+        assert models.lease("a") is busy
+
+
+def test_a_new_version_waits_for_the_old_one_and_holds_up_no_other_model():
+    with bench(0) as models:
+        old = models.lease("a")
+        old.loaded.result(WAIT)
+        new = models.residents.lease("a", lambda: Recorded("a2", models.events), math.inf, 2)
+        models.use("b")
+        models.residents.release(old)
+        new.loaded.result(WAIT)
+        assert models.events == ["+a", "+b", "-a", "+a2"]
+
+
+def test_a_model_that_fails_to_close_stops_no_other():
+    with bench(1) as models:
+        resident = models.lease("a")
+        resident.loaded.result(WAIT).close = lambda: 1 / 0
+        models.residents.release(resident)
+        models.use("b")
+        assert models.events == ["+a", "+b"]
+
+
+@pytest.mark.parametrize(("slots", "unloads"), [(60, 0), (40, 1)])
+def test_a_neighbour_may_cost_a_model_only_a_few_expert_slots(monkeypatch, slots, unloads):
+    host = Host()
+
+    def plan(file, settings, ledger):
+        count = slots if ledger is host.ledger else 64
+        sizes = {"limits": Mock(context=4096), "residency": Mock(lazy=()), "gpu_layers": 0}
+        return Mock(slots=count, **sizes)
+
+    monkeypatch.setattr(room, "make_plan", plan)
+    monkeypatch.setattr(room, "validate_plan", Mock())
+    host.make_room = Mock(return_value=False)
+    with host.ledger.reserve(RAM, 1, 2):
+        room.plan_with_room(None, None, host)
+    assert host.make_room.call_count == unloads

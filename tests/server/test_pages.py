@@ -372,3 +372,18 @@ def test_status_shows_totals_and_rates_and_outlives_an_outage(page):
     assert {name: page.inner_text(f"#{name}") for name in shown} == shown
     assert page.locator("#held-bar").evaluate("bar => bar.style.width") == "25%"
     assert "59," in page.get_attribute("#generated-chart polyline", "points")
+
+
+def test_both_pages_show_several_models(page, model_path, tmp_path):
+    for name in ("first", "second"):
+        shutil.copy(model_path, tmp_path / f"{name}.gguf")
+    with server("--models-dir", tmp_path, "-t", 1, "-n", 4) as process:
+        page.context.unroute_all()
+        page.goto(process.url)
+        page.select_option("#model-choice", "second")
+        page.reload()
+        expect(page.locator("#model-choice")).to_have_value("second")
+        assert converse(page, "Hi")["model"] == "second"
+        page.goto(f"{process.url}/status")
+        expect(page.locator("#model-list dt")).to_have_text(["second", "first"])
+        expect(page.locator("#model-list dd").last).to_have_text("unloaded")

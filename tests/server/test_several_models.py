@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import ollama
@@ -11,12 +13,15 @@ import openai
 import pytest
 
 from stretto import LLM, StrettoError
+from stretto.cli.launch import default_name
 from stretto.server import stored_responses
+from stretto.server.catalog import Catalog, Offer
 from stretto.server.models import keep_alive_seconds
 from stretto.server.stored_responses import History, StoredResponses
 from tests.support import tiny
 from tests.support.commands import refusal, stretto
 from tests.support.hub import hub  # noqa: F401
+from tests.support.ollama import add_model
 from tests.support.serving import LETTERS, server
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -27,7 +32,9 @@ version = 1
 [*]
 c = 512   ; for all
 [b]
+  ctx-size = 128
   ctx-size = 256
+  dedup-cache-models = true
   pooling = last
   cache-prompt = false
 [renamed]
@@ -110,10 +117,62 @@ def test_an_unknown_name_or_a_path_is_a_404_that_lists_the_models(http, folder, 
         assert (response.status_code, "renamed" in response.text) == (404, True)
 
 
-def test_a_damaged_file_fails_alone(http):
-    response = chat(http, "damaged")
-    assert (response.status_code, "damaged.gguf" in response.text) == (500, True)
+def test_a_damaged_file_fails_alone_and_its_folder_stays_private(http, folder):
+    for response in (chat(http, "damaged"), http.post("/api/show", json={"model": "damaged"})):
+        assert (response.status_code, "damaged.gguf" in response.text) == (500, True)
+        assert folder.name not in response.text
     assert chat(http, "a").status_code == 200
+
+
+def test_a_replaced_file_is_loaded_again_and_a_deleted_one_is_withdrawn(http, folder):
+    def answer(name):
+        return chat(http, name).json()["choices"][0]["message"]["content"]
+
+    path = folder / "changing.gguf"
+    shutil.copy(folder / "a.gguf", path)
+    while chat(http, "changing").status_code == 404:  # until the next scan
+        time.sleep(0.1)
+    assert answer("changing") == answer("a")
+    shutil.copy(folder / "c.gguf", path)
+    assert answer("changing") == answer("c") != answer("a")
+    answer("changing")
+    path.unlink()
+    assert chat(http, "changing").status_code == 404
+    while "changing" in loaded(http):
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("asked", "meant"),
+    [
+        ("hf.co/o/r:Q8_0", "hf.co/o/r:Q8_0"),
+        ("hf.co/o/r", "hf.co/o/r:Q8_0"),
+        ("o/r:q8_0", "o/r:Q8_0"),
+        ("huggingface.co/o/r:F16", "o/r:F16"),
+        ("o/r:latest", "o/r:F16"),
+        ("qwen", None),
+    ],
+)
+def test_names(asked, meant):
+    names = ["o/r:Q8_0", "o/r:F16", "hf.co/o/r:Q8_0", "qwen:4b", "qwen:8b"]
+    offers = [Offer(name, name, Path(name), is_default=name == "o/r:F16") for name in names]
+    found = Catalog(offers).known(asked)
+    assert (found and found.name) == meant
+
+
+def test_a_folder_with_a_quant_is_not_called_by_its_path(tmp_path):
+    assert default_name(f"{tmp_path}:Q4_K_M") == f"{tmp_path.name}:Q4_K_M"
+
+
+def test_a_model_of_ollamas_is_shown_with_its_manifest(tmp_path, monkeypatch, model_path):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    parameters = {"stop": ["x", "y"], "num_ctx": 128}
+    name = "registry.ollama.ai/library/pirate/latest"
+    add_model(tmp_path, name, model_path, system="Arr.", params=parameters)
+    with server("-t", 1) as process:
+        shown = httpx.post(f"{process.url}/api/show", json={"model": "pirate"}, timeout=60).json()
+    assert (shown["system"], shown["parameters"]) == ("Arr.", 'stop "x"\nstop "y"\nnum_ctx 128')
+    assert shown["model_info"]["llama.context_length"] == 128
 
 
 def test_presets_apply_to_their_models(http):
@@ -138,6 +197,8 @@ def test_loading_and_unloading_show_everywhere(http):
     status = http.get("/status/json").json()
     assert {each["state"] for each in status["models"]} == {"unloaded"}
     assert status["memory"]["weights"] == 0
+    assert http.get("/props?model=c&autoload=false").status_code == 400
+    assert http.get("/props?model=c").json()["model_path"] == "c.gguf"
 
 
 def test_ollamas_keep_alive(http):

@@ -1,5 +1,6 @@
 """What `stretto serve` has been asked to serve, from its command line and its presets."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,8 @@ from stretto.server.settings import ServerSettings
 
 if TYPE_CHECKING:
     from stretto.store.presets import Preset
+
+log = logging.getLogger(__name__)
 
 _PER_MODEL = ("pooling", "keep_alive")  # the server's settings that a preset may give one model
 
@@ -58,7 +61,9 @@ def default_name(source: str) -> str:
     """A local model is called by the last part of its path, and any other as it was named."""
     path = Path(source)
     if not path.exists():
-        return source
+        folder, _, quant = source.rpartition(":")
+        is_folder = bool(folder) and Path(folder).is_dir()
+        return f"{default_name(folder)}:{quant}" if is_folder else source
     return path.name if path.is_file() else path.resolve().name
 
 
@@ -81,17 +86,20 @@ def read_model_presets(path: Path, context: click.Context) -> dict[str, ModelFla
     presets = {}
     for name, section in read_presets(path, parser).items():
         try:
-            presets[name] = _checked(section, parser, context.command)
+            translation = translate(section.words, parser, {})
+            presets[name] = _checked(translation, section, context.command)
         except (click.ClickException, InputError) as error:
             reason = error.format_message() if isinstance(error, click.ClickException) else error
             raise InputError(f"{path}, [{name}]: {reason}") from None
+        for notice in translation.report():
+            log.info("[%s]: %s", name, notice)
     if presets.get(EVERY_MODEL, ModelFlags()).source:
         raise InputError(f"{path}: the section [*] is for all models, and cannot name one")
     return presets
 
 
-def _checked(section: Section, parser: FlagParser, command: click.Command) -> ModelFlags:
-    words = translate(section.words, parser, {}).command_line()
+def _checked(translation: Translation, section: Section, command: click.Command) -> ModelFlags:
+    words = translation.command_line()
     context = click.Context(command)
     click.Command.parse_args(command, context, words)
     given = {

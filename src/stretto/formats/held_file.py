@@ -57,6 +57,11 @@ class HeldFile:
         """For reads that bypass this class. Call `check_unchanged` before their bytes are used."""
         return self._stream.fileno()
 
+    @property
+    def has_changed(self) -> bool:
+        """Whether a read has found the file changed, so that every later one fails."""
+        return self._has_changed
+
     def read_into(self, buffer: memoryview, offset: int) -> int:
         """Fill `buffer` from `offset` on, and return the count, which is less at the file's end."""
         with self.reading():
@@ -92,7 +97,7 @@ class HeldFile:
                 self._inode_changed_ns = status.st_ctime_ns
         if self._has_changed:
             raise FileChangedError(
-                f"{self.path} was changed while the model was in use; load the model again. "
+                f"{self.path.name} was changed while the model was in use; load the model again. "
                 "To update a file that is in use, rename the new file over it"
             )
 

@@ -13,6 +13,7 @@ import logging
 import math
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -45,16 +46,22 @@ class Resident(Generic[T]):
     name: str
     load: Callable[[], T]
     keep_alive: float  # idle seconds after which it is unloaded; it may be infinite
+    version: object = None  # of what it is loaded from
     loaded: Future[T] = field(default_factory=Future)
     leases: int = 0
     last_used: float = field(default_factory=time.monotonic)
     is_draining: bool = False  # It takes no new lease, and is unloaded after its last one.
+    is_making_way: bool = False  # It takes no new lease while a load waits for its memory.
     unloaded: Future[None] = field(default_factory=Future)
 
     def __post_init__(self) -> None:
         # A running future cannot be cancelled, so one waiter who gives up harms no other.
         self.loaded.set_running_or_notify_cancel()
         self.unloaded.set_running_or_notify_cancel()
+
+    @property
+    def takes_leases(self) -> bool:
+        return not (self.is_draining or self.is_making_way)
 
     @property
     def idle_seconds_left(self) -> float:
@@ -78,15 +85,20 @@ class Residents(Generic[T]):
         self._thread = threading.Thread(target=self._run, name="stretto-loader", daemon=True)
         self._thread.start()
 
-    def lease(self, name: str, load: Callable[[], T], default_keep_alive: float) -> Resident[T]:
-        """Keep a model in memory until `release`. Its future `loaded` gives the model."""
+    def lease(
+        self, name: str, load: Callable[[], T], default_keep_alive: float, version: object = None
+    ) -> Resident[T]:
+        """Keep a model in memory until `release`. Its future `loaded` gives the model.
+
+        A model of this name and another `version` finishes its requests and is then replaced.
+        """
         with self._changed:
             if not self._is_open:
                 raise BusyError(_CLOSED)
-            stays = (each for each in (*self._loaded, *self._queue) if not each.is_draining)
-            resident = next((each for each in stays if each.name == name), None)
-            if resident is None:
-                resident = Resident(name, load, default_keep_alive)
+            resident = next((each for each in self._stays(name) if each.takes_leases), None)
+            if resident is None or resident.version != version:
+                self.unload(name)
+                resident = Resident(name, load, default_keep_alive, version)
                 self._queue.append(resident)
                 self._changed.notify_all()
             resident.leases += 1
@@ -114,7 +126,7 @@ class Residents(Generic[T]):
     def unload(self, name: str) -> list[Future[None]]:
         """Unload a model once its requests have ended. The futures tell when that has happened."""
         with self._changed:
-            stays = [each for each in (*self._loaded, *self._queue) if each.name == name]
+            stays = self._stays(name)
             for resident in stays:
                 resident.is_draining = True
             self._changed.notify_all()
@@ -135,6 +147,9 @@ class Residents(Generic[T]):
             self._changed.notify_all()
         self._thread.join()
 
+    def _stays(self, name: str) -> list[Resident[T]]:
+        return [each for each in (*self._loaded, *self._queue) if each.name == name]
+
     # On the loader's thread
 
     def _run(self) -> None:
@@ -142,8 +157,10 @@ class Residents(Generic[T]):
             self._take_next_job()
         for resident in self._queue:
             resident.loaded.set_exception(BusyError(_CLOSED))
+            resident.unloaded.set_result(None)
         for resident in self.loaded():
-            resident.loaded.result().close()
+            self._close_model(resident)
+            resident.unloaded.set_result(None)
 
     def _take_next_job(self) -> None:
         """Unload a model whose time is up, or else load the next one, or else wait."""
@@ -153,7 +170,7 @@ class Residents(Generic[T]):
             expired = soonest if seconds_left <= 0 else None
             if expired:
                 expired.is_draining = True
-            elif not self._queue:
+            elif not self._choose_next_load():
                 if self._is_open:
                     self._changed.wait(min(seconds_left, _LONGEST_WAIT_SECONDS))
                 return
@@ -162,12 +179,21 @@ class Residents(Generic[T]):
         else:
             self._load(self._queue[0])
 
+    def _choose_next_load(self) -> bool:
+        """Move the first model that can be loaded to the queue's front, if there is one.
+
+        A model waits for its earlier stay to end, or it would be in memory twice.
+        """
+        in_memory = {each.name for each in self._loaded}
+        chosen = next((each for each in self._queue if each.name not in in_memory), None)
+        if chosen:
+            self._queue.remove(chosen)
+            self._queue.appendleft(chosen)
+        return chosen is not None
+
     def _load(self, resident: Resident[T]) -> None:
         try:
             self._check_wanted()
-            # An earlier stay of the same model ends first, or it would be in memory twice.
-            while any(each.name == resident.name for each in self.loaded()):
-                self._unload(self._await_idle(resident.name))
             while len(self._loaded) >= self._max_models:
                 self._make_room()
             model = resident.load()
@@ -178,12 +204,13 @@ class Residents(Generic[T]):
             if not isinstance(error, ClientLeftError):
                 log.warning("%s cannot be loaded: %s", resident.name, error)
             failure = as_stretto_error(error, f"{resident.name} cannot be loaded")
+            traceback.clear_frames(error.__traceback__)  # They hold what was loaded so far.
             resident.loaded.set_exception(failure)
             resident.unloaded.set_result(None)
         else:
-            resident.loaded.set_result(model)
             with self._changed:
                 self._loaded.append(self._queue.popleft())
+                resident.loaded.set_result(model)
 
     def _check_wanted(self) -> None:
         """Give up the load that is under way if nobody waits for it any longer."""
@@ -201,25 +228,37 @@ class Residents(Generic[T]):
         self._unload(self._await_idle())
         return True
 
-    def _await_idle(self, name: str | None = None) -> Resident[T]:
-        """Wait until a loaded model, or the one of this name, has no lease and can get none."""
+    def _await_idle(self) -> Resident[T]:
+        """Wait until a loaded model has no lease and can get none."""
         with self._changed:
-            candidates = [each for each in self._loaded if name in (None, each.name)]
-            while True:
-                self._check_wanted()
-                # Those that are on their way out already come first.
-                candidates.sort(key=lambda each: (not each.is_draining, each.last_used))
-                idle = next((each for each in candidates if not each.leases), None)
-                (idle or candidates[0]).is_draining = True
-                if idle:
-                    return idle
-                self._changed.wait()
+            candidates = list(self._loaded)
+            try:
+                while True:
+                    self._check_wanted()
+                    # Those that are on their way out already come first.
+                    candidates.sort(key=lambda each: (each.takes_leases, each.last_used))
+                    idle = next((each for each in candidates if not each.leases), None)
+                    if idle:
+                        idle.is_draining = True
+                        return idle
+                    candidates[0].is_making_way = True
+                    self._changed.wait()
+            finally:  # Another model may have made the room, or the load has been given up.
+                for each in candidates:
+                    each.is_making_way = False
+
+    def _close_model(self, resident: Resident[T]) -> None:
+        model = resident.loaded.result()
+        resident.loaded = Future()  # Nobody may find the model from here on.
+        try:
+            model.close()
+        except Exception as error:  # The loader must live on for the other models.
+            log.error("%s was not unloaded cleanly: %r", resident.name, error)
 
     def _unload(self, resident: Resident[T]) -> None:
-        resident.loaded.result().close()
+        self._close_model(resident)
         with self._changed:
             self._loaded.remove(resident)
-        resident.loaded = Future()  # Nothing here may refer to the model any longer.
         gc.collect()  # A model's objects refer to each other in cycles.
         machine.return_free_memory()
         log.info("unloaded %s", resident.name)

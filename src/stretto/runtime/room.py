@@ -9,6 +9,9 @@ from stretto.runtime.host import Host
 
 # Beside other models, a default context may shrink to this size. Coding agents need no less.
 _ENOUGH_CONTEXT = 65_536
+# Expert slots fill the free memory, so any neighbour costs some. A model accepts this share of what
+# it would get alone, or it and an embedder would unload each other at every request.
+_ENOUGH_SLOTS = 0.75
 
 
 def plan_with_room(file: ModelFile, settings: Settings, host: Host) -> Plan:
@@ -30,7 +33,7 @@ def _is_squeezed(plan: Plan, alone: Plan) -> bool:
     return (
         not plan.fits
         or plan.limits.context < min(alone.limits.context, _ENOUGH_CONTEXT)
-        or plan.slots < alone.slots
+        or plan.slots < _ENOUGH_SLOTS * alone.slots
         or len(plan.residency.lazy) > len(alone.residency.lazy)
         or plan.gpu_layers < alone.gpu_layers
     )

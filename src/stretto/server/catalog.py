@@ -3,15 +3,18 @@
 import difflib
 import logging
 import math
+import os
+import re
+import stat
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stretto.base.errors import InputError, ModelError
+from stretto.base.errors import InputError, ModelError, StrettoError
 from stretto.formats.model_file import SHARD
-from stretto.store import checkpoint, gguf_names
+from stretto.store import checkpoint, gguf_names, library
 from stretto.store.listing import all_models
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,8 @@ log = logging.getLogger(__name__)
 _NAMES_IN_AN_ERROR = 40
 # The stores are read again at most this often, however many requests name an unknown model.
 _RESCAN_SECONDS = 1.0
+_FOLDERS = re.compile(r"""(?<![^\s'"(])/(?:[^/\s]+/)+""")  # an absolute path, up to its last part
+_HUB_PREFIX = re.compile(r"^(hf|huggingface)\.co/")
 
 
 class UnknownModelError(InputError):
@@ -35,6 +40,28 @@ class Offer:
     keywords: Mapping[str, Any] = field(default_factory=dict)  # for `Config`
     pooling: str | None = None
     keep_alive: float = math.inf
+    is_default: bool = False  # whether its name without the :QUANT means it
+
+    def file_version(self) -> tuple[int, ...] | None:
+        """A value that changes when its file is replaced or written to. None if that is gone."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        is_folder = stat.S_ISDIR(status.st_mode)
+        return () if is_folder else (status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def without_folders(self, error: StrettoError) -> StrettoError:
+        """An error of this model for a client, who has no business with the server's folders."""
+        message = str(error)
+        if self.path.parent.name:
+            message = message.replace(f"{self.path.parent}{os.sep}", "")
+        message = _FOLDERS.sub("", message)
+        if message == str(error):
+            return error
+        if isinstance(error, InputError):
+            return InputError(message, error.field)
+        return type(error)(message)
 
 
 def canonical(name: str) -> str:
@@ -45,7 +72,11 @@ def canonical(name: str) -> str:
 def offers_in_folder(folder: Path) -> list[Offer]:
     """Each model's file under its stem, and each subfolder that holds a model under its name."""
     offers = []
-    children = sorted(folder.iterdir())
+    try:
+        children = sorted(folder.iterdir())
+    except OSError as error:
+        log.warning("cannot read %s: %s", folder, error.strerror)
+        return []
     for file in gguf_names.model_files([each.name for each in children if each.is_file()]):
         shard = SHARD.fullmatch(file)
         name = shard[1] if shard else Path(file).stem
@@ -66,9 +97,10 @@ def offers_in_folder(folder: Path) -> list[Offer]:
 def offers_in_stores() -> list[Offer]:
     """All that `stretto list` shows. A model that it lists by its path gets the last part."""
     offers = []
+    defaults = {entry.path for entry in library.entries() if entry.is_default}
     for listed in all_models():
         name = Path(listed.name).name if Path(listed.name).is_absolute() else listed.name
-        offers.append(Offer(name, listed.name, listed.path))
+        offers.append(Offer(name, listed.name, listed.path, is_default=listed.path in defaults))
     return offers
 
 
@@ -116,15 +148,19 @@ class Catalog:
         offers = self.last_scanned
         if not name:
             return offers[0] if len(offers) == 1 else None
-        wanted = canonical(name.removeprefix("hf.co/"))
-        exact = [each for each in offers if canonical(each.name) in (canonical(name), wanted)]
-        # A name without its :QUANT means the model if there is only one.
-        found = exact or [each for each in offers if each.name.lower().rpartition(":")[0] == wanted]
-        return found[0] if exact or len(found) == 1 else None
+        # Ollama's copy of a repository has hf.co/ in its name, and Stretto's own has not.
+        for wanted in (canonical(name), _HUB_PREFIX.sub("", canonical(name))):
+            exact = [each for each in offers if canonical(each.name) == wanted]
+            # A name without its :QUANT means the default one, or else the only one.
+            quants = [each for each in offers if each.name.lower().rpartition(":")[0] == wanted]
+            found = exact or [each for each in quants if each.is_default] or quants
+            if len(found) == 1:
+                return found[0]
+        return None
 
-    def find(self, name: str | None) -> Offer:
+    def find(self, name: str | None, *, fresh: bool = False) -> Offer:
         """The offer of this name, or an error that lists the known names."""
-        names = [offer.name for offer in self.offers()]
+        names = [offer.name for offer in self.offers(fresh=fresh)]
         offer = self.known(name)
         if offer:
             return offer
@@ -137,7 +173,7 @@ class Catalog:
 
     def add(self, offer: Offer) -> None:
         """Offer a model that has just been pulled, unless a scan finds it."""
-        if all(each.path != offer.path for each in self.offers(fresh=True)):
+        if all(canonical(each.name) != canonical(offer.name) for each in self.offers(fresh=True)):
             self._named.append(self._configure(offer))
             self.offers(fresh=True)
 

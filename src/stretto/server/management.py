@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import math
 import time
 from contextlib import closing, suppress
@@ -20,7 +21,10 @@ from stretto.server.body import read_body
 from stretto.server.catalog import Offer
 from stretto.server.models import Models, models_of, offer_for, service_for
 from stretto.server.wire import Json, json_response, timestamp
+from stretto.store.ollama_presets import preset_of
 from stretto.store.opening import open_text_model
+from stretto.store.presets import NO_PRESET, Preset
+from stretto.store.resolve import find_foreign
 from stretto.text.chat_format import ChatFormat
 from stretto.text.template import ChatTemplate
 from stretto.text.vocabulary import Vocabulary
@@ -81,6 +85,29 @@ def _read_header(path: Path, size: int, modified: float) -> Header:
         return Header(size, modified, {"format": "gguf"}, error=StrettoError(str(error)))
 
 
+def _preset(offer: Offer) -> Preset:
+    """What an Ollama manifest adds to the model. Loading it explains a manifest that is broken."""
+    with suppress(StrettoError):
+        foreign = find_foreign(offer.source) if offer.path.parent.name == "blobs" else None
+        if foreign and foreign.ollama:
+            return preset_of(foreign.ollama.read())
+    return NO_PRESET
+
+
+def _parameter_lines(preset: Preset) -> str:
+    """A preset's parameters in Ollama's form, where each value of a list has its own line."""
+    parameters = dict(preset.options)
+    if "max_tokens" in parameters:
+        parameters["num_predict"] = parameters.pop("max_tokens")
+    if preset.context:
+        parameters["num_ctx"] = preset.context
+    return "\n".join(
+        f"{name} {json.dumps(each, ensure_ascii=False)}"
+        for name, value in parameters.items()
+        for each in (value if isinstance(value, list) else [value])
+    )
+
+
 def _context(models: Models, offer: Offer) -> int | None:
     """The context of a loaded model, or else the one that its flags or its file ask for."""
     service = models.service_if_loaded(offer.name)
@@ -88,6 +115,9 @@ def _context(models: Models, offer: Offer) -> int | None:
         return service.context
     header = _header(offer.path)
     own: int | None = header.info.get(f"{header.details.get('family')}.context_length")
+    asked = _preset(offer).context
+    if asked:
+        own = min(asked, own or asked)
     return offer.keywords.get("ctx_size") or own
 
 
@@ -195,7 +225,8 @@ def _chat_traits(models: Models, offer: Offer) -> tuple[str, list[str]]:
     if service is None and offer.path.is_file():
         with suppress(StrettoError), closing(open_text_model(offer.path)) as file:
             families.read_config(file, 1)  # It refuses what is no language model.
-            template = ChatTemplate(Vocabulary(file.metadata), given)
+            metadata = _preset(offer).applied_to_file(file).metadata
+            template = ChatTemplate(Vocabulary(metadata), given)
     if template is None:
         return "", ["completion"] if offer.path.is_dir() else []
     reasons = ChatFormat(template).reasons
@@ -205,7 +236,8 @@ def _chat_traits(models: Models, offer: Offer) -> tuple[str, list[str]]:
 def _described(models: Models, offer: Offer) -> Json:
     header = _header(offer.path)
     if header.error:
-        raise StrettoError(str(header.error))
+        raise offer.without_folders(StrettoError(str(header.error)))
+    preset = _preset(offer)
     family = header.details.get("family")
     template, capabilities = _chat_traits(models, offer)
     if offer.pooling or header.info.get(f"{family}.pooling_type") in (1, 2, 3):
@@ -217,7 +249,9 @@ def _described(models: Models, offer: Offer) -> Json:
         "details": header.details,
         "modified_at": timestamp(header.modified),
         "modelfile": "",
-        "parameters": "",
+        "parameters": _parameter_lines(preset),
+        "system": preset.system,
+        "messages": list(preset.messages),
         "template": template,
         "model_info": info,
         "capabilities": capabilities,

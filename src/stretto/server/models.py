@@ -6,16 +6,17 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stretto.base.errors import ClientLeftError, InputError
+from stretto.base.errors import ClientLeftError, InputError, StrettoError
 from stretto.chat.body import Body
 from stretto.runtime.host import Host
 from stretto.runtime.residents import Resident, Residents
-from stretto.server.catalog import Catalog, Offer
+from stretto.server.catalog import Catalog, Offer, UnknownModelError
 from stretto.server.wire import SERVICE, Service
 from stretto.server.workers import client_leaves
 
@@ -47,6 +48,7 @@ class Models:
         self.is_offline = is_offline
         self.started = int(time.time())
         self.residents: Residents[Service] = Residents(host, max_models)
+        self.being_deleted: set[Path] = set()  # Only the event loop uses it.
         self._load = load
 
     def load_now(self, offer: Offer) -> Service:
@@ -57,8 +59,26 @@ class Models:
         return service
 
     def lease(self, offer: Offer) -> Resident[Service]:
+        """Keep a model in memory. It is loaded again if its file has changed.
+
+        A server's one fixed model outlives its file, unless it has failed to read from it.
+        """
+        if offer.path in self.being_deleted:
+            raise UnknownModelError(f"the model {offer.name!r} is being deleted", "model")
+        for resident, service in self.services():
+            has_failed = any(shard.has_changed for shard in service.model.file.shards)
+            if has_failed and resident.takes_leases:
+                self.residents.unload(resident.name)
+        version = None if self.catalog.answers_any_name else offer.file_version()
         load = partial(self._load, offer, self.host)
-        return self.residents.lease(offer.name, load, offer.keep_alive)
+        return self.residents.lease(offer.name, load, offer.keep_alive, version)
+
+    def unload_withdrawn(self) -> None:
+        """Unload the models that the catalog has lost, since no request can name them."""
+        offered = {offer.name for offer in self.catalog.last_scanned}
+        for resident in self.residents.loaded():
+            if resident.name not in offered:
+                self.residents.unload(resident.name)
 
     def services(self) -> list[tuple[Resident[Service], Service]]:
         """The loaded models. The caller must not keep them, or their memory would not return."""
@@ -90,8 +110,16 @@ def models_of(http: Request) -> Models:
 
 
 async def offer_for(http: Request, name: str | None) -> Offer:
-    catalog = models_of(http).catalog
-    return catalog.known(name) or await asyncio.to_thread(catalog.find, name)
+    """The named model. The stores are read again if the name is new or its file has gone."""
+    models = models_of(http)
+    catalog = models.catalog
+    offer = catalog.known(name)
+    try:
+        if offer and (catalog.answers_any_name or offer.file_version() is not None):
+            return offer
+        return await asyncio.to_thread(catalog.find, name, fresh=offer is not None)
+    finally:
+        models.unload_withdrawn()
 
 
 async def service_for(http: Request, name: str | None, keep_alive: Any = None) -> Service:
@@ -101,7 +129,8 @@ async def service_for(http: Request, name: str | None, keep_alive: Any = None) -
     """
     models = models_of(http)
     idle_seconds = None if keep_alive is None else keep_alive_seconds(keep_alive)
-    resident = models.lease(await offer_for(http, name))
+    offer = await offer_for(http, name)
+    resident = models.lease(offer)
     http.scope[_RELEASE] = partial(models.residents.release, resident, idle_seconds)
     if not resident.loaded.done():
         loading = asyncio.wrap_future(resident.loaded)
@@ -111,8 +140,11 @@ async def service_for(http: Request, name: str | None, keep_alive: Any = None) -
         leaving.cancel()
         if loading.cancel():
             raise ClientLeftError
-        loading.result()
-    service = resident.loaded.result()
+        loading.exception()  # Otherwise asyncio would log it as overlooked.
+    try:
+        service = resident.loaded.result()
+    except StrettoError as error:
+        raise offer.without_folders(error) from None
     http.scope[SERVICE] = service
     return service
 

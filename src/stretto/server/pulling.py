@@ -10,7 +10,13 @@ from contextlib import aclosing
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from stretto.base.errors import ClientLeftError, InputError, StrettoError, as_stretto_error
+from stretto.base.errors import (
+    BusyError,
+    ClientLeftError,
+    InputError,
+    StrettoError,
+    as_stretto_error,
+)
 from stretto.server.body import read_body
 from stretto.server.catalog import Offer, UnknownModelError
 from stretto.server.guard import API_KEY
@@ -86,13 +92,14 @@ class _Download:
         repository = self._name.repository
         quant = self._name.quant
         if not _pull_slots.acquire(blocking=False):
-            raise StrettoError(f"{MAX_PULLS} models are being pulled already; try again later")
+            raise BusyError(f"{MAX_PULLS} models are being pulled already; try again later")
         try:
             with reported_to(self._report):
                 entry = library.find(repository, quant) or downloads.pull(
                     repository, quant, offline=self._models.is_offline
                 )
-            self._models.catalog.add(Offer(entry.name, entry.name, entry.path))
+            offer = Offer(entry.name, entry.name, entry.path, is_default=entry.is_default)
+            self._models.catalog.add(offer)
         except Exception as error:
             raise as_stretto_error(error, f"{repository} cannot be pulled") from None
         finally:
@@ -157,17 +164,25 @@ async def delete(http: Request) -> Response:
     entry = await asyncio.to_thread(_stored_entry, name)
     offers = await asyncio.to_thread(models.catalog.offers, fresh=True)
     offers = [offer for offer in offers if entry and offer.path == entry.path]
-    if not (entry and offers):
+    # The same name may be that of Ollama's copy, and then it does not mean Stretto's own.
+    meant = models.catalog.known(given)
+    if not (entry and offers) or (meant and meant.path != entry.path):
         message = f"{given!r:.80} is not among the served models that Stretto has downloaded"
         raise UnknownModelError(message, "model")
     names = {offer.name for offer in offers}
     stays = (*models.residents.loaded(), *models.residents.loading())
     if any(resident.leases for resident in stays if resident.name in names):
         raise HTTPException(409, f"{entry.name} is in use; delete it when its requests have ended")
-    for offer in offers:
-        await unload_model(http, offer)
-    await asyncio.to_thread(library.remove, entry.source, entry.quant)
-    await asyncio.to_thread(models.catalog.remove, entry.path)
+    if entry.path in models.being_deleted:
+        raise HTTPException(409, f"{entry.name} is being deleted already")
+    models.being_deleted.add(entry.path)  # A request would load it, or even download it again.
+    try:
+        for offer in offers:
+            await unload_model(http, offer)
+        await asyncio.to_thread(library.remove, entry.source, entry.quant)
+        await asyncio.to_thread(models.catalog.remove, entry.path)
+    finally:
+        models.being_deleted.discard(entry.path)
     return Response()
 
 

@@ -14,7 +14,8 @@ from stretto.compat.flags.parser import FlagParser
 EVERY_MODEL = "*"
 _MAX_BYTES = 1 << 20
 _BEFORE_SECTIONS = "\0"  # for the keys at the file's start, of which only `version` is known
-_IGNORED_KEYS = ("stop-timeout",)  # for the child process that llama-server gives each model
+# One is for the process that llama-server gives each model, and one only shortens its listing.
+_IGNORED_KEYS = ("stop-timeout", "dedup-cache-models")
 
 
 @dataclass
@@ -28,7 +29,11 @@ class Section:
 def read_presets(path: Path, parser: FlagParser) -> dict[str, Section]:
     """The file's sections, by the names of their models."""
     ini = configparser.ConfigParser(
-        delimiters="=", interpolation=None, inline_comment_prefixes=(";", "#"), default_section="\1"
+        delimiters="=",
+        interpolation=None,
+        inline_comment_prefixes=(";", "#"),
+        default_section="\1",
+        strict=False,  # The last of two values counts. llama-server's own example repeats a key.
     )
     ini.optionxform = str  # type: ignore[method-assign, assignment]  # -c and -C differ.
     # Without its indents, no line is taken for the continuation of a value.
@@ -40,10 +45,6 @@ def read_presets(path: Path, parser: FlagParser) -> dict[str, Section]:
         raise InputError(
             f"{path}, line {number - 1}, should be `key = value` or `[model]`"
         ) from None
-    except configparser.DuplicateSectionError as error:
-        raise InputError(f"{path} has the section [{error.section}] twice") from None
-    except configparser.DuplicateOptionError as error:
-        raise InputError(f"{path} has {error.option} twice in [{error.section}]") from None
     if dict(ini[_BEFORE_SECTIONS]) not in ({}, {"version": "1"}):
         raise InputError(f"{path} may have only `version = 1` before its first [section]")
     return {

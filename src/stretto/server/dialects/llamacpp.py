@@ -20,7 +20,7 @@ from stretto.engine.request import Completion
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.openai import Chat, logprob_json
-from stretto.server.models import Named, models_of, service_for
+from stretto.server.models import Named, models_of, offer_for, service_for
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
@@ -297,11 +297,18 @@ async def apply_template(http: Request) -> Response:
 
 
 @router.get("/props")
-async def props(http: Request, model: str | None = None) -> Response:
+async def props(http: Request, model: str | None = None, autoload: str = "true") -> Response:
     build = {"build_info": f"stretto-{stretto.__version__}"}
-    if model is None and not models_of(http).catalog.answers_any_name:
+    models = models_of(http)
+    if models.catalog.answers_any_name:
+        return json_response(_properties(await service_for(http, model)) | build)
+    if model is None:
         return json_response({"role": "router", **build})  # as llama-server with several models
-    return json_response(_properties(await service_for(http, model)) | build)
+    offer = await offer_for(http, model)
+    if autoload in ("false", "0") and models.state(offer.name) == "unloaded":
+        raise InputError(f"the model {offer.name!r} is not loaded, and autoload is off", "model")
+    properties = _properties(await service_for(http, model))
+    return json_response(properties | {"model_path": offer.path.name} | build)
 
 
 def _properties(service: Service) -> Json:
