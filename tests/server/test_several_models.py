@@ -5,7 +5,9 @@ import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import ollama
@@ -14,9 +16,10 @@ import pytest
 
 from stretto import LLM, StrettoError
 from stretto.cli.launch import default_name
+from stretto.runtime.host import Host
 from stretto.server import stored_responses
 from stretto.server.catalog import Catalog, Offer
-from stretto.server.models import keep_alive_seconds
+from stretto.server.models import Models, keep_alive_seconds
 from stretto.server.stored_responses import History, StoredResponses
 from tests.support import tiny
 from tests.support.commands import refusal, stretto
@@ -158,6 +161,29 @@ def test_names(asked, meant):
     offers = [Offer(name, name, Path(name), is_default=name == "o/r:F16") for name in names]
     found = Catalog(offers).known(asked)
     assert (found and found.name) == meant
+
+
+def test_a_fixed_model_is_loaded_again_after_a_failed_read_but_not_while_it_is_deleted():
+    offer = Offer("a", "a", Path("a"))
+    shard = Mock(has_changed=False)
+
+    def load(offer, host):
+        return Mock(**{"model.file.shards": [shard]})
+
+    def use():
+        resident = models.lease(offer)
+        service = resident.loaded.result(60)
+        models.residents.release(resident)
+        return service
+
+    with closing(Models(Catalog([offer], answers_any_name=True), load, Host())) as models:
+        first = use()
+        assert use() is first
+        shard.has_changed = True
+        assert use() is not first
+        models.being_deleted.add(offer.path)
+        with pytest.raises(StrettoError, match="being deleted"):
+            use()
 
 
 def test_a_folder_with_a_quant_is_not_called_by_its_path(tmp_path):
