@@ -66,8 +66,7 @@ class Models:
         if offer.path in self.being_deleted:
             raise UnknownModelError(f"the model {offer.name!r} is being deleted", "model")
         for resident, service in self.services():
-            has_failed = any(shard.has_changed for shard in service.model.file.shards)
-            if has_failed and resident.takes_leases:
+            if resident.name == offer.name and resident.takes_leases and _has_lost_file(service):
                 self.residents.unload(resident.name)
         version = None if self.catalog.answers_any_name else offer.file_version()
         load = partial(self._load, offer, self.host)
@@ -102,6 +101,12 @@ class Models:
 
     def close(self) -> None:
         self.residents.close()
+
+
+def _has_lost_file(service: Service) -> bool:
+    """Whether a read has found the model's file changed, so that its requests fail."""
+    is_language_model = service.template is not None  # Only those read a file after loading.
+    return is_language_model and any(shard.has_changed for shard in service.model.file.shards)
 
 
 def models_of(http: Request) -> Models:
