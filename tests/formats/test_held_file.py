@@ -28,8 +28,8 @@ def after_planning(monkeypatch, change):
         change()
         return plan
 
-    original = model.make_plan
-    monkeypatch.setattr(model, "make_plan", plan_and_change)
+    original = model.plan_with_room
+    monkeypatch.setattr(model, "plan_with_room", plan_and_change)
 
 
 @pytest.mark.parametrize("load_mode", [None, "dio"])
