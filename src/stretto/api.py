@@ -21,11 +21,18 @@ from stretto.chat.results import Answer, AnswerPiece, piece_of
 from stretto.compat.loading import prepare_for_loading
 from stretto.config import Config, request_options
 from stretto.keywords import ChatKeywords, GenerateKeywords, ModelKeywords
+from stretto.models.encoders.graphs import is_encoder
+from stretto.runtime.embedder import Embedder, not_a_reranker
+from stretto.runtime.encoder import Encoder
 from stretto.runtime.host import Host
 from stretto.runtime.model import Model
+from stretto.runtime.packing import Vectors
+from stretto.store.opening import open_text_model
 from stretto.store.presets import Preset
 from stretto.store.resolve import resolve_with_preset, tokenizer_keys
+from stretto.text.encoder_inputs import EncoderInput
 from stretto.text.tokenizer import Tokenizer
+from stretto.text.wordpieces import PieceTokenizer, open_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +72,43 @@ def load_chat_model(
     return chat
 
 
-def load_tokenizer(model: ModelName) -> Tokenizer:
+def load_if_encoder(
+    model: ModelName,
+    keywords: Mapping[str, Any],
+    host: Host | None = None,
+    pooling: str | None = None,
+) -> Encoder | None:
+    """Load the model if it only embeds or reranks. For one that generates text, return None."""
+    settings = Config.from_keywords(keywords).settings
+    path, _ = resolve_with_preset(model, offline=settings.source.offline)
+    with ExitStack() as unless_encoder:
+        file = unless_encoder.enter_context(closing(open_text_model(path)))
+        if not is_encoder(file):
+            return None
+        unless_encoder.pop_all()
+    return Encoder(file, settings, host or Host(), pooling)
+
+
+def load_tokenizer(model: ModelName) -> Tokenizer | PieceTokenizer:
     """The model's tokenizer, with `encode` and `decode`. No weights are read."""
-    return Tokenizer(tokenizer_keys(model))
+    return open_tokenizer(tokenizer_keys(model))
+
+
+def _text_list(texts: str | Iterable[str], field: str) -> list[str]:
+    if isinstance(texts, str):
+        return [texts]
+    if not isinstance(texts, Iterable):
+        raise InputError(f"{field} must be a list of strings, not {type(texts).__name__}", field)
+    return list(texts)
+
+
+def _wait_for(embedder: Embedder, inputs: Sequence[EncoderInput]) -> Vectors:
+    """An interrupt drops the inputs that are left."""
+    future = embedder.submit(inputs)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
 
 
 class LLM:
@@ -78,10 +119,20 @@ class LLM:
     """
 
     def __init__(self, model: ModelName, **keywords: Unpack[ModelKeywords]) -> None:
-        self._chat = load_chat_model(model, keywords)
-        self._model = self._chat.model
-        log.info("%s", self._model.plan)
-        self._close = weakref.finalize(self, self._model.close)
+        self._loaded = load_if_encoder(model, keywords) or load_chat_model(model, keywords)
+        self._owner = self._loaded if isinstance(self._loaded, Encoder) else self._loaded.model
+        log.info("%s", self._owner.plan)
+        self._close = weakref.finalize(self, self._owner.close)
+
+    @property
+    def _chat(self) -> ChatModel:
+        if isinstance(self._loaded, Encoder):
+            raise self._loaded.refusal_to_generate(self._loaded.name)
+        return self._loaded
+
+    @property
+    def _model(self) -> Model:
+        return self._chat.model
 
     def chat(self, messages: Messages | str, **keywords: Unpack[ChatKeywords]) -> Answer:
         """The assistant's next turn. A string is one message of the user's."""
@@ -104,13 +155,33 @@ class LLM:
         """
         return self._pieces(self._prepare(prompt, keywords))
 
+    def embed(
+        self, texts: str | Iterable[str], *, dimensions: int | None = None, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """An array of [len(texts), width] whose rows have length 1. A string counts as one text.
+
+        `dimensions` keeps the first values of each. `truncate` cuts texts that exceed the context.
+        """
+        embedder = self._embedder()
+        width = embedder.checked_dimensions(dimensions)
+        inputs = embedder.texts(_text_list(texts, "texts"), "texts", truncate=truncate)
+        return embedder.unit_vectors(_wait_for(embedder, inputs), width)
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """A reranker's raw score for each document, in their order. A higher one is better."""
+        embedder = self._reranker()
+        inputs = embedder.pairs(query, _text_list(documents, "documents"), truncate=truncate)
+        return embedder.scores(_wait_for(embedder, inputs))
+
     def tokenize(self, text: str, add_special: bool = False) -> list[int]:
         """The ids of raw text. `add_special` adds the BOS and EOS that the model expects."""
-        return self._model.tokenizer.encode(text, add_special)
+        return self._owner.tokenizer.encode(text, add_special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """The text of token ids, special tokens included."""
-        return self._model.tokenizer.decode(ids)
+        return self._owner.tokenizer.decode(ids)
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """An array of [len(ids), vocabulary]. Each row predicts the token after its own."""
@@ -125,6 +196,14 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _embedder(self) -> Embedder:
+        return self._owner.embedder if isinstance(self._owner, Encoder) else self._owner.embedder()
+
+    def _reranker(self) -> Embedder:
+        if not isinstance(self._owner, Encoder):
+            raise not_a_reranker(self._owner.file.path.stem)
+        return self._owner.embedder
 
     def _prepare(
         self, prompt: Any, keywords: Mapping[str, Any], is_chat: bool | None = None
@@ -222,6 +301,25 @@ class AsyncLLM:
                 async for update in updates:
                     if update:
                         yield piece_of(update, call.parsed_as)
+
+    async def embed(
+        self, texts: str | Iterable[str], *, dimensions: int | None = None, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """An array of [len(texts), width] whose rows have length 1. A string counts as one text."""
+        embedder = (await self._loaded())._embedder()
+        width = embedder.checked_dimensions(dimensions)
+        listed = _text_list(texts, "texts")
+        inputs = await asyncio.to_thread(embedder.texts, listed, "texts", truncate=truncate)
+        return embedder.unit_vectors(await asyncio.wrap_future(embedder.submit(inputs)), width)
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False
+    ) -> NDArray[np.float32]:
+        """A reranker's raw score for each document, in their order. A higher one is better."""
+        embedder = (await self._loaded())._reranker()
+        listed = _text_list(documents, "documents")
+        inputs = await asyncio.to_thread(embedder.pairs, query, listed, truncate=truncate)
+        return embedder.scores(await asyncio.wrap_future(embedder.submit(inputs)))
 
     async def tokenize(self, text: str, add_special: bool = False) -> list[int]:
         """The ids of raw text. `add_special` adds the BOS and EOS that the model expects."""

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any) -> None:
     """Show MODEL's architecture, formats and memory plan, without loading it."""
     from stretto.compat.loading import prepare_for_loading
+    from stretto.models.encoders.graphs import is_encoder
     from stretto.planning.fitting import make_plan
     from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve_with_preset
@@ -36,6 +37,9 @@ def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any
     path, preset = resolve_with_preset(source, offline=settings.source.offline)
     file = preset.applied_to_file(open_text_model(path))
     settings = preset.applied_to_settings(settings, file)
+    if is_encoder(file):
+        _show_encoder(file, settings, as_json)
+        return
     plan = make_plan(file, settings)
     facts = _model_facts(file, plan) | _plan_facts(plan)
     rules = _rule_decisions(file, plan, settings)
@@ -48,6 +52,49 @@ def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any
     for name, decision in rules.items():
         why = "{source} entry {entry} ({reason})".format(**decision)
         _echo(f"  {name} = {json.dumps(decision['value'])}: {why}")
+
+
+def _show_encoder(file: "ModelFile", settings: Settings, as_json: bool) -> None:
+    from stretto import models
+    from stretto.models.encoders.graphs import trained_length
+    from stretto.planning.encoders import plan_encoder
+    from stretto.planning.ledger import MemoryLedger
+
+    plan = plan_encoder(file, settings, MemoryLedger())
+    encoder = plan.encoder
+    facts = {
+        "path": str(file.path),
+        "name": file.metadata.text("general.name", ""),
+        "architecture": models.architecture(file),
+        "task": "reranking" if encoder.is_reranker else "embedding",
+        "pooling": encoder.pooling,
+        "dimensions": encoder.width,
+        "parameters": file.parameters,
+        "layers": encoder.config.layers,
+        "width": encoder.config.hidden_size,
+        "heads": encoder.config.heads,
+        "vocabulary": encoder.graph.vocabulary,
+        "tokenizer": file.metadata.text("tokenizer.ggml.model", "none"),
+        "quantisation": file.quantisation,
+        "formats": file.bytes_by_format,
+        "trained_context": trained_length(file),
+        "ctx_size": plan.limits.context,
+        "memory": {
+            "weights": plan.footprint.weights,
+            "workspace": plan.footprint.workspace,
+            "total": plan.footprint.total,
+            "available": plan.available,
+        },
+        "fits": plan.fits,
+        "device": "cpu",
+        "cpu_target": plan.target.name,
+        "threads": plan.threads,
+    }
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+        return
+    for name, value in facts.items():
+        _echo(f"{name.replace('_', ' '):16} {_as_text(value)}")
 
 
 def _as_text(value: Any) -> str:

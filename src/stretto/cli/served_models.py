@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stretto.api import load_chat_model
+from stretto.api import load_chat_model, load_if_encoder
 from stretto.base.errors import InputError
 from stretto.chat.chat_model import ChatModel
 from stretto.cli.launch import Launch, ModelFlags, default_name
@@ -124,6 +124,9 @@ def _announce_and_preload(launch: Launch, models: Models) -> None:
 
 def _load_service(launch: Launch, offer: Offer, host: Host) -> Service:
     """Load one of the server's models on its Host."""
+    if encoder := load_if_encoder(offer.source, offer.keywords, host, offer.pooling):
+        log.info("%s", encoder.plan)
+        return Service(encoder, offer)
     chat = _load_chat_model(launch, offer, host)
     log.info("%s", chat.model.plan)
     return Service(chat, offer)

@@ -10,6 +10,7 @@ from stretto.graph.ops import Concat, Linear, Op, Sample
 from stretto.graph.program import Graph, gather_logits_rows
 from stretto.graph.split import layer_inputs
 from stretto.models.config import Config
+from stretto.models.encoders import ENCODERS
 from stretto.models.family import DEFAULT_LONGEST_ANSWER, Family, families
 from stretto.models.known_keys import GGUF_KEYS, check_gguf_keys
 from stretto.models.lossy import LOSSLESS, Lossy
@@ -21,12 +22,12 @@ DIVISIBLE = tuple(name for name, family in families().items() if family.tensor_p
 
 
 def architecture(file: ModelFile) -> str:
-    """The file's architecture, which must be that of a family."""
+    """The file's architecture, which must be that of a family of decoders or encoders."""
     name = file.metadata.text("general.architecture")
     if name == ASSISTANT or "dflash" in name:
         raise ModelError(f"{file.path} is a drafter; name it with -md, beside the model it serves")
-    if name not in families():
-        known = ", ".join(families())
+    if name not in families() and name not in ENCODERS:
+        known = ", ".join([*families(), *ENCODERS])
         raise ModelError(
             f"{file.path} has the unknown architecture {name[:40]!r}; Stretto runs {known}"
         )
@@ -34,7 +35,10 @@ def architecture(file: ModelFile) -> str:
 
 
 def family_of(file: ModelFile) -> Family:
-    return families()[architecture(file)]
+    name = architecture(file)
+    if name in ENCODERS:
+        raise ModelError(f"{file.path} is an encoder: it embeds or reranks, and generates no text")
+    return families()[name]
 
 
 def longest_answer(architecture: str) -> int:
@@ -104,12 +108,12 @@ def build_graph(
 
     features = {}
     if taps:
-        inputs = [*layer_inputs(Graph({"logits": logits})), _output_layer(logits).x]
+        inputs = [*layer_inputs(Graph({"logits": logits})), output_layer_of(logits).x]
         features["features"] = reduce(Concat, (inputs[layer] for layer in taps))
     logits = gather_logits_rows(logits, *features.values())
-    hidden = _output_layer(logits).x
+    hidden = output_layer_of(logits).x
     return Graph({"hidden": hidden, "logits": logits, "sample": Sample(logits), **features})
 
 
-def _output_layer(logits: Op) -> Linear:
+def output_layer_of(logits: Op) -> Linear:
     return next(op for op in reversed(Graph({"logits": logits}).ops) if isinstance(op, Linear))

@@ -5,6 +5,7 @@ from stretto.formats.metadata import Metadata
 from stretto.models import ASSISTANT
 from stretto.models.conversion.recipe import CheckpointType, Recipe
 from stretto.models.drafters import assistant, dflash
+from stretto.models.encoders import ENCODERS, embedding_gemma
 from stretto.models.family import families
 
 # The text model may leave these keys to the multimodal or drafter config around it.
@@ -51,7 +52,13 @@ def is_family_checkpoint(whole: Metadata) -> bool:
 def recipe_for(whole: Metadata, name: str) -> Recipe:
     """The recipe for a checkpoint's config.json. `name` stands for the checkpoint in messages."""
     model_type = _model_type(whole)
-    known = checkpoint_types()
+    encoders = {
+        encoder_type: (architecture, checkpoint)
+        for architecture, family in ENCODERS.items()
+        for encoder_type, checkpoint in family.checkpoints.items()
+    }
+    is_bidirectional = text_config(whole).get(embedding_gemma.CONFIG_KEY) is True
+    known = checkpoint_types() | encoders if is_bidirectional else encoders | checkpoint_types()
     if model_type not in known:
         raise ModelError(
             f"{name} has the unknown architecture {model_type!r:.40}; "

@@ -62,6 +62,13 @@ class Weights:
             shape = stored.shape
         return replace(self.tensor(name, *shape), shape=(1, size))
 
+    def matrix(self, name: str, columns: int) -> Tensor:
+        """A matrix with any number of rows. A file may store one of a single row as a vector."""
+        stored = self._file.tensors.get(self._prefix + name)
+        if stored and len(stored.shape) == 1:
+            return self.row(name, columns)
+        return self.tensor(name, None, columns)
+
     def vector(self, name: str, size: int, otherwise: float | None = None) -> NDArray[np.float32]:
         """A vector's values. If `otherwise` is given, it fills a vector that the file lacks."""
         if otherwise is not None and name not in self:

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.base.errors import ClusterError, DeviceError, ModelError
+from stretto.base.errors import BusyError, ClusterError, DeviceError, ModelError
 from stretto.base.options import Options
 from stretto.base.settings import Settings
 from stretto.engine.engine import Engine
@@ -17,8 +18,11 @@ from stretto.engine.request import Request
 from stretto.engine.runner import ModelRunner
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program
+from stretto.models.encoders.graphs import file_pooling, is_encoder
 from stretto.planning.fitting import make_plan
 from stretto.planning.placement import shard_weights
+from stretto.runtime.decoder_embeddings import DecoderEmbeddings
+from stretto.runtime.embedder import Embedder
 from stretto.runtime.host import Host
 from stretto.runtime.programs import Programs
 from stretto.runtime.room import plan_with_room
@@ -51,6 +55,10 @@ class Model:
         preset: Preset = NO_PRESET,
     ) -> None:
         self.file = preset.applied_to_file(open_text_model(path))
+        if is_encoder(self.file):
+            raise ModelError(
+                f"{path} embeds or reranks, and generates no text; use it with `stretto serve`"
+            )
         settings = preset.applied_to_settings(settings, self.file)
         for notice in preset.notices:
             log.warning("%s", notice)
@@ -59,6 +67,9 @@ class Model:
         self.preset = preset
         self.settings = settings
         self.host = host
+        self._embeddings: dict[str, DecoderEmbeddings] = {}  # by their pooling
+        self._embeddings_lock = threading.Lock()
+        self._is_closed = False
         self.plan = plan_with_room(self.file, settings, host)
         self.defaults = (
             recommended_options(self.file.metadata).changed(preset.options).changed(defaults)
@@ -144,8 +155,23 @@ class Model:
         self.engine.complete(Request(ids, options, on_row=store))
         return logits
 
+    def embedder(self, pooling: str | None = None) -> Embedder:
+        """What embeds texts with this model. By default it pools as the file says, or by mean."""
+        pooling = pooling or file_pooling(self.file) or "mean"
+        self.engine.check_process()
+        with self._embeddings_lock:
+            if self._is_closed:
+                raise BusyError("the model has been closed")
+            if pooling not in self._embeddings:
+                self._embeddings[pooling] = DecoderEmbeddings(self, pooling)
+            return self._embeddings[pooling].embedder
+
     def close(self) -> None:
         """Stop the engine, which frees the programs and gives their bytes back to the Host."""
         atexit.unregister(self.close)
+        with self._embeddings_lock:
+            self._is_closed = True
+        while self._embeddings:  # Their programs read the weights of the engine's program.
+            self._embeddings.popitem()[1].close()
         self.engine.close()
         self.file.close()

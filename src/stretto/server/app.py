@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from stretto.base.errors import StrettoError
-from stretto.server import connections, management, pages, pulling, status
+from stretto.server import connections, embedding, management, pages, pulling, status
 from stretto.server.dialects import anthropic, llamacpp, ollama, openai, responses
 from stretto.server.guard import Access, Guard
 from stretto.server.models import Models, releasing_models
@@ -24,7 +24,17 @@ from stretto.server.workers import Workers
 # How long the engine's thread may wait for the GIL between two steps. Python's default is 5 ms.
 SWITCH_INTERVAL = 2e-4
 
-_API_MODULES = (openai, responses, anthropic, llamacpp, ollama, management, pulling, status)
+_API_MODULES = (
+    openai,
+    responses,
+    anthropic,
+    llamacpp,
+    ollama,
+    embedding,
+    management,
+    pulling,
+    status,
+)
 _API_ROUTERS = [module.router for module in _API_MODULES]
 
 

@@ -1,132 +1,266 @@
-"""Embeddings: a model's last hidden states, pooled and scaled to length 1."""
+"""The routes that embed and rerank, in the shapes of OpenAI, llama.cpp, Ollama, Jina and Cohere."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import asyncio
+import base64
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from fastapi import Request as HttpRequest
-from numpy.typing import NDArray
+from fastapi import APIRouter, Request, Response
+from pydantic import AliasChoices, Field
 
-from stretto import models
-from stretto.base.errors import InputError
-from stretto.base.options import Options
+from stretto.base.errors import ClientLeftError, InputError
 from stretto.base.pacing import Pause
-from stretto.chat.prepared import Prepared
-from stretto.engine.request import Request
-from stretto.graph.ops import Rows
-from stretto.server.answers import start_answers
-from stretto.server.wire import Service, service_of
-from stretto.server.workers import in_worker
+from stretto.chat.body import Body
+from stretto.models.encoders.graphs import file_pooling
+from stretto.runtime.embedder import Embedder, not_a_reranker
+from stretto.runtime.packing import Vectors
+from stretto.server.body import read_body
+from stretto.server.dialects.ollama import KeptAlive
+from stretto.server.dialects.openai import BOOKKEEPING
+from stretto.server.models import Named, service_for
+from stretto.server.request_log import record_of
+from stretto.server.wire import Json, Service, json_response, large_response, new_id
+from stretto.server.workers import client_leaves, in_worker
+from stretto.text.encoder_inputs import EncoderInput
+
+router = APIRouter()
 
 MAX_INPUTS = 2048
 MAX_TOKENS = 1 << 22  # in all the texts of a request
-_AT_A_TIME = 8  # texts in the engine's queue, which others need too
-# The values of the key `pooling_type`, as llama.cpp numbers them. Its 0 means no pooling.
-_POOLING_TYPES = {1: "mean", 2: "cls", 3: "last"}
-_RERANKER = 4
+
+
+class Embeddings(Named):
+    """The body of `/v1/embeddings`."""
+
+    without_effect = BOOKKEEPING | {"cache_salt"}  # Embeddings never use the prefix cache.
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool = False
+
+
+class NativeEmbeddings(Named):
+    """The body of llama-server's `/embedding`."""
+
+    only_neutral: ClassVar = {"embd_normalize": (2,), "encoding_format": ("float",)}
+    input: str | list[Any] = Field(validation_alias=AliasChoices("content", "input"))
+    dimensions: int | None = None
+    truncate: bool = False
+
+
+class Embed(KeptAlive):
+    """The body of `/api/embed`."""
+
+    without_effect = frozenset({"options"})
+    input: str | list[str] = ""
+    dimensions: int | None = None
+    truncate: bool = False  # Ollama's default would drop the end of a text unasked.
+
+
+class EmbedOne(KeptAlive):
+    """The body of `/api/embeddings`."""
+
+    without_effect = Embed.without_effect
+    prompt: str = ""
+    truncate: bool = False
+
+
+class Document(Body):
+    """A document to rerank, where it is given as an object."""
+
+    text: str
+
+
+class Rerank(Named):
+    """The body of `/v1/rerank`."""
+
+    only_neutral: ClassVar = {
+        "max_chunks_per_doc": (1,),
+        "max_tokens_per_doc": (),
+        "rank_fields": (["text"],),
+    }
+    query: str
+    documents: list[str | Document]
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    truncate: bool = False
 
 
 @dataclass(frozen=True)
-class Embeddings:
-    """The vectors of a request's texts, and the number of tokens in those texts."""
+class _Results:
+    """What the model gave for a request's inputs, and the number of tokens in those."""
 
-    vectors: list[NDArray[np.float32]]
+    values: Vectors
     tokens: int
 
-
-def file_pooling(service: Service) -> str | None:
-    """How the model's file says to pool, if it is the file of an embedding model."""
-    file = service.model.file
-    metadata = file.metadata.under(models.architecture(file))
-    number = metadata.integer("pooling_type", 0, least=-1, most=_RERANKER)
-    return "rank" if number == _RERANKER else _POOLING_TYPES.get(number)
+    @property
+    def usage(self) -> Json:
+        return {"prompt_tokens": self.tokens, "total_tokens": self.tokens}
 
 
-def _pooling(service: Service, named: str | None) -> str:
-    """The flag's pooling, or else the file's. A chat model embeds only if that was clearly meant.
+def _embedder(service: Service, named: str | None) -> Embedder:
+    """A chat model embeds only if that was clearly meant.
 
     Its vectors are poor, and useless beside those of the embedding model that a client asks for.
     """
-    pooling = service.pooling or file_pooling(service)
-    if pooling == "rank":
-        raise InputError(f"{service.name} is a reranker, and makes no embeddings", "model")
-    if pooling is None and not service.is_named(named):
+    if service.encoder:
+        return service.encoder.embedder
+    if not (service.pooling or file_pooling(service.model.file) or service.is_named(named)):
         asked = f"names {named!r:.80}" if named else "names no model"
         raise InputError(
             f"the request {asked}, but the server has the chat model {service.name}; serve an "
             "embedding model, or to embed with this one, name it or serve it with --pooling",
             "model",
         )
-    return pooling or "mean"
+    return service.model.embedder(service.pooling)
 
 
-class _Pool:
-    """Sums the hidden states of the positions that a kind of pooling takes."""
-
-    def __init__(self, pooling: str, length: int, width: int) -> None:
-        self._total = np.zeros(width)
-        self._next_position = 0
-        self._positions = {
-            "mean": range(length),
-            "cls": range(1),
-            "last": range(length - 1, length),
-        }[pooling]
-
-    def add(self, position: int, row: Mapping[str, Rows]) -> None:
-        if position == self._next_position:  # A preemption makes rows run again.
-            self._next_position += 1
-            if position in self._positions:
-                self._total += row["hidden"]
-
-    def unit_vector(self) -> NDArray[np.float32]:
-        length = max(float(np.linalg.norm(self._total)), 1e-30)
-        return (self._total / length).astype(np.float32)
-
-
-def _encode(service: Service, texts: list[str], truncates: bool, pause: Pause) -> list[Request]:
-    tokenizer = service.model.tokenizer
-    room = service.model.plan.limits.context - len(tokenizer.ending)
-    options = Options(max_tokens=0, temperature=0)
-    requests = []
-    total = 0
-    for text in texts:
-        if truncates:  # The ending stays, because a last-token embedder pools just that token.
-            ids = tokenizer.encode_prompt(text, limit=room, pause=pause)[:room]
-        else:
-            ids = service.chat.encode(text, pause)
-        request = Request(ids + tokenizer.ending, options)
-        total += len(service.model.engine.check(request))
-        if total > MAX_TOKENS:
-            raise InputError(f"input may have {MAX_TOKENS} tokens in all", "input")
-        requests.append(request)
-    return requests
+async def _run(
+    http: Request, embedder: Embedder, tokenize: Callable[[Pause], list[EncoderInput]]
+) -> _Results:
+    """The inputs that are left when the client leaves are dropped."""
+    inputs = await in_worker(http, tokenize)
+    started = time.perf_counter()
+    running = asyncio.wrap_future(embedder.submit(inputs))
+    leaving = asyncio.create_task(client_leaves(http))
+    either: list[asyncio.Future[Any]] = [running, leaving]
+    try:
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        has_left = running.cancel()
+    if has_left:
+        raise ClientLeftError
+    results = _Results(running.result(), sum(len(each.ids) for each in inputs))
+    record = record_of(http.scope)
+    record.prompt_tokens += results.tokens
+    record.prefill_ms = 1000 * (time.perf_counter() - started)
+    return results
 
 
-async def embed(
-    http: HttpRequest,
-    named: str | None,
-    given: str | list[str],
+async def _embed(
+    http: Request,
+    service: Service,
+    body: Embeddings | NativeEmbeddings | Embed | EmbedOne,
+    given: str | list[Any],
     dimensions: int | None = None,
-    *,
-    truncates: bool = False,
-) -> Embeddings:
-    """Embed the texts of a request that names the model `named`."""
-    service = service_of(http)
-    pooling = _pooling(service, named)
+) -> _Results:
+    embedder = _embedder(service, body.model)
     texts = [given] if isinstance(given, str) else given
-    width = service.model.plan.graph.outputs["hidden"].width
-    if not 0 < len(texts) <= MAX_INPUTS or not all(texts):
-        raise InputError(f"input must be 1 to {MAX_INPUTS} texts, none of them empty", "input")
-    if dimensions not in (None, width):
-        raise InputError(f"dimensions must be {width}, this model's width", "dimensions")
-    requests = await in_worker(http, lambda pause: _encode(service, texts, truncates, pause))
-    pools = [_Pool(pooling, len(request.prompt), width) for request in requests]
-    batch = [
-        Prepared(replace(request, on_row=pool.add))
-        for request, pool in zip(requests, pools, strict=True)
-    ]
-    for first in range(0, len(batch), _AT_A_TIME):
-        answers = await start_answers(http, batch[first : first + _AT_A_TIME])
-        await answers.whole()
-    tokens = sum(len(request.prompt) for request in requests)
-    return Embeddings([pool.unit_vector() for pool in pools], tokens)
+    if not all(isinstance(each, str) for each in texts):
+        raise InputError(
+            "input must be text: clients send another model's token ids "
+            "(in LangChain, set check_embedding_ctx_length=False)",
+            "input",
+        )
+    if not 0 < len(texts) <= MAX_INPUTS:
+        raise InputError(f"input must be 1 to {MAX_INPUTS} texts", "input")
+    width = embedder.checked_dimensions(dimensions)
+
+    def tokenize(pause: Pause) -> list[EncoderInput]:
+        return embedder.texts(
+            texts, "input", truncate=body.truncate, most_tokens=MAX_TOKENS, pause=pause
+        )
+
+    pooled = await _run(http, embedder, tokenize)
+    return _Results(embedder.unit_vectors(pooled.values, width), pooled.tokens)
+
+
+@router.post("/v1/embeddings")
+async def openai_embeddings(http: Request) -> Response:
+    body = await read_body(http, Embeddings)
+    service = await service_for(http, body.model)
+    result = await _embed(http, service, body, body.input, body.dimensions)
+
+    def entry(index: int) -> Json:
+        vector = result.values[index]
+        is_base64 = body.encoding_format == "base64"
+        encoded = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": encoded}
+
+    data = map(entry, range(len(result.values)))
+    return await large_response(
+        http, {"object": "list", "data": data, "model": service.name, "usage": result.usage}
+    )
+
+
+@router.post("/embedding")
+@router.post("/embeddings")
+async def native_embeddings(http: Request) -> Response:
+    """llama-server gives each text a list of vectors, which has one after pooling."""
+    body = await read_body(http, NativeEmbeddings)
+    service = await service_for(http, body.model)
+    result = await _embed(http, service, body, body.input, body.dimensions)
+    entries = (
+        {"index": index, "embedding": [vector.tolist()]}
+        for index, vector in enumerate(result.values)
+    )
+    return await large_response(http, entries)
+
+
+@router.post("/api/embed")
+async def ollama_embed(http: Request) -> Response:
+    """Without input, it only loads the model."""
+    body = await read_body(http, Embed)
+    service = await service_for(http, body.model, body.keep_alive)
+    fields: Json = {"model": service.name, "embeddings": [], "prompt_eval_count": 0}
+    if body.input:
+        result = await _embed(http, service, body, body.input, body.dimensions)
+        fields["embeddings"] = (vector.tolist() for vector in result.values)
+        fields["prompt_eval_count"] = result.tokens
+    return await large_response(http, fields)
+
+
+@router.post("/api/embeddings")
+async def ollama_embed_one(http: Request) -> Response:
+    """Ollama's older route, for one text."""
+    body = await read_body(http, EmbedOne)
+    service = await service_for(http, body.model, body.keep_alive)
+    if not body.prompt:
+        return json_response({"embedding": []})
+    result = await _embed(http, service, body, body.prompt)
+    return json_response({"embedding": result.values[0].tolist()})
+
+
+@router.post("/rerank")
+@router.post("/reranking")
+@router.post("/v1/rerank")
+@router.post("/v1/reranking")
+@router.post("/v2/rerank")
+async def rerank(http: Request) -> Response:
+    """The documents from the best to the worst. Equal scores keep their order."""
+    body = await read_body(http, Rerank)
+    service = await service_for(http, body.model)
+    if not (service.encoder and service.encoder.embedder.reranks):
+        raise not_a_reranker(service.name)
+    embedder = service.encoder.embedder
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    if not 0 < len(texts) <= MAX_INPUTS:
+        raise InputError(f"documents must be 1 to {MAX_INPUTS} texts", "documents")
+
+    def tokenize(pause: Pause) -> list[EncoderInput]:
+        return embedder.pairs(
+            body.query, texts, truncate=body.truncate, most_tokens=MAX_TOKENS, pause=pause
+        )
+
+    result = await _run(http, embedder, tokenize)
+    scores = embedder.scores(result.values)
+
+    def entry(index: int) -> Json:
+        document = {"document": {"text": texts[index]}} if body.return_documents else {}
+        return {"index": index, "relevance_score": float(scores[index]), **document}
+
+    best_first = np.argsort(-scores, kind="stable")[: body.top_n].tolist()
+    return await large_response(
+        http,
+        {
+            "id": new_id("rerank-"),
+            "object": "list",
+            "model": service.name,
+            "results": map(entry, best_first),
+            "usage": result.usage,
+        },
+    )

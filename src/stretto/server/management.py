@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from gguf import PoolingType
 from pydantic import AliasChoices, Field
 
 from stretto import models as families
 from stretto.base.errors import StrettoError
 from stretto.chat.body import Body
+from stretto.models.encoders import ENCODERS
 from stretto.server.body import read_body
 from stretto.server.catalog import Offer
 from stretto.server.models import Models, models_of, offer_for, service_for
@@ -240,7 +242,10 @@ def _described(models: Models, offer: Offer) -> Json:
     preset = _preset(offer)
     family = header.details.get("family")
     template, capabilities = _chat_traits(models, offer)
-    if offer.pooling or header.info.get(f"{family}.pooling_type") in (1, 2, 3):
+    pooling = header.info.get(f"{family}.pooling_type")
+    if pooling == PoolingType.RANK:
+        capabilities = ["rerank"]
+    elif offer.pooling or pooling in (1, 2, 3) or family in ENCODERS:
         capabilities.append("embedding")
     info: dict[str, Any] = dict(header.info)
     if family:

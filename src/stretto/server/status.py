@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from stretto.runtime.encoder import Encoder
 from stretto.runtime.model import Model
 from stretto.server.models import Models, models_of
 from stretto.server.wire import Json, Service, json_response
@@ -81,6 +82,8 @@ def summed(snapshots: list[Json]) -> Json:
 
 def snapshot(service: Service) -> Json:
     """One model's status. The engine goes on meanwhile, so figures may be a step apart."""
+    if service.encoder:
+        return {"model": service.name, **_encoder_status(service.encoder)}
     engine = service.model.engine
     plan = service.model.plan
     totals = engine.totals
@@ -114,6 +117,23 @@ def snapshot(service: Service) -> Json:
         "experts": _experts(service.model),
         "gpu": asdict(gpu_counts) if gpu_counts else None,
         "device": plan.device,
+        "context": plan.limits.context,
+        "threads": plan.threads,
+        "cpu_target": plan.target.name,
+    }
+
+
+def _encoder_status(encoder: Encoder) -> Json:
+    runner = encoder.embedder.runner
+    totals = runner.totals
+    plan = encoder.plan
+    now = _nothing_loaded()
+    del now["memory"]["resident"]  # It is a figure of the process.
+    now["requests"] |= {"running": runner.requests, "finished": totals.finished}
+    now["tokens"] |= {"prompt": totals.prompt, "prompt_seconds": totals.prompt_seconds}
+    now["memory"]["weights"] = plan.footprint.weights
+    return now | {
+        "device": "cpu",
         "context": plan.limits.context,
         "threads": plan.threads,
         "cpu_target": plan.target.name,

@@ -15,6 +15,7 @@ from stretto.base.errors import BusyError, ClientLeftError, DeviceError, InputEr
 from stretto.base.pacing import Pause
 from stretto.chat.chat_model import ChatModel
 from stretto.engine.request import Completion, Piece
+from stretto.runtime.encoder import Encoder
 from stretto.runtime.model import Model
 from stretto.server.body import TooLargeError
 from stretto.server.catalog import Offer, UnknownModelError, canonical
@@ -32,8 +33,19 @@ _FEW_LOGPROBS = 64  # Even with 20 alternatives each, so many are written in a f
 class Service:
     """A loaded model, and how the server presents it."""
 
-    chat: ChatModel
+    loaded: ChatModel | Encoder
     offer: Offer
+
+    @property
+    def encoder(self) -> Encoder | None:
+        return self.loaded if isinstance(self.loaded, Encoder) else None
+
+    @property
+    def chat(self) -> ChatModel:
+        """The model that generates text. Asking an encoder for it refuses the request."""
+        if isinstance(self.loaded, Encoder):
+            raise self.loaded.refusal_to_generate(self.name)
+        return self.loaded
 
     @property
     def model(self) -> Model:
@@ -50,32 +62,37 @@ class Service:
 
     @property
     def template(self) -> ChatTemplate | None:
-        return self.model.template
+        return None if self.encoder else self.model.template
 
     @property
     def context(self) -> int:
-        return self.model.plan.limits.context
+        return (self.encoder or self.model).plan.limits.context
 
     @property
     def ram_bytes(self) -> int:
         """The RAM that it has reserved. Its KV cache becomes resident only as it is used."""
+        if self.encoder:
+            return self.encoder.plan.footprint.total
         return self.model.plan.in_ram.total
 
     @property
     def gpu_bytes(self) -> int:
+        if self.encoder:
+            return 0
         plan = self.model.plan
         return plan.on_gpu.total if plan.gpu and not plan.gpu.uses_ram else 0
 
     @property
     def has_remote_devices(self) -> bool:
-        return bool(self.model.programs.remote)
+        return not self.encoder and bool(self.model.programs.remote)
 
     @property
     def is_busy(self) -> bool:
-        return self.model.engine.is_busy
+        """Whether it is generating. Only that is slowed much by tokenizing beside it."""
+        return not self.encoder and self.model.engine.is_busy
 
     def close(self) -> None:
-        self.model.close()
+        (self.encoder or self.model).close()
 
     def is_named(self, name: str | None) -> bool:
         """Whether a request's `model` means this model, and not merely whichever is served."""
@@ -129,7 +146,7 @@ def _json_parts(value: Any, pause: Pause) -> Iterator[str]:
         yield to_json(value)
 
 
-async def paced_json(http: Request, value: Json) -> bytes:
+async def paced_json(http: Request, value: Json | Iterator[Json]) -> bytes:
     """The JSON of a value whose long lists are iterators, written in a worker's thread.
 
     Thousands of embeddings or log-probabilities take seconds to write, and one call of `to_json`
@@ -145,7 +162,7 @@ async def paced_json(http: Request, value: Json) -> bytes:
     return await in_worker(http, write)
 
 
-async def large_response(http: Request, value: Json) -> Response:
+async def large_response(http: Request, value: Json | Iterator[Json]) -> Response:
     """`json_response` for a value whose long lists are iterators."""
     return Response(await paced_json(http, value), media_type="application/json")
 

@@ -31,6 +31,7 @@ SMALL_FILES = (
     "chat_template.json",
     "modules.json",
     "1_Pooling/config.json",
+    *(f"{n}_Dense/{name}" for n in (2, 3) for name in ("config.json", "model.safetensors")),
     INDEX,
     MODELOPT_CONFIG,
 )
@@ -71,6 +72,14 @@ class Checkpoint:
     @property
     def has_tokenizer(self) -> bool:
         return any(name in self.files for name in TOKENIZER_FILES)
+
+    def subfolder(self, folder: str) -> "Checkpoint":
+        """A download lists a subfolder's files, and a local checkpoint lists the subfolder."""
+        name = f"{self.name}/{folder}"
+        if folder in self.files and self.files[folder].is_dir():
+            return Checkpoint(name, Checkpoint.in_folder(self.files[folder]).files)
+        inside = {file: path for file, path in self.files.items() if file.startswith(f"{folder}/")}
+        return Checkpoint(name, {file[len(folder) + 1 :]: path for file, path in inside.items()})
 
     def text(self, name: str) -> str | None:
         """Read a text file, or return None if the checkpoint lacks it."""

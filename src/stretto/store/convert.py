@@ -20,10 +20,12 @@ from stretto.formats.weights import FORMATS
 from stretto.models import build_graph
 from stretto.models.checkpoints import recipe_for, text_config
 from stretto.models.conversion.recipe import Recipe
+from stretto.models.encoders import ENCODERS
+from stretto.models.encoders.graphs import build_encoder, is_encoder
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.convert_pooling import pooling_type
+from stretto.store.convert_pooling import add_modules
 from stretto.store.convert_tensors import Output, constants_of, outputs_of
-from stretto.store.convert_tokenizer import tokenizer_metadata
+from stretto.store.convert_tokenizer import framing_keys, tokenizer_metadata
 from stretto.store.fp8 import scheme_of
 from stretto.store.progress import progress
 
@@ -57,8 +59,7 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> Recipe:
     scheme_of(checkpoint)  # It refuses a quantisation that cannot be read.
     if not recipe.is_drafter and not checkpoint.has_tokenizer:
         raise ModelError(f"{checkpoint.name} has no tokenizer.json, which conversion needs")
-    if (pooling := pooling_type(checkpoint)) is not None:
-        recipe.metadata["pooling_type"] = pooling
+    add_modules(checkpoint, recipe)
     return recipe
 
 
@@ -86,6 +87,10 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
             config = text_config(checkpoint.json("config.json"))
             tokenizer = tokenizer_metadata(checkpoint, config, vocabulary)
             tokenizer[_TEMPLATE_KEY] = tokenizer[_TEMPLATE_KEY] or recipe.template
+            if recipe.architecture in ENCODERS:
+                tokenizer |= framing_keys(checkpoint)
+                types = outputs.get("token_types.weight")
+                tokenizer["tokenizer.ggml.token_type_count"] = types.shape[0] if types else 1
     metadata = {
         "general.name": Path(checkpoint.name).name,
         "general.file_type": gguf.LlamaFileType[
@@ -146,7 +151,9 @@ def _check_embeddings(
 
 def _check_runs(path: Path, name: str) -> None:
     try:
-        build_graph(open_model(path), context=1)
+        file = open_model(path)
+        build = build_encoder if is_encoder(file) else build_graph
+        build(file, context=1)
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), name)) from error
 
@@ -185,6 +192,8 @@ def _write_header(
     for key, value in metadata.items():
         if isinstance(value, np.ndarray):
             writer.add_key_value(key, value.tolist() or [0], types.ARRAY, types.UINT64)
+        elif isinstance(value, bytes):
+            writer.add_key_value(key, value, types.ARRAY, types.UINT8)
         elif _can_store(value):
             # llama.cpp reads every integer as unsigned, except the recommended top_k.
             is_unsigned = type(value) is int and not key.endswith("sampling.top_k")

@@ -28,7 +28,7 @@ _NOT_TEXT_MODEL = re.compile(
 _INTEGER_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
 # Routers, convolutions, norms, positions and whatever is no weight matrix are never quantised.
 _KEPT_AS_F32 = re.compile(
-    r"_inp\b|_inp_shexp|conv1d|\.conv\.|norm|position_embd|_ape\b|hc_\w*fn|(?<!\.weight)$"
+    r"_inp\b|_inp_shexp|conv1d|\.conv\.|norm|position_embd|token_types|^cls\.|_ape\b|hc_\w*fn|(?<!\.weight)$"
 )
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 

@@ -10,6 +10,7 @@ from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.store.checkpoint import TIKTOKEN, Checkpoint
 from stretto.store.convert_tiktoken import tiktoken_pipeline
+from stretto.store.convert_wordpieces import piece_keys, piece_kind
 from stretto.text import pretokenizers
 from stretto.text.pretokenizers import DIGIT, DIGITS, GPT2, LINES, PRE_TOKENIZERS
 from stretto.text.vocabulary import BYTE_TOKEN, SPACE
@@ -45,8 +46,14 @@ def tokenizer_metadata(checkpoint: Checkpoint, config: Metadata, rows: int = 0) 
     else:
         pipeline = checkpoint.json("tokenizer.json", required=True)
     model = pipeline.mapping("model")
+    if piece_kind(model):
+        steps = _steps(pipeline, "normalizer") + _steps(pipeline, "pre_tokenizer")
+        keys = piece_keys(pipeline, steps, rows) | framing_keys(checkpoint)
+        return keys | {"tokenizer.chat_template": ""}
     if model.text("type", "BPE") != "BPE" or any(map(model.get, _AFFIX_KEYS)):
-        raise model.error("type", f"is {model.get('type')}; only plain BPE can be converted")
+        raise model.error(
+            "type", f"is {model.get('type')}; Stretto converts plain BPE, WordPiece and Unigram"
+        )
     added = pipeline.mappings("added_tokens")
     ids, rows = _token_ids(model, added, rows)
     added = [token for token in added if token.integer("id", least=0) < rows]
@@ -250,6 +257,39 @@ def _special_token_keys(
         "tokenizer.ggml.add_eos_token": len(template) > 1 and bool(template[-1]),
         "stretto.tokenizer.stop_token_ids": sorted(set(stop_ids)),
     }
+
+
+def framing_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The special tokens that an encoder's post-processor puts around a text, and in a pair."""
+    pipeline = checkpoint.json("tokenizer.json", required=True)
+    ids = {token.text("content"): token.get("id") for token in pipeline.mappings("added_tokens")}
+    for step in _steps(pipeline, "post_processor"):
+        if step.get("type") in ("BertProcessing", "RobertaProcessing"):
+            first, last = (str(next(iter(step.get(key) or ""), "")) for key in ("cls", "sep"))
+            doubles_separator = step.get("type") == "RobertaProcessing"
+        elif step.get("type") == "TemplateProcessing":
+            single, pair = (
+                [part.mapping("SpecialToken").text("id", "") for part in step.mappings(key)]
+                for key in ("single", "pair")
+            )
+            if len(single) != 3 or single[1]:
+                continue
+            first, _, last = single
+            doubles_separator = pair[2:4] == [last, last]
+        else:
+            continue
+        if first in ids and last in ids:
+            return {
+                "tokenizer.ggml.bos_token_id": ids[first],
+                "tokenizer.ggml.eos_token_id": ids[last],
+                "tokenizer.ggml.seperator_token_id": ids[last],  # GGUF spells it so.
+                "tokenizer.ggml.add_bos_token": True,
+                "tokenizer.ggml.add_eos_token": True,
+                "tokenizer.ggml.add_sep_token": doubles_separator,
+            }
+    if piece_kind(pipeline.mapping("model")):
+        raise pipeline.error("post_processor", "should put one token on each side of a text")
+    return {}
 
 
 def _token_text(token: object) -> str:

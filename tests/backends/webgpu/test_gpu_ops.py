@@ -118,6 +118,7 @@ def test_row_by_row_ops(tmp_path, rng):
     assert IN_WGSL.keys() == FUNCTIONS.keys()
     x, y, one = Input(90), Input(90), Input(1)
     takes_two = ("add", "multiply", "minimum", "maximum", "swiglu", "geglu", "clamped_swiglu")
+    takes_two += ("geglu_erf",)
     outputs = {
         n: ops.Elementwise(n, x * 4.0, y * 5.0 if n in takes_two else None)
         for n in FUNCTIONS

@@ -22,11 +22,13 @@ from stretto.backends.cpu.kernels.attention import (
     WorkItem,
     item_fields,
 )
+from stretto.backends.cpu.kernels.encoding import QueryBlockField
 from stretto.backends.cpu.kernels.recurrent import MoveField
 from stretto.backends.cpu.kernels.segments import SEGMENT
 from stretto.backends.cpu.kernels.sparse import ROW_INFO_SIZE, RowInfo, row_info_fields
 from stretto.backends.layout.sampling import max_sampling_words, sampling_table
 from stretto.graph.cache_kinds import STATE, TAIL, CacheKind
+from stretto.graph.encoding import TypeEmbed, rows_of_inputs
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Embed, PositionEmbed
 from stretto.graph.step import (
@@ -356,6 +358,26 @@ class EntryTables:
         self.accepted_count[0] = len(rows)
 
 
+class QueryBlocks:
+    """Cuts each whole input of an encoder's step into the query blocks of `kernels/encoding.py`."""
+
+    def __init__(self, limits: Limits, queries: int) -> None:
+        self._queries = queries
+        self.records = _table(limits.rows * QueryBlockField.SIZE)
+        self.count = counter()
+
+    def fill(self, step: Step) -> None:
+        records: list[int] = []
+        for rows in rows_of_inputs(step):
+            for first_query in range(0, len(rows), self._queries):
+                records += (rows.start, len(rows), first_query)
+        _write(self.records, records)
+        self.count[0] = len(records) // QueryBlockField.SIZE
+
+    def commit(self, step: Step, kept: Kept) -> None:
+        """An encoder keeps nothing."""
+
+
 class StepTables:
     """All the tables of one program. Lowering asks for those that its kernels read."""
 
@@ -372,8 +394,10 @@ class StepTables:
         self.states = StateTables(limits)
         self.by_kind = {kind: self.caches.get(kind, self.states) for kind in limits.pages}
         self._row_counts: dict[tuple[bool, int], NDArray[np.int64]] = {}
-        self._ngram_ids: dict[Embed, NDArray[np.int32]] = {}
-        self._in_use: list[CacheTables | StateTables | EntryTables] = [*self.by_kind.values()]
+        self._own_ids: dict[Embed, NDArray[np.int32]] = {}
+        self._query_blocks: dict[int, QueryBlocks] = {}
+        self._in_use: list[CacheTables | StateTables | EntryTables | QueryBlocks]
+        self._in_use = [*self.by_kind.values()]
 
     @cached_property
     def entries(self) -> EntryTables:
@@ -382,13 +406,20 @@ class StepTables:
         self._in_use.append(tables)
         return tables
 
+    def query_blocks(self, queries: int) -> QueryBlocks:
+        """The step's inputs in blocks of so many queries. Every later step fills them."""
+        if queries not in self._query_blocks:
+            self._query_blocks[queries] = QueryBlocks(self._limits, queries)
+            self._in_use.append(self._query_blocks[queries])
+        return self._query_blocks[queries]
+
     def ids(self, op: Embed) -> NDArray[np.int32]:
         """An array that will hold the rows of the op's table that each step reads."""
         if isinstance(op, PositionEmbed):
             return self.positions
-        if not isinstance(op, NgramEmbed):
+        if not isinstance(op, NgramEmbed | TypeEmbed):
             return self.tokens
-        return self._ngram_ids.setdefault(op, _table(self._limits.rows * op.heads))
+        return self._own_ids.setdefault(op, _table(self._limits.rows * op.heads))
 
     def row_count(self, *, only_logits_rows: bool = False, group: int = 1) -> NDArray[np.int64]:
         """A counter that will hold how many rows each step has, or how many groups of them."""
@@ -407,7 +438,7 @@ class StepTables:
         _write(self.tokens, tokens)
         _write(self.positions, positions)
         _write(self.logits_indices, logits_indices)
-        for op, ids in self._ngram_ids.items():
+        for op, ids in self._own_ids.items():
             _write(ids, op.ids(step))
         if self._vocabulary:
             words = sampling_table(step, self._vocabulary)

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stretto.api import load_tokenizer
 from stretto.base.documents import check_names
 from stretto.base.errors import InputError, StrettoError
 from stretto.bench import children
 from stretto.bench.gate.variants import VARIANTS, Variant
+from stretto.store.resolve import tokenizer_keys
+from stretto.text.tokenizer import Tokenizer
 
 # The second half of these is scored. The newest tokens of a KV cache are not quantised, so a
 # shorter text would flatter every format.
@@ -71,7 +72,7 @@ class Scorer:
     """Runs `stretto quality` once for each pair of cache types. Speculation changes no logit."""
 
     def __init__(self, flags: Mapping[str, Any], text: str, source: str, scratch: Path) -> None:
-        tokens = load_tokenizer(flags["model"]).encode_prompt(text)
+        tokens = Tokenizer(tokenizer_keys(flags["model"])).encode_prompt(text)
         if len(tokens) < TOKENS:
             message = f"{source} has {len(tokens)} tokens; give --text a text of {TOKENS} or more"
             raise InputError(message, "text")

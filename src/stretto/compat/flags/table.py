@@ -385,7 +385,7 @@ _SERVER = (
         "that is the default",
     ),
     Refused("--embd-normalize N", "embeddings have length 1", (2,)),
-    Refused("--rerank --reranking", "there is no such route"),
+    Ignored("--rerank --reranking", "a reranker's file says that it is one"),
     Refused(
         "--api-prefix --path PATH",
         "the routes and pages are fixed; put a proxy in front to change them",

@@ -312,6 +312,12 @@ async def props(http: Request, model: str | None = None, autoload: str = "true")
 
 
 def _properties(service: Service) -> Json:
+    if service.encoder:
+        return {
+            "default_generation_settings": {"n_ctx": service.context},
+            "model_alias": service.name,
+            "model_path": str(service.encoder.file.path),
+        }
     model = service.model
     defaults = _settings(service.chat.defaults)
     return {

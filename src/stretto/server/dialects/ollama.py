@@ -18,7 +18,6 @@ from stretto.chat.thinking import Thinking
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.openai import logprob_json
-from stretto.server.embedding import embed
 from stretto.server.management import unload_model
 from stretto.server.models import Named, keep_alive_seconds, offer_for, service_for
 from stretto.server.wire import (
@@ -107,23 +106,6 @@ class Generate(Common):
     @property
     def uses_template(self) -> bool:
         return not (self.raw or self.suffix)
-
-
-class Embed(KeptAlive):
-    """The body of `/api/embed`."""
-
-    without_effect = frozenset({"options"})
-    input: str | list[str] = ""
-    dimensions: int | None = None
-    truncate: bool = False  # Ollama's default would drop the end of a text unasked.
-
-
-class EmbedOne(KeptAlive):
-    """The body of `/api/embeddings`."""
-
-    without_effect = Embed.without_effect
-    prompt: str = ""
-    truncate: bool = False
 
 
 def error_body(error: Exception, status: int) -> Json:
@@ -280,29 +262,6 @@ async def _respond(
     return streamed(
         lines(), lambda error: to_json(error_body(error, 500)) + "\n", "application/x-ndjson"
     )
-
-
-@router.post("/embed")
-async def embeddings(http: Request) -> Response:
-    body = await read_body(http, Embed)
-    await service_for(http, body.model, body.keep_alive)
-    fields: Json = {"model": service_of(http).name, "embeddings": [], "prompt_eval_count": 0}
-    if body.input:
-        result = await embed(http, body.model, body.input, body.dimensions, truncates=body.truncate)
-        fields["embeddings"] = (vector.tolist() for vector in result.vectors)
-        fields["prompt_eval_count"] = result.tokens
-    return await large_response(http, fields)
-
-
-@router.post("/embeddings")
-async def embedding(http: Request) -> Response:
-    """The older route, for one text."""
-    body = await read_body(http, EmbedOne)
-    await service_for(http, body.model, body.keep_alive)
-    if not body.prompt:
-        return json_response({"embedding": []})
-    result = await embed(http, body.model, body.prompt, truncates=body.truncate)
-    return json_response({"embedding": result.vectors[0].tolist()})
 
 
 @router.get("/version")

@@ -1,6 +1,5 @@
-"""OpenAI's chat completions, text completions and embeddings."""
+"""OpenAI's chat completions and text completions."""
 
-import base64
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
@@ -21,7 +20,6 @@ from stretto.engine.request import Logprob
 from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.catalog import UnknownModelError
-from stretto.server.embedding import embed
 from stretto.server.models import Named, service_for
 from stretto.server.wire import (
     KEEP_ALIVE,
@@ -122,15 +120,6 @@ class Text(Generate):
         if len(given) > MAX_CHOICES:
             raise InputError(f"prompt may be a batch of {MAX_CHOICES}", "prompt")
         return list(given)
-
-
-class Embeddings(Named):
-    """The body of `/v1/embeddings`."""
-
-    without_effect = BOOKKEEPING | {"cache_salt"}  # Embeddings never use the prefix cache.
-    input: str | list[Any]
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = None
 
 
 def error_body(error: Exception, status: int) -> Json:
@@ -368,28 +357,3 @@ def _totals(updates: list[Update], n: int) -> Json:
         "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
     return {"usage": usage, "timings": dict(done[0].timings)}
-
-
-@router.post("/v1/embeddings")
-async def embeddings(http: Request) -> Response:
-    body = await read_body(http, Embeddings)
-    await service_for(http, body.model)
-    if isinstance(body.input, list) and not all(isinstance(each, str) for each in body.input):
-        raise InputError(
-            "input must be text: clients send another model's token ids "
-            "(in LangChain, set check_embedding_ctx_length=False)",
-            "input",
-        )
-    result = await embed(http, body.model, body.input, body.dimensions)
-
-    def entry(index: int) -> Json:
-        vector = result.vectors[index]
-        is_base64 = body.encoding_format == "base64"
-        encoded = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
-        return {"object": "embedding", "index": index, "embedding": encoded}
-
-    data = map(entry, range(len(result.vectors)))
-    usage = {"prompt_tokens": result.tokens, "total_tokens": result.tokens}
-    return await large_response(
-        http, {"object": "list", "data": data, "model": service_of(http).name, "usage": usage}
-    )

@@ -1,9 +1,18 @@
 """The elementwise functions that `graph/functions.py` defines, in the vector language."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 
-from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE, LEAST_SQUARE
+from stretto.graph.functions import (
+    CLAMP,
+    CLAMPED_SLOPE,
+    ERFC_POLYNOMIAL,
+    ERFC_SLOPE,
+    GELU_CUBIC,
+    GELU_SLOPE,
+    LEAST_SQUARE,
+)
 from stretto.jit.maths import exp, log, maximum, polynomial
 from stretto.jit.primitives import absolute, sqrt
 from stretto.jit.values import Value, select
@@ -24,6 +33,14 @@ def tanh(x: Value) -> Value:
 def _gelu(x: Value) -> Value:
     """The tanh approximation, written as a sigmoid."""
     return x / (1.0 + exp(-2 * GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
+
+
+def _gelu_erf(x: Value) -> Value:
+    """The exact GELU, as max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2))."""
+    size = absolute(x)
+    t = 1.0 / (1.0 + ERFC_SLOPE * math.sqrt(0.5) * size)
+    half_erfc = t * polynomial(t, [each / 2 for each in ERFC_POLYNOMIAL]) * exp(-0.5 * x * x)
+    return maximum(x, 0.0) - size * half_erfc
 
 
 def _softplus(x: Value) -> Value:
@@ -63,9 +80,11 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "root_softplus": lambda x: sqrt(_softplus(x)),
     "silu": silu,
     "gelu": _gelu,
+    "gelu_erf": _gelu_erf,
     "relu2": lambda x: select(x < 0.0, 0.0, x * x),
     "signed_root": _signed_root,
     "swiglu": lambda gate, up: silu(gate) * up,
     "geglu": lambda gate, up: _gelu(gate) * up,
+    "geglu_erf": lambda gate, up: _gelu_erf(gate) * up,
     "clamped_swiglu": _clamped_swiglu,
 }

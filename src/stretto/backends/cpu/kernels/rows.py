@@ -85,12 +85,17 @@ def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
 
 def _centred(frame: Frame, x: Pointer, width: int) -> Pointer:
     """A copy of `width` values without their mean, in scratch memory."""
-    total = Var(constant(0, f32))
-    centred = frame.scratch(f32, width + BLOCK)
-    for i in loop(width):
+    whole = width - width % BLOCK
+    sums = Var(constant(0, f32, BLOCK))
+    for block in loop(0, whole, BLOCK):
+        sums += x.load(block, BLOCK)
+    total = Var(lane_sum(sums.get()))
+    for i in loop(whole, width):
         total += x[i]
+    mean = total / width
+    centred = frame.scratch(f32, width + BLOCK)
     for offset, lanes in pieces(width):
-        centred[offset] = x.load(offset, lanes) - total / width
+        centred[offset] = x.load(offset, lanes) - mean
     return centred
 
 

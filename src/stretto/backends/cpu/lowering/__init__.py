@@ -10,15 +10,17 @@ from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.lowering import rows
 from stretto.backends.cpu.lowering.attention import KVCaches, lower_rope
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, load_term
+from stretto.backends.cpu.lowering.encoding import lower_mean_pool, lower_span_attention
 from stretto.backends.cpu.lowering.experts import Mixture, lower_experts, lower_route
 from stretto.backends.cpu.lowering.recurrent import RecurrentStates
 from stretto.backends.cpu.lowering.sparse import EntryCaches
 from stretto.backends.cpu.tables import StepTables
-from stretto.backends.layout.activations import FLOATS, RowLayout
+from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.cache_kinds import STATE, CacheKind
+from stretto.graph.encoding import MeanPool, SpanAttention
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
@@ -39,6 +41,12 @@ _WRITE_ONLY_FLOATS = (
     SparseAttention,
     TopKIndexer,
 )
+
+
+def _can_quantise(op: Op) -> bool:
+    if isinstance(op, SpanAttention):  # A tile writes one head.
+        return op.value_size % BLOCK == 0
+    return not isinstance(op, _WRITE_ONLY_FLOATS)
 
 
 class Lowering:
@@ -94,7 +102,7 @@ class Lowering:
         layouts = self._builder.requested[op]
         if not layouts:
             return []
-        if len(layouts) == 1 and not isinstance(op, _WRITE_ONLY_FLOATS):
+        if len(layouts) == 1 and _can_quantise(op):
             (layout,) = layouts
             return self._produce(op, layout)
         return self._produce(op, FLOATS) + self._conversions(op)
@@ -110,6 +118,10 @@ class Lowering:
         match op:
             case Attention():
                 return self._kv_caches.attend(op, layout)
+            case SpanAttention():
+                return [lower_span_attention(self._builder, op, layout)]
+            case MeanPool():
+                return [lower_mean_pool(self._builder, op, layout)]
             case Rope():
                 return [lower_rope(self._builder, op, layout)]
             case TopKIndexer():

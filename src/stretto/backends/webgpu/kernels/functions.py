@@ -1,7 +1,15 @@
 """WGSL that every shader may use: the step's table, activation functions, and reductions."""
 
 from stretto.backends.webgpu.adapters import Adapter
-from stretto.graph.functions import CLAMP, CLAMPED_SLOPE, GELU_CUBIC, GELU_SLOPE, LEAST_SQUARE
+from stretto.graph.functions import (
+    CLAMP,
+    CLAMPED_SLOPE,
+    ERFC_POLYNOMIAL,
+    ERFC_SLOPE,
+    GELU_CUBIC,
+    GELU_SLOPE,
+    LEAST_SQUARE,
+)
 from stretto.graph.step import PAGE
 
 PRELUDE = f"""
@@ -39,6 +47,11 @@ fn is_finite(x: f32) -> bool {{ return (bitcast<u32>(x) & 0x7F800000u) != 0x7F80
 fn sigmoid(x: f32) -> f32 {{ return 1.0 / (1.0 + exp(min(-x, 80.0))); }}
 fn silu(x: f32) -> f32 {{ return x * sigmoid(x); }}
 fn gelu(x: f32) -> f32 {{ return x * sigmoid({2 * GELU_SLOPE} * (x + {GELU_CUBIC} * x * x * x)); }}
+fn gelu_erf(x: f32) -> f32 {{
+    let t = 1.0 / (1.0 + {ERFC_SLOPE * 0.5**0.5} * abs(x));
+    let series = dot(vec4f{ERFC_POLYNOMIAL[1:]}, vec4f(t, t * t, t * t * t, t * t * t * t));
+    return max(x, 0.0) - abs(x) * 0.5 * t * ({ERFC_POLYNOMIAL[0]} + series) * exp(-0.5 * x * x);
+}}
 fn relu2(x: f32) -> f32 {{ return select(x * x, 0.0, x < 0.0); }}
 fn softplus(x: f32) -> f32 {{
     let e = exp(-abs(x));
@@ -69,9 +82,11 @@ FUNCTIONS = {
     "tanh": "(2.0 * sigmoid(2.0 * {0}) - 1.0)",
     "silu": "silu({0})",
     "gelu": "gelu({0})",
+    "gelu_erf": "gelu_erf({0})",
     "relu2": "relu2({0})",
     "swiglu": "(silu({0}) * {1})",
     "geglu": "(gelu({0}) * {1})",
+    "geglu_erf": "(gelu_erf({0}) * {1})",
     "clamped_swiglu": "clamped_swiglu({0}, {1})",
 }
 
