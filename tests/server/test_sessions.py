@@ -151,7 +151,8 @@ def test_a_chat_model_embeds_only_when_it_is_named(http, route):
     post(http, route, model="tiny:latest", input="a")
 
 
-def test_embeddings_follow_the_files_pooling_and_truncate_on_request(model_path, tmp_path):
+def test_embeddings_follow_the_files_pooling_and_truncate_on_request(tmp_path):
+    model_path = tiny.write_model(tmp_path, "F32")
     keys = {"llama.pooling_type": 3, "tokenizer.ggml.add_eos_token": True}
     path = tiny.rewrite(model_path, tmp_path / "embedder.gguf", keys)
     with LLM(path) as llm:
@@ -165,7 +166,8 @@ def test_embeddings_follow_the_files_pooling_and_truncate_on_request(model_path,
         asked = {"model": "any", "input": "x" * 500}
         assert client.post("/api/embed", json=asked).status_code == 400
         (vector,) = post(client, "/api/embed", **asked, truncate=True)["embeddings"]
-    np.testing.assert_allclose(vector, rows[-1] / np.linalg.norm(rows[-1]), atol=1e-6)
+    # The engine rounds keys and values to f16, and embedding keeps them in f32.
+    np.testing.assert_allclose(vector, rows[-1] / np.linalg.norm(rows[-1]), atol=2.0**-11)
 
 
 @pytest.mark.parametrize(

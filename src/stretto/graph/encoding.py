@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
+from stretto.formats.model_file import Tensor
 from stretto.graph.ops import Context, Embed, GatherRows, Op, Rows
 from stretto.graph.step import Step
 
@@ -37,6 +39,31 @@ class TypeEmbed(Embed):
             for span in step
             for row in range(len(span.tokens))
         ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ColumnLinear(Op):
+    """The terms of x @ weight.T that come from a few columns of `x`, always in f32."""
+
+    x: Op
+    weight: Tensor
+    columns: tuple[int, ...]
+
+    @cached_property
+    def width(self) -> int:
+        return self.weight.rows
+
+    @cached_property
+    def factors(self) -> NDArray[np.float32]:
+        """For each of the columns, its weight in every output."""
+        return np.ascontiguousarray(self.weight.values()[:, self.columns].T)
+
+    def is_well_formed(self) -> bool:
+        are_in_range = all(0 <= column < self.x.width for column in self.columns)
+        return bool(self.columns) and are_in_range and self.x.width == self.weight.columns
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        return np.asarray(inputs[0][:, self.columns] @ self.factors)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

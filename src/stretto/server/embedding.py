@@ -148,7 +148,6 @@ async def _embed(
     given: str | list[Any],
     dimensions: int | None = None,
 ) -> _Results:
-    embedder = _embedder(service, body.model)
     texts = [given] if isinstance(given, str) else given
     if not all(isinstance(each, str) for each in texts):
         raise InputError(
@@ -158,6 +157,7 @@ async def _embed(
         )
     if not 0 < len(texts) <= MAX_INPUTS:
         raise InputError(f"input must be 1 to {MAX_INPUTS} texts", "input")
+    embedder = _embedder(service, body.model)
     width = embedder.checked_dimensions(dimensions)
 
     def tokenize(pause: Pause) -> list[EncoderInput]:

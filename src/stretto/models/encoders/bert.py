@@ -12,6 +12,7 @@ from stretto.models.encoders.family import (
     is_classifier,
     with_token_types,
 )
+from stretto.models.encoders.outliers import with_outliers_in_f32
 from stretto.models.known_keys import KnownKeys
 from stretto.models.layers import embed, embed_positions, layer_norm, linear
 from stretto.models.module import Model
@@ -26,7 +27,7 @@ def forward(model: Model) -> Op:
         up = linear(layer, "ffn_up", x, layer.config.intermediate_size)
         down = linear(layer, "ffn_down", Elementwise(function, up), x.width)
         x = layer_norm(layer, "layer_output_norm", x + down)
-    return x
+    return with_outliers_in_f32(x)
 
 
 _LAYER_TENSORS = {

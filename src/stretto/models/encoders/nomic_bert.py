@@ -12,6 +12,7 @@ from stretto.models.encoders.family import (
     encoder_recipe,
     with_token_types,
 )
+from stretto.models.encoders.outliers import with_outliers_in_f32
 from stretto.models.known_keys import KnownKeys
 from stretto.models.layers import embed, feed_forward, layer_norm
 from stretto.models.module import Model
@@ -24,7 +25,7 @@ def forward(model: Model) -> Op:
     for layer in model.layers():
         x = layer_norm(layer, "attn_output_norm", x + bidirectional_attention(layer, x, rotations))
         x = layer_norm(layer, "layer_output_norm", x + feed_forward(layer, x))
-    return x
+    return with_outliers_in_f32(x)
 
 
 _LAYER_TENSORS = {

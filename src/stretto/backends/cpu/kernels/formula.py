@@ -50,6 +50,8 @@ class Load:
     name: str
     is_scalar: bool = False  # whether a row's first value stands in every column
     by_expert: bool = False  # whether each expert has one row
+    column: int = 0  # which value of a row is the scalar, if not the first
+    is_cached: bool = False  # whether it stays in the CPU's cache, and so needs no prefetch
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Formula:
         def address(load: Load, row: Value) -> Pointer:
             offset = (expert if load.by_expert else row) * frame.integer(f"stride{load.name}")
             start = (frame.pointer(load.name) + offset).cast(f32)
-            return start if load.is_scalar else start + block * BLOCK
+            return start + load.column if load.is_scalar else start + block * BLOCK
 
         def evaluate(term: Term, row: Value) -> Value:
             """The term's 32 values for a row of the tile."""
@@ -114,7 +116,7 @@ class Formula:
 
         def prefetch_loads(row: Value) -> None:
             for leaf in _leaves(self.term):
-                if isinstance(leaf, Load):
+                if isinstance(leaf, Load) and not leaf.is_cached:
                     prefetch(address(leaf, first_row + row), FLOATS.block_bytes)
 
         for row in loop(minimum(rows, _ROWS_AHEAD)):

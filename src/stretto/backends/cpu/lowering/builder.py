@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import TypeAlias
 
@@ -16,6 +17,7 @@ from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks
 from stretto.backends.layout.panels import panels_for
 from stretto.formats.model_file import Tensor
 from stretto.graph import ops
+from stretto.graph.encoding import ColumnLinear
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.step import Limits
@@ -145,9 +147,22 @@ class Builder:
             shape = self.matmul_shape(op.weight)
             x = self.buffer(op.x, shape.panels.activations)
             return matmul_term(x, op.weight, shape, arguments)
+        if isinstance(op, ColumnLinear):
+            return self._column_terms(op, arguments)
         assert isinstance(op, ops.Elementwise)
         operands = (self._operand(op, each, arguments) for each in (op.x, op.y) if each is not None)
         return formula.Apply(op.function, tuple(operands))
+
+    def _column_terms(self, op: ColumnLinear, arguments: Arguments) -> formula.Term:
+        x = load_term(self.buffer(op.x), FLOATS.stride(op.x.width), arguments, is_scalar=True)
+        total: formula.Term | None = None
+        for column, factors in zip(op.columns, op.factors, strict=True):
+            value = replace(x, column=column, is_cached=True)
+            weights = replace(load_term(padded(factors), 0, arguments), is_cached=True)
+            product = formula.Apply("multiply", (value, weights))
+            total = product if total is None else formula.Apply("add", (total, product))
+        assert total is not None
+        return total
 
     def _operand(self, consumer: Op, value: ops.Operand, arguments: Arguments) -> formula.Term:
         if isinstance(value, np.ndarray):
@@ -155,7 +170,7 @@ class Builder:
         if not isinstance(value, Op):
             return value
         is_private = self.consumers[value] == 1 and value not in self.io_buffers
-        is_fusable = isinstance(value, ops.Linear | ops.Elementwise)
+        is_fusable = isinstance(value, ops.Linear | ops.Elementwise | ColumnLinear)
         if is_private and is_fusable and value.width == consumer.width:
             return self.term(value, arguments)
         is_scalar = value.width < consumer.width

@@ -13,6 +13,7 @@ from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks
 from stretto.backends.layout.panels import panels_for
 from stretto.graph import ops
 from stretto.graph.attention import Rotations
+from stretto.graph.encoding import ColumnLinear
 from stretto.graph.ops import Op
 from stretto.graph.streams import Blend, Moments, Sinkhorn
 from stretto.jit.kernel import Kernel
@@ -28,7 +29,7 @@ def lower(builder: Builder, op: Op, layout: RowLayout) -> list[Job]:
 
     kernel: Kernel
     match op:
-        case ops.Linear() | ops.Elementwise():
+        case ops.Linear() | ops.Elementwise() | ColumnLinear():
             arguments: Arguments = {}
             return [builder.formula_job(op, builder.term(op, arguments), layout, arguments)]
         case ops.HeadLinear():
