@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
+from tests.support.encoders import rag_folder
 from tests.support.serving import server
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -29,8 +30,8 @@ def roomy_path(tmp_path_factory):
 
 @pytest.fixture
 def run_example(monkeypatch, capsys):
-    def run(name, argument):
-        monkeypatch.setattr("sys.argv", [name, str(argument)])
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
@@ -38,12 +39,18 @@ def run_example(monkeypatch, capsys):
 
 
 def test_every_example_is_run():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*OUTPUTS, "client"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*OUTPUTS, "client", "rag"}
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_an_example_of_the_python_api(name, run_example, roomy_path):
     assert re.fullmatch(OUTPUTS[name], run_example(name, roomy_path), re.DOTALL)
+
+
+def test_retrieval_uses_three_models_of_one_server(run_example, model_path, tmp_path):
+    with server(rag_folder(tmp_path, model_path), "-t", 1) as running:
+        printed = run_example("rag", running.url, "embedder", "reranker", "chat")
+    assert re.fullmatch(r"Source: .+\.\nAnswer: .*", printed, re.DOTALL)
 
 
 def test_the_client_streams_from_a_server(run_example, model_path):

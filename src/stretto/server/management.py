@@ -243,7 +243,8 @@ def _described(models: Models, offer: Offer) -> Json:
     family = header.details.get("family")
     template, capabilities = _chat_traits(models, offer)
     pooling = header.info.get(f"{family}.pooling_type")
-    if pooling == PoolingType.RANK:
+    has_labels = f"{family}.classifier.output_labels" in header.info
+    if pooling == PoolingType.RANK or (family in ENCODERS and has_labels):
         capabilities = ["rerank"]
     elif offer.pooling or pooling in (1, 2, 3) or family in ENCODERS:
         capabilities.append("embedding")
