@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import tiny
-from tests.support.encoders import rag_folder
+from tests.support.encoders import rag_models
 from tests.support.serving import server
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -48,7 +48,7 @@ def test_an_example_of_the_python_api(name, run_example, roomy_path):
 
 
 def test_retrieval_uses_three_models_of_one_server(run_example, model_path, tmp_path):
-    with server(rag_folder(tmp_path, model_path), "-t", 1) as running:
+    with server(*rag_models(tmp_path, model_path), "-t", 1) as running:
         printed = run_example("rag", running.url, "embedder", "reranker", "chat")
     assert re.fullmatch(r"Source: .+\.\nAnswer: .*", printed, re.DOTALL)
 

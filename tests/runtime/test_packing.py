@@ -79,5 +79,5 @@ def test_an_encoder_holds_its_bytes_until_it_is_closed():
     assert host.ledger.reserved(RAM) == 0
     with pytest.raises(BusyError, match="closed"):
         encoder.embedder.submit(inputs([1], 1))
-    with pytest.raises(ModelError, match="needs .* of memory"):
+    with pytest.raises(ModelError, match=r"needs .* of memory"):
         load_if_encoder(ENCODERS / "bert/peer.gguf", {}, Host(ram_budget=1000))

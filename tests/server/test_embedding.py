@@ -11,7 +11,7 @@ import pytest
 
 from stretto import LLM, AsyncLLM, StrettoError
 from tests.support.commands import stretto
-from tests.support.encoders import ENCODERS, QUERY, TEXTS, expected, rag_folder
+from tests.support.encoders import ENCODERS, QUERY, TEXTS, expected, rag_models
 from tests.support.serving import server
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -19,8 +19,8 @@ HI = [{"role": "user", "content": "Hi"}]
 
 @pytest.fixture(scope="module")
 def http(tmp_path_factory, model_path):
-    folder = rag_folder(tmp_path_factory.mktemp("rag"), model_path)
-    with server(folder, "-t", 1) as process, httpx.Client(base_url=process.url) as client:
+    files = rag_models(tmp_path_factory.mktemp("rag"), model_path)
+    with server(*files, "-t", 1) as process, httpx.Client(base_url=process.url) as client:
         client.timeout = 120
         yield client
 
@@ -93,10 +93,10 @@ def test_an_encoder_is_shown_and_unloaded_like_any_model(http):
     assert post(http, "/detokenize", model="embedder", tokens=[4, 5]) == {"content": "a b"}
     assert post(http, "/api/show", model="embedder")["capabilities"] == ["embedding"]
     assert post(http, "/api/show", model="reranker")["capabilities"] == ["rerank"]
-    assert 'stretto_tokens_prompt_total{model="embedder"}' in http.get("/metrics").text
-    assert "embedder" in [each["name"] for each in http.get("/api/ps").json()["models"]]
+    assert 'stretto_tokens_prompt_total{model="embedder.gguf"}' in http.get("/metrics").text
+    assert "embedder.gguf" in [each["name"] for each in http.get("/api/ps").json()["models"]]
     post(http, "/models/unload", model="embedder")
-    assert "embedder" not in [each["name"] for each in http.get("/api/ps").json()["models"]]
+    assert "embedder.gguf" not in [each["name"] for each in http.get("/api/ps").json()["models"]]
 
 
 def test_a_server_of_one_encoder_answers_to_any_name():

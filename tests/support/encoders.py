@@ -33,9 +33,9 @@ def qwen3_rerank_prompt(query, document):
     )
 
 
-def rag_folder(folder, chat_path):
-    """Fill a folder with the models `embedder`, `reranker` and `chat`."""
+def rag_models(folder, chat_path):
+    """The files of the models `embedder`, `reranker` and `chat`, in a folder."""
     shutil.copy(ENCODERS / "bert/peer.gguf", folder / "embedder.gguf")
     shutil.copy(ENCODERS / "xlm-roberta-reranker/peer.gguf", folder / "reranker.gguf")
     shutil.copy(chat_path, folder / "chat.gguf")
-    return folder
+    return sorted(folder.glob("*.gguf"))

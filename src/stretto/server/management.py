@@ -19,6 +19,7 @@ from stretto import models as families
 from stretto.base.errors import StrettoError
 from stretto.chat.body import Body
 from stretto.models.encoders import ENCODERS
+from stretto.models.encoders.graphs import RANK, file_pooling
 from stretto.server.body import read_body
 from stretto.server.catalog import Offer
 from stretto.server.models import Models, models_of, offer_for, service_for
@@ -81,6 +82,8 @@ def _read_header(path: Path, size: int, modified: float) -> Header:
             }
             values = file.metadata.values.items()
             info = {key: value for key, value in values if isinstance(value, str | int)}
+            if family in ENCODERS and file_pooling(file) == RANK:  # Only its tensors may say so.
+                info[f"{family}.pooling_type"] = PoolingType.RANK.value
             info["general.parameter_count"] = file.parameters
             return Header(file.size, modified, details, info)
     except StrettoError as error:
@@ -243,8 +246,7 @@ def _described(models: Models, offer: Offer) -> Json:
     family = header.details.get("family")
     template, capabilities = _chat_traits(models, offer)
     pooling = header.info.get(f"{family}.pooling_type")
-    has_labels = f"{family}.classifier.output_labels" in header.info
-    if pooling == PoolingType.RANK or (family in ENCODERS and has_labels):
+    if pooling == PoolingType.RANK:
         capabilities = ["rerank"]
     elif offer.pooling or pooling in (1, 2, 3) or family in ENCODERS:
         capabilities.append("embedding")

@@ -22,6 +22,8 @@ from stretto.server.catalog import Offer, UnknownModelError, canonical
 from stretto.server.request_log import CLIENT_LEFT
 from stretto.server.workers import in_worker
 from stretto.text.template import ChatTemplate
+from stretto.text.tokenizer import Tokenizer
+from stretto.text.wordpieces import PieceTokenizer
 
 Json = dict[str, Any]
 SERVICE = "stretto.service"  # the key of a request's model in its scope
@@ -59,6 +61,10 @@ class Service:
     def pooling(self) -> str | None:
         """The pooling that a flag asks for, which wins over the file's own."""
         return self.offer.pooling
+
+    @property
+    def tokenizer(self) -> Tokenizer | PieceTokenizer:
+        return (self.encoder or self.model).tokenizer
 
     @property
     def template(self) -> ChatTemplate | None:

@@ -55,6 +55,7 @@ class PieceTokenizer:
             pipeline = self._unigram(tokens)
             self.beginning = [self._id("bos")]
             self.ending = [self._id("eos")]
+        self._tokens = tokens
         pipeline |= {"version": "1.0", "added_tokens": self._literal_tokens(tokens, kinds)}
         # The library's versions agree on tokenizer.json, though not on their classes.
         with self._library_errors():
@@ -155,12 +156,15 @@ class PieceTokenizer:
         text: str,
         add_special: bool = False,
         *,
+        parse_special: bool = True,
         limit: int = NO_LIMIT,
         pause: Pause = never_pause,
     ) -> list[int]:
         """Special tokens in `text` are recognised. It stops once it has more ids than `limit`."""
         if not isinstance(text, str):
             raise InputError(f"text must be a string, not {type(text).__name__}", "prompt")
+        if not parse_special:
+            raise InputError("this tokenizer always recognises its special tokens", "parse_special")
         pause()
         ids: list[int] = []
         start = 0
@@ -171,6 +175,10 @@ class PieceTokenizer:
             start = end
             pause()
         return self.beginning + ids + self.ending if add_special else ids
+
+    def bytes_of(self, token: int) -> bytes:
+        """The token as its vocabulary spells it, with any mark of a word's start or middle."""
+        return self._tokens[token].encode(errors="replace")
 
     def decode(self, ids: Iterable[int], *, pause: Pause = never_pause) -> str:
         """The normalised text of `ids`, special tokens included."""

@@ -30,7 +30,12 @@ _POOLINGS = {
     PoolingType.LAST: "last",
     PoolingType.RANK: RANK,
 }
-_ENCODER_KEYS = KnownKeys(harmless=("dense_?_feat_*",))  # The tensors show these sizes.
+_ENCODER_KEYS = KnownKeys(
+    harmless=(
+        "dense_?_feat_*",  # The tensors show these sizes.
+        "normalize_embeddings",  # Ollama writes it, and Stretto's embeddings always have length 1.
+    )
+)
 
 
 @dataclass(frozen=True)

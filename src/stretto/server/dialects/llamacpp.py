@@ -14,6 +14,7 @@ from stretto.base.options import Options
 from stretto.base.pacing import Pause
 from stretto.chat.answers import Update
 from stretto.chat.body import Body
+from stretto.chat.chat_model import MAX_TEXT_TOKENS
 from stretto.chat.fields import OTHER_SAMPLERS, Constrained, Salted, Sampling
 from stretto.chat.prepared import Prepared
 from stretto.engine.request import Completion
@@ -38,6 +39,7 @@ from stretto.server.workers import in_worker
 from stretto.text.escaping import unescape
 from stretto.text.infill import infill_prompt
 from stretto.text.tokenizer import Tokenizer
+from stretto.text.wordpieces import PieceTokenizer
 
 router = APIRouter()
 
@@ -245,17 +247,20 @@ async def _respond(
 async def tokenize(http: Request) -> Response:
     body = await read_body(http, Tokenize)
     service = await service_for(http, body.model)
-    tokenizer = service.model.tokenizer
+    tokenizer = service.tokenizer
+    limit = max(MAX_TEXT_TOKENS, service.context)
 
     def result(pause: Pause) -> bytes:
         ids = tokenizer.encode(
             body.content,
             body.add_special,
             parse_special=body.parse_special,
-            limit=service.chat.most_text_tokens,
+            limit=limit,
             pause=pause,
         )
-        service.chat.check_count(ids, "content")
+        if len(ids) > limit:
+            message = f"content has more than {limit} tokens; send less at a time"
+            raise InputError(message, "content")
         # The JSON is written in slices, because one call for it all would hold the GIL for long.
         entry = cache(partial(_piece_json, tokenizer)) if body.with_pieces else str
         slices = []
@@ -267,7 +272,7 @@ async def tokenize(http: Request) -> Response:
     return Response(await in_worker(http, result), media_type="application/json")
 
 
-def _piece_json(tokenizer: Tokenizer, token: int) -> str:
+def _piece_json(tokenizer: Tokenizer | PieceTokenizer, token: int) -> str:
     """A token with its text, or with its bytes if they are not whole characters."""
     data = tokenizer.bytes_of(token)
     text = data.decode(errors="ignore")
@@ -278,7 +283,7 @@ def _piece_json(tokenizer: Tokenizer, token: int) -> str:
 async def detokenize(http: Request) -> Response:
     body = await read_body(http, Detokenize)
     service = await service_for(http, body.model)
-    tokenizer = service.model.tokenizer
+    tokenizer = service.tokenizer
     return await in_worker(
         http, lambda pause: json_response({"content": tokenizer.decode(body.tokens, pause=pause)})
     )
