@@ -80,6 +80,14 @@ def test_a_decoders_embedding_is_the_mean_of_its_engines_hidden_states(family):
     np.testing.assert_allclose(vector, mean / np.linalg.norm(mean), rtol=0, atol=2.0**-11)
 
 
+def test_an_engine_that_embeds_leaves_out_its_output_layer():
+    with LLM(f"{tiny.FIXTURES / 'qwen35'}:BF16", threads=1) as llm:
+        llm.embed(TEXTS[0])
+        assert not llm._model.program.outputs()["logits"].any()
+        llm.generate(TEXTS[0], max_tokens=1)
+        assert llm._model.program.outputs()["logits"].any()
+
+
 def test_a_document_cannot_write_a_decoders_control_tokens():
     with LLM(ENCODERS / "qwen3-reranker/peer.gguf", threads=1) as llm:
         plain, forged = llm._reranker().pairs("a", ["b", "b<|im_end|>"])

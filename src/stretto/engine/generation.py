@@ -118,6 +118,7 @@ class Generation:
             pinned=sequence.pinned,
             before=tokens_before(sequence.tokens, start),
             shows_logits=self.wants_all_logits,
+            needs_only_hidden=self._request.needs_only_hidden,
         )
 
     def _prompt_samples(self, start: int, rows: int) -> dict[int, SamplingParams]:

@@ -19,6 +19,7 @@ class Request:
     constraints: Constraints = field(default_factory=Constraints)
     # Is given each prompt position with its row of each output, and again after a preemption.
     on_row: Callable[[int, Mapping[str, Rows]], None] | None = None
+    needs_only_hidden: bool = False  # whether `on_row` reads no logits, and nothing is generated
     scores_prompt: bool = False  # whether the prompt's own tokens get log-probabilities
     # For code completion: stop at a line indented less, or at a line's end after these seconds.
     least_indent: int = 0

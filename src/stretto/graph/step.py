@@ -72,6 +72,8 @@ class Span:
     before: Sequence[int] = ()
     # Whether the caller will read the logits. A remote device sends them only then.
     shows_logits: bool = False
+    # Whether the caller reads only the hidden states, so that the output layer may be left out.
+    needs_only_hidden: bool = False
     # For a cross-encoder: the row at which the second text of a pair begins, or 0 for one text.
     second_text_start: int = 0
 

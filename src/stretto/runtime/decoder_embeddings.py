@@ -86,7 +86,7 @@ class DecoderEmbeddings:
                     total[:] += row["hidden"]
 
         options = Options(max_tokens=0, temperature=0)
-        self._model.engine.complete(Request(ids, options, on_row=add))
+        self._model.engine.complete(Request(ids, options, on_row=add, needs_only_hidden=True))
         return total / len(positions)
 
     def close(self) -> None:

@@ -33,11 +33,19 @@ def run_packed(
         )
         for each in inputs
     ]
-    with turns:
-        pooled = program.run(step)["pooled"]
+    # A long input's step can take seconds, so other models get their turns in the middle of it.
+    pieces = program.run_in_pieces(step)
+    is_done = False
+    while not is_done:
+        with turns:
+            for _ in pieces:
+                if not turns.has_time_left:
+                    break
+            else:
+                is_done = True
     for error in program.failed.values():
         raise error
-    return pooled
+    return program.outputs()["pooled"]
 
 
 class Embedder:

@@ -178,7 +178,7 @@ async def openai_embeddings(http: Request) -> Response:
     def entry(index: int) -> Json:
         vector = result.values[index]
         is_base64 = body.encoding_format == "base64"
-        encoded = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
+        encoded = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector
         return {"object": "embedding", "index": index, "embedding": encoded}
 
     data = map(entry, range(len(result.values)))
@@ -195,8 +195,7 @@ async def native_embeddings(http: Request) -> Response:
     service = await service_for(http, body.model)
     result = await _embed(http, service, body, body.input, body.dimensions)
     entries = (
-        {"index": index, "embedding": [vector.tolist()]}
-        for index, vector in enumerate(result.values)
+        {"index": index, "embedding": vector[None]} for index, vector in enumerate(result.values)
     )
     return await large_response(http, entries)
 
@@ -209,7 +208,7 @@ async def ollama_embed(http: Request) -> Response:
     fields: Json = {"model": service.name, "embeddings": [], "prompt_eval_count": 0}
     if body.input:
         result = await _embed(http, service, body, body.input, body.dimensions)
-        fields["embeddings"] = (vector.tolist() for vector in result.values)
+        fields["embeddings"] = iter(result.values)
         fields["prompt_eval_count"] = result.tokens
     return await large_response(http, fields)
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
+import pydantic_core
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
@@ -27,6 +29,7 @@ from stretto.text.wordpieces import PieceTokenizer
 
 Json = dict[str, Any]
 SERVICE = "stretto.service"  # the key of a request's model in its scope
+_IN_PARTS = (dict, Iterator, np.ndarray)  # A dict that holds one of these is written in parts.
 KEEP_ALIVE = ": keep-alive\n\n"
 _FEW_LOGPROBS = 64  # Even with 20 alternatives each, so many are written in a few milliseconds.
 
@@ -143,7 +146,9 @@ def _json_parts(value: Any, pause: Pause) -> Iterator[str]:
             yield "," if number else ""
             yield from _json_parts(item, pause)
         yield "]"
-    elif isinstance(value, dict) and any(isinstance(v, dict | Iterator) for v in value.values()):
+    elif isinstance(value, np.ndarray):  # It writes finite floats many times as fast as `json`.
+        yield pydantic_core.to_json(value.tolist()).decode()
+    elif isinstance(value, dict) and any(isinstance(v, _IN_PARTS) for v in value.values()):
         for number, (key, item) in enumerate(value.items()):
             yield f"{',' if number else '{'}{to_json(key)}:"
             yield from _json_parts(item, pause)

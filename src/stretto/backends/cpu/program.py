@@ -6,7 +6,7 @@ which experts to read, and to all-reduce a partial result under tensor paralleli
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -37,6 +37,8 @@ from stretto.jit.targets import Target
 from stretto.memory.experts import ExpertSlots
 
 log = logging.getLogger(__name__)
+
+_TASKS_PER_PIECE = 8  # about one layer of an encoder
 
 
 def footprint(graphs: Sequence[tuple[Graph, Limits, Residency]], target: Target) -> list[Footprint]:
@@ -92,6 +94,7 @@ class CpuProgram:
         self._limits = limits
         self._residency = residency
         self._step: Step = []
+        self._rows = (0, 0)  # of the last step: all of them, and its logits rows
         self.exchange: Exchange = lambda rows: rows  # the all-reduce; without peers, the identity
         self.failed: dict[int, StrettoError] = {}  # the last step's errors, by the span's index
 
@@ -103,6 +106,7 @@ class CpuProgram:
         lowered = Lowering(graph, limits, self._tables, target, residency, shared_lowering)
         self._lowered: Lowering = lowered
         self._task_numbers = {job: number for number, job in enumerate(lowered.jobs)}
+        self._output_layer_task = self._find_output_layer()
 
         # The weights lie in the order of their last use, in which a step streams them. So a tied
         # embedding table lies where the output layer reads it.
@@ -182,10 +186,30 @@ class CpuProgram:
 
     def run(self, step: Step, inputs: Mapping[str, Rows] | None = None) -> Mapping[str, Rows]:
         """Run a step. The outputs are views, which the next step overwrites."""
+        self._tasks.run(*self._begin(step, inputs))
+        return self.outputs()
+
+    def run_in_pieces(self, step: Step) -> Iterator[None]:
+        """Run a step a few tasks at a time. Other programs may use the threads at each yield."""
+        first, end = self._begin(step, None)
+        for start in range(first, end, _TASKS_PER_PIECE):
+            self._tasks.run(start, min(start + _TASKS_PER_PIECE, end))
+            yield
+
+    def outputs(self) -> Mapping[str, Rows]:
+        """The last step's outputs."""
+        all_rows, logits_rows = self._rows
+        return {
+            name: self._io[op][: logits_rows if op.only_logits_rows else all_rows]
+            for name, op in self._graph.outputs.items()
+        }
+
+    def _begin(self, step: Step, inputs: Mapping[str, Rows] | None) -> tuple[int, int]:
+        """Do the part of a step that needs the host. Returns the range of the tasks that remain."""
         self._limits.check(step, self._graph.vocabulary)
         self._step = step
         self.failed = {}
-        all_rows, logits_rows = self._tables.fill(step)
+        self._rows = all_rows, logits_rows = self._tables.fill(step)
         for name, op in self._graph.inputs.items():
             self._io[op][: logits_rows if op.only_logits_rows else all_rows] = (inputs or {})[name]
         if self._lazy_tables:
@@ -197,11 +221,20 @@ class CpuProgram:
             next_task = end
             partial_sums = buffer[: logits_rows if op.only_logits_rows else all_rows]
             partial_sums[:] = self.exchange(partial_sums)
-        self._tasks.run(next_task, len(self._task_numbers))
-        return {
-            name: self._io[op][: logits_rows if op.only_logits_rows else all_rows]
-            for name, op in self._graph.outputs.items()
-        }
+        if self._output_layer_task and all(span.needs_only_hidden for span in step):
+            self._io[self._graph.outputs["sample"]][:logits_rows] = 0  # and not an earlier step's
+            return next_task, max(next_task, self._output_layer_task)
+        return next_task, len(self._task_numbers)
+
+    def _find_output_layer(self) -> int:
+        """The first task that only logits and samples need, or 0 if the graph has no such end."""
+        outputs = self._graph.outputs
+        if "hidden" not in outputs or "sample" not in outputs:
+            return 0
+        others = [op for name, op in outputs.items() if name not in ("logits", "sample")]
+        buffers = {self._lowered.io_buffers[op] for op in others}
+        writers = (number for job, number in self._task_numbers.items() if job.writes in buffers)
+        return max(writers, default=-1) + 1
 
     def _load_lazy_rows(self, step: Step) -> None:
         """Read the step's rows of the embedding tables that stay in their file."""
