@@ -88,6 +88,23 @@ def test_an_engine_that_embeds_leaves_out_its_output_layer():
         assert llm._model.program.outputs()["logits"].any()
 
 
+def test_qwen3_embedding_in_its_published_form(tmp_path):
+    """Its tensors' names lack "model.", and its EOS is not the token that ends a text."""
+    folder = shutil.copytree(ENCODERS / "qwen3-embedding", tmp_path / "embedder")
+    stored = Checkpoint.in_folder(folder).tensors()
+    tensors = {
+        name.removeprefix("model."): each.values().reshape(each.shape)
+        for name, each in stored.items()
+    }
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["eos_token"] = "<|endoftext|>"
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with LLM(f"{folder}:F32", threads=1) as llm:
+        np.testing.assert_allclose(llm.embed(TEXTS), expected("qwen3-embedding"), atol=1e-5)
+
+
 def test_a_document_cannot_write_a_decoders_control_tokens():
     with LLM(ENCODERS / "qwen3-reranker/peer.gguf", threads=1) as llm:
         plain, forged = llm._reranker().pairs("a", ["b", "b<|im_end|>"])

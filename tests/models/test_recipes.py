@@ -93,7 +93,7 @@ def test_null_is_not_absent():
         ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 1000.0}}, "alpha is 1000.0"),
         ("qwen3", {"is_causal": False}, "is_causal is False"),
         ("mistral", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention'"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {"sliding_attention": {"type": "yarn"}}}, "not default"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config"),

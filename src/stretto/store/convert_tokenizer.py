@@ -252,6 +252,13 @@ def _special_token_keys(
         keys["stretto.tokenizer.after_bos_token_ids"] = [ids[t] for t in after_bos if t in ids]
     adds_bos = bool(template[0]) if template else settings.flag("add_bos_token", False)
     stop_ids = ids_in(config, "eos") + ids_in(checkpoint.json("generation_config.json"), "eos")
+    if len(template) > 1 and str(template[-1]) in ids:
+        # Qwen3-Embedding ends a text with another token than its EOS, and pools just that token.
+        eos_key = "tokenizer.ggml.eos_token_id"
+        ending = ids[str(template[-1])]
+        if keys.get(eos_key, ending) != ending:
+            stop_ids.append(keys[eos_key])
+        keys[eos_key] = ending
     return keys | {
         "tokenizer.ggml.add_bos_token": adds_bos,
         "tokenizer.ggml.add_eos_token": len(template) > 1 and bool(template[-1]),
