@@ -12,6 +12,7 @@ from stretto.jit import memory
 from stretto.jit.targets import TARGETS, supported_targets
 from tests.support import emulator, tiny, wider
 from tests.support.system import require
+from tests.support.tiers import target_names
 
 settings.register_profile(
     "seeded",
@@ -75,12 +76,7 @@ def qemu(tmp_path_factory):
     return emulator.Emulator(tmp_path_factory.mktemp("aarch64"))
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=() if each in supported_targets() else pytest.mark.emulator)
-        for name, each in TARGETS.items()
-    ]
-)
+@pytest.fixture(params=target_names(emulated=True))
 def target(request, monkeypatch):
     """Each target: on this processor if it can, and otherwise under emulation."""
     chosen = TARGETS[request.param]

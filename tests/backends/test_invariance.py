@@ -16,11 +16,12 @@ from stretto.graph.ops import Norm
 from stretto.graph.program import Graph
 from stretto.graph.sampling import SamplingParams
 from stretto.jit.pool import ThreadPool
-from stretto.jit.targets import choose_target, supported_targets
+from stretto.jit.targets import choose_target
 from stretto.models import build_graph
 from stretto.store.resolve import resolve
 from tests.support import tiny
 from tests.support.programs import limits_for, run, span
+from tests.support.tiers import slow_except, target_names
 
 NATIVE = choose_target("native")
 FAMILIES = ["granitemoe", "qwen3moe", "gemma4", "gemma4-moe", "deepseek2", "gpt-oss"]
@@ -29,7 +30,12 @@ FAMILIES += ["gemma2", "gpt2", "llama4-chunked"]
 TOKENS = np.random.default_rng(1).integers(3, 269, 700).tolist()
 
 
-@pytest.fixture(scope="module", params=["Q8_0", "F16", "windowed", *FAMILIES])
+@pytest.fixture(
+    scope="module",
+    params=slow_except(
+        ["Q8_0", "F16", "windowed", *FAMILIES], "Q8_0", "F16", "windowed", "granitemoe", "qwen35"
+    ),
+)
 def path(request, tmp_path_factory, windowed_path):
     if request.param == "windowed":
         return windowed_path
@@ -38,7 +44,7 @@ def path(request, tmp_path_factory, windowed_path):
     return tiny.write_model(tmp_path_factory.mktemp("model"), request.param)
 
 
-@pytest.mark.parametrize("cpu_target", [target.name for target in supported_targets()])
+@pytest.mark.parametrize("cpu_target", target_names(emulated=False))
 def test_threads_and_chunk_sizes(path, cpu_target):
     results, chosen = [], {"cpu_target": cpu_target, "ctx_size": 1024}
     for threads, chunk in [(1, 512), (2, 1), (3, 7), (5, 25)]:

@@ -103,6 +103,7 @@ def test_shards_work_at_the_same_time(work, deep_path, monkeypatch):
     assert any(overlaps)
 
 
+@pytest.mark.slow
 def test_a_tensor_split_matches_transformers():
     done = set()
     for path in sorted(tiny.FIXTURES.glob("*/expected.npz")):

@@ -138,6 +138,7 @@ def test_a_head_wins_over_a_named_drafter(tmp_path):
     assert (drafter.source, drafter.spec_type, drafter.path) == ("head", "draft-mtp", file.path)
 
 
+@pytest.mark.slow
 def test_the_gate_on_real_servers(model_path, tmp_path):
     thresholds, path = tmp_path / "floors.json", tmp_path / "report.json"
     thresholds.write_bytes(THRESHOLDS.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
@@ -162,6 +163,7 @@ def test_the_gate_on_real_servers(model_path, tmp_path):
     assert done.stdout.count("FAIL") == 2
 
 
+@pytest.mark.slow
 def test_a_skip_passes_unless_nothing_ran(model_path, tmp_path):
     flags = ("gate", model_path, "--report", tmp_path / "r.json", "--quick", "--no-kl", "-n", 4)
     assert "nothing ran" in stretto(*flags, "--variants", "mtp_only", status=1).stderr
@@ -177,6 +179,7 @@ def test_mistakes_show_before_a_server_starts(model_path, tmp_path):
     assert "is an input" in refusal("gate", model_path, "--report", model_path)
 
 
+@pytest.mark.slow
 def test_a_server_that_fails_says_why_and_is_gone(model_path, tmp_path):
     before, load = psutil.Process().children(), Workload(1, 4, 4, 300)
     with pytest.raises(StrettoError, match=r"exit status 1: .* does not exist"):

@@ -34,6 +34,7 @@ def peer_script(folder, body=""):
 
 
 @needs_scripts
+@pytest.mark.slow
 def test_a_sweep_outlives_a_crash_and_a_kill(model_path, tmp_path):
     """The peer crashes the first cell, and holds the third while the sweep is killed."""
     first_time = f"""
@@ -198,6 +199,7 @@ def test_a_peer_gets_cache_types_that_it_knows(ours, more, theirs, tmp_path):
 
 
 @needs_scripts
+@pytest.mark.slow
 def test_the_table_of_bench_names_both_caches(model_path, tmp_path):
     flags = ("-p", 2, "-n", 0, "-r", 1, "-ctk", "f16,turbo4", "--peer", peer_script(tmp_path))
     lines = stretto("bench", model_path, *flags).stdout.splitlines()

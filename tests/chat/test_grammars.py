@@ -204,6 +204,7 @@ def test_answers_in_a_pydantic_schema_have_exactly_its_fields():
 
 
 @pytest.mark.parametrize("name", check.FORMATS)
+@pytest.mark.slow
 def test_the_check_accepts_every_format_that_the_grammar_writes(name):
     schema = {"type": "string", "format": name}
     constraints = of_format(schema)

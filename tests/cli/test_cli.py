@@ -74,7 +74,7 @@ def test_in_a_chat_ctrl_c_stops_the_answer_and_the_cache_is_kept(model_path):
         (("run", "MODEL", "Hi", "--device", "tpu"), 1, "device must be auto, cpu, gpu"),
         (("run", "MODEL", "Hi", "--temp", "hot"), 2, "--temp"),
         (("run", "MODEL", "Hi", "--bogus"), 2, "--bogus"),
-        (("serve",), 2, "name one model"),
+        (("serve", "MODEL", "-m", "MODEL"), 2, "name one model"),
         (("rm", "some/model"), 1, "not in the cache"),
         (("bench", "-m", "MODEL", "--peer", "absent"), 1, "not a program"),
         (("bench", "-m", "MODEL", "-p", "1,x"), 2, "'x'"),

@@ -56,6 +56,7 @@ def test_kernels_run_without_a_usable_cache_folder(tmp_path, monkeypatch, caplog
     assert "cannot cache kernels" in caplog.text
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_cold_cache_and_a_third_compiles_nothing(model_path, tmp_path):
     command = [sys.executable, "-m", "stretto", "run", model_path, "Hi", "-n", "9", "--seed", "1"]
     options = {"env": os.environ | {"STRETTO_CACHE": str(tmp_path)}, "stdin": subprocess.DEVNULL}

@@ -72,6 +72,7 @@ def kernels_of(graph, target):
 
 
 @pytest.mark.parametrize(("name", "triple"), SYSTEMS)
+@pytest.mark.slow
 def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
     if triple == WINDOWS and not TARGETS["generic"].is_x86:
         pytest.skip("its stack probe needs the x86 assembler")

@@ -48,6 +48,7 @@ def test_a_client_that_sends_or_reads_nothing_is_dropped_after_the_timeout(model
 
 
 @needs_signals
+@pytest.mark.slow
 def test_stalled_clients_do_not_hold_up_a_shutdown(model_path):
     with server(model_path) as process:
         clients = [connect(process.url, data) for data in (*STALLED, UNREAD)]
@@ -97,6 +98,7 @@ def test_each_request_gets_one_line_without_its_text(model_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_stalls_nothing(model_path):
     with server(model_path) as process, httpx.Client(base_url=process.url, timeout=30) as client:
         for _ in range(2000):  # Their lines are more than a pipe holds.

@@ -12,6 +12,7 @@ from tests.support.commands import refusal
 from tests.support.serving import server
 
 
+@pytest.mark.slow
 def test_without_a_cache_folder_a_file_is_served_and_outlives_its_template(
     model_path, tmp_path, monkeypatch
 ):

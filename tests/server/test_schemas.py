@@ -56,6 +56,7 @@ def test_only_a_strict_call_that_breaks_its_schema_is_an_error(url):
             call(strict=True)
 
 
+@pytest.mark.slow
 def test_an_ambiguous_grammar_fails_its_own_request(url):
     def complete(**fields):
         return httpx.post(f"{url}/completion", json={"prompt": "a", **fields}, timeout=120)

@@ -294,6 +294,7 @@ def test_a_wrong_preset_is_named_at_the_start(tmp_path, text, message):
     assert message in refusal("serve", "--models-preset", tmp_path / "p.ini", "--dry-run")
 
 
+@pytest.mark.slow
 def test_pulling_and_deleting(hub, model_path):  # noqa: F811
     name = "some/Model-GGUF:Q4_K_M"
     with (

@@ -24,6 +24,7 @@ from stretto.text.reply import Markers
 from tests.support import tiny
 from tests.support.commands import refusal, stretto
 from tests.support.serving import server
+from tests.support.tiers import slow_except
 from tests.support.tiny import FIXTURES
 
 DRAFTERS = FIXTURES / "drafters"
@@ -159,7 +160,18 @@ def answer(llm, length, options):
     return (done.tokens, done.logprobs, done.text, done.finish_reason), done.timings
 
 
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize(
+    "pair",
+    slow_except(
+        PAIRS,
+        "lookup-dense",
+        "lookup-recurrent",
+        "simple-dense",
+        "simple-windowed",
+        "network-qwen35",
+        "block-sparse",
+    ),
+)
 def test_answers_are_those_of_plain_decoding(pair):
     (name, drafting), counts = PAIRS[pair], Counter()
 
@@ -325,6 +337,7 @@ def test_another_width_or_vocabulary_is_named(model_path, tmp_path):
     assert "token 268 is 'zz'" in refusal("run", model_path, "Hi", "-md", other)
 
 
+@pytest.mark.slow
 def test_acceptance_is_reported(model_path, tmp_path):
     flags = ("-md", model_path, "--verify-width", 4, "--no-ddtree", "--spec-type", "draft-simple")
     said = stretto("run", model_path, "Hi", "-n", 9, "--ignore-eos", "--seed", 1, *flags).stderr

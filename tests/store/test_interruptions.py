@@ -58,6 +58,7 @@ def test_a_killed_conversion_keeps_its_download_and_is_cleared_away(hub, cache):
 
 
 @posix
+@pytest.mark.slow
 def test_a_killed_write_of_a_kernel_or_a_page_costs_only_time(cache, model_path, tmp_path):
     run = ("run", model_path, "Hi " * 40, "-n", 4, "--temp", 0, "-t", 1)
     kill_while_writing(".o", *run)

@@ -152,6 +152,7 @@ def lossy(names, **more):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_chunks_batches_caches_and_drafts_change_no_bit(family, keywords, model_path, tmp_path):
     path = resolve(tiny.FIXTURES / f"{family}:Q8_0") if family else model_path
     keywords = keywords | {"ctx_size": 800, "threads": 2}

@@ -182,6 +182,7 @@ def test_a_wrong_profile_is_refused(change, said, profile, tmp_path):
         LLM(MOE, moe_expert_profile=tmp_path / "p")
 
 
+@pytest.mark.slow
 def test_mistakes_on_the_command_line(profile, model_path):
     other = FIXTURES / "granitemoe/peer.gguf"
     assert "another model" in refusal("run", other, "Hi", "--moe-expert-profile", profile)
