@@ -15,7 +15,7 @@ import openai
 import pytest
 
 from stretto import LLM, StrettoError
-from stretto.cli.launch import default_name
+from stretto.cli.launch import default_name, is_folder_of_models
 from stretto.runtime.host import Host
 from stretto.server import stored_responses
 from stretto.server.catalog import Catalog, Offer
@@ -324,3 +324,27 @@ def test_pulling_and_deleting(hub, model_path):  # noqa: F811
         http.post("/models/unload", json={"model": name})
         assert [delete(name).status_code for _ in range(2)] == [200, 404]
         assert client.list().models == []
+
+
+@pytest.mark.parametrize(
+    ("files", "has_several"),
+    [
+        ("chat.gguf embedder.gguf", True),
+        ("A-Q4_K_M.gguf B-Q8_0.gguf", True),
+        ("a/model.safetensors b/b.gguf", True),
+        ("A-Q4_K_M.gguf A.Q8_0.gguf A-UD-Q2_K_XL.gguf A-fp16.gguf mmproj-A-f16.gguf", False),
+        ("A-Q8_0-00001-of-00002.gguf A-Q8_0-00002-of-00002.gguf mtp-A-Q8_0.gguf", False),
+        ("model.safetensors a.gguf b.gguf", False),
+        ("notes.txt", False),
+    ],
+)
+def test_a_folder_is_served_whole_unless_it_holds_one_model(files, has_several, tmp_path):
+    for name in files.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert is_folder_of_models(str(tmp_path)) == has_several
+
+
+def test_a_folder_as_the_argument_is_a_folder_of_models(folder):
+    resolved = json.loads(stretto("serve", folder, "--dry-run").stdout)
+    assert (resolved["model"], resolved["models_dir"]) == (None, str(folder))

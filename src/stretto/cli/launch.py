@@ -1,6 +1,7 @@
 """What `stretto serve` has been asked to serve, from its command line and its presets."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -65,6 +66,21 @@ def default_name(source: str) -> str:
         is_folder = bool(folder) and Path(folder).is_dir()
         return f"{default_name(folder)}:{quant}" if is_folder else source
     return path.name if path.is_file() else path.resolve().name
+
+
+def is_folder_of_models(source: str) -> bool:
+    """Whether a MODEL is a folder with several models, and not one model in several files."""
+    if not os.path.isdir(source):  # noqa: PTH112 (pathlib raises for some texts)
+        return False
+    from stretto.store import checkpoint, gguf_names
+
+    children = list(Path(source).iterdir())
+    names = [child.name for child in children if child.is_file()]
+    if checkpoint.weight_files(names):
+        return False
+    if gguf_names.model_files(names):
+        return not gguf_names.are_one_model(names)
+    return any(Path(source).glob("*/*.gguf")) or any(Path(source).glob("*/*.safetensors"))
 
 
 def source_of(model: str, hf_file: str | None) -> str:

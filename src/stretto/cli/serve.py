@@ -26,7 +26,7 @@ from stretto.cli.flags import (
     model_flag,
     sampling_flags,
 )
-from stretto.cli.launch import Launch, read_model_presets, source_of
+from stretto.cli.launch import Launch, is_folder_of_models, read_model_presets, source_of
 from stretto.cli.outputs import command_inputs
 from stretto.cli.sections import SectionedCommand, help_all_flag
 from stretto.compat.flags.devices import hardware_gpus
@@ -98,6 +98,9 @@ def serve(
     server = ServerSettings().changed({name: keywords.pop(name) for name in ServerSettings.names()})
     if models and named is not None:
         raise click.UsageError("name one model with -m, or any number of them as arguments")
+    if len(models) == 1 and not server.models_dir and is_folder_of_models(models[0]):
+        server = replace(server, models_dir=models[0])
+        models = ()
     sources = [source_of(each, hf_file) for each in (models if named is None else [named])]
     context = click.get_current_context()
     presets = read_model_presets(server.models_preset, context) if server.models_preset else {}

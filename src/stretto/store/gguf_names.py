@@ -53,6 +53,13 @@ def model_files(files: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(shard_paths(Path(file))[0].as_posix() for file in models))
 
 
+def are_one_model(files: Sequence[str]) -> bool:
+    """Whether the names of these GGUF files differ only in their quantisation."""
+    stems = (_stem(file.upper().replace("FP16", "F16")) for file in model_files(files))
+    without_types = (re.sub(r"\b(UD|I1|IMATRIX)\b", "", _QUANT.sub("", stem)) for stem in stems)
+    return len({re.sub(r"[\W_]", "", stem) for stem in without_types}) == 1
+
+
 def is_weight_type(quant: str) -> bool:
     """Whether a QUANT names a type of weights, such as Q8_0, and not just a file."""
     return bool(_QUANT.fullmatch(quant))
