@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from weakref import WeakSet
 
 from stretto.base.errors import (
     BusyError,
@@ -71,6 +72,7 @@ class Engine:
         self._runner_has_worked = True  # False from a recovery to the first step that succeeds
         self._inbox: queue.SimpleQueue[Generation | None] = queue.SimpleQueue()  # None closes
         self._inbox_lock = threading.Lock()
+        self._submitted: WeakSet[Generation] = WeakSet()  # under the lock, to bound the queue
         self._is_open = True
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="stretto-engine", daemon=True)
@@ -136,12 +138,14 @@ class Engine:
         with self._inbox_lock:
             if not self._is_open:
                 raise BusyError(_CLOSED)
-            under_way = self.waiting + len(self.scheduler.running)
+            # A finished request keeps its slot until the next step, but its caller may go on now.
+            under_way = sum(not generation.is_over for generation in self._submitted)
             if under_way + len(generations) > self._settings.max_queue + self._settings.parallel:
                 raise BusyError(
                     f"at most {self._settings.max_queue} requests may wait; try again later"
                 )
             for generation in generations:
+                self._submitted.add(generation)
                 self._inbox.put(generation)
         return generations
 
