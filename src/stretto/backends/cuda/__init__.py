@@ -1,0 +1,1 @@
+"""The CUDA back end: kernels that are traced to PTX, and NVIDIA's driver through ctypes."""
