@@ -20,7 +20,7 @@ OPTIONS = {"logit_bias": dict.fromkeys(range(100, 108), 50), "max_tokens": 12, "
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, stretto.cli; print({'numpy', 'llvmlite', 'fastapi'} & set(sys.modules))"
+    code = "import sys, stretto.cli; print({'numpy', 'llvmlite', 'starlette'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

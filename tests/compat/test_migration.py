@@ -260,7 +260,7 @@ def test_help_is_short_and_light():
     line = [sys.executable, "-c", program, "serve", "--launch", "absent", "--help"]
     *short, modules = subprocess.check_output(line, text=True).splitlines()
     assert len(short) < 80
-    assert not {"numpy", "llvmlite", "fastapi", "wgpu", "jinja2"} & set(modules.split())
+    assert not {"numpy", "llvmlite", "starlette", "wgpu", "jinja2"} & set(modules.split())
     named = set(" ".join(short).replace(",", " ").split())
     assert all(named & set(each.opts) for each in serve.params if isinstance(each, click.Option))
     assert "Pin each worker" in stretto("serve", "--help-all").stdout

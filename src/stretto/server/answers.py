@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from fastapi import Request
+from starlette.requests import Request
 
 from stretto.base.errors import ClientLeftError, StrettoError
 from stretto.chat.answers import AsyncAnswers, Update

@@ -4,10 +4,11 @@ import socket
 import sys
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Route
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from stretto.base.errors import StrettoError
@@ -35,28 +36,24 @@ _API_MODULES = (
     pulling,
     status,
 )
-_API_ROUTERS = [module.router for module in _API_MODULES]
+_API_ROUTES = [route for module in _API_MODULES for route in module.router.routes]
 
 
 def create_app(models: Models, *, has_pages: bool = True) -> ASGIApp:
     """The routes of a server's models. With replicas, each of them runs this application."""
     sys.setswitchinterval(SWITCH_INTERVAL)
-    app = FastAPI(openapi_url=None)
+    routes = _API_ROUTES + pages.router.routes if has_pages else _API_ROUTES
+    handlers = {StrettoError: _refuse, HTTPException: _refuse}
+    app = Starlette(routes=routes, exception_handlers=handlers)
     app.state.models = models
     app.state.workers = Workers(lambda: models.is_busy)
     app.state.stored_responses = StoredResponses()
-    for router in _API_ROUTERS:
-        app.include_router(router)
-    if has_pages:
-        app.include_router(pages.router)
-
-    @app.exception_handler(StrettoError)
-    @app.exception_handler(HTTPException)
-    async def refuse(request: Request, error: Exception) -> Response:
-        code = error.status_code if isinstance(error, HTTPException) else status_of(error)
-        return refusal(request, error, code)
-
     return attach_record(releasing_models(app))
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    code = error.status_code if isinstance(error, HTTPException) else status_of(error)
+    return refusal(request, error, code)
 
 
 def serve(
@@ -73,7 +70,6 @@ def serve(
         app = CORSMiddleware(
             app, allow_origin_regex=access.origin_pattern, allow_methods=["*"], allow_headers=["*"]
         )
-    routers = (*_API_ROUTERS, pages.router)
-    routes = [each for router in routers for each in router.routes if isinstance(each, Route)]
+    routes = _API_ROUTES + pages.router.routes
     with logging_in_background():
         connections.run(RequestLog(app, routes), listener, timeout, certificate, key)

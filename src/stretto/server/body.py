@@ -3,8 +3,7 @@
 import json
 from typing import Any, NoReturn
 
-from fastapi import Request
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 
 from stretto.base.errors import ClientLeftError, InputError
 from stretto.base.nesting import MAX_NESTING

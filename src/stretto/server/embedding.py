@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.base.errors import ClientLeftError, InputError
 from stretto.base.pacing import Pause
@@ -22,11 +23,12 @@ from stretto.server.dialects.ollama import KeptAlive
 from stretto.server.dialects.openai import BOOKKEEPING
 from stretto.server.models import Named, service_for
 from stretto.server.request_log import record_of
+from stretto.server.router import Router
 from stretto.server.wire import Json, Service, json_response, large_response, new_id
 from stretto.server.workers import client_leaves, in_worker
 from stretto.text.encoder_inputs import EncoderInput
 
-router = APIRouter()
+router = Router()
 
 MAX_INPUTS = 2048
 MAX_TOKENS = 1 << 22  # in all the texts of a request

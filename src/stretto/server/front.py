@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import cast
 
-from fastapi import Request
+from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from stretto.base.errors import BusyError, ClusterError, StrettoError
@@ -15,6 +15,7 @@ from stretto.cluster.replicas import Replicas
 from stretto.server import status
 from stretto.server.body import read_bytes
 from stretto.server.guard import API_KEY
+from stretto.server.metrics import as_metrics
 from stretto.server.refusals import last_event, refusal
 from stretto.server.routing import Routes, beginnings
 from stretto.server.wire import Json, json_response, status_of
@@ -43,9 +44,7 @@ class Front:
         try:
             if scope["path"] in ("/status/json", "/metrics") and scope["method"] == "GET":
                 now = await self._status(scope | {"path": "/status/json"})
-                response = (
-                    status.as_metrics(now) if scope["path"] == "/metrics" else json_response(now)
-                )
+                response = as_metrics(now) if scope["path"] == "/metrics" else json_response(now)
                 await response(scope, receive, send)
                 return
             passing = asyncio.create_task(self._pass_on(scope, await read_bytes(request), send))

@@ -7,8 +7,9 @@ import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fastapi import Request, Response
 from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 API_KEY = "stretto.api_key"  # in a request's scope: the server's key that the client showed

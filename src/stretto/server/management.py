@@ -11,9 +11,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
 from gguf import PoolingType
 from pydantic import AliasChoices, Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto import models as families
 from stretto.base.errors import StrettoError
@@ -23,6 +24,7 @@ from stretto.models.encoders.graphs import RANK, file_pooling
 from stretto.server.body import read_body
 from stretto.server.catalog import Offer
 from stretto.server.models import Models, models_of, offer_for, service_for
+from stretto.server.router import Router
 from stretto.server.wire import Json, json_response, timestamp
 from stretto.store.ollama_presets import preset_of
 from stretto.store.opening import open_text_model
@@ -32,7 +34,7 @@ from stretto.text.chat_format import ChatFormat
 from stretto.text.template import ChatTemplate
 from stretto.text.vocabulary import Vocabulary
 
-router = APIRouter()
+router = Router()
 
 _NEVER = 2**32  # the time of expiry that stands for none
 _CACHED_HEADERS = 1024
@@ -154,7 +156,8 @@ async def list_models(http: Request) -> Response:
 
 
 @router.get("/v1/models/{name:path}")
-async def one_model(http: Request, name: str) -> Response:
+async def one_model(http: Request) -> Response:
+    name = http.path_params["name"]
     if not name:
         return await list_models(http)
     offer = await offer_for(http, name)

@@ -2,8 +2,11 @@
 
 from importlib.resources import files
 
-from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from stretto.server.router import Router
 
 MEDIA_TYPES = {
     "css": "text/css",
@@ -33,21 +36,25 @@ FILES = {
     if (media_type := MEDIA_TYPES.get(file.name.rpartition(".")[2]))
 }
 
-router = APIRouter()
+router = Router()
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
-async def chat_page() -> Response:
-    return await static_file("chat.html")
+@router.get("/")
+async def chat_page(http: Request) -> Response:
+    return _file("chat.html")
 
 
-@router.api_route("/status", methods=["GET", "HEAD"])
-async def status_page() -> Response:
-    return await static_file("status.html")
+@router.get("/status")
+async def status_page(http: Request) -> Response:
+    return _file("status.html")
 
 
-@router.api_route("/static/{name}", methods=["GET", "HEAD"])
-async def static_file(name: str) -> Response:
+@router.get("/static/{name}")
+async def static_file(http: Request) -> Response:
+    return _file(http.path_params["name"])
+
+
+def _file(name: str) -> Response:
     if name not in FILES:
         raise HTTPException(404)
     content, media_type = FILES[name]

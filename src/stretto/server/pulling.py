@@ -7,8 +7,9 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
-from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.base.errors import (
     BusyError,
@@ -22,13 +23,14 @@ from stretto.server.catalog import Offer, UnknownModelError
 from stretto.server.guard import API_KEY
 from stretto.server.management import Chosen, unload_model
 from stretto.server.models import Models, models_of
+from stretto.server.router import Router
 from stretto.server.wire import Json, json_response, streamed, to_json
 from stretto.server.workers import client_leaves
 from stretto.store import library
 from stretto.store.hub_names import HubName, hub_name
 from stretto.store.progress import reported_to
 
-router = APIRouter(prefix="/api")
+router = Router(prefix="/api")
 
 MAX_PULLS = 4  # at a time
 _REPORT_SECONDS = 0.2  # between two lines of progress

@@ -1,7 +1,8 @@
 """An error in the form of the dialect that a path belongs to."""
 
-from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.server.dialects import anthropic, llamacpp, ollama, openai
 from stretto.server.wire import Json, event, json_response, named_event, status_of, to_json

@@ -2,58 +2,20 @@
 
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import asdict
 
 import psutil
-from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.runtime.encoder import Encoder
 from stretto.runtime.model import Model
+from stretto.server.figures import FIGURES
 from stretto.server.models import Models, models_of
+from stretto.server.router import Router
 from stretto.server.wire import Json, Service, json_response
 
-router = APIRouter()
-
-# Each metric's type, the group and name of its figure in the status, and its help.
-_METRICS = (
-    (GaugeMetricFamily, "requests", "running", "Requests that take part in steps"),
-    (GaugeMetricFamily, "requests", "prefilling", "Running requests that await their first token"),
-    (GaugeMetricFamily, "requests", "waiting", "Requests in the queue"),
-    (CounterMetricFamily, "requests", "finished", "Requests answered"),
-    (CounterMetricFamily, "requests", "preempted", "Times that a request gave up its pages"),
-    (CounterMetricFamily, "tokens", "prompt", "Prompt tokens computed"),
-    (CounterMetricFamily, "tokens", "prompt_seconds", "Seconds in steps with prefill"),
-    (CounterMetricFamily, "tokens", "cached", "Prompt tokens taken from a cache"),
-    (CounterMetricFamily, "tokens", "generated", "Tokens generated"),
-    (CounterMetricFamily, "tokens", "drafted", "Drafted tokens that the model verified"),
-    (CounterMetricFamily, "tokens", "accepted", "Drafted tokens that were accepted"),
-    (GaugeMetricFamily, "memory", "resident", "Bytes of the whole process"),
-    (GaugeMetricFamily, "memory", "weights", "Bytes of weights"),
-    (GaugeMetricFamily, "memory", "cache_held", "Bytes of KV cache pages that requests hold"),
-    (GaugeMetricFamily, "memory", "cache_idle", "Bytes of KV cache pages kept for later requests"),
-    (GaugeMetricFamily, "memory", "cache_total", "Bytes of all KV cache pages"),
-    (GaugeMetricFamily, "experts", "slots", "Experts held in each layer"),
-    (CounterMetricFamily, "experts", "hits", "Experts that a step found in their slots"),
-    (CounterMetricFamily, "experts", "misses", "Experts that had to be read for a step"),
-    (CounterMetricFamily, "experts", "prefetched", "Misses whose read began a layer early"),
-    (
-        CounterMetricFamily,
-        "experts",
-        "bytes_read",
-        "Bytes of experts read from the file, or sent to the GPU",
-    ),
-    (GaugeMetricFamily, "experts", "hit_rate", "Share of the experts needed that were hits"),
-    (CounterMetricFamily, "gpu", "submissions", "Command buffers given to the GPU"),
-    (CounterMetricFamily, "gpu", "dispatches", "Kernels dispatched on the GPU"),
-    (CounterMetricFamily, "gpu", "bytes_written", "Bytes sent to the GPU"),
-    (CounterMetricFamily, "gpu", "bytes_read", "Bytes read back from the GPU"),
-    (CounterMetricFamily, "gpu", "f32_retries", "Steps that overflowed f16 and ran again in f32"),
-    (GaugeMetricFamily, "gpu", "bytes_held", "Bytes of GPU memory in use"),
-)
+router = Router()
 
 
 def _experts(model: Model) -> Json | None:
@@ -143,7 +105,7 @@ def _encoder_status(encoder: Encoder) -> Json:
 def _nothing_loaded() -> Json:
     """The status of a server that has no model in memory."""
     groups: Json = {group: {} for group in ("requests", "tokens", "memory")}
-    for _, group, name, _ in _METRICS:
+    for _, group, name, _ in FIGURES:
         if group in groups:
             groups[group][name] = 0
     others = {"experts": None, "gpu": None, "device": "", "cpu_target": ""}
@@ -173,37 +135,6 @@ async def status(http: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(http: Request) -> Response:
+    from stretto.server.metrics import as_metrics
+
     return as_metrics(server_status(models_of(http)))
-
-
-class _Figures(Collector):
-    """The figures of one status. With several models, each has a label that names its model."""
-
-    def __init__(self, now: Json) -> None:
-        self._now = now
-
-    def collect(self) -> Iterator[Metric]:
-        each_model = self._now.get("models")
-        for family, group, name, meaning in _METRICS:
-            unit = "_bytes" if group == "memory" else ""
-            is_labelled = each_model is not None and name != "resident"
-            metric = family(
-                f"stretto_{group}_{name}{unit}", meaning, labels=["model"] if is_labelled else []
-            )
-            for figures in each_model if each_model is not None and is_labelled else [self._now]:
-                if figures.get(group):
-                    labels = [figures["model"]] if is_labelled else []
-                    metric.add_metric(labels, figures[group][name])
-            if metric.samples:
-                yield metric
-        if each_model is not None:
-            meaning = "Whether the model is in memory"
-            loaded = GaugeMetricFamily("stretto_model_loaded", meaning, labels=["model"])
-            for figures in each_model:
-                loaded.add_metric([figures["model"]], int(figures["state"] == "loaded"))
-            yield loaded
-
-
-def as_metrics(now: Json) -> Response:
-    """A status in Prometheus's text format."""
-    return Response(generate_latest(_Figures(now)), media_type=CONTENT_TYPE_LATEST)

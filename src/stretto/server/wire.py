@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import pydantic_core
-from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 
 from stretto.base.errors import BusyError, ClientLeftError, DeviceError, InputError, StrettoError
 from stretto.base.pacing import Pause

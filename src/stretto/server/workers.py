@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from fastapi import Request
+from starlette.requests import Request
 
 from stretto.base.pacing import Pacer, Pause, Throttle
 

@@ -3,8 +3,9 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.base.errors import ContextError, InputError
 from stretto.chat.answers import Update
@@ -15,6 +16,7 @@ from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.anthropic_turns import Message, TurnReader
 from stretto.server.models import Named, service_for
+from stretto.server.router import Router
 from stretto.server.wire import (
     Json,
     Service,
@@ -27,7 +29,7 @@ from stretto.server.wire import (
 from stretto.server.workers import in_worker
 from stretto.text.reply import Call, Kind
 
-router = APIRouter()
+router = Router()
 
 _ERROR_TYPES = {
     401: "authentication_error",

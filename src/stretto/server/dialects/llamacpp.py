@@ -5,8 +5,9 @@ from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
-from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 import stretto
 from stretto.base.errors import ContextError, InputError
@@ -22,6 +23,7 @@ from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.dialects.openai import Chat, logprob_json
 from stretto.server.models import Named, models_of, offer_for, service_for
+from stretto.server.router import Router
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
@@ -41,7 +43,7 @@ from stretto.text.infill import infill_prompt
 from stretto.text.tokenizer import Tokenizer
 from stretto.text.wordpieces import PieceTokenizer
 
-router = APIRouter()
+router = Router()
 
 _TOKENS_BETWEEN_PAUSES = 4096
 
@@ -302,7 +304,9 @@ async def apply_template(http: Request) -> Response:
 
 
 @router.get("/props")
-async def props(http: Request, model: str | None = None, autoload: str = "true") -> Response:
+async def props(http: Request) -> Response:
+    model = http.query_params.get("model")
+    autoload = http.query_params.get("autoload", "true")
     build = {"build_info": f"stretto-{stretto.__version__}"}
     models = models_of(http)
     if models.catalog.answers_any_name:
@@ -337,5 +341,5 @@ def _properties(service: Service) -> Json:
 
 @router.get("/health")
 @router.get("/v1/health")
-async def health() -> Response:
+async def health(http: Request) -> Response:
     return json_response({"status": "ok"})

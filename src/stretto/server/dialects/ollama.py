@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.base.errors import InputError
 from stretto.base.pacing import Pause
@@ -20,6 +21,7 @@ from stretto.server.body import read_body
 from stretto.server.dialects.openai import logprob_json
 from stretto.server.management import unload_model
 from stretto.server.models import Named, keep_alive_seconds, offer_for, service_for
+from stretto.server.router import Router
 from stretto.server.wire import (
     Json,
     Service,
@@ -36,7 +38,7 @@ from stretto.text.infill import infill_prompt
 from stretto.text.reply import Kind
 from stretto.text.tokenizer import checked_ids
 
-router = APIRouter(prefix="/api")
+router = Router(prefix="/api")
 
 API_VERSION = "0.12.0"  # of Ollama; clients compare it with the least that they need
 
@@ -265,5 +267,5 @@ async def _respond(
 
 
 @router.get("/version")
-async def version() -> Response:
+async def version(http: Request) -> Response:
     return json_response({"version": API_VERSION})

@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any, ClassVar, Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import AliasChoices, Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.base.errors import ContextError, InputError, StrettoError
 from stretto.base.pacing import Pause
@@ -21,6 +22,7 @@ from stretto.server.answers import start_answers
 from stretto.server.body import read_body
 from stretto.server.catalog import UnknownModelError
 from stretto.server.models import Named, service_for
+from stretto.server.router import Router
 from stretto.server.wire import (
     KEEP_ALIVE,
     Json,
@@ -36,7 +38,7 @@ from stretto.server.workers import in_worker
 from stretto.text.reply import Call, Kind
 from stretto.text.tokenizer import Tokenizer
 
-router = APIRouter()
+router = Router()
 
 # Fields that matter only to a hosted service.
 BOOKKEEPING = frozenset(

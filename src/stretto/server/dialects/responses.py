@@ -6,8 +6,9 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, ClassVar, Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.pacing import Pause
@@ -32,6 +33,7 @@ from stretto.server.dialects.openai import BOOKKEEPING
 from stretto.server.dialects.responses_output import Event, Origin, OutputItems
 from stretto.server.guard import API_KEY
 from stretto.server.models import Named, service_for
+from stretto.server.router import Router
 from stretto.server.stored_responses import History, StoredResponses
 from stretto.server.wire import (
     Json,
@@ -45,7 +47,7 @@ from stretto.server.workers import BODY_BYTES, in_worker
 from stretto.text.messages import is_media
 from stretto.text.tools.tool import Tool
 
-router = APIRouter()
+router = Router()
 
 # A custom tool takes free text, which models write as the one argument of a function.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

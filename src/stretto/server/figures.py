@@ -1,0 +1,33 @@
+"""The figures of the server's status that are exported as metrics."""
+
+# Each metric's type, the group and name of its figure in the status, and its help.
+FIGURES = (
+    ("gauge", "requests", "running", "Requests that take part in steps"),
+    ("gauge", "requests", "prefilling", "Running requests that await their first token"),
+    ("gauge", "requests", "waiting", "Requests in the queue"),
+    ("counter", "requests", "finished", "Requests answered"),
+    ("counter", "requests", "preempted", "Times that a request gave up its pages"),
+    ("counter", "tokens", "prompt", "Prompt tokens computed"),
+    ("counter", "tokens", "prompt_seconds", "Seconds in steps with prefill"),
+    ("counter", "tokens", "cached", "Prompt tokens taken from a cache"),
+    ("counter", "tokens", "generated", "Tokens generated"),
+    ("counter", "tokens", "drafted", "Drafted tokens that the model verified"),
+    ("counter", "tokens", "accepted", "Drafted tokens that were accepted"),
+    ("gauge", "memory", "resident", "Bytes of the whole process"),
+    ("gauge", "memory", "weights", "Bytes of weights"),
+    ("gauge", "memory", "cache_held", "Bytes of KV cache pages that requests hold"),
+    ("gauge", "memory", "cache_idle", "Bytes of KV cache pages kept for later requests"),
+    ("gauge", "memory", "cache_total", "Bytes of all KV cache pages"),
+    ("gauge", "experts", "slots", "Experts held in each layer"),
+    ("counter", "experts", "hits", "Experts that a step found in their slots"),
+    ("counter", "experts", "misses", "Experts that had to be read for a step"),
+    ("counter", "experts", "prefetched", "Misses whose read began a layer early"),
+    ("counter", "experts", "bytes_read", "Bytes of experts read from the file, or sent to the GPU"),
+    ("gauge", "experts", "hit_rate", "Share of the experts needed that were hits"),
+    ("counter", "gpu", "submissions", "Command buffers given to the GPU"),
+    ("counter", "gpu", "dispatches", "Kernels dispatched on the GPU"),
+    ("counter", "gpu", "bytes_written", "Bytes sent to the GPU"),
+    ("counter", "gpu", "bytes_read", "Bytes read back from the GPU"),
+    ("counter", "gpu", "f32_retries", "Steps that overflowed f16 and ran again in f32"),
+    ("gauge", "gpu", "bytes_held", "Bytes of GPU memory in use"),
+)
