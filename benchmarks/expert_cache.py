@@ -14,9 +14,9 @@ import matplotlib.pyplot as plt
 import psutil
 
 from stretto import LLM
-from stretto.api import load_model
 from stretto.bench.prompts import read_prompts
 from stretto.graph.experts import Traffic
+from stretto.loading import load_model
 from stretto.memory import experts
 
 DECODED_TOKENS = 64

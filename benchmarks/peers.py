@@ -15,9 +15,9 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from stretto.api import load_model
 from stretto.bench.peer import Peer
 from stretto.bench.speed import Test, measure_limit, roofline_of, share_of_limit, tokens_per_second
+from stretto.loading import load_model
 
 TITLES = {"pp": "Prefill", "tg": "Decode"}
 TESTS = (Test(n_prompt=512), Test(n_gen=128))

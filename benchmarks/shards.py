@@ -10,10 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from stretto.api import load_model
 from stretto.base.files import read_text
 from stretto.bench.quality import measure_quality
 from stretto.bench.speed import Test, tokens_per_second
+from stretto.loading import load_model
 
 CLIENTS = 8
 DECODED_TOKENS = 16

@@ -10,6 +10,7 @@ from stretto.cli import stretto
 from stretto.compat.flags.rows import Alias
 from stretto.compat.flags.table import ROWS
 
+COMMANDS = {name: stretto.get_command(None, name) for name in stretto.list_commands(None)}
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # The table of other servers' flags is generated from the code, and has a test of its own.
@@ -66,11 +67,11 @@ def test_the_readme_links_to_every_page():
 @pytest.mark.parametrize("page", WRITTEN_PAGES, ids=lambda page: page.name)
 def test_every_flag_exists(page):
     text = OTHER_COMMAND.sub("", read(page).replace("\\\n", " "))
-    known = flags_of(stretto).union(*map(flags_of, stretto.commands.values()))
+    known = flags_of(stretto).union(*map(flags_of, COMMANDS.values()))
     assert set(FLAG.findall(text)) - known == set()
     for name, arguments in re.findall(r"\bstretto ([a-z]+) ([^\n`#|&]*)", text):
         if name != "import":
-            assert set(FLAG.findall(arguments)) - flags_of(stretto.commands[name]) == set(), name
+            assert set(FLAG.findall(arguments)) - flags_of(COMMANDS[name]) == set(), name
 
 
 @pytest.mark.parametrize("page", WRITTEN_PAGES, ids=lambda page: page.name)

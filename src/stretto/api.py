@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import os
 import weakref
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, aclosing, closing
+from contextlib import aclosing, closing
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -13,80 +12,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base.errors import BusyError, InputError
-from stretto.chat.answers import Answers, AsyncAnswers, BlockingAnswers
+from stretto.chat.answers import Answers, BlockingAnswers
+from stretto.chat.async_answers import AsyncAnswers
 from stretto.chat.batches import Batch, progress_bar
 from stretto.chat.call import CALL_KEYWORDS, Call, are_messages, as_list, prepare_call
 from stretto.chat.chat_model import ChatModel
 from stretto.chat.results import Answer, AnswerPiece, piece_of
-from stretto.compat.loading import prepare_for_loading
 from stretto.config import Config, request_options
 from stretto.keywords import ChatKeywords, GenerateKeywords, ModelKeywords
-from stretto.models.encoders.graphs import is_encoder
+from stretto.loading import ModelName, load_chat_model, load_if_encoder
 from stretto.runtime.embedder import Embedder, not_a_reranker
 from stretto.runtime.encoder import Encoder
-from stretto.runtime.host import Host
 from stretto.runtime.model import Model
 from stretto.runtime.packing import Vectors
-from stretto.store.opening import open_text_model
-from stretto.store.presets import Preset
-from stretto.store.resolve import resolve_with_preset, tokenizer_keys
+from stretto.store.resolve import tokenizer_keys
 from stretto.text.encoder_inputs import EncoderInput
 from stretto.text.tokenizer import Tokenizer
 from stretto.text.wordpieces import PieceTokenizer, open_tokenizer
 
 log = logging.getLogger(__name__)
 
-ModelName = str | os.PathLike[str]
 Messages = Sequence[Mapping[str, Any]]
 Prompt = Messages | str | Iterable[int]  # messages, raw text or token ids
-
-
-def load_model(
-    model: ModelName,
-    keywords: Mapping[str, Any],
-    host: Host | None = None,
-    preset: Preset | None = None,
-) -> Model:
-    """Load a model on the given Host, or else on a new one of its own.
-
-    `preset` is that of the model's name, for a caller that has resolved the name elsewhere.
-    """
-    config = Config.from_keywords(keywords)
-    settings = prepare_for_loading(config.settings, config.foreign)
-    path, own_preset = resolve_with_preset(model, offline=settings.source.offline)
-    return Model(path, settings, config.sampling, host or Host(), preset or own_preset)
-
-
-def load_chat_model(
-    model: ModelName,
-    keywords: Mapping[str, Any],
-    preset: Preset | None = None,
-    host: Host | None = None,
-) -> ChatModel:
-    """Load a model, with the defaults for its chats. The caller closes `ChatModel.model`."""
-    config = Config.from_keywords(keywords)
-    with ExitStack() as on_error:
-        loaded = on_error.enter_context(closing(load_model(model, keywords, host, preset)))
-        chat = ChatModel(loaded, config.chat, config.sampling)
-        on_error.pop_all()
-    return chat
-
-
-def load_if_encoder(
-    model: ModelName,
-    keywords: Mapping[str, Any],
-    host: Host | None = None,
-    pooling: str | None = None,
-) -> Encoder | None:
-    """Load the model if it only embeds or reranks. For one that generates text, return None."""
-    settings = Config.from_keywords(keywords).settings
-    path, _ = resolve_with_preset(model, offline=settings.source.offline)
-    with ExitStack() as unless_encoder:
-        file = unless_encoder.enter_context(closing(open_text_model(path)))
-        if not is_encoder(file):
-            return None
-        unless_encoder.pop_all()
-    return Encoder(file, settings, host or Host(), pooling)
 
 
 def load_tokenizer(model: ModelName) -> Tokenizer | PieceTokenizer:

@@ -48,6 +48,7 @@ class StandIn(Backend):
 
 @pytest.fixture
 def install(monkeypatch):
+    monkeypatch.setattr("stretto.base.machine.may_have_gpu", lambda: True)
     monkeypatch.setattr("stretto.planning.devices._passes_check", lambda backend, index: True)
     return lambda *backends: monkeypatch.setattr(registry, "GPU_BACKENDS", backends)
 

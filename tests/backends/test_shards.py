@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from stretto import LLM, StrettoError
-from stretto.api import load_model
 from stretto.base.errors import ClusterError
 from stretto.base.settings import Settings
 from stretto.formats.model_file import open_model
 from stretto.graph.split import layer_inputs
-from stretto.models import DIVISIBLE, architecture
+from stretto.loading import load_model
+from stretto.models import architecture, divisible_architectures
 from stretto.planning.devices import choose_devices
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
@@ -109,14 +109,14 @@ def test_a_tensor_split_matches_transformers():
     for path in sorted(tiny.FIXTURES.glob("*/expected.npz")):
         file = open_model(resolve(name := f"{path.parent}:BF16"))
         keywords = {"target_devices": "cpu,cpu,cpu", "target_split_mode": "tensor", "threads": 1}
-        if architecture(file) not in DIVISIBLE:
+        if architecture(file) not in divisible_architectures():
             with pytest.raises(StrettoError, match="use --target-split-mode layer"):
                 LLM(name, **keywords)
             continue
         with LLM(name, ctx_size=128, ubatch_size=19, **keywords) as llm:
             check(path.parent.name, llm.logits)
         done.add(architecture(file))
-    assert done == set(DIVISIBLE)
+    assert done == set(divisible_architectures())
 
 
 def relative_error(logits, expected):

@@ -30,6 +30,17 @@ def test_every_core_is_taken_before_a_second_thread_of_any(system):
     assert machine.allowed_cpus() == [0, 1, 10, 11, 8]
 
 
+@pytest.mark.parametrize(
+    "file", ["dev/dri/renderD128", "dev/nvidia0", "dev/dxg", "proc/driver/nvidia/version"]
+)
+def test_a_gpu_is_looked_for_only_where_a_driver_offers_one(system, monkeypatch, file):
+    monkeypatch.setattr("sys.platform", "linux")
+    system({"dev/null": ""})
+    assert not machine.may_have_gpu()
+    system({file: ""})
+    assert machine.may_have_gpu()
+
+
 V1, V2 = {"proc/self/cgroup": "3:cpu,cpuacct:/a\n4:memory:/a"}, {"proc/self/cgroup": "0::/a/b"}
 V1_QUOTA = {
     "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50",

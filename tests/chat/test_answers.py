@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from stretto.base.options import Options
-from stretto.chat.answers import AsyncAnswers
+from stretto.chat.async_answers import AsyncAnswers
 from stretto.chat.prepared import Prepared
 from stretto.engine.request import Piece, Request
 

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 
 from stretto import StrettoError
-from stretto.api import load_model
 from stretto.backends.cpu.backend import CpuBackend
 from stretto.backends.interface import RAM
 from stretto.base import machine
+from stretto.loading import load_model
 from stretto.planning.ledger import MemoryLedger
 from stretto.runtime.host import Host
 

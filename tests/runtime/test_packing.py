@@ -6,10 +6,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from stretto.api import load_if_encoder
 from stretto.backends.interface import RAM
 from stretto.base.errors import BusyError, ModelError, StrettoError
 from stretto.base.settings import SchedulerSettings
+from stretto.loading import load_if_encoder
 from stretto.runtime.host import Host
 from stretto.runtime.packing import PackingRunner
 from stretto.text.encoder_inputs import EncoderInput

@@ -10,9 +10,9 @@ from unittest.mock import Mock
 import pytest
 
 from stretto import StrettoError
-from stretto.api import load_model
 from stretto.backends.interface import RAM
 from stretto.base.turns import Turns
+from stretto.loading import load_model
 from stretto.runtime import room
 from stretto.runtime.host import Host
 from stretto.runtime.residents import Residents

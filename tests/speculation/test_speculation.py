@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stretto import LLM, StrettoError
-from stretto.api import load_model
 from stretto.chat.grammars import Constraint
 from stretto.engine.constraints import Constraints
 from stretto.engine.request import Request
 from stretto.formats.model_file import open_model
+from stretto.loading import load_model
 from stretto.speculation import networks
 from stretto.text.reply import Markers
 from tests.support import tiny

@@ -21,6 +21,10 @@ _CGROUP_MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
+# The files under /dev through which Linux's drivers offer a GPU: those of Mesa and AMD, NVIDIA's
+# for cards and for Tegra, Windows's for WSL, Qualcomm's, Arm's and Imagination's.
+_GPU_DEVICE_FILES = ("dri/*", "nvidia*", "nvhost*", "nvgpu", "dxg", "kgsl*", "mali*", "pvr*")
+
 _memory_limit: list[int] = []  # empty, or the one size that `limit_memory` has set
 
 
@@ -70,6 +74,13 @@ def available_memory() -> int:
                 page_cache = sum(int(stat.get(key, 0)) for key in keys)
                 available = min(available, int(limit) - int(usage) + page_cache)
     return max(0, available)
+
+
+def may_have_gpu() -> bool:
+    """False if there is certainly no GPU. Asking the GPUs' libraries would take half a second."""
+    if sys.platform != "linux" or (ROOT / "proc/driver/nvidia").exists():
+        return True  # NVIDIA's library makes its device files when it is first used.
+    return any(any((ROOT / "dev").glob(pattern)) for pattern in _GPU_DEVICE_FILES)
 
 
 def cpu_name() -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -15,6 +16,7 @@ from stretto.base.errors import InputError
 log = logging.getLogger(__name__)
 
 _MOST_ANNOUNCED = 16  # of one request's unknown fields or hosted tools
+_building = threading.RLock()
 
 
 def announce(kind: str, names: Iterable[str]) -> None:
@@ -71,11 +73,18 @@ class Body(BaseModel):
     Clients add fields all the time, so one that is unknown is announced in the log.
     """
 
-    model_config = ConfigDict(strict=True, extra="allow")
+    # A validator is built by the first request that needs it, and not at the start.
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
     without_effect: ClassVar[frozenset[str]] = frozenset()  # known fields that change nothing
     # Fields that are not implemented, with the values for which that makes no difference.
     only_neutral: ClassVar[dict[str, Neutral]] = {}
+
+    @classmethod
+    def model_rebuild(cls, **options: Any) -> bool | None:
+        """Pydantic calls this to build a deferred validator, and does not guard against threads."""
+        with _building:
+            return super().model_rebuild(**options)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler, /) -> Any:

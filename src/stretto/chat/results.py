@@ -3,14 +3,15 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-from pydantic import BaseModel, ValidationError
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stretto.base.errors import StrettoError
 from stretto.chat.answers import Update
 from stretto.engine.request import Completion, Logprob
 from stretto.text.reply import Kind
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class AnswerPiece:
 
 
 # How an answer's text becomes `Answer.parsed`: by a pydantic class, as plain JSON, or not at all.
-ParsedAs = type[BaseModel] | type[dict[str, Any]] | None
+ParsedAs: TypeAlias = "type[BaseModel] | type[dict[str, Any]] | None"
 
 
 def answer_of(update: Update, parsed_as: ParsedAs) -> Answer:
@@ -106,7 +107,9 @@ def with_other_choices(choices: Sequence[Answer]) -> Answer:
     return replace(choices[0], other_choices=tuple(choices[1:]))
 
 
-def _parsed(text: str, parsed_as: type[BaseModel] | type[dict[str, Any]]) -> Any:
+def _parsed(text: str, parsed_as: "type[BaseModel] | type[dict[str, Any]]") -> Any:
+    from pydantic import BaseModel, ValidationError
+
     if not issubclass(parsed_as, BaseModel):
         return json.loads(text)
     try:

@@ -1,8 +1,9 @@
-"""The `stretto` command. Each command imports the engine only when it runs."""
+"""The `stretto` command. A command is imported when it is named, and the engine when it runs."""
 
 import logging
 import os
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 import click
@@ -10,27 +11,51 @@ import click
 from stretto import __version__
 from stretto.base.errors import StrettoError
 from stretto.bench.children import end_with_parent
-from stretto.cli import (
-    bench,
-    calibrate,
-    gate,
-    gpu,
-    inspect,
-    manage,
-    plot,
-    ps,
-    quality,
-    run,
-    serve,
-    sweep,
-)
 from stretto.cli.flags import verbose_flag
 
 _USAGE_STATUS = 2
 _INTERRUPTED_STATUS = 130  # what a shell reports after SIGINT
 
+# Each command's module and function.
+_COMMANDS = {
+    "run": "run.run",
+    "serve": "serve.serve",
+    "ps": "ps.ps",
+    "pull": "manage.pull",
+    "list": "manage.list_",
+    "rm": "manage.rm",
+    "convert": "manage.convert",
+    "inspect": "inspect.inspect",
+    "bench": "bench.bench",
+    "sweep": "sweep.sweep",
+    "plot": "plot.plot",
+    "gate": "gate.gate",
+    "quality": "quality.quality",
+    "calibrate": "calibrate.calibrate",
+    "gpu": "gpu.gpu",
+}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _Commands(click.Group):
+    """Imports only the command that is asked for."""
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted(_COMMANDS)
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        # For a misspelt name, click suggests the nearest of the commands that it holds.
+        for each in [name] if name in _COMMANDS else _COMMANDS:
+            if each not in self.commands:
+                module, _, function = _COMMANDS[each].partition(".")
+                command = getattr(import_module(f"stretto.cli.{module}"), function)
+                self.add_command(verbose_flag(command))
+        return self.commands.get(name)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="stretto")
 @verbose_flag
 def stretto() -> None:
@@ -38,26 +63,6 @@ def stretto() -> None:
 
     MODEL is a .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT.
     """
-
-
-for _command in (
-    run.run,
-    serve.serve,
-    ps.ps,
-    manage.pull,
-    manage.list_,
-    manage.rm,
-    manage.convert,
-    inspect.inspect,
-    bench.bench,
-    sweep.sweep,
-    plot.plot,
-    gate.gate,
-    quality.quality,
-    calibrate.calibrate,
-    gpu.gpu,
-):
-    stretto.add_command(verbose_flag(_command))
 
 
 def main() -> None:

@@ -112,8 +112,8 @@ def _prompt_results(
     models: list[str], path: Path, sampling: dict[str, Any], /, n_gen: list[int], **keywords: Any
 ) -> Iterator[Result]:
     """Time a file of prompts with and without speculation."""
-    from stretto.api import load_model
     from stretto.bench.prompts import compare, read_prompts
+    from stretto.loading import load_model
 
     prompts = read_prompts(path)
     for name in ("n_prompt", "n_depth", "repetitions", "peer", "peer_args"):
@@ -144,10 +144,10 @@ def _speed_results(
     **keywords: Any,
 ) -> Iterator[Result]:
     """Time llama-bench's tests on random tokens."""
-    from stretto.api import load_model
     from stretto.bench.peer import Peer
     from stretto.bench.profile import profile
     from stretto.bench.speed import Test, measure, measure_limit, roofline_of
+    from stretto.loading import load_model
 
     tests: list[Test] = []
     for depth in n_depth:

@@ -48,8 +48,8 @@ def calibrate(
     **keywords: Any,
 ) -> None:
     """Count how often MODEL uses each expert, and write a profile for --moe-expert-profile."""
-    from stretto.api import load_model
     from stretto.bench.calibration import measure_use
+    from stretto.loading import load_model
     from stretto.planning.expert_profile import write_profile
 
     source = one_model(model, named)

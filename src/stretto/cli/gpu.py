@@ -109,11 +109,11 @@ def _check_model(
     source: str, keywords: dict[str, Any], device: "Device", show: Callable[[str], None]
 ) -> dict[str, Any]:
     """Compare a model's logits with the CPU's, time it, and profile one decode step."""
-    from stretto.api import load_model
     from stretto.bench.gate.divergence import default_text
     from stretto.bench.profile import profile
     from stretto.bench.quality import measure_quality
     from stretto.bench.speed import Test, tokens_per_second
+    from stretto.loading import load_model
 
     # A software driver takes seconds for each token.
     prefill = Test(n_prompt=24 if device.is_emulated else 128)

@@ -51,8 +51,8 @@ def quality(
     **keywords: Any,
 ) -> None:
     """Score MODEL on a text, in chunks of --ctx-size tokens (512 by default)."""
-    from stretto.api import load_model
     from stretto.bench.quality import measure_quality
+    from stretto.loading import load_model
 
     source = one_model(model, named)
     text = read_text(text_path)

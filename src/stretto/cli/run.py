@@ -14,10 +14,11 @@ from stretto.base.errors import ContextError, InputError, StrettoError
 from stretto.base.files import decode_text
 from stretto.cli.flags import chat_flags, engine_flags, model_flag, sampling_flags
 from stretto.cli.sections import SectionedCommand
+from stretto.cli.starting import collector_paused
 
 if TYPE_CHECKING:
-    from stretto.chat.call import Call
     from stretto.chat.chat_model import ChatModel
+    from stretto.chat.prepared import Prepared
     from stretto.chat.results import Answer
 
 log = logging.getLogger(__name__)
@@ -61,8 +62,9 @@ def run(
 
     Only the answer goes to stdout. The model's reasoning goes to stderr.
     """
-    from stretto.api import load_chat_model
-    from stretto.store.resolve import could_be_model
+    with collector_paused():
+        from stretto.loading import load_chat_model
+        from stretto.store.resolve import could_be_model
 
     texts = [word for word in (model, prompt) if word is not None]
     if named is None and texts and (len(texts) == 2 or could_be_model(texts[0])):
@@ -81,7 +83,8 @@ def run(
         log.info("no model was named: using %s", DEFAULT_MODEL)
         named = DEFAULT_MODEL
     opening = [{"role": "system", "content": system}] if system else []
-    chat = load_chat_model(named, keywords)
+    with collector_paused():
+        chat = load_chat_model(named, keywords)
     with closing(chat.model):
         if is_interactive:
             _converse(chat, opening, fields, raw=raw)
@@ -97,7 +100,8 @@ def run(
 def _piped_text() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    return decode_text(sys.stdin.buffer.read(), "the piped input")
+    data = sys.stdin.buffer.read()
+    return decode_text(data, "the piped input") if data else ""
 
 
 def _read_schema(given: str) -> Any:
@@ -106,7 +110,8 @@ def _read_schema(given: str) -> Any:
 
     if given.lstrip().startswith("{"):
         return documents.parse(given, "--json-schema", keeps_comments=True)
-    return documents.read(Path(given), keeps_comments=True)
+    schema = documents.read(Path(given), keeps_comments=True)
+    return documents.validate(dict[str, Any], schema, given)
 
 
 def _converse(
@@ -152,14 +157,20 @@ def _read_turn() -> str | None:
 
 def _prepare(
     chat: "ChatModel", messages: Sequence[Message], fields: Mapping[str, Any], *, raw: bool
-) -> "Call":
-    from stretto.chat.call import prepare_call
+) -> "Prepared":
+    from stretto.chat.conversation import Conversation
+    from stretto.chat.grammars import Constraint
 
-    prompt = "".join(message["content"] for message in messages) if raw else messages
-    return prepare_call(chat, prompt, fields, {}, is_chat=not raw)
+    constraint = Constraint("json_schema", fields["json_schema"], "json_schema") if fields else None
+    if raw:
+        prompt = "".join(message["content"] for message in messages)
+        return chat.prepare_raw([prompt], {}, constraint)[0]
+    prepared = chat.prepare(Conversation(messages, constraint=constraint))
+    chat.model.engine.check(prepared.request)
+    return prepared
 
 
-def _print_answer(chat: "ChatModel", call: "Call") -> tuple[Message, bool]:
+def _print_answer(chat: "ChatModel", call: "Prepared") -> tuple[Message, bool]:
     """Print the answer as it comes. Returns it as a message, and whether it was interrupted."""
     from stretto.chat.answers import BlockingAnswers
     from stretto.chat.results import piece_of
@@ -169,7 +180,7 @@ def _print_answer(chat: "ChatModel", call: "Call") -> tuple[Message, bool]:
     is_reasoning = False
     answers = BlockingAnswers(chat.model.engine, streams=True)
     with suppress(KeyboardInterrupt), closing(answers):
-        answers.submit(call.choices)
+        answers.submit([call])
         for update in answers.updates():
             piece = piece_of(update, None)
             done = piece.completion

@@ -29,6 +29,7 @@ from stretto.cli.flags import (
 from stretto.cli.launch import Launch, is_folder_of_models, read_model_presets, source_of
 from stretto.cli.outputs import command_inputs
 from stretto.cli.sections import SectionedCommand, help_all_flag
+from stretto.cli.starting import collector_paused
 from stretto.compat.flags.devices import hardware_gpus
 from stretto.compat.flags.parser import FlagParser
 from stretto.compat.flags.translate import translate
@@ -129,9 +130,10 @@ def serve(
 
 def _run(launch: Launch, listener: socket.socket, api_keys: list[str]) -> None:
     """Serve the models until a signal ends the server."""
-    from stretto.jit.pool import pin_workers
-    from stretto.server import app
-    from stretto.server.guard import Access
+    with collector_paused():
+        from stretto.jit.pool import pin_workers
+        from stretto.server import app
+        from stretto.server.guard import Access
 
     server = launch.server
     address, port = listener.getsockname()[:2]

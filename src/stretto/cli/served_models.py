@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from stretto.api import load_chat_model, load_if_encoder
 from stretto.base.errors import InputError
 from stretto.chat.chat_model import ChatModel
 from stretto.cli.launch import Launch, ModelFlags, default_name
+from stretto.cli.starting import collector_paused
 from stretto.compat.flags.presets import EVERY_MODEL
+from stretto.loading import load_chat_model, load_if_encoder
 from stretto.runtime.host import Host
 from stretto.server.catalog import Catalog, Offer, canonical, offers_in_folder, offers_in_stores
 from stretto.server.models import Models
@@ -122,6 +123,7 @@ def _announce_and_preload(launch: Launch, models: Models) -> None:
             )
 
 
+@collector_paused()
 def _load_service(launch: Launch, offer: Offer, host: Host) -> Service:
     """Load one of the server's models on its Host."""
     if encoder := load_if_encoder(offer.source, offer.keywords, host, offer.pooling):

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from gguf import GGMLQuantizationType, LlamaFileType
 from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
 from stretto.formats.blocks import BlockFormat, FloatFormat, WeightFormat
+from stretto.formats.constants import TYPE_NAMES
 from stretto.formats.header import Entry, Header, damaged, parse_header
 from stretto.formats.held_file import HeldFile
 from stretto.formats.metadata import Metadata
@@ -22,8 +22,6 @@ SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 INDICES = FloatFormat("I32", "f32", 4)  # Only its size counts: indices are never read as floats.
 
 _DEFAULT_ALIGNMENT = 32
-_TYPE_NAMES = {int(kind): kind.name for kind in GGMLQuantizationType}
-_TYPE_NAMES |= {42: "Q2_0", 43: "F8_E4M3"}  # which the gguf package does not list
 # Calibration for engines that round activations or the KV cache to FP8 or FP4. Stretto does not.
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 
@@ -193,6 +191,8 @@ class ModelFile:
     @property
     def quantisation(self) -> str:
         """The declared mix of formats, such as Q4_K_M, or else the format with the most bytes."""
+        from gguf import LlamaFileType
+
         declared = self.metadata.get("general.file_type")
         for file_type in LlamaFileType:
             _, _, name = file_type.name.partition("_")  # as in MOSTLY_Q4_K_M
@@ -257,7 +257,7 @@ def open_model(path: Path) -> ModelFile:
 
 def weight_format(path: Path, entry: Entry) -> WeightFormat:
     """Look up the format of a tensor, and refuse one that Stretto cannot run."""
-    name = _TYPE_NAMES.get(entry.type_id, str(entry.type_id))
+    name = TYPE_NAMES.get(entry.type_id, str(entry.type_id))
     if name == INDICES.name:
         return INDICES
     if name not in FORMATS:

@@ -6,8 +6,6 @@ their stored order, with their sizes in bytes.
 
 import math
 
-from gguf.quants import IQ4_NL, MXFP4
-
 from stretto.formats.blocks import (
     EACH_BYTE,
     Block,
@@ -20,6 +18,7 @@ from stretto.formats.blocks import (
     spread,
     stack,
 )
+from stretto.formats.constants import FP4_LEVELS, IQ4_LEVELS
 from stretto.formats.grids import GRID_FORMATS
 
 _NEGATED = 0x8000  # The K formats subtract their minimum, so its f16 sign bit is flipped.
@@ -217,16 +216,16 @@ _FORMATS: tuple[WeightFormat, ...] = (
     BlockFormat("Q4_K", 256, 144, q4_k, bits=4, subscale_bits=8, has_minimum=True),
     BlockFormat("Q5_K", 256, 176, q5_k, bits=5, subscale_bits=8, has_minimum=True),
     BlockFormat("Q6_K", 256, 210, q6_k, bits=6, zero=32, group=16, subscale_bits=8),
-    BlockFormat("IQ4_NL", 32, 18, q4_0, bits=4, table=IQ4_NL.kvalues),
-    BlockFormat("IQ4_XS", 256, 136, iq4_xs, bits=4, table=IQ4_NL.kvalues, subscale_bits=8),
-    BlockFormat("MXFP4", 32, 17, mxfp4, bits=4, table=MXFP4.kvalues, scale_kind="bf16"),
+    BlockFormat("IQ4_NL", 32, 18, q4_0, bits=4, table=IQ4_LEVELS),
+    BlockFormat("IQ4_XS", 256, 136, iq4_xs, bits=4, table=IQ4_LEVELS, subscale_bits=8),
+    BlockFormat("MXFP4", 32, 17, mxfp4, bits=4, table=FP4_LEVELS, scale_kind="bf16"),
     BlockFormat(
         "NVFP4",
         64,
         36,
         nvfp4,
         bits=4,
-        table=MXFP4.kvalues,
+        table=FP4_LEVELS,
         group=16,
         subscale_bits=8,
         scale_kind="f32",

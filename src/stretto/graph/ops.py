@@ -48,8 +48,12 @@ class Op:
 
     @property
     def inputs(self) -> list[Op]:
+        return list(self._inputs)
+
+    @cached_property
+    def _inputs(self) -> tuple[Op, ...]:
         values = (getattr(self, each.name) for each in fields(self))
-        return [value for value in values if isinstance(value, Op)]
+        return tuple(value for value in values if isinstance(value, Op))
 
     @property
     def row_inputs(self) -> list[Op]:

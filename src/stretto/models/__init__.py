@@ -11,14 +11,18 @@ from stretto.graph.program import Graph, gather_logits_rows
 from stretto.graph.split import layer_inputs
 from stretto.models.config import Config
 from stretto.models.encoders import ENCODERS
-from stretto.models.family import DEFAULT_LONGEST_ANSWER, Family, families
+from stretto.models.family import DEFAULT_LONGEST_ANSWER, Family, families, find_family
 from stretto.models.known_keys import GGUF_KEYS, check_gguf_keys
 from stretto.models.lossy import LOSSLESS, Lossy
 from stretto.models.module import Model
 from stretto.models.weights import Weights
 
 ASSISTANT = "gemma4-assistant"  # the architecture of Gemma 4's drafter
-DIVISIBLE = tuple(name for name, family in families().items() if family.tensor_parallel)
+
+
+def divisible_architectures() -> list[str]:
+    """The architectures whose dense models can run tensor parallel."""
+    return [name for name, family in families().items() if family.tensor_parallel]
 
 
 def architecture(file: ModelFile) -> str:
@@ -26,7 +30,7 @@ def architecture(file: ModelFile) -> str:
     name = file.metadata.text("general.architecture")
     if name == ASSISTANT or "dflash" in name:
         raise ModelError(f"{file.path} is a drafter; name it with -md, beside the model it serves")
-    if name not in families() and name not in ENCODERS:
+    if name not in ENCODERS and find_family(name) is None:
         known = ", ".join([*families(), *ENCODERS])
         raise ModelError(
             f"{file.path} has the unknown architecture {name[:40]!r}; Stretto runs {known}"
@@ -36,14 +40,15 @@ def architecture(file: ModelFile) -> str:
 
 def family_of(file: ModelFile) -> Family:
     name = architecture(file)
-    if name in ENCODERS:
+    family = None if name in ENCODERS else find_family(name)
+    if family is None:
         raise ModelError(f"{file.path} is an encoder: it embeds or reranks, and generates no text")
-    return families()[name]
+    return family
 
 
 def longest_answer(architecture: str) -> int:
     """The tokens that an answer may need, reasoning included, as the family's makers advise."""
-    family = families().get(architecture)
+    family = find_family(architecture)
     return family.longest_answer if family else DEFAULT_LONGEST_ANSWER
 
 

@@ -42,9 +42,26 @@ class Family:
 def families() -> Mapping[str, Family]:
     """Every `Family` that a module in `families/` defines, by architecture."""
     found = {}
-    for entry in pkgutil.iter_modules(family_modules.__path__):
-        module = importlib.import_module(f"{family_modules.__name__}.{entry.name}")
-        for value in vars(module).values():
-            if isinstance(value, Family):
-                found[value.architecture] = value
+    for module in _module_names():
+        found |= _defined_in(module)
     return dict(sorted(found.items()))
+
+
+def find_family(architecture: str) -> Family | None:
+    """The family of an architecture. Modules with a related name are tried before all others."""
+    related = [module for module in _module_names() if module[:4] == architecture[:4]]
+    related.sort(key=lambda module: module != architecture.replace("-", "_"))
+    for module in related:
+        if family := _defined_in(module).get(architecture):
+            return family
+    return families().get(architecture)
+
+
+@cache
+def _module_names() -> list[str]:
+    return [entry.name for entry in pkgutil.iter_modules(family_modules.__path__)]
+
+
+def _defined_in(module_name: str) -> dict[str, Family]:
+    module = importlib.import_module(f"{family_modules.__name__}.{module_name}")
+    return {each.architecture: each for each in vars(module).values() if isinstance(each, Family)}

@@ -5,20 +5,20 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import dropwhile
+from typing import TYPE_CHECKING
 
-from stretto.backends import registry
 from stretto.backends.cpu.backend import CPU
-from stretto.backends.gpu import diagnostics
-from stretto.backends.gpu.backend import GpuBackend
 from stretto.backends.interface import Backend, Device
 from stretto.base import machine
 from stretto.base.errors import DeviceError
 from stretto.base.files import human_size
 from stretto.base.settings import PlacementSettings
-from stretto.cluster.placement import remote_devices
 from stretto.formats.weights import FORMATS
 from stretto.jit.targets import choose_target
 from stretto.planning.ledger import MemoryLedger
+
+if TYPE_CHECKING:
+    from stretto.backends.gpu.backend import GpuBackend
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,16 @@ class Devices:
     draft: Device | None  # from --draft-device
 
 
+def _gpu_backends() -> tuple["GpuBackend", ...]:
+    from stretto.backends import registry  # A start on the CPU does without these imports.
+
+    return registry.GPU_BACKENDS
+
+
 def list_devices() -> list[str]:
     """The lines that `--list-devices` prints."""
     lines = [f"cpu ({machine.cpu_name()}): {human_size(machine.available_memory())} free"]
-    for backend in registry.GPU_BACKENDS:
+    for backend in _gpu_backends():
         try:
             lines += [f"{gpu}: {human_size(gpu.memory)} free" for gpu in backend.devices()]
         except DeviceError as error:
@@ -46,8 +52,10 @@ def list_devices() -> list[str]:
 
 def hardware_gpu_count() -> int:
     """How many GPUs are not software drivers. They are numbered from 0, as those come last."""
+    if not machine.may_have_gpu():
+        return 0
     counts = [0]
-    for backend in registry.GPU_BACKENDS:
+    for backend in _gpu_backends():
         try:
             counts.append(sum(not gpu.is_emulated for gpu in backend.devices()))
         except DeviceError:
@@ -56,8 +64,10 @@ def hardware_gpu_count() -> int:
 
 
 @cache
-def _passes_check(backend: GpuBackend, index: int) -> bool:
+def _passes_check(backend: "GpuBackend", index: int) -> bool:
     """Whether a GPU computes what the CPU does. Each is checked once in a process."""
+    from stretto.backends.gpu import diagnostics
+
     gpu = backend.devices()[index]
     try:
         error = diagnostics.deviation(gpu, choose_target("native"), FORMATS["Q4_0"])
@@ -82,7 +92,7 @@ def _named_gpu(name: str, settings: PlacementSettings, skip: Collection[Backend]
     """
     prefix, _, digits = name.partition(":")
     number = int(digits or 0)
-    for backend in dropwhile(lambda each: each.prefix != prefix, registry.GPU_BACKENDS):
+    for backend in dropwhile(lambda each: each.prefix != prefix, _gpu_backends()):
         if backend in skip:
             continue
         gpus = backend.devices()
@@ -104,9 +114,9 @@ def choose_gpu(settings: PlacementSettings, skip: Collection[Backend] = ()) -> D
         return None
     if settings.device != "auto":
         return _named_gpu(settings.device, settings, skip)
-    if settings.shards or settings.n_gpu_layers == 0:
+    if settings.shards or settings.n_gpu_layers == 0 or not machine.may_have_gpu():
         return None
-    for backend in registry.GPU_BACKENDS:
+    for backend in _gpu_backends():
         if backend in skip or not backend.is_installed():
             continue
         try:
@@ -143,7 +153,11 @@ def choose_devices(
 
     # Shards on this machine's CPU share its cores, whether they run in this process or in actors.
     in_process = [name for name in shard_names if name not in ray_names and not named.get(name)]
-    remote = {each.name: each for each in remote_devices(ray_names, settings, len(in_process))}
+    remote: dict[str, Device] = {}
+    if ray_names:
+        from stretto.cluster.placement import remote_devices
+
+        remote = {each.name: each for each in remote_devices(ray_names, settings, len(in_process))}
     local_actors = [name for name in shard_names if name in remote and not remote[name].node]
     shard_threads = settings.workers_among(len(in_process) + len(local_actors), cpu.threads)
     named |= remote

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from stretto.backends.footprint import Footprint
 from stretto.backends.interface import Backend, Device, UnsupportedOpError
-from stretto.backends.registry import next_backend
 from stretto.base.errors import DeviceError, InputError
 from stretto.base.settings import PlacementSettings, Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.cache_kinds import STATE
-from stretto.models import DIVISIBLE, architecture, build_graph
+from stretto.models import architecture, build_graph, divisible_architectures
 from stretto.models.drafters.network import Network
 from stretto.planning.devices import Devices, choose_devices
 from stretto.planning.drafting import choose_network
@@ -45,6 +44,8 @@ def make_plan(file: ModelFile, settings: Settings, ledger: MemoryLedger | None =
         try:
             return _fit_with_or_without_gpu(file, settings, network, devices)
         except UnsupportedOpError as error:
+            from stretto.backends.registry import next_backend
+
             successor = next_backend(error.backend)
             if not successor:
                 raise
@@ -59,9 +60,10 @@ def _check_split(file: ModelFile, settings: PlacementSettings) -> None:
     graph = build_graph(file, 1)
     if not settings.divides_tensors:
         layer_cuts(graph, [1] * len(settings.shards))
-    elif architecture(file) not in DIVISIBLE or graph.mixtures:
+    elif architecture(file) not in divisible_architectures() or graph.mixtures:
+        names = ", ".join(divisible_architectures())
         raise InputError(
-            f"only dense {', '.join(DIVISIBLE)} models can run tensor parallel, and this one is "
+            f"only dense {names} models can run tensor parallel, and this one is "
             f"{architecture(file)}; use --target-split-mode layer",
             "target_split_mode",
         )

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from stretto.backends.cpu.program import CpuProgram
-from stretto.backends.gpu.driver import Counts
-from stretto.backends.gpu.program import GpuProgram
 from stretto.backends.gpu.submit_policy import ModelFacts, choose_policy
 from stretto.backends.interface import Device, LoadOptions, LocalProgram, Stage
 from stretto.backends.parallel import Pipeline, TensorParallelGroup
 from stretto.base.errors import ModelError
 from stretto.base.settings import Settings
-from stretto.cluster.shard import RemoteDevice
 from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Embed, PositionEmbed
 from stretto.graph.program import Bursting, Program, ShardProgram
@@ -20,6 +17,11 @@ from stretto.models import read_config
 from stretto.planning.placement import stages_by_device
 from stretto.planning.plan import Plan
 from stretto.runtime.host import Host
+
+if TYPE_CHECKING:
+    from stretto.backends.gpu.driver import Counts
+    from stretto.backends.gpu.program import GpuProgram
+    from stretto.cluster.shard import RemoteDevice
 
 
 def model_facts(file: ModelFile, plan: Plan, device: Device) -> ModelFacts:
@@ -71,7 +73,7 @@ class Programs:
         return cast(Bursting, self.model) if self._plan.can_burst else None
 
     @property
-    def gpu_counts(self) -> Counts | None:
+    def gpu_counts(self) -> "Counts | None":
         """What the first GPU in use has done, if there is one."""
         return self.on_gpu[0].driver.counts if self.on_gpu else None
 
@@ -81,7 +83,10 @@ class Programs:
         by_device = stages_by_device(all_stages)
         for device, stages in by_device.items():
             if device.is_remote:
-                actor = RemoteDevice(device, stages, placement.cpu_target, placement.ray_address)
+                from stretto.cluster import shard
+
+                address = placement.ray_address
+                actor = shard.RemoteDevice(device, stages, placement.cpu_target, address)
                 self.remote.append(self._resources.enter_context(closing(actor)))
         for device, stages in by_device.items():
             if not device.is_remote:
@@ -100,7 +105,10 @@ class Programs:
         except MemoryError as error:
             raise ModelError(f"{self._file.path.name} does not fit in memory: {error}") from error
         self.on_cpu += [each for each in programs if isinstance(each, CpuProgram)]
-        self.on_gpu += [each for each in programs if isinstance(each, GpuProgram)]
+        if device.is_gpu:
+            from stretto.backends.gpu import program as gpu
+
+            self.on_gpu += [each for each in programs if isinstance(each, gpu.GpuProgram)]
         return programs
 
     def _join(self, stages: Sequence[Stage], *, tensor_parallel: bool = False) -> Program:

@@ -7,7 +7,8 @@ from contextlib import aclosing
 from starlette.requests import Request
 
 from stretto.base.errors import ClientLeftError, StrettoError
-from stretto.chat.answers import AsyncAnswers, Update
+from stretto.chat.answers import Update
+from stretto.chat.async_answers import AsyncAnswers
 from stretto.chat.prepared import Prepared, with_salt
 from stretto.server.guard import API_KEY
 from stretto.server.request_log import record_of

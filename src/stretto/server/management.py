@@ -11,7 +11,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from gguf import PoolingType
 from pydantic import AliasChoices, Field
 from starlette.requests import Request
 from starlette.responses import Response
@@ -19,6 +18,7 @@ from starlette.responses import Response
 from stretto import models as families
 from stretto.base.errors import StrettoError
 from stretto.chat.body import Body
+from stretto.formats.constants import PoolingType
 from stretto.models.encoders import ENCODERS
 from stretto.models.encoders.graphs import RANK, file_pooling
 from stretto.server.body import read_body

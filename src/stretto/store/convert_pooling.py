@@ -2,9 +2,8 @@
 
 import json
 
-from gguf import PoolingType
-
 from stretto.base.errors import ModelError
+from stretto.formats.constants import PoolingType
 from stretto.formats.metadata import Metadata
 from stretto.models.conversion.recipe import Recipe
 from stretto.models.encoders import ENCODERS

@@ -4,9 +4,8 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from gguf import TokenType
-
 from stretto.base.errors import ModelError
+from stretto.formats.constants import TokenType
 from stretto.formats.metadata import Metadata
 from stretto.store.checkpoint import TIKTOKEN, Checkpoint
 from stretto.store.convert_tiktoken import tiktoken_pipeline

@@ -4,9 +4,8 @@ import base64
 import json
 from typing import Any
 
-from gguf import TokenType
-
 from stretto.base.errors import ModelError
+from stretto.formats.constants import TokenType
 from stretto.formats.metadata import Metadata
 from stretto.text.vocabulary import SPACE
 from stretto.text.wordpieces import CONTINUATION, LONGEST_WORD, UNIGRAM, WORDPIECE

@@ -14,8 +14,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import filelock
-
 from stretto.base.errors import ModelError
 from stretto.base.files import atomic_path, cache_folder, remove_orphans
 from stretto.formats.model_file import shard_paths
@@ -103,6 +101,8 @@ def find(source: str, quant: str | None) -> Entry | None:
 @contextmanager
 def locked(source: str) -> Iterator[None]:
     """Keep other processes away from a source's folder, in order to write in it."""
+    import filelock
+
     folder = folder_of(source)
     with _write_errors_explained():
         folder.parent.mkdir(parents=True, exist_ok=True)

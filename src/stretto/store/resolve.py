@@ -8,8 +8,8 @@ A name means the first of these that it fits:
 4. A repository's GGUF file that the Hugging Face cache, llama.cpp or LM Studio holds.
 5. A repository on the hub, as `owner/repo[:QUANT]`, with `hf.co/` before it, or as a URL.
 
-The modules for downloads are imported only when they are needed, because the hub's client is slow
-to import.
+The modules for downloads and conversion are imported only when they are needed, because they are
+slow to import.
 """
 
 import hashlib
@@ -25,8 +25,6 @@ from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import shard_paths
 from stretto.store import checkpoint, foreign_files, gguf_names, library, ollama_store
 from stretto.store.checkpoint import Checkpoint
-from stretto.store.convert import DEFAULT_TYPE, check_type, convert, is_up_to_date
-from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.hub_names import hub_name
 from stretto.store.library import QUANT_NAME, REPOSITORY_NAME, Entry
 from stretto.store.ollama_presets import preset_of
@@ -169,6 +167,8 @@ def tokenizer_keys(model: str | os.PathLike[str]) -> Metadata:
         found = Checkpoint.in_folder(Path(source))
     if found is None:
         return read_metadata(resolve(model, must_run=False))
+    from stretto.store.convert_tokenizer import tokenizer_metadata
+
     return Metadata(source, tokenizer_metadata(found, found.json("config.json")))
 
 
@@ -249,6 +249,8 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
         if not quant and len(gguf_names.gguf_files(names)) > 1:
             gguf_names.announce_choice(source, chosen)
         return folder / name
+    from stretto.store.convert import DEFAULT_TYPE, check_type, convert, is_up_to_date
+
     quant = check_type(quant or DEFAULT_TYPE)
     entry = Entry(source, quant, "model.gguf", _fingerprint(files), quant == DEFAULT_TYPE)
     original = Checkpoint.in_folder(folder)

@@ -4,8 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
-from gguf import TokenType
-
+from stretto.formats.constants import TokenType
 from stretto.text.vocabulary import Vocabulary
 
 # The rank of a pair of neighbours. A lower rank merges sooner, and None never merges.

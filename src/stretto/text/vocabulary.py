@@ -3,8 +3,7 @@
 import re
 from functools import cached_property
 
-from gguf import TokenType
-
+from stretto.formats.constants import TokenType
 from stretto.formats.metadata import Metadata
 
 SPACE = "\u2581"  # how SentencePiece writes a space

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import tokenizers
-from gguf import TokenType
 
 from stretto.base.errors import InputError, ModelError
 from stretto.base.pacing import Pause, never_pause
+from stretto.formats.constants import TokenType
 from stretto.formats.metadata import Metadata
 from stretto.text.tokenizer import NO_LIMIT, Tokenizer, checked_ids
 from stretto.text.unicode import well_formed

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from stretto import LLM, StrettoError
-from stretto.api import load_model
 from stretto.backends.cpu.program import CpuProgram
 from stretto.base.settings import CACHE_TYPES, Settings
 from stretto.chat.chat_model import ChatModel
@@ -18,6 +17,7 @@ from stretto.formats.caches import CACHE_FORMATS, basis_for, packed
 from stretto.formats.model_file import open_model
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
+from stretto.loading import load_model
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.support import tiny

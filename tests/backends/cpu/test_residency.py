@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 from stretto import LLM, StrettoError
-from stretto.api import load_model
 from stretto.backends.cpu.expert_cache import ExpertCache
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.residency import Residency
@@ -23,6 +22,7 @@ from stretto.base.settings import Settings
 from stretto.formats.model_file import open_model
 from stretto.jit import memory
 from stretto.jit.pool import ThreadPool
+from stretto.loading import load_model
 from stretto.memory import experts
 from stretto.memory.experts import ExpertSlots
 from stretto.models import build_graph

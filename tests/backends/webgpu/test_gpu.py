@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from stretto import LLM, StrettoError
-from stretto.api import load_model
 from stretto.backends.gpu import diagnostics
 from stretto.backends.webgpu import adapters
 from stretto.backends.webgpu.device import GpuContext
@@ -23,6 +22,7 @@ from stretto.formats.model_file import open_model
 from stretto.graph.cache_kinds import FULL
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Span
+from stretto.loading import load_model
 from stretto.planning import devices
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
@@ -289,6 +289,7 @@ def test_what_gives_way_on_a_small_gpu(monkeypatch):
 @pytest.fixture
 def as_hardware(monkeypatch):
     listed = [replace(gpus.adapter(), kind="other")]
+    monkeypatch.setattr("stretto.base.machine.may_have_gpu", lambda: True)
     monkeypatch.setattr("stretto.backends.webgpu.backend.adapters", lambda: listed)
     monkeypatch.setattr("stretto.backends.webgpu.kernels.matmul.repeated", _rolled)
     devices._passes_check.cache_clear()

@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from gguf import TokenType
-
 from stretto.compat.ollama.edits import Edits
+from stretto.formats.constants import TokenType
 from stretto.text.vocabulary import BYTE_TOKEN, SPACE
 
 _PREFIX = "tokenizer.ggml."

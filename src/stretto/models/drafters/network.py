@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import zip_longest
 
-from gguf import TokenType
-
 from stretto.base.errors import InputError
+from stretto.formats.constants import TokenType
 from stretto.formats.model_file import ModelFile
 from stretto.graph.program import Graph
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gguf import PoolingType
-
+from stretto.formats.constants import PoolingType
 from stretto.formats.metadata import Metadata
 from stretto.graph.attention import Rope, Rotations
 from stretto.graph.encoding import SpanAttention, TypeEmbed

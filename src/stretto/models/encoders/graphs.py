@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from gguf import PoolingType
-
 from stretto import models
 from stretto.base.errors import InputError, ModelError
+from stretto.formats.constants import PoolingType
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention

@@ -1,7 +1,6 @@
 """ModernBERT: pre-norm layers with RoPE and a gated MLP, two of three with a sliding window."""
 
-from gguf import PoolingType
-
+from stretto.formats.constants import PoolingType
 from stretto.formats.metadata import Metadata
 from stretto.graph.ops import Op
 from stretto.models.conversion.recipe import CheckpointType, Recipe, default_sizes

@@ -12,7 +12,8 @@ from starlette.responses import Response
 
 from stretto.base.errors import InputError, StrettoError
 from stretto.base.pacing import Pause
-from stretto.chat.answers import KEEP_ALIVE_SECONDS, Update
+from stretto.chat.answers import Update
+from stretto.chat.async_answers import KEEP_ALIVE_SECONDS
 from stretto.chat.body import Body, announce
 from stretto.chat.conversation import Conversation
 from stretto.chat.fields import (
