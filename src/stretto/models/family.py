@@ -41,7 +41,7 @@ class Family:
 @cache
 def families() -> Mapping[str, Family]:
     """Every `Family` that a module in `families/` defines, by architecture."""
-    found = {}
+    found: dict[str, Family] = {}
     for module in _module_names():
         found |= _defined_in(module)
     return dict(sorted(found.items()))
