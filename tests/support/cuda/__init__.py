@@ -1,0 +1,1 @@
+"""A stand-in for NVIDIA's driver, whose launches run in the PTX interpreter."""
