@@ -10,15 +10,15 @@ def require(*programs):
     """Skip without these system programs, but never in CI."""
     for program in programs:
         if not shutil.which(program):
-            _lacks(program)
+            lacks(program)
 
 
 def llama_cpp_source():
     """A copy of llama.cpp's source, for its real vocabularies and templates."""
     if "LLAMA_CPP_SOURCE" not in os.environ:
-        _lacks("LLAMA_CPP_SOURCE, the path of llama.cpp's source")
+        lacks("LLAMA_CPP_SOURCE, the path of llama.cpp's source")
     return os.environ["LLAMA_CPP_SOURCE"]
 
 
-def _lacks(what):
+def lacks(what):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")

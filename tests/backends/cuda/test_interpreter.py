@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.support.cuda.toolkit import ptxas
 from tests.support.ptx.faults import Fault, Kind
 from tests.support.ptx.machine import run
 from tests.support.ptx.samples import kernel
@@ -260,3 +261,9 @@ def test_a_short_copy_fills_with_zeros_and_unwritten_shared_memory_is_nan():
     """
     assert reverse(body).tolist() == [0, 1, 2] + [0] * 61
     assert np.isnan(reverse("ld.shared.b32 %r0, [%s]; st.global.b32 [%y], %r0;").view("f4")).all()
+
+
+def test_the_samples_are_valid_ptx():
+    assembled = ptxas(kernel(REVERSAL), 80)
+    assert assembled.local_bytes == 0
+    assert "LDGSTS" in assembled.disassembly()
