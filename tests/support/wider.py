@@ -23,7 +23,14 @@ def _vpdpbusd(total, unsigned, signed):
     return total
 
 
+def _vpdpwssd(total, a, b):
+    a, b = a.view(i32), b.view(i32)
+    return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+
 def _spelled_out(name, type, lanes, *arguments):
+    if target() in STAND_INS.values() and name.startswith("x86.avx512.vpdpwssd"):
+        return _vpdpwssd(*arguments)
     if target() in STAND_INS.values() and name.startswith("x86.avx512.vpdpbusd"):
         return _vpdpbusd(*arguments)
     if target() in STAND_INS.values() and name == "x86.avx512.pshuf.b.512":

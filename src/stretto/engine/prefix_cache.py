@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.backends.layout.integer_pages import stores_integers
 from stretto.base.settings import SETTINGS, Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rotations
@@ -83,6 +84,9 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     ]
     if lossy_windows:
         add(lossy_windows)
+    integer_layers = [stores_integers(op, plan.target) for op in graph.caches]
+    if any(integer_layers):
+        add(("integer pages", integer_layers))
     if len(plan.devices.shards) > 1:
         add((plan.device, [[op.width for op in stage.graph.ops] for stage in plan.stages]))
     if plan.gpu:

@@ -40,6 +40,7 @@ class CacheFormat:
     is_trellis: bool = False  # whether a code's last bit is a branch: see `subset`
     sketches: int = 1  # rotations of a key that are stored side by side
     gain: float = 1.0  # a factor on the scale
+    is_integer: bool = False  # whether codes of 16 bits are integers, not floats
 
     @property
     def bits(self) -> int:
@@ -47,7 +48,7 @@ class CacheFormat:
 
     @property
     def is_float(self) -> bool:
-        return self.bits >= 16
+        return self.bits >= 16 and not self.is_integer
 
     @property
     def thresholds(self) -> list[float]:

@@ -84,6 +84,9 @@ class KeyValues(Op):
     window: Window = None
     key_format: CacheFormat = F16
     value_format: CacheFormat = F16
+    # Whether a back end may hold 16-bit integers in place of f16, and round queries and attention
+    # weights likewise. Quantised matmuls round their activations to int8, which is far coarser.
+    allows_integers: bool = False
 
     @property
     def key_size(self) -> int:

@@ -18,6 +18,8 @@ _EXPONENT_BIAS = 127
 # Between these, e**x is a normal f32.
 _MIN_EXP_ARGUMENT = -80.0
 _MAX_EXP_ARGUMENT = 88.0
+# The cubic with the least relative error from 2**x, for |x| <= 1/2.
+_EXP2_MINIMAX = (0.99992807, 0.69326099, 0.24261114, 0.05517167)
 
 
 def maximum(a: Value, b: Operand) -> Value:
@@ -67,6 +69,11 @@ def nearest(x: Value) -> Value:
     return (x + _ROUNDER).view(i32) - constant(_ROUNDER, f32).view(i32)
 
 
+def nearest_product(a: Value, b: Value) -> Value:
+    """`nearest(a * b)`, in one step fewer."""
+    return fma(a, b, _ROUNDER).view(i32) - constant(_ROUNDER, f32).view(i32)
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """coefficients[0] + coefficients[1] * x + ..."""
     result = constant(coefficients[-1], x.type)
@@ -87,6 +94,13 @@ def exp(x: Value) -> Value:
     power_of_two = ((shifted.view(i32) + _EXPONENT_BIAS) << _MANTISSA_BITS).view(f32)
     series = polynomial(r, [1 / math.factorial(k) for k in range(7)])
     return select(x < _MIN_EXP_ARGUMENT, 0.0, series * power_of_two)
+
+
+def rough_exp2(x: Value) -> Value:
+    """2**x for |x| < 125, to a relative error of 8e-5, which is a sixth of an f16's rounding."""
+    shifted = x + _ROUNDER
+    power = polynomial(x - (shifted - _ROUNDER), _EXP2_MINIMAX)
+    return (power.view(i32) + (shifted.view(i32) << _MANTISSA_BITS)).view(f32)
 
 
 def log(x: Value) -> Value:

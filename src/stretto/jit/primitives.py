@@ -42,6 +42,7 @@ _BYTE_SHUFFLES = {
     32: "x86.avx2.pshuf.b",
     64: "x86.avx512.pshuf.b.512",
 }
+_WORD_MULTIPLY_ADDS = {32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}
 
 
 def _intrinsic(name: str, type: Type, lanes: int, *arguments: Value) -> Value:
@@ -212,6 +213,25 @@ def _add_pairs(pairs: Value) -> Value:
     if target().dot is Dot.PLAIN:
         return (pairs << 16 >> 16) + (pairs >> 16)
     return _intrinsic("x86.avx2.pmadd.wd", i32, 8, pairs.view(i16), constant(1, i16, 16))
+
+
+def has_word_dot(target: Target) -> bool:
+    """Whether `add_word_products` exists. ARM multiplies 16-bit integers no faster than f32."""
+    return target.dot in (Dot.VNNI, Dot.PAIRS)
+
+
+def add_word_products(total: Value, a: Value, b: Value) -> Value:
+    """In each i32 lane, `total` plus the products of the two i16 of `a` with those of `b`."""
+
+    def add(total: Value, a: Value, b: Value) -> Value:
+        words = a.view(i16), b.view(i16)
+        if target().dot is Dot.VNNI:
+            name = f"x86.avx512.vpdpwssd.{32 * total.lanes}"
+            return _intrinsic(name, i32, total.lanes, total, *words)
+        name = _WORD_MULTIPLY_ADDS[4 * total.lanes]
+        return _pin(total + _intrinsic(name, i32, total.lanes, *words))
+
+    return _by_register(add, *unify(total, a, b))
 
 
 def look_up_bytes(table: Sequence[int], indices: Value) -> Value:

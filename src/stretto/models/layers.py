@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from stretto.base.errors import InputError
+from stretto.formats.blocks import BlockFormat
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.functions import LIMITS, UNGATED
 from stretto.graph.ops import Elementwise, Embed, Linear, Norm, Op, PositionEmbed
@@ -102,7 +103,14 @@ def kv_cache(layer: Module, keys: Op, values: Op, window: int | None = None) -> 
     """The layer's KV cache. A window that covers the whole context is no window."""
     if window is not None and window >= layer.config.context:
         window = None
-    return KeyValues(keys, values, layer.config.kv_heads, window)
+    heads = layer.config.kv_heads
+    return KeyValues(keys, values, heads, window, allows_integers=_follows_quantised_matmul(keys))
+
+
+def _follows_quantised_matmul(x: Op) -> bool:
+    while x.inputs and not isinstance(x, Linear):
+        x = x.inputs[0]
+    return isinstance(x, Linear) and isinstance(x.weight.format, BlockFormat)
 
 
 def attention(

@@ -8,8 +8,9 @@ query and one segment, `PagedAttention` computes
     state  = (max(scores), sum(exp(scores - max)), exp(scores - max) @ V)
 
 and merges that state into the query's running one, rescaling both to the larger maximum, as
-FlashAttention's online softmax does. `MergeAttention` then divides by the sum. The two matmuls,
-which also dequantise a quantised KV cache, are in `segments.py`.
+FlashAttention's online softmax does. `MergeAttention` then divides by the sum. A segment's state is
+computed in f32 by `segments.py`, which also dequantises a quantised KV cache, or on 16-bit integers
+by `integer_segments.py`.
 
 The host cuts a step into work items (`WorkItems` in `tables.py`). A tile is one item against one KV
 head, for all the query heads that share it (GQA), so each key and value is loaded once for many
@@ -26,31 +27,37 @@ A row of a draft tree (speculative decoding) attends only to the committed posit
 ancestors. `_SegmentMask` explains how it gets the bits that plain decoding would give it.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Generic, TypeVar
 
 from stretto.backends.cpu.kernels.functions import tanh
 from stretto.backends.cpu.kernels.heads import Heads, rotate_from_basis
+from stretto.backends.cpu.kernels.integer_segments import IntegerSegment, round_query
 from stretto.backends.cpu.kernels.rows import row_of
-from stretto.backends.cpu.kernels.segments import SCORES, SEGMENT, HeadPages, Segment
+from stretto.backends.cpu.kernels.segments import (
+    LOWEST_SCORE,
+    SCORES,
+    SEGMENT,
+    HeadPages,
+    RowMask,
+    Segment,
+)
 from stretto.backends.layout.activations import BLOCK, RowLayout, blocks_in
 from stretto.backends.layout.pages import PageLayout
 from stretto.formats.caches import Basis
 from stretto.graph.step import MAX_TREE_ROWS, PAGE, AttentionMask
 from stretto.jit.flow import loop, when, while_
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import exp, lane_max, lane_sum, maximum, minimum
+from stretto.jit.maths import ceil_divide, exp, maximum, minimum
 from stretto.jit.module import target
 from stretto.jit.primitives import CACHE_LINE, fma
-from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, i64, select, vector
+from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, i64, join, select
 
 MAX_ITEM_ROWS = PAGE
 NO_TREE = -1
 
-_LOWEST_SCORE = -1e30  # below any score, and finite so that differences are numbers
 _MIN_MERGED_VALUES = 256  # in a tile of `MergeAttention`, so that it is worth handing out
 
 T = TypeVar("T", int, Value)
@@ -111,7 +118,7 @@ class SoftmaxState:
     def clear(self) -> None:
         for block in range(self.blocks):
             self.output[block * BLOCK] = constant(0, f32, BLOCK)
-        self.max_score[0] = _LOWEST_SCORE
+        self.max_score[0] = LOWEST_SCORE
         self.weight_sum[0] = 0.0
 
     def merge(self, other: "SoftmaxState") -> None:
@@ -121,8 +128,8 @@ class SoftmaxState:
         goes straight into the running one, or first into a partial state of its own.
         """
         max_score = maximum(self.max_score[0], other.max_score[0])
-        own_factor = exp(self.max_score[0] - max_score)
-        other_factor = exp(other.max_score[0] - max_score)
+        both_maxima = join([self.max_score[0], other.max_score[0]])
+        own_factor, other_factor = exp(both_maxima - max_score).split(1)
         for offset in range(0, self.blocks * BLOCK, BLOCK):
             added = other.output.load(offset, BLOCK) * other_factor
             self.output[offset] = fma(self.output.load(offset, BLOCK), own_factor, added)
@@ -139,7 +146,7 @@ class PagedAttention:
     `row * group_size + n` is a row's `n`th query head of those that share the KV head.
     """
 
-    layout: PageLayout  # of the f16 pages
+    layout: PageLayout  # of the f16 or integer pages
     queries: Heads
     scale: float
     mask: AttentionMask = AttentionMask.CAUSAL
@@ -156,6 +163,7 @@ class PagedAttention:
         item = WorkItem(*(fields[n].to(i64) for n in range(ITEM_SIZE)))
 
         group_size = self.queries.count // layout.heads
+        query_count = item.rows * group_size
         head_size = layout.keys.size
         value_blocks = layout.values.runs
         state_size = SoftmaxState.size(value_blocks)
@@ -176,26 +184,29 @@ class PagedAttention:
             table = frame.pointer(f"{name}_tables", i32) + item.page_table_start + first_page
             return HeadPages(layout, frame.pointer(name) + kv_head * layout.head_bytes, table)
 
+        def segment_at(first_page: Value) -> Segment | IntegerSegment:
+            pages = head_pages(layout, "cache", first_page)
+            if layout.keys.format.is_integer:
+                return IntegerSegment(frame, pages)
+            quantised = None
+            if self.quantised_layout:
+                quantised = head_pages(self.quantised_layout, "quantised", first_page)
+            return Segment(frame, pages, quantised, first_page, item.first_f16_page, query_count)
+
         # Load the queries, with their norm, RoPE and the softmax scale applied.
-        query_count = item.rows * group_size
         for query in loop(query_count):
             row = item.first_row + query // group_size
             query_head = kv_head * group_size + query % group_size
             self.queries.read(frame, row, query_head, q + query * head_size, self.scale)
+            if layout.keys.format.is_integer:
+                round_query(q + query * head_size, head_size)
             running_state(query).clear()
 
         for number in loop(item.first_segment, item.end_segment):
             mask = _SegmentMask(
                 item, frame, self.mask, number * SEGMENT, self.has_pinned, self.is_chunked
             )
-            first_page = number * (SEGMENT // PAGE)
-            quantised = None
-            if self.quantised_layout:
-                quantised = head_pages(self.quantised_layout, "quantised", first_page)
-            f16_pages = head_pages(layout, "cache", first_page)
-            segment = Segment(
-                frame, f16_pages, quantised, first_page, item.first_f16_page, query_count
-            )
+            segment = segment_at(number * (SEGMENT // PAGE))
             segment.prepare(*mask.slots_read(constant(0, i64), item.rows - 1))
 
             for first in loop(0, query_count, max_batch):
@@ -206,11 +217,15 @@ class PagedAttention:
                 with when(start < stop):
                     segment.score(q + first * head_size, batch, start, stop, scores)
                     for i in loop(batch):
-                        segment_state(i).clear()
+                        own_scores = scores + i * SCORES
                         if self.softcap:
-                            _cap_scores(scores + i * SCORES, start, stop, self.softcap)
-                        row = (first + i) // group_size
-                        mask.softmax(row, scores + i * SCORES, start, stop, segment_state(i))
+                            _cap_scores(own_scores, start, stop, self.softcap)
+                        row_mask = mask.of_row((first + i) // group_size, start, stop)
+                        state = segment_state(i)
+                        state.clear()
+                        state.max_score[0], state.weight_sum[0] = segment.softmax(
+                            i, own_scores, start, stop, row_mask
+                        )
                     segment.add_values(scores, batch, start, stop, segment_states, state_size)
                     for i in loop(batch):
                         running_state(first + i).merge(segment_state(i))
@@ -280,28 +295,30 @@ class _SegmentMask:
             start = select(self._pinned > 0, 0, start)
         return maximum(start, 0) // PAGE * PAGE, maximum(stop, 0)
 
-    def softmax(
-        self, row: Value, scores: Pointer, start: Value, stop: Value, out: SoftmaxState
-    ) -> None:
-        """Turn the scores of one of the row's queries into weights, and set m and l of `out`."""
+    def of_row(self, row: Value, start: Value, stop: Value) -> RowMask:
+        """The mask of one of the item's rows, over the slots that were read for it."""
         node = self._index_in_span + row
         depth = Var(node)
         with when(self._is_tree):
             depth.set(self._depth(node))
-            self._move_path(node, scores, start, to_positions=True)
-        own_depth = depth.get()
-        first = self._first_visible(own_depth)
-        last = self._last_visible(own_depth)
+        first = self._first_visible(depth.get())
+        last = minimum(self._last_visible(depth.get()), SEGMENT - 1)
 
         def is_visible(positions: Value) -> Value:
             is_kept = positions >= first.to(i32)
             if self._pinned is not None:
                 is_kept |= positions < self._pinned.to(i32)
-            return is_kept & (positions <= minimum(last, SEGMENT - 1).to(i32))
+            return is_kept & (positions <= last.to(i32))
 
-        _masked_softmax(scores, start, stop, is_visible, out)
-        with when(self._is_tree):
-            self._move_path(node, scores, start, to_positions=False)
+        return RowMask(
+            is_visible,
+            sees_all=~self._is_tree
+            & (first <= start)
+            & (ceil_divide(stop, PAGE) * PAGE <= last + 1),
+            is_tree=self._is_tree,
+            to_positions=partial(self._move_path, node, start=start, to_positions=True),
+            to_slots=partial(self._move_path, node, start=start, to_positions=False),
+        )
 
     def _move_path(self, leaf: Value, scores: Pointer, start: Value, *, to_positions: bool) -> None:
         """Move the scores of a node and its ancestors from their slots to their positions, or back.
@@ -328,31 +345,6 @@ def _cap_scores(scores: Pointer, start: Value, stop: Value, cap: float) -> None:
     """Replace each score by cap * tanh(score / cap). It precedes the mask, whose -inf must stay."""
     for offset in loop(start, stop, PAGE):
         scores[offset] = tanh(scores.load(offset, PAGE) * (1 / cap)) * cap
-
-
-def _masked_softmax(
-    scores: Pointer,
-    start: Value,
-    stop: Value,
-    is_visible: Callable[[Value], Value],
-    out: SoftmaxState,
-) -> None:
-    """Replace each visible score by exp(score - max), and each other one by an exact zero."""
-    lane_maxima = Var(constant(_LOWEST_SCORE, f32, PAGE))
-    lane_sums = Var(constant(0, f32, PAGE))
-    for offset in loop(start, stop, PAGE):
-        visible = is_visible(vector(range(PAGE), i32) + offset.to(i32))
-        masked = select(visible, scores.load(offset, PAGE), -math.inf)
-        scores[offset] = masked
-        lane_maxima.set(maximum(lane_maxima, masked))
-    max_score = lane_max(lane_maxima.get())
-    for offset in loop(start, stop, PAGE):
-        weights = exp(scores.load(offset, PAGE) - max_score)
-        scores[offset] = weights
-        lane_sums += weights
-    weight_sum = lane_sum(lane_sums.get())
-    out.max_score[0] = max_score
-    out.weight_sum[0] = weight_sum
 
 
 @dataclass(frozen=True)
@@ -388,15 +380,15 @@ class MergeAttention:
         first_slot, end_slot = (frame.pointer("bounds", i32)[row + n].to(i64) for n in (0, 1))
         results = frame.scratch(f32, own_width + 2 * BLOCK)  # Heads are stored in whole blocks.
 
-        def partial(slot: Value, head: Value) -> SoftmaxState:
+        def partial_state(slot: Value, head: Value) -> SoftmaxState:
             offset = (slot * self.heads + head) * SoftmaxState.size(value_blocks)
             return SoftmaxState(value_blocks, frame.pointer("partials", f32) + offset)
 
         for number in loop(own_heads):
             head = share * own_heads + number
-            state = partial(first_slot, head)
+            state = partial_state(first_slot, head)
             for slot in loop(first_slot + 1, end_slot):
-                state.merge(partial(slot, head))
+                state.merge(partial_state(slot, head))
             weight_sum = state.weight_sum[0]
             if self.has_sinks:
                 weight_sum += exp(frame.pointer("sinks", f32)[head] - state.max_score[0])

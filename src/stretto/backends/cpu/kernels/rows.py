@@ -71,8 +71,7 @@ def first_highest(scores: Pointer, count: Index) -> tuple[Value, Value]:
     return highest, reduce(candidates, minimum).to(i64)
 
 
-def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
-    """1 / sqrt(mean(x**2) + epsilon)"""
+def sum_of_squares(x: Pointer, width: int) -> Value:
     squares = Var(constant(0, f32, BLOCK))
     for offset, lanes in pieces(width):
         values = x.load(offset, lanes)
@@ -80,7 +79,12 @@ def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
             zeros = [constant(0, f32)] * (BLOCK - lanes)
             values = join([*values.split(1), *zeros])
         squares.set(fma(values, values, squares))
-    return 1.0 / sqrt(lane_sum(squares.get()) / width + epsilon)
+    return lane_sum(squares.get())
+
+
+def inverse_rms(x: Pointer, width: int, epsilon: float) -> Value:
+    """1 / sqrt(mean(x**2) + epsilon)"""
+    return 1.0 / sqrt(sum_of_squares(x, width) / width + epsilon)
 
 
 def _centred(frame: Frame, x: Pointer, width: int) -> Pointer:

@@ -1,13 +1,15 @@
-"""The two matmuls of attention over one segment of the KV cache: q . K, and weights @ V.
+"""Attention in f32 over one segment of the KV cache: q . K, the softmax, and weights @ V.
 
-Keys and values lie in panels (`layout/pages.py`), so both use the float microkernel's strips.
+Keys and values lie in panels (`layout/pages.py`), so both matmuls use the float microkernel's
+strips.
 
 In a quantised cache, a row reads its sequence's first page and its newest pages as f16, and those
 between in quantised form. A few queries dequantise those pages in registers as they read them. For
 more queries, the pages are first unpacked into scratch memory, as the very same f32 numbers.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from stretto.backends.cpu.kernels.matmul import add_outer_product, strips
@@ -16,15 +18,40 @@ from stretto.formats.caches import F32, RUN
 from stretto.graph.step import MAX_TREE_ROWS, PAGE
 from stretto.jit.flow import cases, loop, subroutine, when
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import ceil_divide, maximum, minimum, transpose
+from stretto.jit.maths import ceil_divide, exp, lane_max, lane_sum, maximum, minimum, transpose
 from stretto.jit.module import target
 from stretto.jit.primitives import prefetch, table, widen
 from stretto.jit.targets import Tile
-from stretto.jit.values import Index, Pointer, Value, constant, f32, i32, i64, select, u8
+from stretto.jit.values import (
+    Index,
+    Pointer,
+    Value,
+    Var,
+    constant,
+    f32,
+    i32,
+    i64,
+    select,
+    u8,
+    vector,
+)
 
 SEGMENT = 256  # positions in one softmax. It fixes the order of sums, and so the result's bits.
 SCORES = SEGMENT + MAX_TREE_ROWS  # of one query: a tree's slots may overhang the segment
+LOWEST_SCORE = -1e30  # below any score, and finite so that differences are numbers
 _MAX_DIRECT_QUERIES = 4  # that read quantised pages without unpacking them first
+
+
+@dataclass(frozen=True)
+class RowMask:
+    """What one row attends to in a segment. `_SegmentMask` in `attention.py` explains the moves."""
+
+    is_visible: Callable[[Value], Value]  # of a vector of positions
+    sees_all: Value  # whether the row is in a chain, and attends to every slot that is read
+    is_tree: Value
+    # Each moves one number for each node of a tree row's path, in an array like the scores.
+    to_positions: Callable[[Pointer], None]
+    to_slots: Callable[[Pointer], None]
 
 
 @dataclass(frozen=True)
@@ -129,6 +156,31 @@ class Segment:
             _score(
                 keys.layout, queries, keys.cache, keys.page_table, first, end, q, out, self._spare
             )
+
+    def softmax(
+        self, query: Value, scores: Pointer, start: Value, stop: Value, mask: RowMask
+    ) -> tuple[Value, Value]:
+        """Replace each visible score by exp(score - max), and each other one by an exact zero.
+
+        `query` counts among those of the last `score`. It returns the maximum and the weights' sum.
+        """
+        with when(mask.is_tree):
+            mask.to_positions(scores)
+        lane_maxima = Var(constant(LOWEST_SCORE, f32, PAGE))
+        lane_sums = Var(constant(0, f32, PAGE))
+        for offset in loop(start, stop, PAGE):
+            visible = mask.is_visible(vector(range(PAGE), i32) + offset.to(i32))
+            masked = select(visible, scores.load(offset, PAGE), -math.inf)
+            scores[offset] = masked
+            lane_maxima.set(maximum(lane_maxima, masked))
+        max_score = lane_max(lane_maxima.get())
+        for offset in loop(start, stop, PAGE):
+            weights = exp(scores.load(offset, PAGE) - max_score)
+            scores[offset] = weights
+            lane_sums += weights
+        with when(mask.is_tree):
+            mask.to_slots(scores)
+        return max_score, lane_sum(lane_sums.get())
 
     def add_values(
         self, weights: Pointer, count: Value, start: Value, stop: Value, out: Pointer, stride: int

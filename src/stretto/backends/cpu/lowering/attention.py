@@ -6,10 +6,12 @@ from typing import NamedTuple
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.kernels.attention import MergeAttention, PagedAttention, SoftmaxState
 from stretto.backends.cpu.kernels.heads import CopySlots, Heads, HeadsRow, StoreHeads
+from stretto.backends.cpu.kernels.integer_heads import CopyIntegerSlots, StoreIntegerHeads
 from stretto.backends.cpu.kernels.quantise_pages import QuantisePages
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, lay_out_pages, padded
 from stretto.backends.cpu.tables import AttentionPattern
 from stretto.backends.layout.activations import RowLayout
+from stretto.backends.layout.integer_pages import as_integers, stores_integers
 from stretto.backends.layout.pages import PageLayout, page_layout
 from stretto.formats.caches import Basis
 from stretto.graph import ops
@@ -17,6 +19,7 @@ from stretto.graph.attention import Attention, KeyValues, Rope
 from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.ops import Op
 from stretto.graph.step import PAGE
+from stretto.jit.kernel import Kernel
 from stretto.jit.values import f32
 
 
@@ -73,9 +76,7 @@ class KVCaches:
             self._layers |= shared_with._layers
         for kind in dict.fromkeys(kind for op in caches for kind in (op.kind, op.f16_kind)):
             layouts = {
-                op: page_layout(op, is_packed=kind == op.kind)
-                for op in caches
-                if kind in (op.kind, op.f16_kind)
+                op: self._layout(op, kind) for op in caches if kind in (op.kind, op.f16_kind)
             }
             count = builder.tables.caches[kind].pages
             pool, parts = lay_out_pages([layout.layer_bytes for layout in layouts.values()], count)
@@ -83,6 +84,10 @@ class KVCaches:
             for (op, layout), part in zip(layouts.items(), parts, strict=True):
                 strided = replace(layout, page_stride=pool.size // count)
                 self._layers[op, kind] = _LayerPages(strided, part)
+
+    def _layout(self, op: KeyValues, kind: CacheKind) -> PageLayout:
+        layout = page_layout(op, is_packed=kind == op.kind)
+        return as_integers(layout) if stores_integers(op, self._builder.target) else layout
 
     def store(self, op: KeyValues) -> list[Job]:
         """The jobs that write a step's keys and values, and quantise the pages that become full."""
@@ -101,11 +106,16 @@ class KVCaches:
         values = None
         if isinstance(op.values, Op):
             values = fuse_heads(builder, "values", op.values, op.value_size, value_basis, arguments)
-        store = Job(StoreHeads(layout, keys, values), arguments, cache, row_groups, op.heads)
+        store_kernel: Kernel = StoreHeads(layout, keys, values)
+        copy_kernel: Kernel = CopySlots(layout)
+        if values and layout.keys.format.is_integer:
+            store_kernel = StoreIntegerHeads(layout, keys, values)
+            copy_kernel = CopyIntegerSlots(layout)
+        store = Job(store_kernel, arguments, cache, row_groups, op.heads)
 
         if builder.limits.tree_rows:
             arguments = {"cache": cache, "pairs": tables.copies, "pair_count": tables.copy_count}
-            copy = Job(CopySlots(layout), arguments, cache, tables.any_copy, op.heads)
+            copy = Job(copy_kernel, arguments, cache, tables.any_copy, op.heads)
             builder.commit_jobs += [copy, *self._quantise(op)]
         return [store, *self._quantise(op)]
 
