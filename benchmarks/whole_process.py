@@ -59,8 +59,7 @@ def bench_speed(model):
 def main(model):
     with tempfile.TemporaryDirectory() as cache:
         cold = seconds_to_first_token(model, cache)
-        warm = statistics.median(seconds_to_first_token(model, cache) for _ in range(ROUNDS))
-    print(f"first token: {cold:.2f} s compiling, {warm:.2f} s with kernels cached")
+    print(f"first token, with kernels to compile: {cold:.2f} s")
     with serving(*STRETTO, "serve", model, *THREADS) as (url, server):
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
         rounds = [(streamed_speed(client), bench_speed(model)) for _ in range(ROUNDS)]

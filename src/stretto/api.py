@@ -20,7 +20,7 @@ from stretto.chat.chat_model import ChatModel
 from stretto.chat.results import Answer, AnswerPiece, piece_of
 from stretto.config import Config, request_options
 from stretto.keywords import ChatKeywords, GenerateKeywords, ModelKeywords
-from stretto.loading import ModelName, load_chat_model, load_if_encoder
+from stretto.loading import ModelName, load_any
 from stretto.runtime.embedder import Embedder, not_a_reranker
 from stretto.runtime.encoder import Encoder
 from stretto.runtime.model import Model
@@ -66,7 +66,7 @@ class LLM:
     """
 
     def __init__(self, model: ModelName, **keywords: Unpack[ModelKeywords]) -> None:
-        self._loaded = load_if_encoder(model, keywords) or load_chat_model(model, keywords)
+        self._loaded = load_any(model, keywords)
         self._owner = self._loaded if isinstance(self._loaded, Encoder) else self._loaded.model
         log.info("%s", self._owner.plan)
         self._close = weakref.finalize(self, self._owner.close)

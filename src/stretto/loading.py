@@ -8,6 +8,7 @@ from typing import Any
 from stretto.chat.chat_model import ChatModel
 from stretto.compat.loading import prepare_for_loading
 from stretto.config import Config
+from stretto.formats.model_file import ModelFile
 from stretto.models.encoders.graphs import is_encoder
 from stretto.runtime.encoder import Encoder
 from stretto.runtime.host import Host
@@ -19,49 +20,49 @@ from stretto.store.resolve import resolve_with_preset
 ModelName = str | os.PathLike[str]
 
 
-def load_model(
-    model: ModelName,
-    keywords: Mapping[str, Any],
-    host: Host | None = None,
-    preset: Preset | None = None,
-) -> Model:
-    """Load a model on the given Host, or else on a new one of its own.
-
-    `preset` is that of the model's name, for a caller that has resolved the name elsewhere.
-    """
+def load_model(model: ModelName, keywords: Mapping[str, Any], host: Host | None = None) -> Model:
+    """Load a model on the given Host, or else on a new one of its own."""
     config = Config.from_keywords(keywords)
-    settings = prepare_for_loading(config.settings, config.foreign)
-    path, own_preset = resolve_with_preset(model, offline=settings.source.offline)
-    return Model(path, settings, config.sampling, host or Host(), preset or own_preset)
+    return _model(*_open(model, config), config, host)
 
 
-def load_chat_model(
-    model: ModelName,
-    keywords: Mapping[str, Any],
-    preset: Preset | None = None,
-    host: Host | None = None,
-) -> ChatModel:
+def load_chat_model(model: ModelName, keywords: Mapping[str, Any]) -> ChatModel:
     """Load a model, with the defaults for its chats. The caller closes `ChatModel.model`."""
     config = Config.from_keywords(keywords)
-    with ExitStack() as on_error:
-        loaded = on_error.enter_context(closing(load_model(model, keywords, host, preset)))
-        chat = ChatModel(loaded, config.chat, config.sampling)
-        on_error.pop_all()
-    return chat
+    return _chat_model(*_open(model, config), config, None)
 
 
-def load_if_encoder(
+def load_any(
     model: ModelName,
     keywords: Mapping[str, Any],
     host: Host | None = None,
     pooling: str | None = None,
-) -> Encoder | None:
-    """Load the model if it only embeds or reranks. For one that generates text, return None."""
-    settings = Config.from_keywords(keywords).settings
-    path, _ = resolve_with_preset(model, offline=settings.source.offline)
-    with ExitStack() as unless_encoder:
-        file = unless_encoder.enter_context(closing(open_text_model(path)))
-        if not is_encoder(file):
-            return None
-        unless_encoder.pop_all()
-    return Encoder(file, settings, host or Host(), pooling)
+    preset: Preset | None = None,
+) -> ChatModel | Encoder:
+    """Load a model that generates text, or one that only embeds or reranks.
+
+    `preset` is that of the model's name, for a caller that has resolved the name elsewhere.
+    """
+    config = Config.from_keywords(keywords)
+    file, own_preset = _open(model, config)
+    if is_encoder(file):
+        return Encoder(file, config.settings, host or Host(), pooling)
+    return _chat_model(file, preset or own_preset, config, host)
+
+
+def _open(model: ModelName, config: Config) -> tuple[ModelFile, Preset]:
+    path, preset = resolve_with_preset(model, offline=config.settings.source.offline)
+    return open_text_model(path), preset
+
+
+def _model(file: ModelFile, preset: Preset, config: Config, host: Host | None) -> Model:
+    settings = prepare_for_loading(config.settings, config.foreign)
+    return Model(file, settings, config.sampling, host or Host(), preset)
+
+
+def _chat_model(file: ModelFile, preset: Preset, config: Config, host: Host | None) -> ChatModel:
+    with ExitStack() as on_error:
+        loaded = on_error.enter_context(closing(_model(file, preset, config, host)))
+        chat = ChatModel(loaded, config.chat, config.sampling)
+        on_error.pop_all()
+    return chat

@@ -9,7 +9,7 @@ import pytest
 from stretto.backends.interface import RAM
 from stretto.base.errors import BusyError, ModelError, StrettoError
 from stretto.base.settings import SchedulerSettings
-from stretto.loading import load_if_encoder
+from stretto.loading import load_any
 from stretto.runtime.host import Host
 from stretto.runtime.packing import PackingRunner
 from stretto.text.encoder_inputs import EncoderInput
@@ -73,11 +73,11 @@ def test_a_cancelled_or_failed_request_leaves_the_runner_working(runner, steps):
 
 def test_an_encoder_holds_its_bytes_until_it_is_closed():
     host = Host()
-    encoder = load_if_encoder(ENCODERS / "bert/peer.gguf", {"threads": 1}, host)
+    encoder = load_any(ENCODERS / "bert/peer.gguf", {"threads": 1}, host)
     assert host.ledger.reserved(RAM) == encoder.plan.footprint.total > 0
     encoder.close()
     assert host.ledger.reserved(RAM) == 0
     with pytest.raises(BusyError, match="closed"):
         encoder.embedder.submit(inputs([1], 1))
     with pytest.raises(ModelError, match=r"needs .* of memory"):
-        load_if_encoder(ENCODERS / "bert/peer.gguf", {}, Host(ram_budget=1000))
+        load_any(ENCODERS / "bert/peer.gguf", {}, Host(ram_budget=1000))

@@ -14,7 +14,8 @@ from stretto.chat.chat_model import ChatModel
 from stretto.cli.launch import Launch, ModelFlags, default_name
 from stretto.cli.starting import collector_paused
 from stretto.compat.flags.presets import EVERY_MODEL
-from stretto.loading import load_chat_model, load_if_encoder
+from stretto.loading import load_any
+from stretto.runtime.encoder import Encoder
 from stretto.runtime.host import Host
 from stretto.server.catalog import Catalog, Offer, canonical, offers_in_folder, offers_in_stores
 from stretto.server.models import Models
@@ -126,25 +127,22 @@ def _announce_and_preload(launch: Launch, models: Models) -> None:
 @collector_paused()
 def _load_service(launch: Launch, offer: Offer, host: Host) -> Service:
     """Load one of the server's models on its Host."""
-    if encoder := load_if_encoder(offer.source, offer.keywords, host, offer.pooling):
-        log.info("%s", encoder.plan)
-        return Service(encoder, offer)
-    chat = _load_chat_model(launch, offer, host)
-    log.info("%s", chat.model.plan)
-    return Service(chat, offer)
+    loaded = _load(launch, offer, host)
+    log.info("%s", loaded.plan if isinstance(loaded, Encoder) else loaded.model.plan)
+    return Service(loaded, offer)
 
 
-def _load_chat_model(launch: Launch, offer: Offer, host: Host) -> ChatModel:
+def _load(launch: Launch, offer: Offer, host: Host) -> ChatModel | Encoder:
     """Load the model, if need be without an expert profile that only a variable has named.
 
     Such a variable may be left over from another model, and a profile changes only speed.
     """
     origin = launch.translation.origin("moe_expert_profile")
     try:
-        return load_chat_model(offer.source, offer.keywords, launch.preset, host)
+        return load_any(offer.source, offer.keywords, host, offer.pooling, launch.preset)
     except InputError as error:
         if error.field != "moe_expert_profile" or origin.startswith("-"):
             raise
         log.info("%s is left out: %s", origin, error)
     keywords = {**offer.keywords, "moe_expert_profile": None}
-    return load_chat_model(offer.source, keywords, launch.preset, host)
+    return load_any(offer.source, keywords, host, offer.pooling, launch.preset)

@@ -4,7 +4,6 @@ import atexit
 import logging
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from stretto.base.settings import Settings
 from stretto.engine.engine import Engine
 from stretto.engine.request import Request
 from stretto.engine.runner import ModelRunner
+from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program
 from stretto.models.encoders.graphs import file_pooling, is_encoder
@@ -28,7 +28,6 @@ from stretto.runtime.programs import Programs
 from stretto.runtime.room import plan_with_room
 from stretto.runtime.runner import make_runner
 from stretto.runtime.sampling_defaults import recommended_options
-from stretto.store.opening import open_text_model
 from stretto.store.presets import NO_PRESET, Preset
 from stretto.text.chat_format import ChatFormat
 from stretto.text.grammar import Grammars
@@ -39,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class Model:
-    """Plans a model file, loads it on a Host, and starts its engine.
+    """Plans a model's file, which it then owns, loads it on a Host, and starts its engine.
 
     `defaults` are the user's sampling options, which override those of the preset and then those
     that the file recommends. If a device fails, the model is loaded again, which replaces `plan`,
@@ -48,13 +47,14 @@ class Model:
 
     def __init__(
         self,
-        path: Path,
+        file: ModelFile,
         settings: Settings,
         defaults: Mapping[str, Any],
         host: Host,
         preset: Preset = NO_PRESET,
     ) -> None:
-        self.file = preset.applied_to_file(open_text_model(path))
+        path = file.path
+        self.file = preset.applied_to_file(file)
         if is_encoder(self.file):
             raise ModelError(
                 f"{path} embeds or reranks, and generates no text; use it with `stretto serve`"

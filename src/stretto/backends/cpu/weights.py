@@ -19,7 +19,9 @@ from stretto.jit.targets import Target
 
 Memory: TypeAlias = NDArray[np.uint8]
 
-_STAGING_BYTES = 512 << 10  # read at a time: it is still in the cache when it is repacked
+# The bytes that are read at a time. They are still in the last-level cache when they are repacked.
+# With smaller pieces, the threads wait for each other's Python code: 512 KiB took twice as long.
+_STAGING_BYTES = 4 << 20
 
 
 class Loader:
