@@ -5,6 +5,7 @@ import os
 import pytest
 
 from stretto.base import machine
+from stretto.base.topology import Placement, place_workers
 from stretto.jit import targets
 
 
@@ -28,6 +29,42 @@ def system(tmp_path, monkeypatch):
 def test_every_core_is_taken_before_a_second_thread_of_any(system):
     system({}, allowed=[0, 1, 8, 10, 11])
     assert machine.allowed_cpus() == [0, 1, 10, 11, 8]
+
+
+def test_workers_on_equal_cores_are_left_to_the_system(system):
+    system({"sys/devices/system/node/node0/cpulist": "0-15"})
+    assert place_workers(3) == [Placement()] * 3
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"sys/devices/cpu_atom/cpus": "0-5,8-13"},
+        {
+            f"sys/devices/system/cpu/cpu{n}/cpu_capacity": "1024" if n % 8 > 5 else "446"
+            for n in range(16)
+        },
+    ],
+    ids=["intel", "arm"],
+)
+def test_workers_take_efficiency_cores_last_and_are_marked_there(system, files):
+    fast = Placement((6, 7, 14, 15))
+    slow = Placement((*range(6), *range(8, 14)), is_slow=True)
+    system(files)
+    assert place_workers(2) == [Placement()] * 2
+    assert place_workers(8) == [fast] * 2 + [slow] * 6
+    assert place_workers(10) == [fast] * 4 + [slow] * 6
+    assert place_workers(2, [0, 6]) == [Placement((6,)), Placement((0,), is_slow=True)]
+    assert place_workers(2, [0, 1]) == [Placement((0,)), Placement((1,))]
+
+
+def test_workers_are_spread_over_the_allowed_nodes(system):
+    lists = {0: "0-3,8-11", 1: "4-7,12-15", 2: ""}
+    files = {f"sys/devices/system/node/node{n}/cpulist": text for n, text in lists.items()}
+    system(files, allowed=[0, 1, 2, 4, 5])
+    assert place_workers(4) == [Placement((0, 1, 2), 0)] * 2 + [Placement((4, 5), 1)] * 2
+    system(files, allowed=[4, 5])
+    assert place_workers(2) == [Placement()] * 2
 
 
 @pytest.mark.parametrize(

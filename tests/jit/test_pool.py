@@ -5,13 +5,19 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from stretto.jit import targets
-from stretto.jit.dispatch import SlotField
+from stretto.base import machine
+from stretto.base.topology import Placement
+from stretto.jit import memory, numa, targets
+from stretto.jit.dispatch import SLOWNESS, SlotField
+from stretto.jit.flow import while_
 from stretto.jit.pool import Task, TaskList, ThreadPool
+from stretto.jit.primitives import Atomic
+from stretto.jit.values import i64
 from tests.support.kernels import AddSum
 
 NATIVE = targets.choose_target("native")
@@ -79,3 +85,58 @@ def test_closing_a_task_list_waits_for_a_worker_that_still_reads_it():
         pool._slots[1, SlotField.EPOCH] = 0
         closed.result()
     assert has_waited
+
+
+@dataclass(frozen=True)
+class Sign:
+    """Notes its worker's number. Worker 0 first waits for `release`, as if it had been held up."""
+
+    def trace(self, tile, frame):
+        worker = frame.scratch(i64, 1)[0]
+        with while_(
+            lambda: worker.equals(0) & Atomic(frame.pointer("release", i64)).load().equals(0)
+        ):
+            pass
+        frame.pointer("out", i64)[tile] = worker
+
+
+def test_a_slow_worker_helps_but_leaves_the_last_tiles_of_a_share(monkeypatch):
+    placements = [Placement(), Placement(is_slow=True)]
+    monkeypatch.setattr("stretto.jit.pool.place_workers", lambda threads, pinned: placements)
+    signed, release = np.full(40, -1), np.zeros(1, np.int64)
+    with closing(ThreadPool(2)) as pool, ThreadPoolExecutor(1) as caller:
+        tasks = TaskList(pool, [Task(Sign(), {"out": signed, "release": release}, 40)], NATIVE)
+        pool._scratch[1].view(np.int64)[0] = 1
+        running = caller.submit(tasks.run)
+        deadline = time.monotonic() + 120
+        while not (signed == 1).any() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.1)  # The slow worker has time to take all that it would.
+        release[0] = 1
+        running.result()
+    assert set(signed) == {0, 1}
+    assert not signed[1 - SLOWNESS :].any()
+
+
+def test_each_node_first_touches_the_shares_of_its_workers(monkeypatch):
+    here = threading.local()
+    touched = {}
+
+    def touch(parts, owner):
+        real_touch(parts, owner)
+        touched[here.cpus] = [(part.ctypes.data - pages.ctypes.data, len(part)) for part in parts]
+
+    real_touch = numa._touch
+    monkeypatch.setattr(machine, "confine", lambda cpus: setattr(here, "cpus", cpus))
+    monkeypatch.setattr(numa, "_touch", touch)
+    huge = memory.HUGE_PAGE
+    pages = memory.allocate(7 * huge)
+    pages = pages[-pages.ctypes.data % huge :][: 6 * huge]
+    pages[:] = 1
+    matrices = np.split(pages, [4 * huge - 640])
+    numa.place_shares(matrices, [Placement((0,), node=0), Placement((1,), node=1)])
+    assert touched == {
+        (0,): [(0, 2 * huge), (4 * huge, huge)],
+        (1,): [(2 * huge, 2 * huge - 640), (5 * huge, huge)],
+    }
+    assert not pages[::huge].any()

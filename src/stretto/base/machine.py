@@ -29,8 +29,12 @@ _memory_limit: list[int] = []  # empty, or the one size that `limit_memory` has 
 
 
 def default_threads() -> int:
-    """Return one thread for each physical core that affinity allows, within the CPU quota."""
-    return max(1, int(min(_physical_cores(), _cpu_quota())))
+    """Return one thread for each physical core that affinity allows, within the CPU quota.
+
+    macOS cannot keep a thread on one kind of core, so there only the performance cores count.
+    """
+    cores = _apple_performance_cores() or physical_cores()
+    return max(1, int(min(cores, _cpu_quota())))
 
 
 def allowed_cpus() -> list[int]:
@@ -66,10 +70,10 @@ def available_memory() -> int:
     available = min([psutil.virtual_memory().available, *_memory_limit])
     for group in _control_groups("memory"):
         for limit_file, usage_file, prefix in _CGROUP_MEMORY_FILES:
-            limit = _read(group / limit_file)
-            usage = _read(group / usage_file)
+            limit = read_text(group / limit_file)
+            usage = read_text(group / usage_file)
             if limit.isdigit() and usage.isdigit():
-                stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                stat = dict(line.split() for line in read_text(group / "memory.stat").splitlines())
                 keys = (f"{prefix}active_file", f"{prefix}inactive_file")
                 page_cache = sum(int(stat.get(key, 0)) for key in keys)
                 available = min(available, int(limit) - int(usage) + page_cache)
@@ -84,7 +88,7 @@ def may_have_gpu() -> bool:
 
 
 def cpu_name() -> str:
-    for line in _read(ROOT / "proc/cpuinfo").splitlines():
+    for line in read_text(ROOT / "proc/cpuinfo").splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
@@ -94,11 +98,22 @@ def has_arm_dot_product() -> bool:
     """Whether this is a 64-bit ARM processor with the int8 dot product instructions."""
     if platform.machine().lower() not in ("aarch64", "arm64"):
         return False
-    return platform.system() == "Darwin" or "asimddp" in _read(ROOT / "proc/cpuinfo").split()
+    return platform.system() == "Darwin" or "asimddp" in read_text(ROOT / "proc/cpuinfo").split()
 
 
-def _physical_cores() -> int:
+def physical_cores() -> int:
     return len(_cores()) or psutil.cpu_count(logical=False) or 1
+
+
+def _apple_performance_cores() -> int:
+    """Count the cores of the fastest kind in a Mac. Any other machine has 0."""
+    if platform.system() != "Darwin":
+        return 0
+    count = ctypes.c_int32(0)
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    name = b"hw.perflevel0.physicalcpu"
+    arguments = (name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return 0 if ctypes.CDLL(None).sysctlbyname(*arguments) else count.value
 
 
 def _cores() -> list[list[int]]:
@@ -107,7 +122,9 @@ def _cores() -> list[list[int]]:
         return []
     cores: dict[str | int, list[int]] = {}
     for cpu in sorted(os.sched_getaffinity(os.getpid())):
-        siblings = _read(ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = read_text(
+            ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        )
         cores.setdefault(siblings or cpu, []).append(cpu)
     return list(cores.values())
 
@@ -116,10 +133,10 @@ def _cpu_quota() -> float:
     """Return how many cores' worth of time the tightest cgroup grants."""
     cores = math.inf
     for group in _control_groups("cpu"):
-        quota, _, period = _read(group / "cpu.max").partition(" ")
+        quota, _, period = read_text(group / "cpu.max").partition(" ")
         if not quota:  # cgroups v1
-            quota = _read(group / "cpu.cfs_quota_us")
-            period = _read(group / "cpu.cfs_period_us")
+            quota = read_text(group / "cpu.cfs_quota_us")
+            period = read_text(group / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
             cores = min(cores, int(quota) / int(period))
     return cores
@@ -127,7 +144,7 @@ def _cpu_quota() -> float:
 
 def _control_groups(controller: str) -> Iterator[Path]:
     """Yield the folders of this process's cgroups, v1 and v2, and of their ancestors."""
-    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+    for line in read_text(ROOT / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = ROOT / "sys/fs/cgroup" / (controller if controllers else "")
@@ -135,7 +152,8 @@ def _control_groups(controller: str) -> Iterator[Path]:
             yield from (mount / part for part in (relative, *relative.parents))
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """The text of one of the system's files, or nothing if this system lacks it."""
     try:
         return path.read_text().strip()
     except OSError:

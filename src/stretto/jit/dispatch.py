@@ -4,6 +4,9 @@ Tiles are numbered once and for all, across tasks and runs. A task's tiles are d
 contiguous share for each worker, so that each streams its own stretch of memory. A share has a
 cursor that only grows. A worker empties its own share and then the others', so an absent worker
 delays nobody, and one that comes late finds every cursor past the tiles that it knew of.
+
+A worker on an efficiency core has no share. It takes single tiles from shares that are still long,
+so that it has finished by the time that their owners have, and nobody waits for it.
 """
 
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from stretto.jit.flow import call_address, loop, subroutine, when, while_
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import ceil_divide, maximum, minimum
 from stretto.jit.primitives import Atomic, pause
-from stretto.jit.values import Index, Pointer, Value, Var, constant, i32, i64, u8
+from stretto.jit.values import Index, Pointer, Value, Var, constant, i32, i64, select, u8
 
 LINE = 16  # words between fields that different cores write; prefetchers fetch lines in pairs
 
@@ -21,6 +24,7 @@ LINE = 16  # words between fields that different cores write; prefetchers fetch 
 # Claims shrink towards the end, which keeps the workers' finishing times close.
 CLAIM_FRACTION = 4
 MAX_TILES_PER_CLAIM = 16
+SLOWNESS = 4  # A worker without a share may take up to this many times as long for a tile.
 SPINS_BEFORE_YIELD = 2_000
 SPINS_BEFORE_SLEEP = 40_000  # about a millisecond: longer than the gap between two steps
 
@@ -35,6 +39,7 @@ class PoolField(IntEnum):
     TASK_COUNT = auto()
     FIRST_TILE = auto()  # the number of the run's first tile
     WORKERS = auto()
+    OWNERS = auto()  # how many of the workers, from the first on, have a share
     WAIT = auto()  # WAIT, WAKE and YIELD are addresses of the system's functions
     WAKE = auto()
     YIELD = auto()
@@ -80,20 +85,24 @@ def _wait_for(state: Pointer, tiles: Value) -> None:
 
 def _work_on(state: Pointer, worker: Value, task: Pointer, first: Value, tiles: Value) -> None:
     """Claim and compute tiles of one task, whose numbers begin at `first`, until none is left."""
-    workers = state[PoolField.WORKERS]
+    owners = state[PoolField.OWNERS]
+    is_slow = worker >= owners
+    largest_claim = select(is_slow, 1, constant(MAX_TILES_PER_CLAIM, i64))
+    tiles_to_leave = select(is_slow, SLOWNESS - 1, constant(0, i64))
     scratch = Pointer.at(_slot(state, worker)[SlotField.SCRATCH], u8)
     done = Atomic(state + PoolField.DONE)
     shares_visited = Var(0)
-    with while_(lambda: (shares_visited < workers) & (done.load() < first + tiles)):
-        owner = (worker + shares_visited) % workers
-        low, high = (first + ceil_divide(tiles * n, workers) for n in (owner, owner + 1))
+    with while_(lambda: (shares_visited < owners) & (done.load() < first + tiles)):
+        owner = (worker + shares_visited) % owners
+        low, high = (first + ceil_divide(tiles * n, owners) for n in (owner, owner + 1))
+        limit = high - tiles_to_leave
         cursor = Atomic(_slot(state, owner) + SlotField.CURSOR)
         finished = Var(0)
-        with when(low < high):
+        with when(low < limit):
             seen = Var(cursor.load())
-            with while_(lambda: seen < high):
+            with while_(lambda: seen < limit):
                 tile = maximum(seen, low)
-                end = tile + minimum(ceil_divide(high - tile, CLAIM_FRACTION), MAX_TILES_PER_CLAIM)
+                end = tile + minimum(ceil_divide(high - tile, CLAIM_FRACTION), largest_claim)
                 with when(cursor.replace(seen, end)):
                     arguments = Pointer.at(task[TaskField.ARGUMENTS], i64)
                     for number in loop(tile - first, end - first):

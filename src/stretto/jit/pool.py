@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base import machine
+from stretto.base.topology import place_workers
 from stretto.jit import memory
 from stretto.jit.dispatch import PoolField, RunMain, RunWorker, Shutdown, SlotField, TaskField
 from stretto.jit.kernel import Argument, Kernel, compile_kernel
@@ -72,13 +73,17 @@ class ThreadPool:
             raise ValueError(f"a thread pool needs at least one thread, not {threads}")
         self.threads = threads
         self._turn = threading.Lock()
-        self._cpus = _take_cpus(threads)
+        placements = place_workers(threads, _take_cpus(threads))
+        # The workers that are dealt a share of each task, in the order of those shares.
+        self.owners = [each for each in placements if not each.is_slow]
+        self._caller_cpus = placements[0].cpus
         # The process's main thread is never pinned, since new threads inherit its affinity.
         self._last_caller = threading.main_thread()
         self._scratch: list[NDArray[np.uint8]] = []
 
         self._state = memory.allocate(PoolField.SLOTS + threads * SlotField.SIZE, np.int64)
         self._state[PoolField.WORKERS] = threads
+        self._state[PoolField.OWNERS] = len(self.owners)
         self._state[[PoolField.WAIT, PoolField.WAKE, PoolField.YIELD]] = _system_functions()
         self._slots = self._state[PoolField.SLOTS :].reshape(threads, SlotField.SIZE)
         sleep_locks = [_new_held_lock() for _ in range(threads)]
@@ -89,7 +94,7 @@ class ThreadPool:
         self._workers = [
             threading.Thread(
                 target=_work,
-                args=(run_worker, worker, self._cpus[worker : worker + 1]),
+                args=(run_worker, worker, placements[worker].cpus),
                 name=f"stretto-worker-{worker}",
                 daemon=True,
             )
@@ -117,7 +122,7 @@ class ThreadPool:
         caller = threading.current_thread()
         if caller is not self._last_caller:
             self._last_caller = caller
-            machine.confine(() if caller is threading.main_thread() else self._cpus[:1])
+            machine.confine(() if caller is threading.main_thread() else self._caller_cpus)
 
     def _release(self, arrays: list[object]) -> None:
         """Drop a task list's arrays, once no worker can read them.
@@ -173,7 +178,7 @@ class TaskList:
         with pool._turn:
             if self._is_closed or pool._is_closed:
                 raise RuntimeError("the task list or its thread pool is closed")
-            if pool._cpus:
+            if pool._caller_cpus:
                 pool._pin_caller()
             self._range[0] = first
             self._range[1] = end

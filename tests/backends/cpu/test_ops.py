@@ -135,8 +135,8 @@ def test_a_llama_layer_is_fused_into_eleven_jobs(model_path):
     graph = build_graph(open_model(model_path), 64)
     limits = limits_for(graph, 8)
     jobs = Lowering(graph, limits, StepTables(limits, 0), NATIVE).jobs
-    # Besides: embedding, angles, two gathers of logits rows, the last norm (2), logits, sampling.
-    assert len(jobs) == 2 * 11 + 8
+    # Besides: embedding, angles, two gathers of rows, the last norm (2), logits and sampling (2).
+    assert len(jobs) == 2 * 11 + 9
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,18 @@ def test_logits_that_are_not_numbers_draw_nothing(bad):
     assert tokens_drawn(np.array([1, bad, 2]), draws).tolist() == [-1, -1]
 
 
+def test_adjustments_count_in_blocks_that_top_k_would_skip(rng):
+    logits = rng.standard_normal(4099)
+    worst, *_, second, best = logits.argsort().tolist()
+    draws = [
+        SamplingParams({worst: (1, 20)}),
+        SamplingParams({4098: (1, 20)}, temperature=1, top_k=2),
+        SamplingParams({best: (1, -20)}),
+        SamplingParams({best: (1, -20)}, temperature=1, top_k=1),
+    ]
+    assert tokens_drawn(logits, draws).tolist() == [worst, 4098, second, second]
+
+
 def test_banning_every_token_draws_nothing():
     banned = dict.fromkeys(range(3), (1, -math.inf))
     assert tokens_drawn(np.zeros(3), [SamplingParams(banned, temperature=1)]).tolist() == [-1]

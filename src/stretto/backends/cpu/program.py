@@ -32,6 +32,7 @@ from stretto.graph.ops import Exchange, Rows, Sample
 from stretto.graph.program import Graph, JobTiming
 from stretto.graph.step import Kept, Limits, Step
 from stretto.jit import memory
+from stretto.jit.numa import place_shares
 from stretto.jit.pool import TaskList, ThreadPool
 from stretto.jit.targets import Target
 from stretto.memory.experts import ExpertSlots
@@ -136,6 +137,8 @@ class CpuProgram:
             self._expert_layer(lowered.mixtures, n) for n in range(len(lowered.mixtures))
         ]
 
+        experts = [layer.memory.ravel() for layer in self.layers if not layer.mixture.is_cached]
+        place_shares([*own_panels.values(), *experts], pool.owners)
         to_load = list(own_panels.items())
         for layer in self.layers:
             for expert in layer.policy.slot_of:

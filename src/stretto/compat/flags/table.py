@@ -136,7 +136,10 @@ _PROCESSORS = (
         "--spec-draft-prio-batch N",
         "the process's priority is never changed; use nice",
     ),
-    Ignored("--numa distribute|isolate|numactl", "the operating system places memory; use numactl"),
+    Ignored(
+        "--numa distribute|isolate|numactl",
+        "threads and weights are always spread over the allowed nodes; narrow those with numactl",
+    ),
     Ignored("--threads-http N", "one event loop serves HTTP"),
 )
 _DEVICES = (

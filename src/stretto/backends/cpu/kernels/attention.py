@@ -58,7 +58,7 @@ from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, i64, joi
 MAX_ITEM_ROWS = PAGE
 NO_TREE = -1
 
-_MIN_MERGED_VALUES = 256  # in a tile of `MergeAttention`, so that it is worth handing out
+_MIN_MERGED_VALUES = 64  # in a tile of `MergeAttention`, so that it is worth handing out
 
 T = TypeVar("T", int, Value)
 

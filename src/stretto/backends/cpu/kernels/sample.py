@@ -2,6 +2,9 @@
 
 Nothing is sorted. Each filter finds a bound on the scores, by bisection on the bits of a float
 where it has to, and then compacts the list of candidates to those within the bound.
+
+One core would take long over a whole vocabulary. So all cores first find the highest logit of each
+block (`BlockMaxima`), and greedy or top-k sampling then reads only the blocks that can matter.
 """
 
 import math
@@ -14,13 +17,14 @@ from stretto.backends.layout.sampling import ADJUSTMENT_WORDS, FILTER_BITS, Para
 from stretto.graph.sampling import MAX_SIGMA_GAP, Filter, Slot, noise_bits
 from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import exp, lane_sum, log, maximum, minimum, reduce
+from stretto.jit.maths import exp, lane_max, lane_sum, log, maximum, minimum, reduce
 from stretto.jit.primitives import absolute, any_lane, fma, sqrt
 from stretto.jit.values import (
     Index,
     Pointer,
     Value,
     Var,
+    boolean,
     constant,
     f32,
     i32,
@@ -32,11 +36,17 @@ from stretto.jit.values import (
 )
 
 LANES = 32  # One word of a mask covers one vector.
+_BLOCK = 128  # logits that share one of the maxima
 _BUCKETS = 512  # The k-th best of the buckets' maxima is a lower bound of the k-th best score.
 _LOWEST = -3.4e38  # No bound is lower, so a banned token, whose score is -inf, never passes one.
 _LEAST_MASS = 1e-30  # asked for in place of none, so that typical_p keeps one token
 
 Ranking: TypeAlias = Callable[[Value], Value]  # maps scores to the values that a filter ranks by
+
+
+def maxima_count(vocab_size: int) -> int:
+    """How many maxima `BlockMaxima` writes for a row: whole vectors of them."""
+    return -(-vocab_size // (_BLOCK * LANES)) * LANES
 
 
 def _by_score(scores: Value) -> Value:
@@ -81,17 +91,44 @@ class _Candidates:
         self.tokens = frame.scratch(i32, capacity)
         self._spare = frame.scratch(f32, max(capacity, _BUCKETS))  # masses, or buckets' maxima
 
-    def reset(self, logits: Pointer) -> Value:
-        """Make every token a candidate. Return 0 if all logits are finite, and NaN otherwise."""
-        check = Var(constant(0, f32, LANES))
+    def reset(self, logits: Pointer) -> None:
+        """Make every token a candidate, with its logit as its score."""
         for at in loop(0, self._vocab_size, LANES):
-            tokens = vector(range(LANES), i32) + at.to(i32)
-            scores = select(tokens < self._vocab_size, logits.load(at, LANES), 0.0)
-            self.scores[at] = scores
-            self.tokens[at] = tokens
-            check.set(fma(scores, 0.0, check))
+            self.scores[at] = logits.load(at, LANES)
+            self.tokens[at] = vector(range(LANES), i32) + at.to(i32)
         self._truncate(index(self._vocab_size))
-        return lane_sum(check.get())
+
+    def reset_to_best(self, logits: Pointer, maxima: Pointer, record: "_Record", k: Value) -> None:
+        """Make a short list of candidates that includes the k best after the adjustments.
+
+        The k-th best of the blocks' maxima is a lower bound of the k-th best score. A block with an
+        adjusted token has no valid maximum. It does not count for that bound, and is always read.
+        """
+        adjusted = self._spare
+
+        def vectors_of(block: Value) -> Iterator[Value]:
+            return loop(block * _BLOCK, minimum((block + 1) * _BLOCK, self._vocab_size), LANES)
+
+        for token, _ in _adjusted_scores(logits, record):
+            maxima[token // _BLOCK] = -math.inf
+            for at in vectors_of(token // _BLOCK):
+                adjusted[at] = logits.load(at, LANES)
+        for token, score in _adjusted_scores(logits, record):
+            adjusted[token] = score
+
+        bound = _threshold(maxima, None, maxima_count(self._vocab_size), k.to(f32))
+        kept = Var(0)
+        for block in loop(-(-self._vocab_size // _BLOCK)):
+            is_adjusted = maxima[block].equals(-math.inf)
+            with when(is_adjusted | (maxima[block] >= bound)):
+                scores = logits.unless(is_adjusted, adjusted)
+                for at in vectors_of(block):
+                    with when(any_lane(scores.load(at, LANES) >= bound)):
+                        for token in loop(at, minimum(at + LANES, self._vocab_size)):
+                            self.scores[kept] = scores[token]
+                            self.tokens[kept] = token.to(i32)
+                            kept += (scores[token] >= bound).to(i64)
+        self._truncate(kept.get())
 
     def _truncate(self, count: Value) -> None:
         self.count.set(count)
@@ -177,6 +214,36 @@ class _Record:
 
 
 @dataclass(frozen=True)
+class BlockMaxima:
+    """A tile finds the highest logit in each of `LANES` blocks of one row.
+
+    A block with a logit that is not finite gets NaN, and a block beyond the vocabulary gets -inf.
+    """
+
+    vocab_size: int
+
+    @property
+    def tiles(self) -> int:
+        """How many tiles share a row."""
+        return maxima_count(self.vocab_size) // LANES
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        row = tile // self.tiles
+        logits = row_of(frame, "logits", row, self.vocab_size).cast(f32)
+        out = row_of(frame, "out", row, maxima_count(self.vocab_size)).cast(f32)
+        first_block = tile % self.tiles * LANES
+        for block in loop(first_block, first_block + LANES):
+            maxima = Var(constant(-math.inf, f32, LANES))
+            zeros = Var(constant(0, f32, LANES))
+            for at in loop(block * _BLOCK, minimum((block + 1) * _BLOCK, self.vocab_size), LANES):
+                exists = vector(range(LANES), i32) + at.to(i32) < self.vocab_size
+                scores = select(exists, logits.load(at, LANES), logits[at])
+                maxima.set(maximum(scores, maxima))
+                zeros.set(fma(scores, 0.0, zeros))
+            out[block] = lane_max(maxima.get()) + lane_sum(zeros.get())
+
+
+@dataclass(frozen=True)
 class SampleRow:
     """Samples a token from each row of logits, and writes the columns that `Slot` names."""
 
@@ -188,13 +255,22 @@ class SampleRow:
         record = _Record(frame.pointer("sampling", i32), tile)
         candidates = _Candidates(frame, self.vocab_size)
 
-        nan_unless_finite = candidates.reset(logits)
-        _adjust(candidates, logits, record)
-        top, best_token = candidates.best()
+        maxima = row_of(frame, "maxima", tile, maxima_count(self.vocab_size)).cast(f32)
+        has_nan = Var(constant(0, boolean))
+        for at in loop(0, maxima_count(self.vocab_size), LANES):
+            has_nan.set(has_nan | any_lane(~(maxima.load(at, LANES) < math.inf)))
+
+        k = _tokens_that_matter(record)
+        with when(k > 0):
+            candidates.reset_to_best(logits, maxima, record, k)
+        with when(k.equals(0)):
+            candidates.reset(logits)
+            _adjust(candidates, logits, record)
+        top, best_place = candidates.best()
 
         out[Slot.TOKEN] = -1.0
-        with when((nan_unless_finite + top * 0.0).equals(0.0)):
-            out[Slot.TOKEN] = best_token.to(f32)
+        with when(~has_nan & (top * 0.0).equals(0.0)):
+            out[Slot.TOKEN] = candidates.tokens[best_place].to(f32)
             is_random = record.integer(Param.IS_GREEDY).equals(0)
             with when(is_random | (record.integer(Param.FILTERS) > 0)):
                 out[Slot.TOKEN] = _filter_and_choose(candidates, record, top).to(f32)
@@ -203,15 +279,30 @@ class SampleRow:
                 _log_probabilities(candidates, logits, alternatives, out)
 
 
-def _adjust(candidates: _Candidates, logits: Pointer, record: _Record) -> None:
-    """Apply the biases, the penalties and the mask to the full list of candidates."""
+def _tokens_that_matter(record: _Record) -> Value:
+    """How many of the best tokens the row's first filter needs, or 0 for all of them."""
+    filters = record.integer(Param.FILTERS)
+    is_argmax = filters.equals(0) & (record.integer(Param.IS_GREEDY) > 0)
+    starts_with_top_k = (filters & (1 << FILTER_BITS) - 1).equals(Filter.TOP_K)
+    k = select(starts_with_top_k, record.integer(Param.TOP_K), is_argmax.to(i64))
+    return select(record.integer(Param.MASK) >= 0, 0, k)
+
+
+def _adjusted_scores(logits: Pointer, record: _Record) -> Iterator[tuple[Value, Value]]:
+    """Emit loops that yield each token with a bias or a penalty, and its score."""
     lists = ((Param.BIASES, Param.BIASES_END), (Param.ADJUSTMENTS, Param.ADJUSTMENTS_END))
     for start, end in lists:
         for at in loop(record.integer(start), record.integer(end), ADJUSTMENT_WORDS):
             token, penalty, shift = record.table.cast(f32).load(at, ADJUSTMENT_WORDS).split(1)
             logit = logits[token.to(i64)]
             penalised = select(logit > 0.0, logit / penalty, logit * penalty)
-            candidates.scores[token.to(i64)] = penalised + shift
+            yield token.to(i64), penalised + shift
+
+
+def _adjust(candidates: _Candidates, logits: Pointer, record: _Record) -> None:
+    """Apply the biases, the penalties and the mask to the full list of candidates."""
+    for token, score in _adjusted_scores(logits, record):
+        candidates.scores[token] = score
     with when(record.integer(Param.MASK) >= 0):
         mask = record.table.cast(u32) + record.integer(Param.MASK)
         lane_bits = vector([1 << lane for lane in range(LANES)], u32)

@@ -6,7 +6,7 @@ import numpy as np
 
 from stretto.backends.cpu.jobs import Buffer, Job, Operand
 from stretto.backends.cpu.kernels import rows
-from stretto.backends.cpu.kernels.sample import SampleRow
+from stretto.backends.cpu.kernels.sample import BlockMaxima, SampleRow, maxima_count
 from stretto.backends.cpu.kernels.streams import BlendRow, MomentsRow, SinkhornRow
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, matmul_term, padded
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
@@ -80,8 +80,7 @@ def lower(builder: Builder, op: Op, layout: RowLayout) -> list[Job]:
             scatter = Job(rows.ScatterRow(op.width), arguments, out, logits_rows)
             return [copy(builder, op.x, op), scatter]
         case ops.Sample():
-            kernel = SampleRow(op.logits.width)
-            return by_row(kernel, logits=buffer(op.logits), sampling=tables.sampling)
+            return _lower_sample(builder, op, layout)
     raise NotImplementedError(f"the CPU back end has no kernel for {op!r}")
 
 
@@ -90,6 +89,18 @@ def copy(builder: Builder, source: Op, destination: Op) -> Job:
     kernel = rows.GatherRow(source.width, FLOATS)
     x = builder.buffer(source)
     return builder.row_job(destination, FLOATS, kernel, x=x, rows=builder.every_row())
+
+
+def _lower_sample(builder: Builder, op: ops.Sample, layout: RowLayout) -> list[Job]:
+    vocab_size = op.logits.width
+    logits = builder.buffer(op.logits)
+    maxima = Buffer(builder.max_rows(op) * FLOATS.stride(maxima_count(vocab_size)))
+    scan = BlockMaxima(vocab_size)
+    arguments: Arguments = {"logits": logits, "maxima": maxima, "sampling": builder.tables.sampling}
+    return [
+        Job(scan, {"logits": logits, "out": maxima}, maxima, builder.row_count(op), scan.tiles),
+        builder.row_job(op, layout, SampleRow(vocab_size), **arguments),
+    ]
 
 
 def _embed_kernel(builder: Builder, op: ops.Embed) -> rows.EmbedRow:
