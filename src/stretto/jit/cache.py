@@ -28,6 +28,7 @@ _GENERATORS = (
     "backends/layout/*.py",
     "backends/cpu/**/*.py",
 )
+_PTX_GENERATORS = (*_GENERATORS, "backends/gpu/*.py", "backends/cuda/kernels/*.py")
 
 
 def cached_object(
@@ -37,7 +38,13 @@ def cached_object(
 
     A damaged file is built anew.
     """
-    identity = (_source_digest(inspect.getfile(type(kernel))), kernel, target, LLVM_VERSION)
+    generators = _PTX_GENERATORS if target.is_ptx else _GENERATORS
+    identity = (
+        _source_digest(inspect.getfile(type(kernel)), generators),
+        kernel,
+        target,
+        LLVM_VERSION,
+    )
     key = hashlib.sha256(repr(identity).encode()).hexdigest()
     path = cache_folder() / "kernels" / f"{key[:40]}.o"
     if stored := read_checked(path):
@@ -62,12 +69,12 @@ def _delete_old_objects(folder: Path) -> None:
 
 
 @cache
-def _source_digest(own_file: str) -> str:
+def _source_digest(own_file: str, generators: tuple[str, ...]) -> str:
     """A hash of the kernel's own file and of all generators.
 
     This file is among them, so a new layout of the cache never meets an old one.
     """
-    shared = sorted(path for pattern in _GENERATORS for path in _PACKAGE.glob(pattern))
+    shared = sorted(path for pattern in generators for path in _PACKAGE.glob(pattern))
     return hashlib.sha256(b"".join(map(_source, [Path(own_file), *shared]))).hexdigest()
 
 

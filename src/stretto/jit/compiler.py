@@ -25,10 +25,18 @@ def link(code: bytes, name: str) -> int:
 def compile_object(text: str, target: Target) -> bytes:
     """Optimise a module of LLVM IR, and return its object file."""
     with _lock:
-        return _compile(text, _machine(target))
+        machine = _machine(target)
+        return bytes(machine.emit_object(_optimised(text, machine)))
 
 
-def _compile(text: str, machine: Any) -> bytes:
+def compile_ptx(text: str, target: Target) -> str:
+    """Optimise a module of LLVM IR for an NVIDIA GPU, and return its PTX."""
+    with _lock:
+        machine = _machine(target)
+        return str(machine.emit_assembly(_optimised(text, machine)))
+
+
+def _optimised(text: str, machine: Any) -> Any:
     module = llvm.parse_assembly(text)
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -39,7 +47,7 @@ def _compile(text: str, machine: Any) -> bytes:
     options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return bytes(machine.emit_object(module))
+    return module
 
 
 @cache
@@ -48,6 +56,9 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     features = [f"+{feature}" for feature in target.features]
+    if target.is_ptx:
+        architecture = llvm.Target.from_triple(target.triple)
+        return architecture.create_target_machine(cpu=target.name, features=",".join(features))
     if target.triple.startswith("aarch64"):
         features.append("-outline-atomics")  # which would import helpers from the C runtime
     return llvm.Target.from_triple(target.triple).create_target_machine(

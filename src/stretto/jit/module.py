@@ -31,6 +31,8 @@ class _Body:
 class Module:
     """The IR of one kernel and its subroutines, which grows while the kernel is traced."""
 
+    exported_as = ""  # the calling convention of the kernel's own function
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.subroutines: dict[Hashable, str] = {}
@@ -49,7 +51,7 @@ class Module:
             yield
         finally:
             _active.reset(token)
-        linkage = "" if exported else "internal "
+        linkage = self.exported_as if exported else "internal "
         header = f"define {linkage}void @{name}({', '.join(parameters)}) #0 {{"
         lines = [header, *self._body.variables, *self._body.lines, "ret void", "}"]
         self._functions.append("\n".join(lines))
@@ -78,6 +80,10 @@ class Module:
     def declare(self, declaration: str) -> None:
         """Add a global declaration, unless the module has it already."""
         self._declarations[declaration] = None
+
+    def alignment(self, size: int) -> int:
+        """The alignment that a load or store of `size` bytes may rely on."""
+        return 1
 
     def text(self) -> str:
         bits = self.target.lanes * 32

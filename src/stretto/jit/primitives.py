@@ -100,6 +100,8 @@ def widen(x: Value) -> Value:
 
 def load_widened(at: Pointer, lanes: int) -> Value:
     """Bytes as i32, with one widening load for each register. LLVM would shuffle one wide load."""
+    if target().is_ptx:
+        return at.load(0, lanes).to(i32)
     step = min(lanes, target().lanes)
     registers = [at.load(first, step).to(i32) for first in range(0, lanes, step)]
     return join([_pin(each) if step == target().lanes else each for each in registers])
@@ -243,6 +245,8 @@ def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
         name = _BYTE_SHUFFLES[size]
         return _intrinsic(name, u8, size, vector(entries * (size // 16), u8), register.view(u8))
 
+    if target().is_ptx:
+        return join([_look_up_by_permuting(entries, word) for word in indices.split(1)])
     if target().dot is not Dot.PLAIN and indices.lanes % target().lanes == 0:
         return _by_register(shuffle, indices).view(indices.type)
     # Without a byte shuffle, each bit of an index halves the entries that it may still name.
@@ -252,6 +256,20 @@ def look_up_bytes(table: Sequence[int], indices: Value) -> Value:
         pairs = zip(choices[::2], choices[1::2], strict=True)
         choices = [select((codes & bit).equals(0), if_0, if_1) for if_0, if_1 in pairs]
     return choices[0].view(indices.type)
+
+
+def _look_up_by_permuting(entries: Sequence[int], indices: Value) -> Value:
+    """`look_up_bytes` for one word, by PTX's `prmt`, whose nibbles each pick one of eight bytes."""
+
+    def permute(*operands: Operand) -> Value:
+        return _intrinsic("nvvm.prmt", u32, 1, *(coerce(each, u32) for each in operands))
+
+    packed = bytes(entry % 256 for entry in entries)
+    words = [int.from_bytes(packed[first : first + 4], "little") for first in range(0, 16, 4)]
+    nibbles = permute((indices | indices >> 4).to(u32), 0, 0x4420)
+    lower = permute(words[0], words[1], nibbles & 0x7777)
+    upper = permute(words[2], words[3], nibbles & 0x7777)
+    return permute(lower, upper, (nibbles & 0x8888) >> 1 | 0x3210).to(indices.type)
 
 
 def table(numbers: tuple[float, ...], type: Type) -> Pointer:

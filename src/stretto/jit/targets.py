@@ -52,6 +52,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_ptx(self) -> bool:
+        """Whether it is an NVIDIA GPU's. Those targets are in `nvptx.py`."""
+        return self.triple.startswith("nvptx")
+
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")

@@ -281,16 +281,19 @@ class Pointer:
         return Pointer(self.type, current().compute(f"select {condition}, {other}, {self}"))
 
     def load(self, offset: Index, lanes: int) -> Value:
-        """A vector of `lanes` values from `offset` on. It need not be aligned."""
+        """A vector of `lanes` values from `offset` on. On a CPU it need not be aligned."""
         ir = vector_ir(self.type.ir, lanes)
-        return emit(self.type, lanes, f"load {ir}, {self + offset}, align 1")
+        alignment = current().alignment(lanes * self.type.size)
+        return emit(self.type, lanes, f"load {ir}, {self + offset}, align {alignment}")
 
     def __getitem__(self, offset: Index) -> Value:
         return self.load(offset, 1)
 
     def __setitem__(self, offset: Index, value: Operand) -> None:
         """Store every lane of `value`, from `offset` on."""
-        current().do(f"store {coerce(value, self.type)}, {self + offset}, align 1")
+        stored = coerce(value, self.type)
+        alignment = current().alignment(stored.lanes * self.type.size)
+        current().do(f"store {stored}, {self + offset}, align {alignment}")
 
 
 def emit(type: Type, lanes: int, instruction: str) -> Value:

@@ -28,6 +28,7 @@ MAX_SPLITS = 16
 # These stand in a `Move` in place of a record of recurrent states.
 STAY = -1  # The state stays in registers: it is not loaded, or not stored.
 ZEROS = -2  # The state starts as zeros.
+REPEATED = -3  # The state is not stored, and an earlier walk gives this row's result.
 
 _PATH_WORDS = MAX_TREE_ROWS // 32
 
@@ -76,7 +77,7 @@ class Move(IntEnum):
 
     ROW = 0
     BEFORE = auto()  # the record to load the state from, `STAY` or `ZEROS`
-    AFTER = auto()  # the record to store the state in, or `STAY`
+    AFTER = auto()  # the record to store the state in, `STAY` or `REPEATED`
 
 
 @dataclass(frozen=True)
@@ -265,10 +266,12 @@ def _tree_walks(span: Span, first_row: int) -> list[list[int]]:
     """A walk to each leaf, which stores no state. Where walks overlap, their results are equal."""
     leaves = sorted(set(range(len(span.tokens))) - set(span.parents or ()))
     walks = []
+    visited: set[int] = set()
     for leaf in leaves:
         moves: list[int] = []
         for depth, row in enumerate(span.path(leaf)):
             before = _initial_record(span) if depth == 0 else STAY
-            moves += (first_row + row, before, STAY)
+            moves += (first_row + row, before, REPEATED if row in visited else STAY)
+            visited.add(row)
         walks.append(moves)
     return walks

@@ -20,7 +20,7 @@ QUADS = RUN // 4  # in a run; a quad is four consecutive rows
 
 # A level is read by moving its byte to the top of an i32, which extends its sign.
 _LEVEL_SHIFT = 24
-_LEVEL_SCALE = 2.0**-_LEVEL_SHIFT / UNIT
+LEVEL_SCALE = 2.0**-_LEVEL_SHIFT / UNIT
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,7 @@ class KVPanel:
         words = at.cast(u32) + (bit // 8 + run * self.format.bits + earlier_words) * PAGE
         return words, (bit % 8).to(u32)
 
-    def _levels(
-        self, at: Pointer, run: Index, quad: Value, first: Index, lanes: int
-    ) -> list[Value]:
+    def levels(self, at: Pointer, run: Index, quad: Value, first: Index, lanes: int) -> list[Value]:
         """The levels of a quad's four rows as f32, each times 2**_LEVEL_SHIFT."""
         format = self.format
         fields = []
@@ -124,13 +122,13 @@ class KVPanel:
         """
         scales = self.scales(at, run)
         if not self.is_keys:
-            spare[0] = widen(scales.load(0, PAGE)) * _LEVEL_SCALE
+            spare[0] = widen(scales.load(0, PAGE)) * LEVEL_SCALE
         elif self.has_means:
             scale, means = self.means(at)
             spare[0] = means.load(run * RUN, RUN).to(f32) * (widen(scale[0]) * (1 / UNIT))
-        lane_scales = widen(scales.load(first, lanes)) * _LEVEL_SCALE
+        lane_scales = widen(scales.load(first, lanes)) * LEVEL_SCALE
         for quad in loop(QUADS):
-            levels = self._levels(at, run, quad, first, lanes)
+            levels = self.levels(at, run, quad, first, lanes)
             by_row = spare + 4 * quad
             first_row = 4 * quad
             if self.has_means:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from stretto.backends.layout.pages import QUADS, KVPanel, PageLayout
-from stretto.formats.caches import RUN, UNIT, subset
+from stretto.formats.caches import RUN, UNIT, CacheFormat, subset
 from stretto.graph.step import PAGE
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
@@ -16,7 +16,7 @@ from stretto.jit.module import target
 from stretto.jit.primitives import absolute, fma, sqrt, to_half, widen
 from stretto.jit.values import Index, Pointer, Value, Var, constant, f16, f32, i8, i32, select, u32
 
-_MAX_MEAN_CODE = 127
+MAX_MEAN_CODE = 127
 _STATES = 4  # of the trellis: its last two branches
 _SUBSETS = 4  # of the levels; the last three branches choose one
 
@@ -45,12 +45,12 @@ class QuantisePages:
                 _Quantiser(panel, frame).quantise(floats.cast(f16), codes)
 
 
-def _ratio(x: float | Value, y: Value) -> Value:
+def ratio(x: float | Value, y: Value) -> Value:
     """x / y, or 0 where y is 0."""
     return select(y.equals(0.0), 0.0, x / y)
 
 
-def _nearest_level(levels: Sequence[int], y: Value) -> tuple[Value, Value]:
+def nearest_level(levels: Sequence[int], y: Value) -> tuple[Value, Value]:
     """The code of the nearest level, and that level. With no levels, each signed byte is one."""
     if not levels:
         code = nearest(minimum(maximum(y, -UNIT), UNIT - 1))
@@ -91,7 +91,7 @@ class _Quantiser:
         if format.spread:  # One scale for each position gives its levels the head's length.
             rms = self._rms()
             for run in loop(panel.runs):
-                self._encode(run, _ratio(format.spread, rms))
+                self._encode(run, ratio(format.spread, rms))
             panel.scales(out, 0)[0] = to_half(rms / self._rms() * (UNIT * format.gain))
         else:  # A scale for each run of a position puts the run's peak at the lowest level.
             for run in loop(panel.runs):
@@ -99,8 +99,9 @@ class _Quantiser:
                 self._fold_channels(run, peak, lambda p, x: select(absolute(x) > absolute(p), x, p))
                 scale = to_half(-peak)
                 panel.scales(out, run)[0] = scale
-                self._encode(run, _ratio(UNIT, widen(scale)))
-        self._store_codes(out)
+                self._encode(run, ratio(UNIT, widen(scale)))
+        for run in loop(panel.runs):
+            store_codes(panel, self._codes + run * (RUN * PAGE), out, run, 0, PAGE)
 
     def _subtract_means(self, scale_out: Pointer, means_out: Pointer) -> None:
         """Store each channel's mean over the page as a byte, and subtract what that reads as."""
@@ -111,11 +112,11 @@ class _Quantiser:
             means[channel] = lane_sum(x.load(channel * PAGE, PAGE)) * (1 / PAGE)
         for channel in loop(0, self._panel.size, RUN):
             peak.set(maximum(peak, absolute(means.load(channel, RUN))))
-        scale_out[0] = to_half(lane_max(peak.get()) * (UNIT / _MAX_MEAN_CODE))
+        scale_out[0] = to_half(lane_max(peak.get()) * (UNIT / MAX_MEAN_CODE))
         step = widen(scale_out[0]) * (1 / UNIT)
         for channel in loop(self._panel.size):
-            steps = _ratio(means[channel], step)
-            code = nearest(minimum(maximum(steps, -_MAX_MEAN_CODE), _MAX_MEAN_CODE))
+            steps = ratio(means[channel], step)
+            code = nearest(minimum(maximum(steps, -MAX_MEAN_CODE), MAX_MEAN_CODE))
             byte = code.to(i8)
             centred = x.load(channel * PAGE, PAGE) - code.to(f32) * step
             means_out[channel] = byte
@@ -148,62 +149,65 @@ class _Quantiser:
             x[row * PAGE] = x.load(row * PAGE, PAGE) * factor
         if self._format.is_trellis:
             for lane in loop(0, PAGE, lanes):
-                self._encode_trellis(x + lane, codes + lane, lanes)
+                encode_trellis(self._format, x + lane, codes + lane, lanes)
         else:
             for at in loop(0, RUN * PAGE, lanes):
-                codes[at], x[at] = _nearest_level(self._format.levels, x.load(at, lanes))
+                codes[at], x[at] = nearest_level(self._format.levels, x.load(at, lanes))
 
-    def _encode_trellis(self, x: Pointer, codes: Pointer, lanes: int) -> None:
-        """Viterbi's search down the 32 rows of a run, in each lane by itself."""
 
-        def offset(step: Value) -> Index:
-            """The offset of the row that a step takes, in the order of `formats.caches.WALK`."""
-            return (4 * (step % 8) + step // 8) * PAGE
+def encode_trellis(format: CacheFormat, x: Pointer, codes: Pointer, lanes: int) -> None:
+    """Viterbi's search down the 32 rows of a run, in each lane by itself."""
 
-        subsets = [self._format.levels[first::_SUBSETS] for first in range(_SUBSETS)]
-        # The best path into each state. All paths start in state 0.
-        costs = [Var(constant(math.inf if state else 0, f32, lanes)) for state in range(_STATES)]
-        histories = [Var(constant(0, u32, lanes)) for _ in range(_STATES)]
-        for step in loop(RUN):
-            y = x.load(offset(step), lanes)
-            errors = [_nearest_level(levels, y)[1] - y for levels in subsets]
-            paths = []
-            for last_three in range(2 * _STATES):
-                state, branch = divmod(last_three, 2)
-                error = errors[subset(last_three)]
-                paths.append(_Path(costs[state] + error * error, histories[state] << 1 | branch))
-            for state in range(_STATES):
-                a, b = paths[state], paths[state + _STATES]
-                costs[state].set(minimum(b.cost, a.cost))
-                histories[state].set(select(b.cost < a.cost, b.branches, a.branches))
+    def offset(step: Value) -> Index:
+        """The offset of the row that a step takes, in the order of `formats.caches.WALK`."""
+        return (4 * (step % 8) + step // 8) * PAGE
 
-        best = _Path(costs[0].get(), histories[0].get())
-        for cost, history in zip(costs[1:], histories[1:], strict=True):
-            best = _Path(minimum(cost, best.cost), select(cost < best.cost, history, best.branches))
+    subsets = [format.levels[first::_SUBSETS] for first in range(_SUBSETS)]
+    # The best path into each state. All paths start in state 0.
+    costs = [Var(constant(math.inf if state else 0, f32, lanes)) for state in range(_STATES)]
+    histories = [Var(constant(0, u32, lanes)) for _ in range(_STATES)]
+    for step in loop(RUN):
+        y = x.load(offset(step), lanes)
+        errors = [nearest_level(levels, y)[1] - y for levels in subsets]
+        paths = []
+        for last_three in range(2 * _STATES):
+            state, branch = divmod(last_three, 2)
+            error = errors[subset(last_three)]
+            paths.append(_Path(costs[state] + error * error, histories[state] << 1 | branch))
+        for state in range(_STATES):
+            a, b = paths[state], paths[state + _STATES]
+            costs[state].set(minimum(b.cost, a.cost))
+            histories[state].set(select(b.cost < a.cost, b.branches, a.branches))
 
-        for step in loop(RUN):
-            branches = best.branches >> (RUN - 1 - step).to(u32)
-            chosen = ((branches ^ branches >> 2) & 1) << 1 | branches >> 1 & 1  # as in `subset`
-            y = x.load(offset(step), lanes)
-            code, level = _nearest_level(subsets[0], y)
-            for number in range(1, _SUBSETS):
-                other_code, other_level = _nearest_level(subsets[number], y)
-                is_chosen = chosen.equals(number)
-                code = select(is_chosen, other_code, code)
-                level = select(is_chosen, other_level, level)
-            codes[offset(step)] = code << 1 | branches & 1
-            x[offset(step)] = level
+    best = _Path(costs[0].get(), histories[0].get())
+    for cost, history in zip(costs[1:], histories[1:], strict=True):
+        best = _Path(minimum(cost, best.cost), select(cost < best.cost, history, best.branches))
 
-    def _store_codes(self, out: Pointer) -> None:
-        """Cut each code into its fields, and put those into the panel's words."""
-        fields = self._format.fields
-        for run in loop(self._panel.runs):
-            for field, width in enumerate(fields):
-                lower_bits = sum(fields[field + 1 :])
-                for quad in loop(QUADS):
-                    words, shift = self._panel.locate(out, run, field, quad)
-                    word = select(shift.equals(0), 0, words.load(0, PAGE))
-                    for n in range(4):
-                        code = self._codes.load((run * RUN + 4 * quad + n) * PAGE, PAGE)
-                        word |= (code >> lower_bits & (2**width - 1)) << (shift + 8 * n)
-                    words[0] = word
+    for step in loop(RUN):
+        branches = best.branches >> (RUN - 1 - step).to(u32)
+        chosen = ((branches ^ branches >> 2) & 1) << 1 | branches >> 1 & 1  # as in `subset`
+        y = x.load(offset(step), lanes)
+        code, level = nearest_level(subsets[0], y)
+        for number in range(1, _SUBSETS):
+            other_code, other_level = nearest_level(subsets[number], y)
+            is_chosen = chosen.equals(number)
+            code = select(is_chosen, other_code, code)
+            level = select(is_chosen, other_level, level)
+        codes[offset(step)] = code << 1 | branches & 1
+        x[offset(step)] = level
+
+
+def store_codes(
+    panel: KVPanel, codes: Pointer, out: Pointer, run: Value, first: Index, lanes: int
+) -> None:
+    """Cut a run's codes into their fields, and store `lanes` lanes of them from `first` on."""
+    fields = panel.format.fields
+    for field, width in enumerate(fields):
+        lower_bits = sum(fields[field + 1 :])
+        for quad in loop(QUADS):
+            words, shift = panel.locate(out, run, field, quad)
+            word = select(shift.equals(0), 0, words.load(first, lanes))
+            for n in range(4):
+                code = (codes + first).load((4 * quad + n) * PAGE, lanes)
+                word |= (code >> lower_bits & (2**width - 1)) << (shift + 8 * n)
+            words[first] = word

@@ -11,7 +11,6 @@ from them when it is committed.
 from collections.abc import Mapping
 
 from stretto.backends.gpu.arrays import Stored
-from stretto.backends.gpu.tables import STAY
 from stretto.backends.webgpu.kernels.functions import entry
 from stretto.backends.webgpu.kernels.templates import ceil_div, wgsl
 from stretto.backends.webgpu.shader import Builder, Job, Shader
@@ -34,7 +33,7 @@ _WALK = """
         }
         $advance
         record = word(at + MOVE_AFTER);
-        if record != $stay {
+        if record >= 0 {
             each($quads) $records[(record * $quads + @) * $width + col] = s_@;
         }
     }
@@ -169,7 +168,6 @@ def _walk(
         quads=_quads_per_column(op),
         records=array,
         advance=advance,
-        stay=STAY,
     )
     return shader.job(
         entry(shader.builder.adapter, _THREADS, body),
