@@ -1,0 +1,1 @@
+"""Lowering a graph's ops to CUDA jobs."""
