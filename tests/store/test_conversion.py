@@ -8,13 +8,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from stretto import LLM, StrettoError
-from stretto.store import convert
+from stretto.quantisers.mixes import FLOAT_TYPES, PLAIN_TYPES
+from stretto.store.conversion import Output
 from stretto.store.resolve import resolve
 from tests.support import tiny
 from tests.support.commands import refusal, stretto
 
 
-@pytest.mark.parametrize("type", convert.TYPES)
+@pytest.mark.parametrize("type", [*PLAIN_TYPES, *FLOAT_TYPES])
 def test_convert_stores_what_gguf_quantises(type, tmp_path):
     source = tiny.write_checkpoint(tmp_path / "source", intermediate_size=72)
     stretto("convert", source, "-o", tmp_path / "out.gguf", "--type", type.lower())
@@ -70,10 +71,10 @@ def test_an_interrupted_conversion_keeps_the_old_file(tmp_path, monkeypatch):
     before = path.read_bytes()
     path.with_name(f".{path.name}.{2**22 + 1}.00000000.tmp").touch()  # of a killed process
 
-    def interrupt(self, piece):
+    def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(convert.Output, "encode", interrupt)
+    monkeypatch.setattr(Output, "read", interrupt)
     with pytest.raises(KeyboardInterrupt):
         tiny.write_model(tmp_path, "F16")
     assert path.read_bytes() == before

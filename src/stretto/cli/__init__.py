@@ -24,7 +24,7 @@ _COMMANDS = {
     "pull": "manage.pull",
     "list": "manage.list_",
     "rm": "manage.rm",
-    "convert": "manage.convert",
+    "convert": "convert.convert",
     "inspect": "inspect.inspect",
     "bench": "bench.bench",
     "sweep": "sweep.sweep",

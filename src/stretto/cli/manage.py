@@ -1,15 +1,12 @@
-"""`stretto pull`, `list`, `rm` and `convert`: the commands for models on disk."""
+"""`stretto pull`, `list` and `rm`: the commands for models on disk."""
 
 import logging
 from pathlib import Path
 
 import click
 
-from stretto.base.errors import InputError, ModelError
+from stretto.base.errors import ModelError
 from stretto.base.files import human_size
-from stretto.base.outputs import GGUF, check_output
-from stretto.cli.flags import offline_flag
-from stretto.cli.outputs import force_flag
 
 log = logging.getLogger(__name__)
 
@@ -81,42 +78,3 @@ def _own_folder(model: str) -> Path:
         if owner:
             raise refusal from None
         raise
-
-
-@click.command()
-@click.argument("source")
-@click.option(
-    "-o",
-    "--outfile",
-    required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The GGUF file to write.",
-)
-@click.option(
-    "--type",
-    "--outtype",
-    metavar="TYPE",
-    help="The type of the weights: Q8_0 (default), Q4_0, F16, BF16 or F32.",
-)
-@force_flag
-@offline_flag
-def convert(
-    source: str, outfile: Path, type: str | None, force: bool, offline: bool | None
-) -> None:
-    """Convert the safetensors of SOURCE, a folder or owner/repo, to a GGUF file."""
-    from stretto.store import convert as converter
-    from stretto.store.resolve import find_foreign, local_files, open_checkpoint, parse
-
-    foreign = find_foreign(source)
-    if foreign and foreign.ollama:
-        raise InputError(f"Ollama's {source} is a GGUF file already, and runs as it is")
-    source, quant = parse(source)
-    chosen = converter.check_type(type or quant or converter.DEFAULT_TYPE)
-    if quant and quant != chosen:
-        raise InputError(f":{quant} and --type {chosen} disagree; give only one of them")
-    # A GGUF file beside the checkpoint is no part of it: it may be an earlier conversion.
-    inputs = [path for path in local_files(source) if path.suffix.lower() != ".gguf"]
-    check_output(outfile, GGUF, inputs, force=force)
-    with open_checkpoint(source, offline=bool(offline)) as checkpoint:
-        converter.convert(checkpoint, outfile, chosen)
-    log.info("wrote %s (%s)", outfile, human_size(outfile.stat().st_size))

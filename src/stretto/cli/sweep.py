@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @list_flag(
     "-q --quant",
     "quants",
-    "The quantisations to measure of each repository, folder, or path that holds {quant}.",
+    "The quantisations to measure of each repository, folder, F16 file, or path with {quant}.",
 )
 @click.option(
     "-o",

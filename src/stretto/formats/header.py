@@ -1,7 +1,7 @@
 """Parsing the header of one GGUF file. Every count in it is checked before it is used."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Header:
     values: dict[str, Any]
     entries: list[Entry]
     size: int
+    spans: dict[str, range] = field(default_factory=dict)  # the bytes of each key with its value
 
 
 def read_header(path: Path) -> Header:
@@ -88,15 +89,18 @@ class _Parser:
         num_tensors = self._count("tensors", MAX_ENTRIES)
         num_keys = self._count("keys", MAX_ENTRIES)
         values: dict[str, Any] = {}
+        spans = {}
         for _ in range(num_keys):
+            start = self._position
             (key,) = self._strings(1)
             if until and key.startswith(until) and "general.architecture" in values:
                 return Header(values, [], self._position)
             if key in values:
                 raise damaged(self._file.path, f"the key {key[:80]!r} appears twice")
             values[key] = self._value(self._scalar("I"))
+            spans[key] = range(start, self._position)
         entries = [self._entry() for _ in range(num_tensors)]
-        return Header(values, entries, self._position)
+        return Header(values, entries, self._position, spans)
 
     def _check_version(self, version: int) -> None:
         if version in _VERSIONS:

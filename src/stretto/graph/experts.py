@@ -223,8 +223,12 @@ class Experts(Op):
         results = np.zeros((*chosen.shape, self.width), np.float32)
         for expert in set(map(int, chosen.flat)) - {SKIPPED}:
             rows, ranks = np.nonzero(chosen == expert)
-            ups = [up.apply(expert, x[rows]) for up in self.ups]
-            if self.limit:
-                ups = [FUNCTIONS[name](y, self.limit) for name, y in zip(LIMITS, ups, strict=False)]
-            results[rows, ranks] = self.down.apply(expert, FUNCTIONS[self.function](*ups))
+            results[rows, ranks] = self.down.apply(expert, self.hidden(expert, x[rows]))
         return np.asarray((results * weights[..., None]).sum(axis=1))
+
+    def hidden(self, expert: int, x: Rows) -> Rows:
+        """The input of one expert's down projection."""
+        ups = [up.apply(expert, x) for up in self.ups]
+        if self.limit:
+            ups = [FUNCTIONS[name](y, self.limit) for name, y in zip(LIMITS, ups, strict=False)]
+        return np.asarray(FUNCTIONS[self.function](*ups))

@@ -35,6 +35,7 @@ class Family:
     keys: KnownKeys = field(default_factory=KnownKeys)  # in addition to those of all families
     mtp: MtpBlock | None = None
     tensor_parallel: bool = False  # whether its dense models can be sharded among devices
+    unquantised: tuple[str, ...] = ()  # patterns of the matrices that are F16 in place of blocks
     longest_answer: int = DEFAULT_LONGEST_ANSWER  # in tokens with reasoning, as its makers advise
 
 

@@ -1,39 +1,35 @@
-"""Converts a safetensors checkpoint to a GGUF file, a slice of a tensor at a time."""
+"""Converting a model to a GGUF file of some type, and reading a checkpoint for that."""
 
 import logging
-import math
-from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
-from stretto.base import machine
 from stretto.base.errors import InputError, ModelError
 from stretto.base.files import atomic_path
 from stretto.formats.metadata import Metadata
-from stretto.formats.model_file import INDICES, open_model, read_outline
-from stretto.formats.weights import FORMATS
+from stretto.formats.model_file import read_outline
 from stretto.models import build_graph
 from stretto.models.checkpoints import recipe_for, text_config
-from stretto.models.conversion.recipe import Recipe
+from stretto.models.conversion.recipe import Recipe, Values
 from stretto.models.encoders import ENCODERS
 from stretto.models.encoders.graphs import build_encoder, is_encoder
+from stretto.quantisers.mixes import TYPES
 from stretto.store.checkpoint import Checkpoint
+from stretto.store.conversion import Conversion, Output
 from stretto.store.convert_pooling import add_modules
-from stretto.store.convert_tensors import Output, constants_of, outputs_of
+from stretto.store.convert_tensors import constants_of, outputs_of
 from stretto.store.convert_tokenizer import framing_keys, tokenizer_metadata
+from stretto.store.convert_writer import can_store, warn_of_requantising, writing
 from stretto.store.fp8 import scheme_of
-from stretto.store.progress import progress
+from stretto.store.opening import open_text_model
 
 log = logging.getLogger(__name__)
 
-CONVERSION_VERSION = 1  # of the `stretto.*` keys
 DEFAULT_TYPE = "Q8_0"
-TYPES = ("Q8_0", "Q4_0", "F16", "BF16", "F32")
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 # The names in generation_config.json, and those under `general.sampling`.
@@ -49,7 +45,7 @@ _SAMPLING_KEYS = {
 def check_type(type: str) -> str:
     """The name of a weight type that conversion can write, in upper case."""
     if type.upper() not in TYPES:
-        raise InputError(f"safetensors convert to {', '.join(TYPES)}, not to {type}", "type")
+        raise InputError(f"a model converts to {', '.join(TYPES)}, not to {type}", "type")
     return type.upper()
 
 
@@ -65,6 +61,38 @@ def inspect_checkpoint(checkpoint: Checkpoint) -> Recipe:
 
 def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
     """Write the checkpoint to `path` with weights of this type, whole or not at all."""
+    write(from_checkpoint(checkpoint), path, type)
+
+
+def write(
+    conversion: Conversion,
+    path: Path,
+    type: str,
+    *,
+    threads: int | None = None,
+    importance: Mapping[str, Values] | None = None,
+) -> None:
+    """Write a file of this type, whole or not at all. `importance` is as in `read_imatrix`."""
+    type = check_type(type)
+    with (
+        checked_output(conversion, path, type) as temporary,
+        writing(conversion, temporary, type, threads=threads, importance=importance),
+    ):
+        pass
+
+
+@contextmanager
+def checked_output(conversion: Conversion, path: Path, type: str) -> Iterator[Path]:
+    """Yield a temporary path. The file there replaces `path` if it is a model that can run."""
+    if conversion.source:  # A fault of the source shows before the long work.
+        _check_runs(conversion, conversion.source.path)
+        warn_of_requantising(conversion, type)
+    with atomic_path(path) as temporary:
+        yield temporary
+        _check_runs(conversion, temporary)
+
+
+def from_checkpoint(checkpoint: Checkpoint) -> Conversion:
     recipe = inspect_checkpoint(checkpoint)
     if recipe.ignored_keys:
         log.warning(
@@ -73,7 +101,7 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
             checkpoint.name,
             ", ".join(recipe.ignored_keys),
         )
-    outputs = outputs_of(checkpoint, recipe, check_type(type))
+    outputs = outputs_of(checkpoint, recipe)
     if not recipe.is_drafter:
         _check_embeddings(checkpoint, recipe, outputs)
     if f"blk.{recipe.metadata['block_count']}.nextn.eh_proj.weight" in outputs:
@@ -93,20 +121,11 @@ def convert(checkpoint: Checkpoint, path: Path, type: str) -> None:
                 tokenizer["tokenizer.ggml.token_type_count"] = types.shape[0] if types else 1
     metadata = {
         "general.name": Path(checkpoint.name).name,
-        "general.file_type": gguf.LlamaFileType[
-            "ALL_F32" if type == "F32" else f"MOSTLY_{type}"
-        ].value,
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **_recommended_sampling(checkpoint.json("generation_config.json")),
-        "stretto.conversion.version": CONVERSION_VERSION,
         **{f"{recipe.architecture}.{key}": value for key, value in recipe.metadata.items()},
         **tokenizer,
     }
-    with atomic_path(path) as temporary:
-        _write_header(temporary, recipe.architecture, metadata, outputs)
-        _append_tensors(temporary, outputs, f"converting {checkpoint.name}")
-        if not recipe.is_drafter:  # A drafter is checked when it is loaded beside its target.
-            _check_runs(temporary, checkpoint.name)
+    return Conversion(checkpoint.name, recipe.architecture, metadata, outputs, recipe.is_drafter)
 
 
 def is_up_to_date(checkpoint: Checkpoint, path: Path) -> bool:
@@ -123,16 +142,11 @@ def is_up_to_date(checkpoint: Checkpoint, path: Path) -> bool:
 
 def _is_stored_as(value: Any, stored: Any) -> bool:
     if stored is None:
-        return not _can_store(value)
+        return not can_store(value)
     if isinstance(value, list):
         is_as_long = isinstance(stored, list) and len(stored) == len(value)
         return is_as_long and all(map(_is_stored_as, value, stored))
     return bool(stored == (float(np.float32(value)) if isinstance(value, float) else value))
-
-
-def _can_store(value: Any) -> bool:
-    """The gguf package cannot write an empty string or list."""
-    return value not in ("", [])
 
 
 def _check_embeddings(
@@ -149,13 +163,15 @@ def _check_embeddings(
         raise config.error("tie_word_embeddings", "is false, but the checkpoint has no lm_head")
 
 
-def _check_runs(path: Path, name: str) -> None:
+def _check_runs(conversion: Conversion, path: Path) -> None:
+    if conversion.is_drafter:  # A drafter is checked when it is loaded beside its target.
+        return
     try:
-        file = open_model(path)
+        file = open_text_model(path)
         build = build_encoder if is_encoder(file) else build_graph
         build(file, context=1)
     except ModelError as error:
-        raise ModelError(str(error).replace(str(path), name)) from error
+        raise ModelError(str(error).replace(str(path), conversion.name)) from error
 
 
 def _recommended_sampling(generation_config: Metadata) -> dict[str, Any]:
@@ -177,57 +193,3 @@ def _count_mtp_block(recipe: Recipe) -> None:
             metadata[key].append(max(metadata[key]))
     if "attention.recurrent_layers" in metadata:
         metadata["attention.recurrent_layers"].append(False)
-
-
-def _stored_bytes(output: Output) -> int:
-    format = FORMATS.get(output.type, INDICES)
-    return math.prod(output.shape) // format.length * format.size
-
-
-def _write_header(
-    path: Path, architecture: str, metadata: Mapping[str, Any], outputs: Mapping[str, Output]
-) -> None:
-    writer = gguf.GGUFWriter(path, architecture)
-    types = gguf.GGUFValueType
-    for key, value in metadata.items():
-        if isinstance(value, np.ndarray):
-            writer.add_key_value(key, value.tolist() or [0], types.ARRAY, types.UINT64)
-        elif isinstance(value, bytes):
-            writer.add_key_value(key, value, types.ARRAY, types.UINT8)
-        elif _can_store(value):
-            # llama.cpp reads every integer as unsigned, except the recommended top_k.
-            is_unsigned = type(value) is int and not key.endswith("sampling.top_k")
-            writer.add_key_value(key, value, types.UINT32 if is_unsigned else types.get_type(value))
-    for name, output in outputs.items():
-        stored_type = gguf.GGMLQuantizationType[output.type]
-        size = _stored_bytes(output)
-        writer.add_tensor_info(name, output.shape, np.dtype(np.float32), size, stored_type)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
-
-
-def _append_tensors(path: Path, outputs: Mapping[str, Output], label: str) -> None:
-    total = sum(map(_stored_bytes, outputs.values()))
-    with path.open("ab") as file, progress(label, total) as show:
-        start = file.tell()
-        for output in outputs.values():
-            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-            file.writelines(_encoded(output))
-            show(min(file.tell() - start, total))
-        file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-
-
-def _encoded(output: Output) -> Iterator[bytes]:
-    """The tensor's pieces in order, encoded on all cores with only a few in memory."""
-    threads = machine.default_threads()
-    pending: deque[Future[bytes]] = deque()
-    with ThreadPoolExecutor(threads) as executor:
-        for piece in output.pieces:
-            pending.append(executor.submit(output.encode, piece))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)

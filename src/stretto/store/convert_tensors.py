@@ -1,9 +1,9 @@
-"""A checkpoint's tensors under their GGUF names, each as pieces that are encoded one by one."""
+"""A checkpoint's tensors under their GGUF names, each as pieces that are read one by one."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
 import gguf
@@ -13,47 +13,22 @@ from numpy.typing import NDArray
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import Stack, Tensor
 from stretto.formats.weights import FORMATS
-from stretto.models.conversion.recipe import Recipe, Transform, Values
+from stretto.models.conversion.recipe import Recipe, Transform
 from stretto.store.checkpoint import Checkpoint
+from stretto.store.conversion import Output, Piece, row_slices
 from stretto.store.fp8 import scheme_of, with_fp8_as_floats
 from stretto.store.stored_forms import FLOATS, Indices, Joined, Mxfp4, read_bytes, with_mxfp4
 
 T = TypeVar("T")
 
-_VALUES_PER_PIECE = 1 << 18  # So many floats fit a core's cache.
 _NOT_TEXT_MODEL = re.compile(
     r"(model\.)?(vision_|visual|audio_|multi_modal_projector|embed_(vision|audio))"
 )
 # The types that a checkpoint may give the tensors with these endings. All others are floats.
 _INTEGER_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
-# Routers, convolutions, norms, positions and whatever is no weight matrix are never quantised.
-_KEPT_AS_F32 = re.compile(
-    r"_inp\b|_inp_shexp|conv1d|\.conv\.|norm|position_embd|token_types|^cls\.|_ape\b|hc_\w*fn|(?<!\.weight)$"
-)
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
-Piece: TypeAlias = Tensor | Mxfp4 | Indices | Joined | Values
 Source: TypeAlias = Piece | list[Piece]  # A list has one matrix for each expert.
-
-
-@dataclass(frozen=True)
-class Output:
-    """One tensor of the GGUF file. Its bytes are those of its encoded pieces, in order."""
-
-    pieces: Sequence[Piece]
-    shape: tuple[int, ...]
-    type: str
-    transform: Transform | None = None  # applies to each piece
-
-    def encode(self, piece: Piece) -> bytes:
-        values = piece if isinstance(piece, np.ndarray) else piece.values()
-        if self.transform:
-            values = self.transform(values)
-        if isinstance(piece, Mxfp4 | Indices):  # These are in their stored form already.
-            return values.tobytes()
-        with np.errstate(all="ignore"):
-            floats = np.ascontiguousarray(values, np.float32)
-            return gguf.quantize(floats, gguf.GGMLQuantizationType[self.type]).tobytes()
 
 
 def _by_ending(table: Mapping[str, T], name: str) -> T | None:
@@ -61,17 +36,15 @@ def _by_ending(table: Mapping[str, T], name: str) -> T | None:
     return next((value for ending, value in table.items() if name.endswith(ending)), None)
 
 
-def outputs_of(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, Output]:
-    """All tensors of the GGUF file, with matrices of this type. No weights are read yet."""
+def outputs_of(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Output]:
+    """All tensors of the GGUF file. No weights are read yet."""
     outputs = {
         name: Output([values], values.shape, "F32") for name, values in recipe.extra_tensors.items()
     }
     for name, source in _sources(checkpoint, recipe).items():
         for output_name, transform in _transforms(recipe, name).items():
-            is_spared = output_name in recipe.unquantised and type not in FLOATS
-            own_type = "F16" if is_spared else type
             try:
-                outputs[output_name] = _output(output_name, source, own_type, transform)
+                outputs[output_name] = _output(source, transform)
             except (ValueError, IndexError):
                 raise ModelError(f"{checkpoint.name}: {name} does not fit config.json") from None
     if "token_embd.weight" in outputs:
@@ -202,14 +175,8 @@ def _matrices(tensor: Tensor) -> list[Tensor]:
     return list(Stack(tensor, count, 0, tensor.rows // count))
 
 
-def _row_slices(tensor: Tensor) -> list[Piece]:
-    rows = max(1, _VALUES_PER_PIECE // tensor.columns)
-    starts = range(0, tensor.rows, rows)
-    return [tensor.slice(start, min(rows, tensor.rows - start)) for start in starts]
-
-
-def _output(name: str, source: Source, type: str, transform: Transform | None) -> Output:
-    pieces = source if isinstance(source, list) else [source]
+def _output(source: Source, transform: Transform | None) -> Output:
+    pieces: Sequence[Piece] = source if isinstance(source, list) else [source]
     shape = pieces[0].shape
     if transform:
         shape = transform(np.zeros(shape, np.float32)).shape
@@ -217,24 +184,13 @@ def _output(name: str, source: Source, type: str, transform: Transform | None) -
     if isinstance(source, list):
         shape = (len(pieces), *shape)
     elif isinstance(source, Tensor) and not transform:
-        pieces = _row_slices(source)
+        pieces = row_slices(source)
     elif isinstance(source, Joined) and source.axis == 0 and not transform:
-        pieces = [piece for part in source.parts for piece in _row_slices(part)]
+        pieces = [piece for part in source.parts for piece in row_slices(part)]
     if isinstance(source, Indices):
         return Output(pieces, shape, "I32")
     if isinstance(pieces[0], Mxfp4):  # Its shape counts bytes.
         format = FORMATS["MXFP4"]
         columns = shape[-1] // format.size * format.length
         return Output(pieces, (*shape[:-1], columns), "MXFP4", transform)
-    return Output(pieces, shape, _stored_type(name, shape, type), transform)
-
-
-def _stored_type(name: str, shape: tuple[int, ...], type: str) -> str:
-    if len(shape) == 1 or _KEPT_AS_F32.search(name):
-        return "F32"
-    if shape[-1] % FORMATS[type].length:
-        return "F16"
-    # Four bits cost the output layer far more accuracy than they cost any other.
-    if type == "Q4_0" and name in ("token_embd.weight", "output.weight"):
-        return "Q8_0"
-    return type
+    return Output(pieces, shape, transform=transform)

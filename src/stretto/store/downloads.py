@@ -33,6 +33,7 @@ from stretto.store.gguf_names import (
 from stretto.store.hub import Repository, UnreachableError, local_name
 from stretto.store.library import Entry
 from stretto.store.opening import open_text_model
+from stretto.store.quantised_copies import float_source, write_copy
 from stretto.text.encoder import pre_tokenizer
 from stretto.text.vocabulary import Vocabulary
 
@@ -48,6 +49,12 @@ def pull(source: str, quant: str | None, *, offline: bool, must_run: bool = True
         if has_safetensors and not matching_quant(quant or DEFAULT_QUANT, ggufs):
             entry = _convert_safetensors(repository, quant)
             used = checkpoint.weight_files(repository.files)
+        elif quant and (floats := float_source(repository.files, quant)):
+            original = _download_gguf(repository, floats, ggufs[floats], must_run)
+            original.save()  # Other types can then be made without a download.
+            entry = Entry(source, quant, "model.gguf", repository.revision, is_default=False)
+            write_copy(original.path, entry)
+            used = [shard.name for shard in shard_paths(original.path)]
         else:
             label, first = choose_gguf(source, repository.files, quant)
             if not quant:

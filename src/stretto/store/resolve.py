@@ -2,7 +2,7 @@
 
 A name means the first of these that it fits:
 
-1. A GGUF file, or a folder with an optional `:QUANT`.
+1. A GGUF file or a folder, with an optional `:QUANT`.
 2. `owner/repo[:QUANT]` in Stretto's cache.
 3. A model of Ollama's, under Ollama's name for it. For `hf.co/owner/repo` this comes before 2.
 4. A repository's GGUF file that the Hugging Face cache, llama.cpp or LM Studio holds.
@@ -12,7 +12,6 @@ The modules for downloads and conversion are imported only when they are needed,
 slow to import.
 """
 
-import hashlib
 import logging
 import os
 from collections.abc import Iterator
@@ -31,6 +30,7 @@ from stretto.store.ollama_presets import preset_of
 from stretto.store.ollama_store import OllamaModel
 from stretto.store.opening import read_metadata
 from stretto.store.presets import NO_PRESET, Preset
+from stretto.store.quantised_copies import copy_in_type, fingerprint, float_source
 
 log = logging.getLogger(__name__)
 
@@ -94,10 +94,10 @@ def resolve_with_preset(
             return _resolve_repository(model, offline, must_run), NO_PRESET
         if Path(source).is_dir():
             return _resolve_folder(Path(source), quant), NO_PRESET
+        if quant:
+            return copy_in_type(source, Path(source), quant), NO_PRESET
     except OSError as error:
         raise ModelError(f"cannot prepare {source}: {error}") from error
-    if quant:
-        raise ModelError(f"{source} is a file, so :{quant} cannot apply to it")
     return Path(source), NO_PRESET
 
 
@@ -245,6 +245,8 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
     names = [path.name for path in files]
     source = str(folder)
     if not checkpoint.weight_files(names):
+        if quant and (floats := float_source(names, quant)):
+            return copy_in_type(source, folder / gguf_names.gguf_files(names)[floats], quant)
         chosen, name = gguf_names.choose_gguf(source, names, quant)
         if not quant and len(gguf_names.gguf_files(names)) > 1:
             gguf_names.announce_choice(source, chosen)
@@ -252,7 +254,8 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
     from stretto.store.convert import DEFAULT_TYPE, check_type, convert, is_up_to_date
 
     quant = check_type(quant or DEFAULT_TYPE)
-    entry = Entry(source, quant, "model.gguf", _fingerprint(files), quant == DEFAULT_TYPE)
+    used = (path for path in files if path.suffix in (".safetensors", ".json", ".jinja"))
+    entry = Entry(source, quant, "model.gguf", fingerprint(used), quant == DEFAULT_TYPE)
     original = Checkpoint.in_folder(folder)
 
     def is_converted() -> bool:
@@ -264,10 +267,3 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
                 convert(original, entry.path, quant)
                 entry.save()
     return entry.path
-
-
-def _fingerprint(files: list[Path]) -> str:
-    """A hash that changes when any file that conversion reads does."""
-    used = (path for path in files if path.suffix in (".safetensors", ".json", ".jinja"))
-    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in used]
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]

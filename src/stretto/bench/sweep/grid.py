@@ -19,6 +19,7 @@ from stretto.base.settings import PlacementSettings, SchedulerSettings, Settings
 from stretto.bench.peer import Peer
 from stretto.store import resolve
 from stretto.store.opening import open_text_model
+from stretto.store.quantised_copies import is_unquantised
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +159,10 @@ def prepare_models(grid: Grid) -> list[GridModel]:
     """Download and convert the grid's models now, so that no cell's time includes that."""
     names = model_names(grid)
     if grid.quants and names == grid.models:
-        log.warning("--quant has no effect: write %s in the name of a file", QUANT_PLACEHOLDER)
+        log.warning(
+            "--quant has no effect: name an F16 or BF16 file, or write %s in the name of a file",
+            QUANT_PLACEHOLDER,
+        )
     models = [_prepare(name, grid.offline) for name in dict.fromkeys(names)]
     return list({model.path: model for model in models}.values())
 
@@ -170,13 +174,15 @@ def _relative_to(folder: Path, model: str) -> str:
 
 
 def _in_quants(model: str, quants: list[str]) -> list[str]:
-    """Expand one model's name. A file, or a name that has a QUANT of its own, stays as it is."""
+    """Expand one model's name. A quantised file, or a name with a QUANT, stays as it is."""
     if QUANT_PLACEHOLDER in model:
         if not quants:
             raise InputError(f"{model} needs a list of quantisations; give --quant", "quants")
         return [model.replace(QUANT_PLACEHOLDER, quant) for quant in quants]
     source, own_quant = resolve.parse(model)
-    if own_quant or _is_file(source) or _is_ollamas(model) or not quants:
+    if own_quant or _is_ollamas(model) or not quants:
+        return [model]
+    if _is_file(source) and not is_unquantised(Path(source)):
         return [model]
     return [f"{model}:{quant}" for quant in quants]
 

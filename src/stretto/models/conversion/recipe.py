@@ -33,7 +33,6 @@ class Recipe:
     joins: dict[str, int] = field(default_factory=dict)  # the axis along which the parts meet
     constants: dict[str, str] = field(default_factory=dict)  # integer tensors that become keys
     extra_tensors: dict[str, Values] = field(default_factory=dict)  # computed from the config
-    unquantised: tuple[str, ...] = ()  # matrices that are stored as F16 in place of a block type
     # Embedding tables that may lack the last tokens. Those get copies of the first row.
     short_tables: tuple[str, ...] = ()
     is_drafter: bool = False  # A drafter may borrow its tokenizer and embeddings.

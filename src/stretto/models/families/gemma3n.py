@@ -184,9 +184,6 @@ def _recipe(architecture: str, config: Metadata) -> Recipe:
     }
     # The tokens of images and sound have no rows there, and transformers gives them the first.
     recipe.short_tables = ("per_layer_token_embd.weight",)
-    # llama.cpp never quantises the matrices of AltUp and LAuReL either.
-    names = ("altup_proj", "altup_unembd_proj", "altup_router", "_coef", "laurel_l", "laurel_r")
-    recipe.unquantised = tuple(f"{name}.weight" for name in names)
     if not config.flag("altup_correct_scale", False):
         recipe.transforms["altup_correct_scale.weight"] = np.ones_like
     return recipe
@@ -243,4 +240,6 @@ GEMMA3N = Family(
     architecture="gemma3n",
     forward=forward,
     checkpoints={"gemma3n_text": CheckpointType(_recipe, _DEFAULTS, _CONFIG_KEYS)},
+    # llama.cpp never quantises the matrices of AltUp and LAuReL either.
+    unquantised=(".*(altup|laurel).*",),
 )

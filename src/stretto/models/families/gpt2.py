@@ -33,9 +33,6 @@ def recipe(architecture: str, config: Metadata) -> Recipe:
         key: value for key, value in recipe.metadata.items() if not key.startswith("rope.")
     }
     recipe.renames[r".*\.attn\.(masked_)?bias$"] = ""  # Older checkpoints store the causal mask.
-    # The LM head's input has huge outliers. With a Q8_0 head, the 124M model's KL divergence from
-    # transformers is 0.043, and with an F16 head it is 0.0014.
-    recipe.unquantised = ("token_embd.weight", "output.weight")
     # The checkpoint's matrices have a row for each input.
     for name in ("attn_qkv", "attn_output", "ffn_up", "ffn_down"):
         recipe.transforms[f"{name}.weight"] = np.transpose
@@ -67,4 +64,7 @@ GPT2 = Family(
     forward=forward,
     checkpoints={"gpt2": CheckpointType(recipe, _DEFAULTS, _CONFIG_KEYS)},
     tensor_parallel=True,
+    # The LM head's input has huge outliers. With a Q8_0 head, the 124M model's KL divergence from
+    # transformers is 0.043, and with an F16 head it is 0.0014.
+    unquantised=("token_embd.weight", "output.weight"),
 )

@@ -1,0 +1,170 @@
+"""`stretto convert`: writing a model as a GGUF file of some type."""
+
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from stretto.base.errors import InputError
+from stretto.base.files import human_size, read_text
+from stretto.base.outputs import GGUF, check_output
+from stretto.cli.flags import EXISTING_FILE, offline_flag
+from stretto.cli.outputs import force_flag
+
+if TYPE_CHECKING:
+    from stretto.store.conversion import Conversion
+
+log = logging.getLogger(__name__)
+
+_MAX_THREADS = 1024
+
+
+@click.command()
+@click.argument("source")
+@click.option(
+    "-o",
+    "--outfile",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The GGUF file to write.",
+)
+@click.option(
+    "--type",
+    "--outtype",
+    metavar="TYPE",
+    help="The type of the weights: Q8_0 (default), Q6_K, Q5_K_M, Q4_K_M, Q4_K_S, Q4_0, IQ4_XS, "
+    "Q3_K_M, Q2_K, F16, BF16 or F32.",
+)
+@click.option(
+    "--calibration",
+    type=EXISTING_FILE,
+    metavar="TEXT",
+    help="Run the model on this text file, and round the weights so that its outputs change least.",
+)
+@click.option(
+    "--chunks",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Calibrate on at most N chunks of 512 tokens, from all over the text (default: 64).",
+)
+@click.option(
+    "--imatrix",
+    type=EXISTING_FILE,
+    help="Weigh the columns by this importance matrix of llama-imatrix.",
+)
+@click.option(
+    "-t",
+    "--threads",
+    type=click.IntRange(1, _MAX_THREADS),
+    metavar="N",
+    help="CPU threads. The default is one for each physical core.",
+)
+@force_flag
+@offline_flag
+def convert(
+    source: str,
+    outfile: Path,
+    type: str | None,
+    calibration: Path | None,
+    chunks: int | None,
+    imatrix: Path | None,
+    threads: int | None,
+    force: bool,
+    offline: bool | None,
+) -> None:
+    """Convert and quantise SOURCE: a GGUF file, or a folder or owner/repo with safetensors."""
+    from stretto.calibration.text import DEFAULT_CHUNKS
+    from stretto.calibration.writing import write_calibrated
+    from stretto.quantisers.imatrix import read_imatrix
+    from stretto.store.convert import write
+
+    type = _chosen_type(source, type)
+    _check_weighing(type, calibration, chunks, imatrix)
+    inputs = [*_files_of(source), *filter(None, (calibration, imatrix))]
+    check_output(outfile, GGUF, inputs, force=force)
+    text = read_text(calibration) if calibration else ""
+    _exit_cleanly_on_signals()
+    with _opened(source, offline=bool(offline)) as conversion:
+        if calibration:
+            chunks = chunks or DEFAULT_CHUNKS
+            write_calibrated(conversion, outfile, type, text, chunks=chunks, threads=threads)
+        else:
+            importance = read_imatrix(imatrix, conversion.shapes) if imatrix else None
+            write(conversion, outfile, type, threads=threads, importance=importance)
+    log.info("wrote %s (%s)", outfile, human_size(outfile.stat().st_size))
+
+
+def _ollamas_file(source: str) -> Path | None:
+    from stretto.store.resolve import find_foreign
+
+    foreign = find_foreign(source)
+    return foreign.ollama.read().model if foreign and foreign.ollama else None
+
+
+def _chosen_type(source: str, type: str | None) -> str:
+    from stretto.store.convert import DEFAULT_TYPE, check_type
+    from stretto.store.resolve import parse
+
+    quant = None if _ollamas_file(source) else parse(source)[1]  # Ollama's tag is no type.
+    chosen = check_type(type or quant or DEFAULT_TYPE)
+    if quant and quant != chosen:
+        raise InputError(f":{quant} and --type {chosen} disagree; give only one of them")
+    return chosen
+
+
+def _check_weighing(
+    type: str, calibration: Path | None, chunks: int | None, imatrix: Path | None
+) -> None:
+    from stretto.quantisers.mixes import FLOAT_TYPES
+
+    if calibration and imatrix:
+        raise InputError("--calibration measures all that --imatrix holds; give only one of them")
+    if chunks and not calibration:
+        raise InputError("--chunks needs --calibration", "chunks")
+    if (calibration or imatrix) and type in FLOAT_TYPES:
+        flag = "--calibration" if calibration else "--imatrix"
+        raise InputError(f"{flag} has no effect on {type}; choose a quantised --type", "type")
+
+
+def _gguf_file(source: str) -> Path | None:
+    """The GGUF file that SOURCE is, if it is one."""
+    from stretto.store.resolve import parse
+
+    path = _ollamas_file(source) or Path(parse(source)[0])
+    return path if path.is_absolute() and path.is_file() else None
+
+
+def _files_of(source: str) -> list[Path]:
+    from stretto.store.resolve import local_files
+
+    files = local_files(source)
+    if _gguf_file(source):
+        return files
+    # A GGUF file beside the checkpoint is no part of it: it may be an earlier conversion.
+    return [path for path in files if path.suffix.lower() != ".gguf"]
+
+
+@contextmanager
+def _opened(source: str, *, offline: bool) -> Iterator["Conversion"]:
+    from stretto.store.convert import from_checkpoint
+    from stretto.store.convert_gguf import from_gguf
+    from stretto.store.resolve import open_checkpoint, parse
+
+    if path := _gguf_file(source):
+        yield from_gguf(path, source)
+        return
+    with open_checkpoint(parse(source)[0], offline=offline) as checkpoint:
+        yield from_checkpoint(checkpoint)
+
+
+def _exit_cleanly_on_signals() -> None:
+    """Unwind as Ctrl-C does, which deletes the unfinished file. Under nohup, SIGHUP stays off."""
+    for name in ("SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)
+        if number and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -1,0 +1,75 @@
+"""Estimating H, the mean of x x^T over a matrix's inputs x, from the rows of a calibration text.
+
+H is kept only within the spans of `feedback.py`.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from stretto.quantisers.feedback import Floats, spans_of
+
+_TILE = 1024  # columns
+
+# An estimate from a few rows, of one kind of text, has correlations that other text lacks. So the
+# diagonal is raised by this share of itself, and by this share for each row that a column lacks.
+_LEAST_DAMPING = 0.1
+_DAMPING_PER_COLUMN_AND_ROW = 1.0
+# Every column counts this share of a typical one more, even if the text never used it.
+_FLOOR = 0.01
+
+
+class Hessian:
+    """Sums of x x^T. Only the tiles on and above each span's diagonal are summed."""
+
+    def __init__(self, columns: int) -> None:
+        self.rows = 0.0
+        self._spans = spans_of(columns)
+        self._sums = [np.zeros((s.stop - s.start,) * 2, np.float32) for s in self._spans]
+
+    def additions(self, x: Floats) -> list[Callable[[], None]]:
+        """The work of adding rows, in parts that may run at the same time."""
+        self.rows += len(x)
+        return [
+            partial(_add_tile, sums, x[:, span], *tile)
+            for sums, span in zip(self._sums, self._spans, strict=True)
+            for tile in _upper_tiles(len(sums))
+        ]
+
+    def add(self, x: Floats) -> None:
+        for addition in self.additions(x):
+            addition()
+
+    def add_prior(self, other: "Hessian", rows: float) -> None:
+        """Add what so many rows like the other's would."""
+        self.rows += rows
+        for sums, others in zip(self._sums, other._sums, strict=True):
+            sums += others * np.float32(rows / other.rows)
+
+    def damped(self, floor: float = _FLOOR) -> Iterator[Floats]:
+        """Each span's H, up to a factor, made positive definite."""
+        for sums in self._sums:
+            hessian = sums.copy()
+            for rows, columns in _upper_tiles(len(sums)):
+                if rows != columns:
+                    hessian[columns, rows] = hessian[rows, columns].T
+            diagonal = sums.diagonal()
+            typical = float(np.median(diagonal)) or float(diagonal.max()) or 1.0
+            damping = _LEAST_DAMPING + _DAMPING_PER_COLUMN_AND_ROW * len(sums) / max(self.rows, 1)
+            np.fill_diagonal(hessian, diagonal * (1 + damping) + floor * typical)
+            yield hessian
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(sums.diagonal()).all() for sums in self._sums)
+
+
+def _upper_tiles(size: int) -> Iterator[tuple[slice, slice]]:
+    strips = (slice(first, first + _TILE) for first in range(0, size, _TILE))
+    return combinations_with_replacement(strips, 2)
+
+
+def _add_tile(sums: Floats, x: Floats, rows: slice, columns: slice) -> None:
+    with np.errstate(all="ignore"):  # `is_finite` reports an overflow.
+        sums[rows, columns] += x[:, rows].T @ x[:, columns]

@@ -1,0 +1,81 @@
+"""Reading the importance matrices of llama-imatrix, in its GGUF form and its older binary form.
+
+For each matrix, such a file has the sum of the squares of every input column. A tensor of experts
+has those sums for each expert in turn. Only the ratios within one matrix matter to the search.
+"""
+
+import io
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from stretto.base.errors import InputError
+from stretto.formats.header import MAGIC, MAX_ENTRIES
+from stretto.formats.model_file import open_model
+from stretto.quantisers.feedback import Floats
+from stretto.quantisers.mixes import Shape
+
+_SUMS = ".in_sum2"
+_MAX_NAME_BYTES = 1024
+
+
+def read_imatrix(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Floats]:
+    """For the model's tensors that the file covers: the importance as [matrix][column]."""
+    with path.open("rb") as file:
+        is_gguf = file.read(len(MAGIC)) == MAGIC
+    sums = _read_gguf(path) if is_gguf else _read_binary(path)
+    if not sums:
+        raise _error(path, "is no importance matrix; make one with llama-imatrix")
+
+    importance = {}
+    for name, values in sums.items():
+        if name not in shapes:
+            raise _error(path, f"is for another model: this one has no tensor {name!r:.80}")
+        *outer, columns = shapes[name]
+        matrices = int(np.prod(outer[:-1]))
+        if values.size != matrices * columns:
+            raise _error(
+                path,
+                f"is for another model: it has {values.size} columns for {name}, "
+                f"and this model has {matrices * columns}",
+            )
+        if not (np.isfinite(values) & (values >= 0)).all():
+            raise _error(path, f"has a negative or non-finite value for {name}; make it again")
+        importance[name] = values.reshape(matrices, columns)
+    return importance
+
+
+def _error(path: Path, problem: str) -> InputError:
+    return InputError(f"{path} {problem}", "imatrix")
+
+
+def _read_gguf(path: Path) -> dict[str, Floats]:
+    tensors = open_model(path).tensors
+    return {
+        name.removesuffix(_SUMS): tensor.values()
+        for name, tensor in tensors.items()
+        if name.endswith(_SUMS)
+    }
+
+
+def _read_binary(path: Path) -> dict[str, Floats]:
+    """The count of entries, and for each its name, a count of calls, and its values."""
+    size = path.stat().st_size
+
+    def count(file: io.BufferedReader, limit: int) -> int:
+        data = file.read(4)
+        number: int = struct.unpack("<i", data)[0] if len(data) == 4 else -1
+        if not 0 <= number <= limit:
+            raise _error(path, "is no importance matrix of llama-imatrix, or is cut short")
+        return number
+
+    sums = {}
+    with path.open("rb") as file:
+        for _ in range(count(file, MAX_ENTRIES)):
+            name = file.read(count(file, _MAX_NAME_BYTES)).decode(errors="replace")
+            count(file, 2**31)
+            length = count(file, (size - file.tell()) // 4 - 1)
+            sums[name] = np.frombuffer(file.read(4 * length), "<f4")
+    return sums
