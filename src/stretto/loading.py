@@ -14,16 +14,19 @@ from stretto.runtime.encoder import Encoder
 from stretto.runtime.host import Host
 from stretto.runtime.model import Model
 from stretto.store.opening import open_text_model
-from stretto.store.presets import Preset
+from stretto.store.presets import NO_PRESET, Preset
 from stretto.store.resolve import resolve_with_preset
 
 ModelName = str | os.PathLike[str]
 
 
-def load_model(model: ModelName, keywords: Mapping[str, Any], host: Host | None = None) -> Model:
+def load_model(
+    model: ModelName | ModelFile, keywords: Mapping[str, Any], host: Host | None = None
+) -> Model:
     """Load a model on the given Host, or else on a new one of its own."""
     config = Config.from_keywords(keywords)
-    return _model(*_open(model, config), config, host)
+    file, preset = (model, NO_PRESET) if isinstance(model, ModelFile) else _open(model, config)
+    return _model(file, preset, config, host)
 
 
 def load_chat_model(model: ModelName, keywords: Mapping[str, Any]) -> ChatModel:

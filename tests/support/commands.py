@@ -4,6 +4,11 @@ import os
 import subprocess
 import sys
 
+from click.testing import CliRunner
+
+from stretto.backends.gpu import checks
+from stretto.cli.gpu import gpu
+
 
 def command(*arguments):
     return [sys.executable, "-m", "stretto", *map(str, arguments)]
@@ -26,3 +31,12 @@ def refusal(*arguments, status=1, **options):
     (line,) = lines
     assert "--verbose shows where" not in line
     return line
+
+
+def gpu_command(monkeypatch, *arguments, cases, formats="q8_0"):
+    """`stretto gpu` in this process, with only the named ones of its checks."""
+    every_case = checks.op_cases
+    monkeypatch.setattr(
+        checks, "op_cases", lambda folder: [c for c in every_case(folder) if c.name in cases]
+    )
+    return CliRunner().invoke(gpu, ["--formats", formats, *map(str, arguments)])

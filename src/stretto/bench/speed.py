@@ -128,8 +128,9 @@ def share_of_limit(model: Model, test: Test, speed: float, limit: float) -> dict
         rows = 1 if op.only_logits_rows else test.n_prompt
         prompt_operations += 2 * count * matrix.rows * matrix.columns * rows
     rate = speed * prompt_operations / test.n_prompt
-    peak_field = "f32_peak_gops" if model.plan.gpu else "int8_peak_gops"
-    return {peak_field: limit / 1e9, "gops": rate / 1e9, "share": rate / limit}
+    gpu = model.plan.gpu
+    peak_type = gpu_backend_of(gpu).matmul_type if gpu else "int8"
+    return {f"{peak_type}_peak_gops": limit / 1e9, "gops": rate / 1e9, "share": rate / limit}
 
 
 def matrices(graph: Graph) -> Iterator[tuple[Op, int, Tensor]]:

@@ -27,7 +27,7 @@ from stretto.planning import devices
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.support import gpus, tiny
-from tests.support.commands import refusal, stretto
+from tests.support.commands import gpu_command, refusal, stretto
 
 pytestmark = pytest.mark.gpu
 
@@ -360,7 +360,11 @@ def test_the_commands(path):
     assert "contradicts" in refusal("run", path, "Hi", "--device", "gpu", "-ngl", 0)
     said = stretto("run", path, "Hi", "-n", 1, "--device", "cpu", "-ngl", "all", "-kvo").stderr
     assert "--n-gpu-layers has no effect" in said
-    report = json.loads(stretto("gpu", path, "--formats", "q8_0", "--json").stdout)
+
+
+def test_the_gpu_command(path, monkeypatch):
+    report = json.loads(gpu_command(monkeypatch, path, "--json", cases=["norms"]).stdout)
     assert report["model"]["kl_mean"] < 0.01
     assert report["formats"]["Q8_0"]["is_right"]
-    assert report["read_gbs"] > 0 < report["formats"]["Q8_0"]["gbs"]
+    assert report["ops"]["norms"]["is_right"]
+    assert min(report["read_gbs"], report["copy_gbs"], report["formats"]["Q8_0"]["gbs"]) > 0

@@ -30,8 +30,12 @@ class GpuLimits(Protocol):
         """Bytes per second."""
         ...
 
+    def copy_bandwidth(self) -> float:
+        """The bytes that the driver's own copy reads and writes, together, per second."""
+        ...
+
     def peak(self) -> float:
-        """Operations on f32 per second. A multiply-add counts as two."""
+        """Operations on the back end's `matmul_type` per second. A multiply-add counts as two."""
         ...
 
     def close(self) -> None: ...
@@ -42,6 +46,8 @@ class GpuBackend(Backend):
 
     capabilities = Capabilities(is_gpu=True, bursts=True)
     prefix: str  # of its devices' names, such as "gpu" in "gpu:0"
+    matmul_type = "f32"  # what its matmuls with quantised weights multiply: "f32" or "int8"
+    keeps_bits = False  # whether a row's results are the same in any batch, chunk or tree
 
     @abstractmethod
     def is_installed(self) -> bool:

@@ -7,7 +7,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,10 +17,11 @@ from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.gpu.backend import gpu_backend_of
 from stretto.backends.gpu.program import GpuProgram
 from stretto.backends.interface import Device, LoadOptions, Stage
-from stretto.backends.residency import RESIDENT
+from stretto.backends.residency import RESIDENT, Residency
 from stretto.formats.blocks import FloatFormat, WeightFormat
 from stretto.formats.held_file import HeldFile
 from stretto.formats.model_file import Tensor
+from stretto.formats.weights import FORMATS
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.cache_kinds import FULL, CacheKind
 from stretto.graph.ops import Elementwise, Embed, Input, Linear, Norm, Sample
@@ -52,7 +53,7 @@ def random_matrix(folder: Path, format: WeightFormat, rows: int, columns: int) -
     blocks = blocks[(peaks > lowest_peak) & (peaks < 3)]
 
     path = folder / f"{format.name}-{rows}-{columns}"
-    with path.open("wb") as file:
+    with suppress(FileExistsError), path.open("xb") as file:  # The same name has the same bytes.
         for first in range(0, rows, _ROWS_PER_WRITE):
             count = min(rows - first, _ROWS_PER_WRITE) * columns // format.length
             file.write(blocks[rng.integers(0, len(blocks), count)].tobytes())
@@ -60,8 +61,11 @@ def random_matrix(folder: Path, format: WeightFormat, rows: int, columns: int) -
 
 
 @contextmanager
-def _load(device: Device, graph: Graph, limits: Limits, target: Target) -> Iterator[GpuProgram]:
-    stages = [Stage(graph, limits, RESIDENT, device)]
+def load(
+    device: Device, graph: Graph, limits: Limits, target: Target, residency: Residency = RESIDENT
+) -> Iterator[GpuProgram]:
+    """Load a graph that belongs to no model."""
+    stages = [Stage(graph, limits, residency, device)]
     with (
         closing(ThreadPool(device.threads)) as pool,
         gpu_backend_of(device).load(stages, LoadOptions(target, pool)) as (program,),
@@ -98,7 +102,7 @@ def deviation(device: Device, target: Target, format: WeightFormat) -> float:
         table = random_matrix(Path(folder), format, 2 * _HIDDEN_SIZE, _HIDDEN_SIZE)
         graph = _one_layer_model(table)
         with (
-            _load(device, graph, limits, target) as gpu,
+            load(device, graph, limits, target) as gpu,
             closing(ThreadPool(1)) as pool,
             closing(CpuProgram(graph, limits, target, pool)) as cpu,
         ):
@@ -114,9 +118,29 @@ def deviation(device: Device, target: Target, format: WeightFormat) -> float:
     return worst
 
 
+def keeps_bits(device: Device, target: Target) -> bool:
+    """Whether a prompt's logits have the same bits in one step, in chunks, and row by row."""
+    limits = Limits(_PROMPT_ROWS, _PROMPT_ROWS, 64, {FULL: 2})
+    pages: dict[CacheKind, list[int]] = {FULL: [1, 0]}
+
+    def logits_in_chunks(program: GpuProgram, rows: int) -> bytes:
+        sampled = dict.fromkeys(range(rows), SamplingParams())
+        starts = range(0, _PROMPT_ROWS, rows)
+        steps = ([Span(range(start, start + rows), start, pages, sampled)] for start in starts)
+        return b"".join(program.run(step)["logits"].tobytes() for step in steps)
+
+    def is_invariant(format: WeightFormat) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            table = random_matrix(Path(folder), format, 2 * _HIDDEN_SIZE, _HIDDEN_SIZE)
+            with load(device, _one_layer_model(table), limits, target) as program:
+                return len({logits_in_chunks(program, rows) for rows in (_PROMPT_ROWS, 5, 1)}) == 1
+
+    return is_invariant(FORMATS["Q4_0"]) and is_invariant(FORMATS["F16"])
+
+
 def timed_bytes(device: Device) -> int:
     """How much memory a timing reads: more than any GPU's cache holds, where there is room."""
-    wanted_bytes = 16 << 20 if device.is_emulated else 512 << 20
+    wanted_bytes = 2 << 20 if device.is_emulated else 512 << 20
     affordable = min(device.memory // 32, device.max_buffer_bytes or device.memory)
     return max(min(wanted_bytes, affordable), 1 << 20)
 
@@ -143,7 +167,7 @@ def matmul_speeds(device: Device, target: Target, format: WeightFormat) -> Matmu
         matrix = random_matrix(Path(folder), format, height, _TIMED_COLUMNS)
         x = Input(_TIMED_COLUMNS)
         graph = Graph({"y": Linear(x, matrix)}, {"x": x})
-        with _load(device, graph, Limits(batch, 1, batch, {}), target) as program:
+        with load(device, graph, Limits(batch, 1, batch, {}), target) as program:
             return MatmulSpeeds(
                 matrix.size / seconds(program, 1),
                 2 * batch * height * _TIMED_COLUMNS / seconds(program, batch),

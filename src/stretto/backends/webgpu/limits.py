@@ -2,10 +2,11 @@
 
 import statistics
 import time
+from collections.abc import Callable
 
 import numpy as np
 
-from stretto.backends.gpu.driver import Dispatch, Region
+from stretto.backends.gpu.driver import CommandList, Dispatch, Region
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.device import GpuContext
 
@@ -36,7 +37,7 @@ class WebGpuLimits:
     def __init__(self, adapter: Adapter, size: int) -> None:
         self._context = context = GpuContext(adapter)
         self._workgroups = size // _BYTES_PER_WORKGROUP
-        self._dispatches_per_run = 1 if adapter.kind == "software" else 16
+        self._runs_per_submission = 1 if adapter.kind == "software" else 16
         # The data is noise, because a GPU might compress zeros.
         noise = np.random.default_rng(0).random(_BYTES_PER_WORKGROUP // 4, np.float32)
         with context.guarded():
@@ -45,13 +46,20 @@ class WebGpuLimits:
             for workgroup in range(self._workgroups):
                 context.write(self._data, noise, workgroup * _BYTES_PER_WORKGROUP)
 
-    def _seconds(self, dispatch: Dispatch) -> float:
-        started = time.perf_counter()
-        commands = self._context.record(fetch_bytes=4)
-        commands.run([dispatch] * self._dispatches_per_run)
-        commands.fetch([Region(self._output, 0, 4)])
-        self._context.submit(commands)()
-        return time.perf_counter() - started
+    def _runs_per_second(self, record: Callable[[CommandList], None]) -> float:
+        def seconds() -> float:
+            started = time.perf_counter()
+            commands = self._context.record(fetch_bytes=4)
+            for _ in range(self._runs_per_submission):
+                record(commands)
+            commands.fetch([Region(self._output, 0, 4)])
+            self._context.submit(commands)()
+            return time.perf_counter() - started
+
+        with self._context.guarded():
+            seconds()  # to warm up
+            median = statistics.median(seconds() for _ in range(_TIMED_RUNS))
+        return self._runs_per_submission / median
 
     def _workgroups_per_second(self, body: str) -> float:
         context = self._context
@@ -62,9 +70,15 @@ class WebGpuLimits:
                 context.bind_group([self._data, self._output], writable),
                 (self._workgroups, 1, 1),
             )
-            self._seconds(dispatch)  # to warm up
-            seconds = statistics.median(self._seconds(dispatch) for _ in range(_TIMED_RUNS))
-        return self._dispatches_per_run * self._workgroups / seconds
+        return self._workgroups * self._runs_per_second(lambda commands: commands.run([dispatch]))
+
+    def copy_bandwidth(self) -> float:
+        source = Region(self._data, 0, self._workgroups * _BYTES_PER_WORKGROUP)
+        with self._context.guarded():
+            copy = self._context.allocate(source.size)
+        rate = self._runs_per_second(lambda commands: commands.copy(source, copy))
+        self._context.free(copy)
+        return 2 * source.size * rate
 
     def read_bandwidth(self) -> float:
         return _BYTES_PER_WORKGROUP * self._workgroups_per_second(_READ)
