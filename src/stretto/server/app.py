@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from stretto.base.errors import StrettoError
-from stretto.server import connections, embedding, management, pages, pulling, status
+from stretto.server import connections, embedding, management, page_api, pages, pulling, status
 from stretto.server.dialects import anthropic, llamacpp, ollama, openai, responses
 from stretto.server.guard import Access, Guard
 from stretto.server.models import Models, releasing_models
@@ -37,12 +37,13 @@ _API_MODULES = (
     status,
 )
 _API_ROUTES = [route for module in _API_MODULES for route in module.router.routes]
+_PAGE_ROUTES = pages.router.routes + page_api.router.routes
 
 
 def create_app(models: Models, *, has_pages: bool = True) -> ASGIApp:
     """The routes of a server's models. With replicas, each of them runs this application."""
     sys.setswitchinterval(SWITCH_INTERVAL)
-    routes = _API_ROUTES + pages.router.routes if has_pages else _API_ROUTES
+    routes = _API_ROUTES + _PAGE_ROUTES if has_pages else _API_ROUTES
     handlers = {StrettoError: _refuse, HTTPException: _refuse}
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.state.models = models
@@ -70,6 +71,6 @@ def serve(
         app = CORSMiddleware(
             app, allow_origin_regex=access.origin_pattern, allow_methods=["*"], allow_headers=["*"]
         )
-    routes = _API_ROUTES + pages.router.routes
+    routes = _API_ROUTES + _PAGE_ROUTES
     with logging_in_background():
         connections.run(RequestLog(app, routes), listener, timeout, certificate, key)

@@ -38,6 +38,15 @@ router = Router()
 
 _NEVER = 2**32  # the time of expiry that stands for none
 _CACHED_HEADERS = 1024
+_DEFAULTS_IN_A_SUMMARY = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repeat_penalty",
+    "max_tokens",
+    "seed",
+)
 
 
 class Chosen(Body):
@@ -274,3 +283,17 @@ async def show(http: Request) -> Response:
     """Chat apps ask this of every listed model, so it loads none."""
     offer = await offer_for(http, (await read_body(http, Chosen)).model)
     return json_response(await asyncio.to_thread(_described, models_of(http), offer))
+
+
+def summary(models: Models, offer: Offer) -> Json:
+    """A model as the chat page lists it. Only a loaded one has sampling defaults."""
+    header = _header(offer.path)
+    family = header.details.get("family")
+    service = models.service_if_loaded(offer.name)
+    defaults = None
+    if service and not service.encoder:
+        options = service.chat.defaults
+        defaults = {name: getattr(options, name) for name in _DEFAULTS_IN_A_SUMMARY}
+        defaults["system"] = service.model.preset.system
+    more = {"size": header.size, "chats": family not in ENCODERS, "defaults": defaults}
+    return _openai_entry(models, offer) | more

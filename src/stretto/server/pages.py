@@ -22,6 +22,7 @@ POLICY = (
     "form-action 'none'",
     "frame-ancestors 'none'",
     "require-trusted-types-for 'script'",
+    "trusted-types rendered",
 )
 HEADERS = {
     "Content-Security-Policy": "; ".join(POLICY),

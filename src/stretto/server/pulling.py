@@ -43,7 +43,7 @@ class Pull(Chosen):
     stream: bool = True
 
 
-def _check_may_change_files(http: Request) -> None:
+def check_may_change_files(http: Request) -> None:
     """These routes fill and empty a disk, so they trust fewer clients than the others do."""
     origin = http.headers.get("origin")
     if origin and origin.partition("://")[2].lower() != http.headers.get("host", "").lower():
@@ -140,7 +140,7 @@ async def _progress(http: Request, download: _Download) -> AsyncGenerator[Json, 
 
 @router.post("/pull")
 async def pull(http: Request) -> Response:
-    _check_may_change_files(http)
+    check_may_change_files(http)
     body = await read_body(http, Pull)
     reports = _progress(http, _Download(models_of(http), _on_the_hub(body.model)))
     if not body.stream:
@@ -159,7 +159,7 @@ async def pull(http: Request) -> Response:
 @router.delete("/delete")
 async def delete(http: Request) -> Response:
     """Delete one quantisation from Stretto's own cache. Other programs' files are never touched."""
-    _check_may_change_files(http)
+    check_may_change_files(http)
     models = models_of(http)
     given = (await read_body(http, Chosen)).model
     name = _on_the_hub(given)

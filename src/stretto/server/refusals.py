@@ -10,6 +10,7 @@ from stretto.server.wire import Json, event, json_response, named_event, status_
 _ERROR_SHAPES = {
     "/v1/messages": anthropic.error_body,
     "/v1/": openai.error_body,
+    "/ui/": openai.error_body,
     "/api/": ollama.error_body,
     "": llamacpp.error_body,
 }

@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 _RECORD = "stretto.record"  # the key of a request's record, in its scope and its last message
 CLIENT_LEFT = 499  # nginx's status for a request whose client closed the connection
-# Monitors and the status page ask for these all the time, so only --verbose shows a success.
+# Monitors and the web pages ask for these all the time, so only --verbose shows a success.
 _POLLED = frozenset({"/health", "/v1/health", "/metrics", "/status/json", "/static/{name}"})
+_POLLED |= {"/ui/models", "/ui/render"}
 _MOST_UNWRITTEN_LINES = 10_000
 _READER_SECONDS = 0.5  # At the end, the log's reader has this long to make room for each line.
 

@@ -1,22 +1,48 @@
+import { sentence } from "./dom.js";
 import { setting } from "./settings.js";
+
+const TIMEOUT_MS = 10_000;
+
+/** The server's refusal, with OpenAI's `code` if it has one. */
+export class ServerError extends Error {
+  constructor(error) {
+    super(sentence(error.message ?? error)); // Ollama's routes give only a string.
+    this.code = error.code;
+  }
+}
 
 export class KeyError extends Error {}
 
-async function request(path, options) {
-  const key = setting("key").trim();
-  if (/[^ -~]/.test(key)) throw new KeyError("An API key has only ASCII characters.");
+async function request(path, { key = setting("key").trim(), ...options }) {
+  if (/[^ -~]/.test(key))
+    throw new KeyError("This API key is wrong: a key has only ASCII characters.");
   const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new Error("The server cannot be reached.");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new KeyError("This server needs a valid API key.");
+  if (response.status === 401) {
+    throw new KeyError(key ? "This API key is wrong." : "This server needs an API key.");
+  }
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  throw new ServerError(body?.error ?? `The server answered with status ${response.status}.`);
 }
 
-export async function getJson(path) {
-  return (await request(path, { cache: "no-store", signal: AbortSignal.timeout(10_000) })).json();
+/** A `key` stands in for the saved one. */
+export async function getJson(path, key) {
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  return (await request(path, { cache: "no-store", signal, key })).json();
+}
+
+/** Sends a file as it is, and anything else as JSON. */
+function post(path, body, signal) {
+  if (body instanceof Blob) return request(path, { method: "POST", body, signal });
+  const headers = { "Content-Type": "application/json" };
+  return request(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
+export async function postJson(path, body) {
+  return (await post(path, body)).json();
 }
 
 async function* linesOf(response) {
@@ -32,25 +58,13 @@ async function* linesOf(response) {
   }
 }
 
-/** The chunks of an answer. Throws unless the stream reaches its end. */
-export async function* streamChat(body, signal) {
-  const response = await request("/v1/chat/completions", {
-    method: "POST",
-    headers: { "Content-Type": "application/json" },
-    body: JSON.stringify(body),
-    signal,
-  });
-  let isComplete = false;
-  for await (const line of linesOf(response)) {
-    if (!line.startsWith("data:")) continue;
-    const data = line.slice("data:".length).trim();
-    if (data === "[DONE]") {
-      isComplete = true;
-      continue;
-    }
-    const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
-    yield chunk;
+/** The objects of a stream of events or of JSON lines. It simply ends if the connection is lost. */
+export async function* postStream(path, body, signal) {
+  for await (const line of linesOf(await post(path, body, signal))) {
+    const data = line.replace(/^data: /, "");
+    if (!data.startsWith("{")) continue;
+    const item = JSON.parse(data);
+    if (item.error) throw new ServerError(item.error);
+    yield item;
   }
-  if (!isComplete) throw new Error("The connection was lost before the answer ended.");
 }

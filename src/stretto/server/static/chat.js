@@ -1,125 +1,386 @@
-import { getJson, KeyError, streamChat } from "./api.js";
-import { byId, showError } from "./dom.js";
-import { chatRequest, saveSetting, setting } from "./settings.js";
-import { Turn } from "./turn.js";
+// The chat page: which conversation is open, and what its buttons do.
+//
+// The address says where the user is: "#conversation", "#conversation/turn" while that turn's
+// question is being edited, and nothing for a new chat.
 
-const input = byId("message");
-const dialog = byId("settings");
-const fields = dialog.querySelector("form").elements;
-const scroller = document.querySelector("main");
+import { Answering, FullError } from "./answering.js";
+import { KeyError } from "./api.js";
+import { warmUpRenderer } from "./blocks.js";
+import * as composer from "./composer.js";
+import {
+  conversationEvents,
+  conversations,
+  editConversation,
+  extendConversation,
+  loadConversations,
+  readFiles,
+} from "./conversations.js";
+import { isPersistent, newId } from "./database.js";
+import { byId, onActions, setChildren, setText, showError } from "./dom.js";
+import { readDraft } from "./drafts.js";
+import { chooseModel, chosenModel, modelEvents, refreshModels, server } from "./models.js";
+import { openModels } from "./models-dialog.js";
+import { report, toast } from "./notices.js";
+import { follow, stopFollowing } from "./scrolling.js";
+import { areSettingsValid } from "./settings.js";
+import { openSettings } from "./settings-dialog.js";
+import { markCurrent } from "./sidebar.js";
+import * as tree from "./tree.js";
+import { TurnView } from "./turn.js";
 
-let conversation = [];
-let answering = null;
+const POLL_MS = 3000;
 
-function fitInput() {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight}px`;
+const answerings = new Map(); // by conversation. An answer goes on while another one is open.
+const views = new Map(); // of the turns on the page, by their ids
+let openId = ""; // of the conversation, or "" for a new one
+let editedId = ""; // of the turn whose question is in the composer
+let overflow = null; // { message, retry } after a prompt did not fit
+let isStarting = false; // from a button's press until its answer is in `answerings`
+
+const opened = () => conversations.get(openId);
+const shownTurns = () =>
+  tree.branchOf(opened(), answerings.get(openId)?.turn.id ?? (editedId || undefined));
+const placeOf = (id, turnId) => (turnId ? `${id}/${turnId}` : id || "new");
+
+function go(id, turnId = "") {
+  const hash = id ? `#${placeOf(id, turnId)}` : "";
+  if (hash !== location.hash) history.pushState(null, "", hash || location.pathname);
+  route();
 }
 
-function setInput(text) {
-  input.value = text;
-  fitInput();
+function route() {
+  const [id, turnId = ""] = location.hash.slice(1).split("/");
+  const previous = openId;
+  openId = conversations.has(id) ? id : "";
+  editedId = tree.turnOf(opened(), turnId) ? turnId : "";
+  overflow = null;
+  composer.showPlace(placeOf(openId, editedId));
+  markCurrent(openId);
+  if (openId !== previous) views.clear();
+  draw();
+  if (openId !== previous) follow();
 }
 
-function setAnswering(controller) {
-  if (document.activeElement.matches("#send, #stop")) input.focus();
-  answering = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
+// Drawing
+
+function drawTurn(turn, turns) {
+  const answering = answerings.get(openId);
+  if (!views.has(turn.id)) views.set(turn.id, new TurnView(openId, turn, TURN_ACTIONS));
+  const view = views.get(turn.id);
+  if (answering?.turn.id === turn.id) view.showLive(answering);
+  else view.show(turn);
+  const versions = tree.versionsOf(opened(), turn);
+  const isCutShort = Boolean(turn.answer) && !["stop", "context"].includes(turn.ending);
+  view.showPlace({
+    version: versions.indexOf(turn) + 1,
+    versions: versions.length,
+    canContinue: turn === turns.at(-1) && isCutShort,
+    isEdited: turn.id === editedId,
+    isOldestSeen: turn !== turns[0] && turn.id === turns.at(-1).first,
+  });
+  return view.node;
 }
 
-function openSettings({ needsKey }) {
-  for (const field of fields) if (field.name) field.value = setting(field.name);
-  byId("key-needed").hidden = !needsKey;
-  if (!dialog.open) dialog.showModal();
-  if (needsKey) fields.key.focus();
+/** Says that the context is full, and offers the way on if there is one. */
+function drawFullContext(turns) {
+  const last = turns.at(-1);
+  const hasRunOut = last?.ending === "context" && !answerings.has(openId) && !editedId;
+  byId("full").hidden = !overflow && !hasRunOut;
+  if (byId("full").hidden) return;
+  const canDrop = Boolean(overflow) || (turns.length > 1 && last.first !== last.id);
+  const size = last?.context.toLocaleString("en");
+  const remedy = canDrop ? "" : " Start a new chat, or give the server a larger --ctx-size.";
+  const message = `The context is full: the model holds ${size} tokens.${remedy}`;
+  setText(byId("full").querySelector("span"), overflow?.message ?? message);
+  byId("make-room").hidden = !canDrop;
 }
 
-function report(error) {
-  showError(error.message);
-  if (error instanceof KeyError) openSettings({ needsKey: true });
+function drawTitle() {
+  document.title = [opened()?.title ?? chosenModel()?.id, "Stretto"].filter(Boolean).join(" · ");
 }
 
-/** Shows the model's name, or a choice among the models if the server has several. */
-async function showModel() {
-  const names = (await getJson("/v1/models")).data.map((model) => model.id);
-  const choice = byId("model-choice");
-  choice.hidden = names.length < 2;
-  choice.replaceChildren(...(choice.hidden ? [] : names.map((name) => new Option(name))));
-  if (names.includes(setting("model"))) choice.value = setting("model");
-  byId("model").textContent = choice.hidden ? (names[0] ?? "no models yet") : "";
-  document.title = `${choice.value || byId("model").textContent} · Stretto`;
+function draw() {
+  const turns = shownTurns();
+  for (const id of views.keys()) if (!turns.some((turn) => turn.id === id)) views.delete(id);
+  setChildren(
+    byId("conversation"),
+    turns.map((turn) => drawTurn(turn, turns)),
+  );
+  byId("conversation").classList.toggle("answering", answerings.has(openId));
+  composer.setAnswering(answerings.has(openId));
+  byId("editing").hidden = !editedId;
+  drawFullContext(turns);
+  drawTitle();
 }
 
-byId("model-choice").addEventListener("change", (event) => {
-  saveSetting("model", event.target.value);
-  document.title = `${event.target.value} · Stretto`;
-});
+// Answering
 
-async function ask(question) {
-  const before = conversation;
-  const asked = { role: "user", content: question };
-  const turn = new Turn(question, scroller);
-  const controller = new AbortController();
-  let isComplete = false;
-  setAnswering(controller);
-  showError("");
-  setInput("");
-  byId("conversation").append(turn.node);
-  scroller.scrollTop = scroller.scrollHeight;
+/** Whether an answer can start. If the user must see to something first, this opens it. */
+function isReady() {
+  if (isStarting || answerings.has(openId)) return false;
+  if (!areSettingsValid()) return void openSettings();
+  if (server.models && !server.error && !chosenModel()) return void openModels();
+  return true;
+}
+
+/** Runs the steps that lead to an answer, one such run at a time. */
+async function starting(steps) {
+  if (!isReady()) return;
+  isStarting = true;
   try {
-    const request = chatRequest([...before, asked]);
-    if (byId("model-choice").value) request.model = byId("model-choice").value;
-    for await (const chunk of streamChat(request, controller.signal)) turn.add(chunk);
-    isComplete = true;
+    await steps();
   } catch (error) {
-    turn.note(controller.signal.aborted ? "stopped" : "interrupted");
-    if (!controller.signal.aborted) report(error);
-    controller.abort();
+    report(error);
+  } finally {
+    isStarting = false;
   }
-  setAnswering(null);
-  turn.finish();
-  const wasCleared = conversation !== before;
-  if (wasCleared) return;
-  if (isComplete || turn.content || turn.reasoning) {
-    conversation.push(asked, { role: "assistant", content: turn.content });
+}
+
+/**
+ * Answers a stored turn. If the answer ends before any text, `takeBack` undoes what led to it.
+ * `retry` starts the same again with room made, and is offered if the context is full.
+ */
+async function answer(id, path, { makeRoom, takeBack, retry }) {
+  const model = chosenModel();
+  if (model) chooseModel(model.id); // From now on, it does not change with what is loaded.
+  const answering = new Answering(id, path, model);
+  const showNews = () => id === openId && views.get(answering.turn.id)?.showLive(answering);
+  answerings.set(id, answering);
+  overflow = null;
+  showError("");
+  draw();
+  follow();
+  const error = await answering.run(makeRoom, showNews).catch((thrown) => thrown);
+  const wasOpen = id === openId;
+  if (!answering.hasText && (error || answering.isStopped)) await takeBack?.().catch(report);
+  answerings.delete(id);
+  if (error instanceof FullError && !makeRoom && path.length > 1 && wasOpen) {
+    overflow = {
+      message: "The context is full: the conversation no longer fits the model.",
+      retry,
+    };
+  } else if (error) {
+    report(error);
+  }
+  draw();
+  refreshModels();
+}
+
+/** The oldest turn that a new one sees. Left-out turns return only if the context has grown. */
+function inheritedFirst({ first = null, context } = {}) {
+  const model = chosenModel();
+  return model?.defaults && model.max_input_tokens > context ? null : first;
+}
+
+/** Stores a new turn and answers it. A turn that gets no text at all is taken back. */
+async function addTurn(turn, { files, makeRoom, afterTakingBack, retry }) {
+  const id = openId || newId();
+  const { leaf = null } = opened() ?? {};
+  const add = (conversation) => {
+    tree.addTurns(conversation, [turn]);
+    Object.assign(conversation, { leaf: turn.id, updated: turn.created });
+  };
+  await extendConversation(opened() ?? tree.newConversation(id, turn), add, files);
+  const takeBack = async () => {
+    await editConversation(id, (conversation) => {
+      if (conversation.turns.some((each) => each.parent === turn.id)) return; // from another tab
+      conversation.turns = conversation.turns.filter((each) => each.id !== turn.id);
+      conversation.leaf = leaf;
+    });
+    await afterTakingBack?.(id);
+  };
+  go(id);
+  const path = tree.pathTo(opened(), turn.id);
+  answer(id, path, { makeRoom: makeRoom || Boolean(turn.first), takeBack, retry });
+}
+
+function send(makeRoom = false) {
+  return starting(async () => {
+    const message = await composer.readyMessage();
+    if (!message) return;
+    const { question, attachments, files } = message;
+    const [place, edited] = [placeOf(openId, editedId), editedId];
+    const parent = edited
+      ? tree.turnOf(opened(), edited).parent
+      : (shownTurns().at(-1)?.id ?? null);
+    const turn = tree.newTurn(parent, question, attachments);
+    turn.first = inheritedFirst(tree.turnOf(opened(), parent));
+    const giveBack = async (id) => {
+      const remains = conversations.has(id);
+      if (edited && id === openId) go(id, edited);
+      await composer.addToDraft(
+        remains ? placeOf(id, edited) : "new",
+        question,
+        attachments,
+        files,
+      );
+    };
+    composer.discardDraft(place);
+    try {
+      await addTurn(turn, { files, makeRoom, afterTakingBack: giveBack, retry: () => send(true) });
+    } catch (error) {
+      composer.addToDraft(place, question, attachments, files).catch(() => {}); // The storage failed.
+      throw error;
+    }
+  });
+}
+
+/** `first` is the oldest turn to send, where the user has asked to make room. */
+function regenerate(old, first) {
+  return starting(() => {
+    const turn = tree.newTurn(old.parent, old.question, old.attachments);
+    turn.first = first ?? inheritedFirst(old);
+    return addTurn(turn, { retry: () => regenerate(old, nextFirst(old)) });
+  });
+}
+
+function continueAnswer(turn, first) {
+  return starting(() => {
+    const continued = { ...turn, first: first ?? turn.first };
+    const path = [...tree.pathTo(opened(), turn.parent), continued];
+    const retry = () => continueAnswer(turn, nextFirst(turn));
+    answer(openId, path, { makeRoom: Boolean(continued.first), retry });
+  });
+}
+
+/** The turn after the oldest one that this turn saw. The server leaves out more if it must. */
+function nextFirst(turn) {
+  const ids = tree.pathTo(opened(), turn.id).map((each) => each.id);
+  return ids[Math.max(0, ids.indexOf(turn.first)) + 1] ?? turn.id;
+}
+
+function makeRoom() {
+  if (overflow) return overflow.retry();
+  const last = shownTurns().at(-1);
+  return (last.answer ? continueAnswer : regenerate)(last, nextFirst(last));
+}
+
+// The buttons of a turn
+
+async function edit({ id, question, attachments }) {
+  const conversationId = openId;
+  const place = placeOf(conversationId, id);
+  if (!readDraft(place)) {
+    const stored = await readFiles(conversationId, attachments);
+    await composer.addToDraft(place, question, attachments, stored);
+  }
+  go(conversationId, id);
+  byId("message").focus();
+}
+
+function cancelEditing() {
+  composer.discardDraft(placeOf(openId, editedId));
+  go(openId);
+}
+
+async function deleteTurn(turn) {
+  const before = opened();
+  let restore = () => {};
+  const files = await editConversation(before.id, (conversation) => {
+    restore = tree.removeTurn(conversation, turn.id);
+  });
+  toast("Deleted the turn", async () => {
+    await extendConversation(before, restore, files);
+    go(before.id);
+  });
+}
+
+function showVersion(turn, step) {
+  const versions = tree.versionsOf(opened(), turn);
+  const other = versions[versions.findIndex((each) => each.id === turn.id) + step];
+  stopFollowing();
+  go(openId);
+  return editConversation(openId, (conversation) => (conversation.leaf = other.id));
+}
+
+const TURN_ACTIONS = {
+  edit: (turn) => edit(turn).catch(report),
+  regenerate: (turn) => regenerate(turn),
+  continue: (turn) => continueAnswer(turn),
+  delete: (turn) => deleteTurn(turn).catch(report),
+  previous: (turn) => showVersion(turn, -1).catch(report),
+  next: (turn) => showVersion(turn, 1).catch(report),
+};
+
+// Events
+
+let lastServerError; // undefined before the first attempt, and null after one that succeeded
+
+function onModelsChanged() {
+  const { error } = server;
+  if (error instanceof KeyError && !(lastServerError instanceof KeyError)) report(error);
+  if (lastServerError && !error) {
+    if (byId("error").textContent === lastServerError.message) showError("");
+    for (const view of views.values()) view.retryRendering();
+  }
+  if (!error && lastServerError !== null) warmUpRenderer();
+  lastServerError = error;
+  byId("get-model").hidden = !server.models || Boolean(chosenModel());
+  drawTitle();
+}
+
+function onConversationsChanged() {
+  for (const [id, answering] of answerings) {
+    if (!tree.turnOf(conversations.get(id), answering.turn.id)) answering.stop();
+  }
+  if (openId && !opened()) {
+    // It was deleted, perhaps in another tab. What was being typed moves on to a new chat.
+    const [id, turnId] = [openId, editedId];
+    history.replaceState(null, "", location.pathname);
+    composer.moveDraft(placeOf(id, turnId), "new");
+    route();
+  } else if (editedId && !tree.turnOf(opened(), editedId)) {
+    composer.moveDraft(placeOf(openId, editedId), openId);
+    go(openId);
   } else {
-    turn.node.remove();
-    setInput([question, input.value].filter(Boolean).join("\n\n"));
+    draw();
   }
+}
+
+/** The list of models is asked for again and again, so that the page follows a restart. */
+function poll() {
+  const isIdle = !document.hidden && !answerings.size;
+  if (isIdle && !(server.error instanceof KeyError)) refreshModels();
 }
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!answering && input.value.trim()) ask(input.value);
+  send();
+});
+// The second click of a double click lands on whichever button has taken the first one's place.
+byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+
+onActions(document.body, {
+  stop: () => answerings.get(openId)?.stop(),
+  "make-room": makeRoom,
+  "cancel-editing": cancelEditing,
+  "get-model": openModels,
+  "new-chat"() {
+    showError("");
+    go("");
+    composer.focusComposer();
+  },
 });
 
-input.addEventListener("input", fitInput);
-input.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-});
-
-byId("stop").addEventListener("click", () => answering?.abort());
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && !dialog.open) answering?.abort();
+  if (event.key !== "Escape" || event.isComposing || document.querySelector("dialog[open]")) return;
+  if (editedId) cancelEditing();
+  else answerings.get(openId)?.stop();
 });
 
-byId("new-chat").addEventListener("click", () => {
-  answering?.abort();
-  conversation = [];
-  byId("conversation").replaceChildren();
+addEventListener("popstate", () => {
   showError("");
-  input.focus();
+  route();
 });
+addEventListener("pageshow", ({ persisted }) => persisted && loadConversations().catch(report));
+document.addEventListener("visibilitychange", poll);
+modelEvents.addEventListener("change", onModelsChanged);
+setInterval(poll, POLL_MS);
+refreshModels();
 
-byId("open-settings").addEventListener("click", () => openSettings({ needsKey: false }));
-dialog.addEventListener("input", ({ target }) => saveSetting(target.name, target.value));
-dialog.addEventListener("close", () => {
-  if (byId("key-needed").hidden) return;
-  showError("");
-  showModel().catch((error) => showError(error.message));
-});
-
-showModel().catch(report);
+await loadConversations().catch(report);
+conversationEvents.addEventListener("change", onConversationsChanged);
+route();
+byId("composer").inert = false;
+if (!document.querySelector("dialog[open]")) composer.focusComposer();
+byId("not-kept").hidden = await isPersistent();

@@ -1,75 +1,108 @@
-import { element } from "./dom.js";
-import { renderMarkdown } from "./markdown.js";
+// One turn on the page: a question, its answer, and the buttons for both.
 
-// The page shares the processor with the model, so it rests far longer than it draws.
-const MIN_REST_MS = 50;
-const REST_PER_DRAW = 10;
-const FOLLOW_WITHIN_PX = 48;
+import { attachmentChip } from "./attachments.js";
+import { MarkdownView } from "./blocks.js";
+import { copy } from "./clipboard.js";
+import { readFiles } from "./conversations.js";
+import { fromTemplate, onActions, setText } from "./dom.js";
+import { report } from "./notices.js";
+import { stopFollowing } from "./scrolling.js";
 
-function describe(timings) {
-  const { predicted_per_second, predicted_n, prompt_per_second, prompt_n, cache_n } = timings;
-  return [
+const ENDINGS = new Map([
+  [null, "unfinished"],
+  ["length", "reached the token limit"],
+  ["context", "reached the end of the context"],
+  ["stopped", "stopped"],
+  ["interrupted", "interrupted"],
+]);
+
+function describe({ model, timings, ending }) {
+  const { predicted_per_second, predicted_n, prompt_per_second, prompt_n, cache_n } = timings ?? {};
+  const notes = [
+    model,
     predicted_per_second > 0 && `${predicted_per_second.toFixed(1)} tok/s`,
-    `${predicted_n} ${predicted_n === 1 ? "token" : "tokens"}`,
+    predicted_n >= 0 && `${predicted_n} ${predicted_n === 1 ? "token" : "tokens"}`,
     prompt_per_second > 0 && `prompt ${prompt_n} at ${prompt_per_second.toFixed(0)} tok/s`,
     cache_n > 0 && `${cache_n} cached`,
+    ENDINGS.get(ending),
   ];
+  return notes.filter(Boolean).join(" · ");
 }
 
-/** A question and its answer as it arrives. */
-export class Turn {
-  content = "";
-  reasoning = "";
-  #notes = [];
-  #timer = null;
-  #rest = MIN_REST_MS;
-  #scroller;
-  #answer = element("div", [], { className: "answer markdown" });
-  #thoughts = element("div", [], { className: "reasoning markdown" });
-  #fold = element("details", [element("summary", ["Reasoning"]), this.#thoughts], { hidden: true });
-  #speed = element("small", [], { className: "speed" });
+export class TurnView {
+  node = fromTemplate("turn-template");
+  #turn;
+  #answer = new MarkdownView(this.#part(".answer"));
+  #reasoning = new MarkdownView(this.#part(".reasoning"));
+  #fold = this.#part("details");
+  #isFoldChosen = false; // Once the user has opened or closed it, it stays so.
 
-  constructor(question, scroller) {
-    const asked = element("div", [question], { className: "question" });
-    const parts = [asked, this.#fold, this.#answer, this.#speed];
-    this.node = element("article", parts, { className: "turn", ariaBusy: "true" });
-    this.#scroller = scroller;
-    this.#fold.addEventListener("toggle", () => this.#drawReasoning());
+  /** Each of the `actions` is called with the turn when the button of its name is pressed. */
+  constructor(conversationId, turn, actions) {
+    this.#turn = turn;
+    this.#part(".question").textContent = turn.question;
+    this.#showAttachments(conversationId).catch(report);
+    const bound = Object.entries(actions).map(([name, act]) => [name, () => act(this.#turn)]);
+    onActions(this.node, {
+      ...Object.fromEntries(bound),
+      "copy-answer": (button) => copy(this.#turn.answer, button),
+    });
+    this.#part("summary").addEventListener("click", () => {
+      this.#isFoldChosen = true;
+      if (!this.#fold.open && this.node.ariaBusy !== "true") stopFollowing();
+    });
   }
 
-  add({ choices, timings }) {
-    const { delta, finish_reason } = choices?.[0] ?? {};
-    this.content += delta?.content ?? "";
-    this.reasoning += delta?.reasoning_content ?? "";
-    if (finish_reason && timings) this.#notes = describe(timings);
-    if (finish_reason === "length") this.note("reached the token limit");
-    this.#timer ??= setTimeout(() => this.#draw(), this.#rest);
+  #part(selector) {
+    return this.node.querySelector(selector);
   }
 
-  note(text) {
-    this.#notes.push(text);
+  async #showAttachments(conversationId) {
+    const { attachments } = this.#turn;
+    if (!attachments.length) return;
+    const files = await readFiles(conversationId, attachments);
+    const chips = attachments.map((each) => attachmentChip(each, files.get(each.id)));
+    this.#part(".attachments").replaceChildren(...chips);
   }
 
-  finish() {
-    clearTimeout(this.#timer);
-    this.node.ariaBusy = "false";
-    this.#draw();
+  /** Shows a stored turn. */
+  show(turn) {
+    this.#answer.load(turn.answer);
+    this.#reasoning.load(turn.reasoning);
+    this.#showState(turn, false, describe(turn));
   }
 
-  #drawReasoning() {
-    this.#fold.hidden = !this.reasoning.trim();
-    if (this.#fold.open) renderMarkdown(this.#thoughts, this.reasoning);
+  /** Shows an answer that this tab is receiving. */
+  showLive({ turn, blocks, phase }) {
+    if (blocks.answer) this.#answer.show(turn.answer, blocks.answer);
+    else this.#answer.load(turn.answer);
+    if (blocks.reasoning) this.#reasoning.show(turn.reasoning, blocks.reasoning);
+    else this.#reasoning.load(turn.reasoning);
+    this.#showState(turn, true, phase);
   }
 
-  #draw() {
-    const started = performance.now();
-    const { scrollHeight, scrollTop, clientHeight } = this.#scroller;
-    const isFollowing = scrollHeight - scrollTop - clientHeight < FOLLOW_WITHIN_PX;
-    this.#drawReasoning();
-    renderMarkdown(this.#answer, this.content);
-    this.#speed.textContent = this.#notes.filter(Boolean).join(" · ");
-    if (isFollowing) this.#scroller.scrollTop = this.#scroller.scrollHeight;
-    this.#rest = Math.max(MIN_REST_MS, REST_PER_DRAW * (performance.now() - started));
-    this.#timer = null;
+  #showState(turn, isBusy, note) {
+    this.#turn = turn;
+    this.node.ariaBusy = String(isBusy);
+    this.#fold.hidden = !turn.reasoning.trim();
+    if (!this.#isFoldChosen) this.#fold.open = !turn.answer;
+    setText(this.#part(".speed"), note);
+    this.#part("[data-action=copy-answer]").hidden = !turn.answer;
+  }
+
+  /** Shows where the turn stands in its conversation. */
+  showPlace({ version, versions, canContinue, isEdited, isOldestSeen }) {
+    this.#part(".versions").hidden = versions < 2;
+    setText(this.#part(".versions span"), `${version}/${versions}`);
+    this.#part("[data-action=previous]").disabled = version === 1;
+    this.#part("[data-action=next]").disabled = version === versions;
+    this.#part("[data-action=continue]").hidden = !canContinue;
+    this.#part(".horizon").hidden = !isOldestSeen;
+    this.node.classList.toggle("edited", isEdited);
+  }
+
+  retryRendering() {
+    this.#answer.retry();
+    this.#reasoning.retry();
   }
 }
