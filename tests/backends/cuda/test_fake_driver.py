@@ -79,7 +79,7 @@ class Host:
 
 @pytest.fixture
 def host():
-    return Host(FakeCuda([Card(), Card()], version=12080))
+    return Host(FakeCuda([Card(), Card()]))
 
 
 def test_results_arrive_only_when_the_host_waits(host):
@@ -144,7 +144,7 @@ def test_an_injected_fault_of_a_kernel_spoils_only_its_own_card(host):
         ({"cards": []}, "NO_DEVICE"),
         ({"cards": [Card(memory=200)]}, "OUT_OF_MEMORY"),
         ({"cards": [Card(capability=(7, 5))]}, "INVALID_PTX"),
-        ({"version": 12060}, "UNSUPPORTED_PTX_VERSION"),
+        ({"version": 10020}, "UNSUPPORTED_PTX_VERSION"),
     ],
 )
 def test_it_fails_as_a_poorer_machine_would(fake, error):

@@ -1,8 +1,12 @@
 """The PTX interpreter computes what the manual says, and catches a planted fault of each kind."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
+from tests.support.cuda.driver import FakeCuda
+from tests.support.cuda.launching import real_library, run_warp
 from tests.support.cuda.toolkit import ptxas
 from tests.support.ptx.faults import Fault, Kind
 from tests.support.ptx.machine import run
@@ -10,6 +14,12 @@ from tests.support.ptx.samples import kernel
 
 NAN = "0f7FC00000"
 LANE = np.arange(32)
+
+
+@pytest.fixture(params=["interpreter", "hardware"])
+def warp(request):
+    """Runs one warp. A real GPU, where there is one, shows whether the manual was read right."""
+    return partial(run_warp, FakeCuda() if request.param == "interpreter" else real_library())
 
 
 def bits(value):
@@ -78,13 +88,13 @@ def test_an_instruction_at_its_edges(opcode, operands, expected):
         ("redux.sync.add.u32 %r0, %thread, -1", LANE.sum()),
     ],
 )
-def test_lanes_exchange_values(instruction, expected):
+def test_lanes_exchange_values(warp, instruction, expected):
     result = np.zeros(32, np.uint32)
-    run(kernel(f"{instruction}; st.global.b32 [%y], %r0;"), 1, 32, 0, result)
+    warp(kernel(f"{instruction}; st.global.b32 [%y], %r0;"), result, result)
     assert (result == expected).all()
 
 
-def test_lanes_that_part_meet_again_at_a_shuffle():
+def test_lanes_that_part_meet_again_at_a_shuffle(warp):
     """The odd lanes' loop lies after the shuffle, where LLVM puts a cold block."""
     body = """
         and.b32 %r1, %thread, 1; setp.eq.u32 %p0, %r1, 1; mov.u32 %r0, 0; mov.u32 %r2, 0;
@@ -97,7 +107,7 @@ def test_lanes_that_part_meet_again_at_a_shuffle():
         bra.uni meet;
     """
     result = np.zeros(32, np.uint32)
-    run(kernel(body), 1, 32, 0, result)
+    warp(kernel(body), result, result)
     assert (result == np.where(LANE % 2, 0, 3 * (LANE + 1))).all()
 
 
@@ -115,7 +125,7 @@ def registers(first, count):
         (16, 8, "f32.f16.f16.f32"),
     ],
 )
-def test_mma_multiplies_the_fragments_of_the_manual(rng, m, k, types):
+def test_mma_multiplies_the_fragments_of_the_manual(warp, rng, m, k, types):
     dtypes = {"s8": np.int8, "u8": np.uint8, "f16": np.float16, "s32": np.int32, "f32": np.float32}
     _, a_type, b_type, c_type = (dtypes[name] for name in types.split("."))
     a, b, c = (
@@ -146,12 +156,12 @@ def test_mma_multiplies_the_fragments_of_the_manual(rng, m, k, types):
     body.append(f"{opcode} {fragments[2]}, {', '.join(fragments)};")
     body.append(f"st.global.v4.b32 [%y], {registers(8, 4)};")
     result = np.zeros((32, 12), c_type)
-    run(kernel("\n".join(body), stride=48), 1, 32, words, result)
+    warp(kernel("\n".join(body), stride=48), words, result)
     assert (result[:, : m // 4] == (a.astype(float) @ b.astype(float) + c)[place]).all()
 
 
 @pytest.mark.parametrize("modifier", ["", ".trans"])
-def test_ldmatrix_deals_rows_to_lanes(modifier):
+def test_ldmatrix_deals_rows_to_lanes(warp, modifier):
     body = f"""
         ld.global.v4.b32 {registers(0, 4)}, [%x]; st.shared.v4.b32 [%s], {registers(0, 4)};
         ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {registers(0, 4)}, [%s];
@@ -159,7 +169,7 @@ def test_ldmatrix_deals_rows_to_lanes(modifier):
     """
     matrices = np.arange(256, dtype=np.uint16).reshape(4, 8, 8)
     result = np.zeros((32, 4, 2), np.uint16)
-    run(kernel(body, stride=16), 1, 32, matrices, result)
+    warp(kernel(body, stride=16), matrices, result)
     expected = matrices.transpose(0, 2, 1) if modifier else matrices
     assert (result.transpose(1, 0, 2).reshape(4, 8, 8) == expected).all()
 

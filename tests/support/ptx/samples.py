@@ -1,7 +1,7 @@
 """Writing small kernels in PTX by hand."""
 
 _FRAME = """
-.version 8.7
+.version 7.0
 .target sm_80
 .address_size 64
 .visible .entry kernel(.param .u64 first, .param .u64 second)
