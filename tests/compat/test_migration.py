@@ -84,6 +84,7 @@ def test_the_table_agrees_with_the_command():
         ("--ctx_size=64 -t3 -afoo -n -2 -np -1", {"ctx_size": 64, "threads": 3, "parallel": 8}),
         ("-c 1 --ctx-size 2 -r a -r '-- b'", {"ctx_size": 2, "stop": ["a", "-- b"]}),
         ("--no-mmap --mlock --fit", {"load_mode": "mlock", "fit": "on"}),
+        ("--spec-type ngram-mod,draft-eagle3", {"spec_type": "draft-eagle3,lookup,ngram"}),
         ("--spec-type ngram-map-k4v,draft-mtp", {"spec_type": "draft-mtp,lookup"}),
         ("--reasoning-budget 0", {"think_max_tokens": 0, "reasoning": "off"}),
         ("--reasoning-budget -1", {"think_max_tokens": None, "reasoning": "auto"}),

@@ -7,20 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stretto.graph.sampling import SamplingParams
 from stretto.memory.sequence import Sequence
 from stretto.speculation import controller
 from stretto.speculation.controller import Controller, Forecast
 from stretto.speculation.costs import StepCosts
 from stretto.speculation.lookup import LookupDrafter, matches
 from stretto.speculation.tree import AcceptanceRate, Draft, Node
-
-
-class Anywhere:
-    params = SamplingParams()
-
-    def after(self, token):
-        return self
+from tests.support.replay import Anywhere
 
 
 @pytest.fixture(autouse=True)

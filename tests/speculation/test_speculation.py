@@ -133,6 +133,10 @@ PAIRS = {
             ("qwen3", "draft-dflash"),
         )
     },
+    **{
+        f"eagle3-{name}": (name, {"model_draft": DRAFTERS / f"{name}-eagle3/peer.gguf"})
+        for name in ("llama", "lfm2")
+    },
     "block-windowed": ("qwen3", {"model_draft": DRAFTERS / "qwen3/peer.gguf", "draft_swa": 9}),
     **{
         f"block-{kind}": (name, {"model_draft": DRAFTERS / "qwen3/peer.gguf"})
@@ -169,6 +173,7 @@ def answer(llm, length, options):
         "simple-dense",
         "simple-windowed",
         "network-qwen35",
+        "eagle3-llama",
         "block-sparse",
     ),
 )

@@ -32,7 +32,7 @@ from stretto.base.errors import InputError
 from stretto.base.files import read_text
 
 CPU_TARGETS = ("native", "avx512", "avxvnni", "avx2", "neon", "generic")
-SPEC_TYPES = ("lookup", "draft-simple", "draft-mtp", "draft-dflash")
+SPEC_TYPES = ("lookup", "ngram", "draft-simple", "draft-mtp", "draft-eagle3", "draft-dflash")
 VALUE_CACHE_TYPES = ("f16", "q8_0", "q4_0", "turbo4", "turbo3", "tcq3")
 CACHE_TYPES = (*VALUE_CACHE_TYPES, "qjl")  # qjl can hold only keys
 MAX_CONTEXT = 2**24
@@ -280,10 +280,10 @@ def _spec_type(name: str, value: Any) -> str:
     """The result is auto, none, or a sorted comma list of drafters."""
     known = Choice("auto", "none", *SPEC_TYPES)
     types = {known.check(name, word) for word in _comma_list(value)}
-    is_alone = len(types) == 1
-    is_pair = len(types) == 2 and "lookup" in types and types <= set(SPEC_TYPES)
-    if not (is_alone or is_pair):
-        raise InputError(f"{name} is auto, none, or lookup and at most one other drafter", name)
+    networks = [each for each in types if each.startswith("draft-")]
+    if len(types) != 1 and not (types and types <= set(SPEC_TYPES) and len(networks) <= 1):
+        message = f"{name} is auto, none, or any of lookup, ngram and at most one other drafter"
+        raise InputError(message, name)
     return ",".join(sorted(types))
 
 
@@ -301,7 +301,7 @@ class SpeculationSettings(Group):
         None,
         FilePath("MODEL"),
         "-md --model-draft --spec-draft-model",
-        "The draft model: a small model, an MTP head or a DFlash drafter.",
+        "The draft model: a small model, an MTP or EAGLE-3 head, or a DFlash drafter.",
     )
     spec_draft_n_max: int = setting(
         -1,
@@ -353,6 +353,10 @@ class SpeculationSettings(Group):
     @property
     def spec_types(self) -> set[str]:
         return set(self.spec_type.split(","))
+
+    def asks_for(self, spec_type: str) -> bool:
+        """Whether `--spec-type` names this drafter, or is auto."""
+        return bool({"auto", spec_type} & self.spec_types)
 
     @property
     def draft_nodes(self) -> int:

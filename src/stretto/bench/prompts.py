@@ -83,12 +83,13 @@ def compare(
             )
         plain_answers[entry.kind].append(expected)
         speculative_answers[entry.kind].append(answer)
+    draft = speculative.plan.draft
     for kind in plain_answers:
         yield {
             "report_version": REPORT_VERSION,
             "model_filename": str(plain.file.path),
             "spec_type": speculative.settings.speculation.spec_type,
-            "model_draft": str(speculative.settings.speculation.model_draft or ""),
+            "model_draft": str(draft.network.file.path) if draft else "",
             "n_threads": plain.plan.threads,
             "kind": kind,
             **_figures(plain_answers[kind], speculative_answers[kind]),

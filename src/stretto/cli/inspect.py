@@ -28,6 +28,7 @@ def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any
     from stretto.compat.loading import prepare_for_loading
     from stretto.models.encoders.graphs import is_encoder
     from stretto.planning.fitting import make_plan
+    from stretto.planning.siblings import with_sibling
     from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve_with_preset
 
@@ -40,7 +41,7 @@ def inspect(model: str | None, named: str | None, as_json: bool, **keywords: Any
     if is_encoder(file):
         _show_encoder(file, settings, as_json)
         return
-    plan = make_plan(file, settings)
+    plan = with_sibling(make_plan(file, settings), file, settings)
     facts = _model_facts(file, plan) | _plan_facts(plan)
     rules = _rule_decisions(file, plan, settings)
     if as_json:

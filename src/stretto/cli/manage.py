@@ -15,10 +15,14 @@ log = logging.getLogger(__name__)
 @click.argument("model")
 def pull(model: str) -> None:
     """Download MODEL, convert it if need be, and print its path."""
+    from stretto.planning.drafting import drafter_advice
     from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve
 
-    click.echo(open_text_model(resolve(model)).path)
+    file = open_text_model(resolve(model))
+    click.echo(file.path)
+    if advice := drafter_advice(model, file):
+        log.info("%s", advice)
 
 
 @click.command("list")

@@ -2,7 +2,7 @@
 
 1. Schedule. The scheduler picks the requests and their numbers of rows. Each request turns its
    rows into a span: a chunk of its prompt, or the one token that it last sampled.
-2. Draft. If every request decodes, the speculator may replace a span by a tree of guessed tokens.
+2. Draft. The speculator may replace the span of a request that decodes by a tree of guessed tokens.
    Plain decoding is the empty draft.
 3. Run. The program computes all spans in one forward pass, and samples the rows that need it.
 4. Accept. Each request takes its sampled tokens. Of a tree it takes the path on which every guess
@@ -53,28 +53,39 @@ class StepLoop:
     def step(self) -> None:
         """Advance the running requests by one forward pass, or by one burst."""
         burst = self._next_burst
+        self._next_burst = None
+        spans = {} if burst else self._schedule()
+        lengths = {each.sequence: len(each.sequence.tokens) for each in self._scheduler.running}
         if burst:
-            self._next_burst = None
             self._finish_burst(burst, is_first=False)
-            return
+        else:
+            self._run(spans)
+        if self._runner.speculator:
+            for sequence, length in lengths.items():
+                if len(sequence.tokens) > length:
+                    self._runner.speculator.observe(sequence, len(sequence.tokens) - length)
 
-        spans = self._schedule()
+    def _run(self, spans: dict[Generation, Span]) -> None:
+        """Draft, run and accept the scheduled spans."""
         speculator = self._runner.speculator
         if speculator:  # It frees its state for the requests that ended or were preempted.
             speculator.retain([generation.sequence for generation in self._scheduler.running])
         if not spans:
             return
 
-        # Beside a prefill the step is bound by arithmetic, so a draft's rows would not be cheap.
-        only_decodes = all(
-            generation.sequence.pending == 1 and not generation.wants_all_logits
-            for generation in spans
-        )
+        decoding = {
+            each.sequence: each
+            for each in spans
+            if each.sequence.pending == 1 and not each.wants_all_logits
+        }
+        only_decodes = len(decoding) == len(spans)
         trees = {}
-        if speculator and only_decodes:
-            trees = speculator.draft([generation.decoding() for generation in spans])
+        if speculator:
+            prefill = [span for each, span in spans.items() if each.sequence not in decoding]
+            trees = speculator.draft([each.decoding() for each in decoding.values()], prefill)
             spans = {each: trees.get(each.sequence, span) for each, span in spans.items()}
 
+        burst = None
         started = time.perf_counter()
         has_prefill = not all(generation.has_first_token for generation in spans)
         if only_decodes and not trees and not has_prefill:
@@ -89,13 +100,13 @@ class StepLoop:
             features = self._accept(spans, outputs)
 
         if speculator:
-            # The speculator times decode steps to choose the next draft's size, and its drafters
+            # The speculator times the steps to choose the next draft's size, and its drafters
             # catch up with the tokens that were accepted.
-            if only_decodes:
-                rows = sum(len(span.tokens) for span in spans.values())
-                steps = burst.steps if burst else 1
-                speculator.learn(rows, (time.perf_counter() - started) / steps)
-            speculator.follow(features, is_prompt=not only_decodes)
+            rows = sum(len(span.tokens) for span in spans.values())
+            seconds = (time.perf_counter() - started) / (burst.steps if burst else 1)
+            speculator.learn(rows, seconds, has_prefill=not only_decodes)
+            for sequence, hidden in features.items():
+                speculator.follow(sequence, hidden, is_prompt=sequence not in decoding)
 
     def _schedule(self) -> dict[Generation, Span]:
         """The step's batch: each scheduled request with its span."""

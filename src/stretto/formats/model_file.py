@@ -20,6 +20,7 @@ from stretto.formats.weights import FORMATS
 
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 INDICES = FloatFormat("I32", "f32", 4)  # Only its size counts: indices are never read as floats.
+INDEX_FORMATS = {"I32": INDICES, "I64": FloatFormat("I64", "f32", 8)}
 
 _DEFAULT_ALIGNMENT = 32
 # Calibration for engines that round activations or the KV cache to FP8 or FP4. Stretto does not.
@@ -258,8 +259,8 @@ def open_model(path: Path) -> ModelFile:
 def weight_format(path: Path, entry: Entry) -> WeightFormat:
     """Look up the format of a tensor, and refuse one that Stretto cannot run."""
     name = TYPE_NAMES.get(entry.type_id, str(entry.type_id))
-    if name == INDICES.name:
-        return INDICES
+    if name in INDEX_FORMATS:
+        return INDEX_FORMATS[name]
     if name not in FORMATS:
         raise ModelError(
             f"{path}: {entry.name[:80]!r} has the unsupported weight type {name}; "
@@ -279,7 +280,7 @@ def _with_matrix_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if not (stored and weights.format.has_matrix_scale):
             continue
         matrices = math.prod(weights.shape[:-2])
-        if stored.format == INDICES or stored.shape != (matrices,):
+        if stored.format.name in INDEX_FORMATS or stored.shape != (matrices,):
             raise damaged(stored.path, f"{stored.name[:80]!r} is not one float for each matrix")
         scales = stored.values()
         if not np.isfinite(scales).all():

@@ -154,10 +154,10 @@ class ModelKeywords(SamplingKeywords, total=False):
     """Route each token only to its top experts, up to this share of the routing weight (0.8 if X is
     left out). This is lossy."""
     spec_type: str | Sequence[str] | None
-    """The drafters for speculative decoding: auto, none, or some of lookup, draft-simple,
-    draft-mtp, draft-dflash."""
+    """The drafters for speculative decoding: auto, none, or some of lookup, ngram, draft-simple,
+    draft-mtp, draft-eagle3, draft-dflash."""
     model_draft: str | os.PathLike[str] | None
-    """The draft model: a small model, an MTP head or a DFlash drafter."""
+    """The draft model: a small model, an MTP or EAGLE-3 head, or a DFlash drafter."""
     spec_draft_model: str | os.PathLike[str] | None
     """The same as `model_draft`."""
     spec_draft_n_max: int | None

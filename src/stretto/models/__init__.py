@@ -18,6 +18,7 @@ from stretto.models.module import Model
 from stretto.models.weights import Weights
 
 ASSISTANT = "gemma4-assistant"  # the architecture of Gemma 4's drafter
+EAGLE3 = "eagle3"
 
 
 def divisible_architectures() -> list[str]:
@@ -25,10 +26,15 @@ def divisible_architectures() -> list[str]:
     return [name for name, family in families().items() if family.tensor_parallel]
 
 
+def is_drafter_architecture(name: str) -> bool:
+    """Whether files of this architecture run only beside the model that they draft for."""
+    return name in (ASSISTANT, EAGLE3) or "dflash" in name
+
+
 def architecture(file: ModelFile) -> str:
     """The file's architecture, which must be that of a family of decoders or encoders."""
     name = file.metadata.text("general.architecture")
-    if name == ASSISTANT or "dflash" in name:
+    if is_drafter_architecture(name):
         raise ModelError(f"{file.path} is a drafter; name it with -md, beside the model it serves")
     if name not in ENCODERS and find_family(name) is None:
         known = ", ".join([*families(), *ENCODERS])

@@ -2,9 +2,9 @@
 
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
-from stretto.models import ASSISTANT
+from stretto.models import ASSISTANT, EAGLE3
 from stretto.models.conversion.recipe import CheckpointType, Recipe
-from stretto.models.drafters import assistant, dflash
+from stretto.models.drafters import assistant, dflash, eagle3
 from stretto.models.encoders import ENCODERS, embedding_gemma
 from stretto.models.family import families
 
@@ -23,11 +23,14 @@ def checkpoint_types() -> dict[str, tuple[str, CheckpointType]]:
     }
     found |= {name: (ASSISTANT, checkpoint) for name, checkpoint in assistant.CHECKPOINTS.items()}
     found["dflash"] = (dflash.ARCHITECTURE, dflash.CHECKPOINT)
+    found[EAGLE3] = (EAGLE3, eagle3.CHECKPOINT)
     return found
 
 
 def text_config(whole: Metadata) -> Metadata:
     """The config of the language model, which a multimodal checkpoint nests."""
+    if eagle3.is_config(whole):
+        return eagle3.flat_config(whole)
     if "text_config" not in whole:
         return whole
     inherited = {key: whole.get(key) for key in _INHERITED_KEYS if key in whole}
@@ -38,6 +41,8 @@ def _model_type(whole: Metadata) -> str:
     outer = whole.text("model_type", "")
     if "dflash_config" in whole:  # Its `model_type` is that of the layers that it borrows.
         return "dflash"
+    if eagle3.is_config(whole):
+        return EAGLE3
     if "text_config" not in whole or outer in assistant.CHECKPOINTS:
         return outer
     return text_config(whole).text("model_type", _TEXT_TYPES.get(outer, f"{outer}_text"))

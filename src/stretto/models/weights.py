@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base.errors import ModelError
-from stretto.formats.model_file import INDICES, ModelFile, Tensor
+from stretto.formats.model_file import INDEX_FORMATS, ModelFile, Tensor
 
 
 class Weights:
@@ -38,21 +38,21 @@ class Weights:
             raise ModelError(
                 f"{path}: {name} has the shape {tensor.shape}; its metadata implies {shape}"
             )
-        if (tensor.format == INDICES) != has_indices:
+        if (tensor.format.name in INDEX_FORMATS) != has_indices:
             raise ModelError(f"{path}: {name} cannot have the type {tensor.format.name}")
         self._used.add(name)
         return tensor
 
-    def indices(self, name: str, rows: int, columns: int, stop: int) -> NDArray[np.int32]:
+    def indices(self, name: str, *shape: int | None, stop: int) -> NDArray[np.int32]:
         """A table of integers, all of which must lie in `range(stop)`."""
-        tensor = self.tensor(name, rows, columns, has_indices=True)
+        tensor = self.tensor(name, *shape, has_indices=True)
         data = np.empty(tensor.size, np.uint8)
         tensor.read_into(data)
-        values = data.view("<i4").reshape(rows, columns)
+        values = data.view(f"<i{tensor.format.size}").reshape(tensor.shape)
         if values.min() < 0 or values.max() >= stop:
             path = self._file.path
             raise ModelError(f"{path}: {tensor.name} has an entry outside 0 to {stop - 1}")
-        return values
+        return values.astype(np.int32, copy=False)
 
     def row(self, name: str, size: int) -> Tensor:
         """A matrix of one row, whichever axes of length 1 the file gives it."""

@@ -12,7 +12,7 @@ from stretto.graph.program import Graph
 from stretto.graph.split import layer_inputs
 from stretto.graph.step import PAGE, Limits
 from stretto.jit.targets import Target
-from stretto.models.drafters.network import Network
+from stretto.models.drafters.network import Kind, Network
 from stretto.planning.devices import Devices
 
 
@@ -108,7 +108,8 @@ class Plan:
         the host must act on each token before the next step.
         """
         has_expert_cache = self.slots < self.experts
-        if self.draft or self.residency.lazy or self.graph.ngram_embeddings or has_expert_cache:
+        reads_features = self.draft is not None and self.draft.network.kind is not Kind.SIMPLE
+        if reads_features or self.residency.lazy or self.graph.ngram_embeddings or has_expert_cache:
             return False
         first, *later = self.stages
         if not later:

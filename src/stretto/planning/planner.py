@@ -105,6 +105,10 @@ class Planner:
         slots = self._requested_slots(plan)
         return self.with_residency(plan, lazy=lazy, slots=slots, profile=self._expert_profile(plan))
 
+    def plan_like(self, plan: Plan) -> Plan:
+        """A plan with the context and the residency of one that another planner has made."""
+        return self._plan(plan.limits.context, plan.residency)
+
     def with_residency(self, plan: Plan, **changes: Any) -> Plan:
         """The plan with these fields of its `Residency` changed."""
         residency = replace(plan.residency, **changes)

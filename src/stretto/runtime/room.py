@@ -4,6 +4,7 @@ from stretto.base.settings import Settings
 from stretto.formats.model_file import ModelFile
 from stretto.planning.fitting import make_plan
 from stretto.planning.plan import Plan
+from stretto.planning.siblings import with_sibling
 from stretto.planning.validation import validate_plan
 from stretto.runtime.host import Host
 
@@ -24,6 +25,7 @@ def plan_with_room(file: ModelFile, settings: Settings, host: Host) -> Plan:
             validate_plan(alone, file, settings, whole_ledger)
         while _is_squeezed(plan, alone) and host.make_room():
             plan = make_plan(file, settings, host.ledger)
+    plan = with_sibling(plan, file, settings)
     validate_plan(plan, file, settings, host.ledger)
     return plan
 

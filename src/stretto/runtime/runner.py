@@ -11,7 +11,8 @@ from stretto.memory.pool import PagePool
 from stretto.planning.plan import Plan
 from stretto.runtime.programs import Programs
 from stretto.speculation.networks import DRAFTERS
-from stretto.speculation.speculator import Speculator
+from stretto.speculation.priming import read_priming
+from stretto.speculation.speculator import Speculator, choose_drafters
 
 # Without --cache-ram, cached prefixes may keep so many bytes of the pages that the context spares.
 _DEFAULT_PREFIX_CACHE_BYTES = 4 << 30
@@ -38,7 +39,9 @@ def _prompt_slots(plan: Plan, settings: PrefixCacheSettings) -> int:
     return settings.prefill_cache_slots
 
 
-def _speculator(plan: Plan, programs: Programs, settings: Settings) -> Speculator | None:
+def _speculator(
+    file: ModelFile, plan: Plan, programs: Programs, settings: Settings
+) -> Speculator | None:
     if not plan.limits.tree_rows:
         return None
     draft = plan.draft
@@ -52,7 +55,9 @@ def _speculator(plan: Plan, programs: Programs, settings: Settings) -> Speculato
             _page_pools(programs.drafter, draft.limits, settings.prefix_cache),
             settings.speculation.spec_draft_p_min,
         )
-    return Speculator(drafter, plan.limits, settings.speculation)
+    primed = read_priming(file) if settings.speculation.asks_for("ngram") else None
+    drafters = choose_drafters(settings.speculation, drafter, primed)
+    return Speculator(drafters, plan.limits, plan.stages[0].limits.rows, settings.speculation)
 
 
 def _drafter_input(plan: Plan) -> str | None:
@@ -66,7 +71,7 @@ def make_runner(file: ModelFile, plan: Plan, programs: Programs, settings: Setti
     """The runner takes over the programs. If it cannot be made, they are closed."""
     try:
         pools = _page_pools(programs.model, plan.limits, settings.prefix_cache)
-        speculator = _speculator(plan, programs, settings)
+        speculator = _speculator(file, plan, programs, settings)
         disk = PrefixCache.open_disk(file, plan, settings)
     except BaseException:
         programs.close()

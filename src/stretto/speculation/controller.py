@@ -18,13 +18,15 @@ further rows are no longer cheap. That step is plain decoding.
 
 A draft model's passes cost time too. Before each one, its drafter asks `is_worthwhile` whether
 the tokens that it expects to add would raise the ratio.
+
+Beside a prefill, the rule is the same, but each draft token costs as much as a row of that prefill.
 """
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from stretto.speculation.costs import StepCosts
+from stretto.speculation.costs import Costs
 from stretto.speculation.tree import Draft, Node
 
 # Speculation must be predicted to beat plain decoding by this factor, since predictions are noisy.
@@ -32,7 +34,7 @@ _MIN_SPEEDUP = 1.02
 # Less likely tokens are not even ranked, however cheap a row seems. This bounds the trees' growth.
 _MIN_PROBABILITY = 0.04
 # The cheapest extra row is looked for among so many more rows, since the cost rises in leaps.
-_PROBED_EXTRA_ROWS = (1, 4)
+_PROBED_ROWS = (1, 2, 4)
 
 
 class Forecast(NamedTuple):
@@ -61,31 +63,55 @@ class Controller:
     """Makes the decisions of one step. Drafters grow `drafts`, and then `choose` prunes them."""
 
     def __init__(
-        self, drafts: list[Draft], batch_size: int, max_draft_tokens: int, costs: StepCosts | None
+        self, drafts: list[Draft], batch_size: int, max_draft_tokens: int, costs: Costs | None
     ) -> None:
         """`batch_size` counts all sequences of the step, with or without a draft.
 
         Without `costs`, time is ignored and every draft is verified as far as the limits allow.
         That is what --verify-width asks for.
         """
-        self.drafts = drafts  # those that are to grow, which the caller may narrow down
-        self._all_drafts = drafts
+        self.drafts = drafts
         self._batch_size = batch_size
         self._max_draft_tokens = max_draft_tokens
         self._costs = costs
-        # A token whose cumulative probability is below this cannot pay for its row.
-        self.min_probability = self._break_even_probability(costs) if costs else 0.0
         self._started = time.perf_counter()
         self._pass_seconds: list[float] = []  # predictions, by the number of draft tokens
+        self._break_even: dict[int, float] = {}  # by the number of likelier draft tokens
+        # A token whose cumulative probability is below this cannot pay for its row.
+        self.min_probability = self._break_even_probability(0)
 
-    def _break_even_probability(self, costs: StepCosts) -> float:
-        """Return the tokens that plain decoding yields in the time of the cheapest extra row."""
-        plain = costs.seconds(self._batch_size)
-        relative_row_cost = min(
-            (costs.seconds(self._batch_size + extra) / plain - 1) / extra
-            for extra in _PROBED_EXTRA_ROWS
-        )
-        return max(self._batch_size * relative_row_cost, _MIN_PROBABILITY)
+    def _seconds(self, costs: Costs, draft_tokens: int) -> float:
+        for count in range(len(self._pass_seconds), draft_tokens + 1):
+            self._pass_seconds.append(costs.seconds(self._batch_size + count))
+        return self._pass_seconds[draft_tokens]
+
+    def _break_even_probability(self, likelier: int) -> float:
+        """Return what plain decoding yields in the time of a row that follows so many others."""
+        costs = self._costs
+        if not costs:
+            return 0.0
+        if likelier not in self._break_even:
+            before = self._seconds(costs, likelier)
+            row_seconds = min(
+                [(self._seconds(costs, likelier + more) - before) / more for more in _PROBED_ROWS]
+            )
+            tokens = self._batch_size * row_seconds / self._seconds(costs, 0)
+            self._break_even[likelier] = max(tokens, _MIN_PROBABILITY)
+        return self._break_even[likelier]
+
+    def grow(
+        self, draft: Draft, expand: Callable[[Node], None] | None = None
+    ) -> list[tuple[float, Node]]:
+        """Return a draft's nodes, best first, as far as one more could pay for its row.
+
+        `expand` may give each of those nodes its children.
+        """
+        nodes: list[tuple[float, Node]] = []
+        for probability, node in draft.best_first(self.min_probability, expand):
+            if probability < self._break_even_probability(len(nodes)):
+                break
+            nodes.append((probability, node))
+        return nodes
 
     @property
     def must_explore(self) -> bool:
@@ -126,18 +152,17 @@ class Controller:
         """Return the likeliest nodes of all drafts, best first, as many as a step has room for."""
         nodes = [
             _Ranked(probability, node, draft)
-            for draft in self._all_drafts
-            for probability, node in draft.best_first(self.min_probability)
+            for draft in self.drafts
+            for probability, node in self.grow(draft)
         ]
         nodes.sort(key=lambda each: -each.probability)
         return nodes[: self._max_draft_tokens]
 
     def _best_plan(
-        self, costs: StepCosts, probabilities: Sequence[float], more_drafting_seconds: float = 0
+        self, costs: Costs, probabilities: Sequence[float], more_drafting_seconds: float = 0
     ) -> _Plan:
         """Return the best prefix of draft tokens with these descending cumulative probabilities."""
-        for count in range(len(self._pass_seconds), len(probabilities) + 1):
-            self._pass_seconds.append(costs.seconds(self._batch_size + count))
+        self._seconds(costs, len(probabilities))
         drafting_seconds = time.perf_counter() - self._started + more_drafting_seconds
 
         expected_tokens = float(self._batch_size)

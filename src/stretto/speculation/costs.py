@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections import deque
+from dataclasses import dataclass
 from statistics import median_low
+from typing import Protocol
 
 _MAX_SAMPLES = 5  # kept for each row count; their median ignores a stray slow step
 _MIN_SAMPLES = 2  # before a row count's cost is trusted
@@ -21,6 +23,28 @@ _GAIN_OTHER_ROWS = 0.2
 _MAX_SURPRISE = 2  # bounds that ratio in both directions, so one outlier moves the level little
 
 _MIN_ROW_COST = 0.02  # assumed of each row beyond those measured, as a share of the smallest step
+
+
+class Costs(Protocol):
+    def seconds(self, rows: int) -> float:
+        """Predict the time that the decoding requests owe for so many rows in a step."""
+        ...
+
+
+@dataclass(frozen=True)
+class CostsBesidePrefill:
+    """The costs of decode rows in a step that also has a chunk of a prompt.
+
+    That step is bound by arithmetic, so no draft token is free: each delays every request by the
+    time of one row. An accepted token saves its share of a later step that only decodes.
+    """
+
+    batch_size: int
+    plain_seconds: float  # of a step in which the same requests only decode
+    row_seconds: float
+
+    def seconds(self, rows: int) -> float:
+        return self.plain_seconds + (rows - self.batch_size) * self.row_seconds
 
 
 class StepCosts:

@@ -14,6 +14,12 @@ class Drafter:
         """Add tokens to the controller's drafts, as long as that is worth the time."""
         raise NotImplementedError
 
+    def extend(self, controller: Controller) -> None:
+        """Go on from where other drafters have stopped. It is called after all have proposed."""
+
+    def observe(self, sequence: Sequence, count: int) -> None:
+        """Take note that an answer has `count` new tokens. Each token is reported exactly once."""
+
     def follow(self, sequence: Sequence, features: Rows | None, *, is_prompt: bool) -> None:
         """Take note that the target has computed more of a sequence.
 

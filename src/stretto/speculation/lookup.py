@@ -1,6 +1,5 @@
 """Prompt lookup (n-gram) drafting: propose what followed the newest tokens earlier in the text."""
 
-import sys
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 from stretto.memory.sequence import Sequence
 from stretto.speculation.controller import Controller
+from stretto.speculation.counts import as_text
 from stretto.speculation.drafter import Drafter
 from stretto.speculation.tree import AcceptanceRate, AcceptanceRates, Draft
 
@@ -32,13 +32,11 @@ class Match(NamedTuple):
     length: int
 
 
-def _as_text(tokens: list[int]) -> str:
-    """Return one character for each token, since `str.rfind` is far faster than a Python loop."""
-    return "".join([chr(token % (sys.maxunicode + 1)) for token in tokens])
-
-
 def matches(text: str, min_length: int) -> Iterator[Match]:
-    """Yield earlier occurrences of the text's end, each longer and further back than the last."""
+    """Yield earlier occurrences of the text's end, each longer and further back than the last.
+
+    Tokens are searched as text, because `str.rfind` is far faster than a Python loop.
+    """
     length = min_length
     end = len(text) - 1
     while length <= _MAX_MATCH:
@@ -56,7 +54,7 @@ def matches(text: str, min_length: int) -> Iterator[Match]:
 class _History:
     """What prompt lookup remembers of one sequence between steps."""
 
-    text: str = ""  # the sequence's tokens, as `_as_text` gives them
+    text: str = ""  # the sequence's tokens, as `as_text` gives them
     copy_distance: int = 0  # how far back the passage lies that was last being copied, if any
 
 
@@ -78,10 +76,15 @@ class LookupDrafter(Drafter):
         for draft in controller.drafts:
             self._propose_for(draft, controller.min_probability)
 
+    def extend(self, controller: Controller) -> None:
+        for draft in controller.drafts:
+            if draft.tip:
+                self._propose_for(draft, controller.min_probability)
+
     def _propose_for(self, draft: Draft, min_probability: float) -> None:
         history = self._histories.setdefault(draft.sequence, _History())
-        history.text += _as_text(draft.sequence.tokens[len(history.text) :])
-        text = history.text + _as_text((draft.tip or draft.root).path)
+        history.text += as_text(draft.sequence.tokens[len(history.text) :])
+        text = history.text + as_text((draft.tip or draft.root).path)
 
         longest = list(matches(text, self._min_match))[::-1][:_MATCHES_USED]
         if longest and longest[0].length >= _COPY_MATCH and not draft.tip:
@@ -122,7 +125,7 @@ class LookupDrafter(Drafter):
             if existing and existing.estimate >= rate.value:
                 node = existing  # A better proposal says the same, so this one would teach nothing.
             else:
-                node = node.propose(token, rate, is_independent=False)
+                node = node.propose(token, rate)
             probability *= node.estimate
             if probability < min_probability:
                 return

@@ -1,21 +1,28 @@
 """Speculative decoding as the step loop sees it.
 
-A decode step calls `draft` before the target's forward pass, `accepted_path` on each tree's
-samples, and then `learn`. Every step, prefill included, ends with `follow`.
+A step calls `draft` before the target's forward pass, `accepted_path` on each tree's samples, and
+then `learn` and `follow`. Every new token of an answer, also from a burst, goes to `observe`.
 """
 
-from collections.abc import Collection, Mapping
+from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
+from statistics import median
 
 from stretto.base.settings import SpeculationSettings
 from stretto.graph.ops import Rows
 from stretto.graph.step import Limits, Span, tokens_before
 from stretto.memory.sequence import Sequence
 from stretto.speculation.controller import Controller
-from stretto.speculation.costs import StepCosts
+from stretto.speculation.costs import Costs, CostsBesidePrefill, StepCosts
+from stretto.speculation.counts import Counts
 from stretto.speculation.drafter import Drafter
 from stretto.speculation.lookup import LookupDrafter
+from stretto.speculation.ngram import NgramDrafter
 from stretto.speculation.tree import Cursor, Draft, Node
+
+_MIN_PREFILL_ROWS = 16  # A shorter chunk is timed mostly by reading the weights, not by its rows.
+_PREFILL_SAMPLES = 5  # Their median ignores a stray slow step.
 
 
 @dataclass(frozen=True)
@@ -38,28 +45,44 @@ def accepted_path(span: Span, sampled: list[int]) -> list[int]:
     return path
 
 
-def _lookup_drafter(settings: SpeculationSettings, has_network: bool) -> LookupDrafter | None:
-    """Beside a network, --spec-lookup-chain overrides what --spec-type says of lookup."""
+def choose_drafters(
+    settings: SpeculationSettings, network: Drafter | None, primed: Counts | None = None
+) -> list[Drafter]:
+    """Return the drafters that the settings ask for, the cheapest first.
+
+    A network then runs only if it can add to what the others have proposed.
+    """
+    drafters: list[Drafter] = []
     min_match = settings.spec_lookup_chain_min
     max_chain = settings.spec_lookup_chain
-    if has_network and max_chain >= 0:
-        return LookupDrafter(min_match, max_chain) if max_chain else None
-    return LookupDrafter(min_match, None) if {"auto", "lookup"} & settings.spec_types else None
+    if network and max_chain >= 0:  # --spec-lookup-chain overrides --spec-type.
+        if max_chain:
+            drafters.append(LookupDrafter(min_match, max_chain))
+    elif settings.asks_for("lookup"):
+        drafters.append(LookupDrafter(min_match, None))
+    if settings.asks_for("ngram"):
+        drafters.append(NgramDrafter(primed))
+    if network:
+        drafters.append(network)
+    return drafters
 
 
 class Speculator:
     """Owns an engine's drafters, and the measured costs of the target's steps."""
 
     def __init__(
-        self, network: Drafter | None, limits: Limits, settings: SpeculationSettings
+        self,
+        drafters: list[Drafter],
+        limits: Limits,
+        rows_per_pass: int,
+        settings: SpeculationSettings,
     ) -> None:
+        self._rows_per_pass = rows_per_pass
+        self._drafters = drafters
         self._limits = limits
         self._settings = settings
-        self._costs = StepCosts()
-        self._network = network
-        self._lookup = _lookup_drafter(settings, has_network=network is not None)
-        # Lookup is nearly free, so it goes first. A network then runs only if it can add to that.
-        self._drafters = [each for each in (self._lookup, network) if each]
+        self._costs = StepCosts()  # of steps that only decode
+        self._prefill_row_seconds: deque[float] = deque(maxlen=_PREFILL_SAMPLES)
         self._drafts: list[Draft] = []  # of the step under way
 
     def retain(self, sequences: Collection[Sequence]) -> None:
@@ -67,14 +90,17 @@ class Speculator:
         for drafter in self._drafters:
             drafter.retain(sequences)
 
-    def draft(self, batch: list[Decoding]) -> dict[Sequence, Span]:
-        """Return a tree for each sequence where one pays, for a step that only decodes."""
+    def draft(self, batch: list[Decoding], prefill: list[Span]) -> dict[Sequence, Span]:
+        """Return a tree for each sequence where one pays. `prefill` is the rest of the step."""
         self._drafts = []
-        costs = None if self._settings.verify_width else self._costs
-        max_draft_tokens = min(self._limits.tree_rows, self._limits.logits_rows) - len(batch)
-        lacks_baseline = costs is not None and not costs.is_measured(len(batch))
-        if max_draft_tokens <= 0 or lacks_baseline:
+        max_draft_tokens = self._rows_for_trees(prefill) - len(batch)
+        if max_draft_tokens <= 0:
             return {}
+        costs: Costs | None = None
+        if not self._settings.verify_width:
+            costs = self._known_costs(len(batch), has_prefill=bool(prefill))
+            if not costs:
+                return {}
         self._drafts = [draft for draft in map(self._empty_draft, batch) if draft.max_depth > 0]
         if not self._drafts:
             return {}
@@ -84,15 +110,30 @@ class Speculator:
 
         for drafter in self._drafters:
             drafter.propose(controller)
-        if self._lookup and self._network:  # Lookup goes on where the network has stopped.
-            controller.drafts = [draft for draft in self._drafts if draft.tip]
-            self._lookup.propose(controller)
+        for drafter in self._drafters:
+            drafter.extend(controller)
 
         return {
             draft.sequence: _tree_span(draft, chosen)
             for draft, chosen in controller.choose().items()
             if draft.sequence.reserve(1 + len(chosen))
         }
+
+    def _rows_for_trees(self, prefill: list[Span]) -> int:
+        limits = self._limits
+        # A pipeline would cut a step of more rows, and a tree must lie in one forward pass.
+        rows = min(limits.rows, self._rows_per_pass) - sum(len(span.tokens) for span in prefill)
+        logits_rows = limits.logits_rows - sum(len(span.logits_indices) for span in prefill)
+        return min(limits.tree_rows, rows, logits_rows)
+
+    def _known_costs(self, batch_size: int, *, has_prefill: bool) -> Costs | None:
+        """Return the costs of this step's draft tokens, once steps without any have been timed."""
+        if not has_prefill:
+            return self._costs if self._costs.is_measured(batch_size) else None
+        plain_seconds = self._costs.seconds(batch_size)
+        if not (plain_seconds and self._prefill_row_seconds):
+            return None
+        return CostsBesidePrefill(batch_size, plain_seconds, median(self._prefill_row_seconds))
 
     def _empty_draft(self, decoding: Decoding) -> Draft:
         settings = self._settings
@@ -113,17 +154,24 @@ class Speculator:
             is_first_step=decoding.is_first_step,
         )
 
-    def learn(self, rows: int, seconds: float) -> None:
-        """Update the costs and the acceptance rates after a step that only decoded."""
-        self._costs.record(rows, seconds)
+    def learn(self, rows: int, seconds: float, *, has_prefill: bool) -> None:
+        """Update the costs and the acceptance rates after a step of so many rows."""
+        if not has_prefill:
+            self._costs.record(rows, seconds)
+        elif rows >= _MIN_PREFILL_ROWS:
+            self._prefill_row_seconds.append(seconds / rows)
         for draft in self._drafts:
             draft.learn(draft.sequence.tokens[draft.start_length :])
 
-    def follow(self, features: Mapping[Sequence, Rows | None], *, is_prompt: bool) -> None:
-        """Show the drafters each sequence that goes on, with the features of its accepted rows."""
-        for sequence, rows in features.items():
-            for drafter in self._drafters:
-                drafter.follow(sequence, rows, is_prompt=is_prompt)
+    def follow(self, sequence: Sequence, features: Rows | None, *, is_prompt: bool) -> None:
+        """Show the drafters a sequence that goes on, with the features of its accepted rows."""
+        for drafter in self._drafters:
+            drafter.follow(sequence, features, is_prompt=is_prompt)
+
+    def observe(self, sequence: Sequence, count: int) -> None:
+        """Tell the drafters that an answer has so many new tokens, even if they are its last."""
+        for drafter in self._drafters:
+            drafter.observe(sequence, count)
 
 
 def _tree_span(draft: Draft, chosen: list[Node]) -> Span:

@@ -6,6 +6,7 @@ along its path is its cumulative probability, by which the controller ranks node
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +17,10 @@ from stretto.memory.sequence import Sequence
 
 _PRIOR_TRIALS = 4  # A rate's prior weighs as much as so many observations.
 _MAX_TRIALS = 64  # From here on a rate is a moving average, so that it follows a change of text.
+
+_BIN_WIDTH = 2 / 3  # of a bin of probabilities, in log-odds
+_MIN_TAIL = 0.01  # Probabilities nearer than this to 0 or 1 share the outermost bins.
+_MAX_PRIOR = 0.95
 
 
 class Cursor(Protocol):
@@ -59,6 +64,16 @@ class AcceptanceRates:
             self._rates[kind] = AcceptanceRate(prior)
         return self._rates[kind]
 
+    def near(self, probability: float, kind: Hashable) -> AcceptanceRate:
+        """Return the rate of this kind's proposals that were given about this probability.
+
+        A drafter's own probability is not its acceptance rate, so each bin learns its own rate.
+        """
+        odds = max(probability, _MIN_TAIL) / max(1 - probability, _MIN_TAIL)
+        number = round(math.log(odds) / _BIN_WIDTH)
+        middle = 1 / (1 + math.exp(-number * _BIN_WIDTH))
+        return self.of((kind, number), min(middle, _MAX_PRIOR))
+
 
 @dataclass(eq=False)
 class Node:
@@ -90,25 +105,36 @@ class Node:
             return 1.0
         return self.parent.cumulative_probability * self.parent.conditional_probability(self)
 
+    @property
+    def total_estimate(self) -> float:
+        """What the children's estimates are divided by, since only one child can be accepted."""
+        return max(1.0, sum([child.estimate for child in self.children.values()]))
+
     def conditional_probability(self, child: "Node") -> float:
-        """Return a child's estimate, scaled down if need be, as only one child can be accepted."""
-        return child.estimate / max(1.0, sum(each.estimate for each in self.children.values()))
+        return child.estimate / self.total_estimate
 
-    def propose(self, token: int, rate: AcceptanceRate, *, is_independent: bool = True) -> "Node":
-        """Add a child, or strengthen the one that has this token, and return it.
+    def propose(self, token: int, rate: AcceptanceRate, *, replaces: bool = False) -> "Node":
+        """Add a child, or give the one that has this token a further estimate, and return it.
 
-        An independent proposal is further evidence: the token is wrong only if both proposals are.
-        Any other proposal may restate an earlier one, so the higher estimate stands.
+        The higher estimate stands, unless the new one `replaces` the old, having taken it in.
         """
         if token not in self.children:
             self.children[token] = Node(token, self, self.depth + 1)
         child = self.children[token]
-        if is_independent:
-            child.estimate = 1 - (1 - child.estimate) * (1 - rate.value)
-        else:
-            child.estimate = max(child.estimate, rate.value)
+        child.estimate = rate.value if replaces else max(child.estimate, rate.value)
         child.rates.append(rate)
         return child
+
+    def evidence(self) -> dict[int, float]:
+        """Return a weight for each child, by which a later drafter pools it with its own guesses.
+
+        It is the odds of the child's estimate, discounted for a weak one, which mostly restates
+        what the later drafter knows anyway.
+        """
+        return {
+            token: child.estimate**2 / max(1 - child.estimate, _MIN_TAIL)
+            for token, child in self.children.items()
+        }
 
     def force(self, token: int) -> None:
         """Make this token the only child, and a certain one."""
@@ -158,8 +184,9 @@ class Draft:
                 node.force(forced)
             elif expand:
                 expand(node)
+            scale = probability / node.total_estimate
             for child in node.children.values():
-                cumulative = probability * node.conditional_probability(child)
+                cumulative = child.estimate * scale
                 if cumulative >= min_probability:
                     heapq.heappush(heap, (-cumulative, next(arrival), child))
 

@@ -37,6 +37,7 @@ SMALL_FILES = (
 )
 # The types of packed weights and indices. Only their sizes count: they are never read as floats.
 _RAW_TYPE_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1, "I32": 4, "I64": 8}
+_RAW_TYPE_BYTES["BOOL"] = 1
 _RAW_TYPES = {name: FloatFormat(name, "f32", size) for name, size in _RAW_TYPE_BYTES.items()}
 _LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 _MAX_HEADER_BYTES = 100 << 20

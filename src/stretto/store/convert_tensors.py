@@ -25,7 +25,12 @@ _NOT_TEXT_MODEL = re.compile(
     r"(model\.)?(vision_|visual|audio_|multi_modal_projector|embed_(vision|audio))"
 )
 # The types that a checkpoint may give the tensors with these endings. All others are floats.
-_INTEGER_TYPES = {".blocks": ("U8",), ".scales": ("U8",), "tid2eid.weight": ("I32", "I64")}
+_INTEGER_TYPES = {
+    ".blocks": ("U8",),
+    ".scales": ("U8",),
+    "tid2eid.weight": ("I32", "I64"),
+    "d2t": ("I32", "I64"),
+}
 _MXFP4_CODE_BYTES = 16  # in a block of 32 values
 
 Source: TypeAlias = Piece | list[Piece]  # A list has one matrix for each expert.
@@ -188,7 +193,7 @@ def _output(source: Source, transform: Transform | None) -> Output:
     elif isinstance(source, Joined) and source.axis == 0 and not transform:
         pieces = [piece for part in source.parts for piece in row_slices(part)]
     if isinstance(source, Indices):
-        return Output(pieces, shape, "I32")
+        return Output(pieces, shape, "I32", transform)
     if isinstance(pieces[0], Mxfp4):  # Its shape counts bytes.
         format = FORMATS["MXFP4"]
         columns = shape[-1] // format.size * format.length

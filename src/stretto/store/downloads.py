@@ -16,7 +16,7 @@ from stretto.compat.ollama import plain_view
 from stretto.formats.header import TruncatedHeaderError, read_header
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile, shard_paths, weight_format
-from stretto.models import ASSISTANT, architecture
+from stretto.models import architecture, is_drafter_architecture
 from stretto.store import checkpoint, library
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import DEFAULT_TYPE, check_type, convert, inspect_checkpoint
@@ -227,8 +227,7 @@ def _check_header(name: str, path: Path, *, is_first_shard: bool) -> bool:
     if is_first_shard:
         file = plain_view(ModelFile(Path(name), Metadata(name, header.values), {}))
         declared = file.metadata.text("general.architecture")
-        is_drafter = declared == ASSISTANT or "dflash" in declared
-        if not is_drafter:  # A drafter is checked beside the model that it serves.
+        if not is_drafter_architecture(declared):  # A drafter is checked beside its model.
             architecture(file)
             pre_tokenizer(Vocabulary(file.metadata))
     for entry in header.entries:

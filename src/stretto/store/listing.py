@@ -11,7 +11,7 @@ from stretto.base.errors import ModelError
 from stretto.formats.header import read_general_keys
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import shard_paths
-from stretto.models import ASSISTANT
+from stretto.models import is_drafter_architecture
 from stretto.models.checkpoints import is_family_checkpoint
 from stretto.store import checkpoint, foreign_files, gguf_names, library, ollama_store
 from stretto.store.foreign_files import Copy
@@ -94,7 +94,7 @@ def _gguf_models(copy: Copy) -> Iterator[Listed]:
 def _is_model(keys: Metadata) -> bool:
     """Whether a file is a model of its own, and no projector, drafter or adapter."""
     architecture = keys.text("general.architecture", "")
-    is_drafter = architecture == ASSISTANT or "dflash" in architecture or "eagle" in architecture
+    is_drafter = is_drafter_architecture(architecture) or "eagle" in architecture
     is_model = keys.text("general.type", "model") == "model"
     return is_model and not is_drafter and architecture not in ("", "clip")
 

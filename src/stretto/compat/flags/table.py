@@ -246,7 +246,10 @@ _SPECULATION = (
         "--verify-width --draft-swa"
     ),
     Alias(
-        "--spec-type LIST", "--spec-type", "every `ngram-` type means `lookup`", values.spec_type
+        "--spec-type LIST",
+        "--spec-type",
+        "`ngram-mod` and `ngram-cache` mean `lookup,ngram`, and the other `ngram-` types `lookup`",
+        values.spec_type,
     ),
     Alias("--spec-default", "--spec-type auto"),
     Alias(
@@ -278,11 +281,11 @@ _SPECULATION = (
             for size in ("size-n", "size-m", "min-hits")
         )
         + "N",
-        "prompt lookup weighs matches of every length",
+        "the `lookup` and `ngram` drafters weigh matches of every length",
     ),
     Ignored(
         "-lcs --lookup-cache-static -lcd --lookup-cache-dynamic FILE",
-        "prompt lookup reads only the history of requests",
+        "`stretto calibrate --drafts` stores counts, and users' text is never stored",
     ),
     Ignored("--spec-draft-sampling greedy|probabilistic", "drafts never change an answer"),
     Ignored(

@@ -24,7 +24,9 @@ def draft(value: str) -> OwnFlags:
 
 
 def spec_type(value: str) -> OwnFlags:
-    return {"--spec-type": re.sub(r"(?i)ngram-(simple|map-k4v|map-k|mod|cache)", "lookup", value)}
+    """Two of llama-server's n-gram drafters also learn from other requests."""
+    value = re.sub(r"(?i)ngram-(simple|map-k4v|map-k)", "lookup", value)
+    return {"--spec-type": re.sub(r"(?i)ngram-(mod|cache)", "lookup,ngram", value)}
 
 
 def parallel(value: str) -> OwnFlags:

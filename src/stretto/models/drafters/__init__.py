@@ -1,8 +1,8 @@
 """Networks that draft a model's next tokens, each checked against the model that it serves."""
 
 from stretto.formats.model_file import ModelFile
-from stretto.models import ASSISTANT, build_graph
-from stretto.models.drafters import assistant, dflash, heads
+from stretto.models import ASSISTANT, EAGLE3, build_graph
+from stretto.models.drafters import assistant, dflash, eagle3, heads
 from stretto.models.drafters.network import Kind, Network, check_vocabulary
 
 
@@ -16,6 +16,8 @@ def network_for(
         return dflash.network(target, file, window)
     if architecture == ASSISTANT:
         return assistant.network(target, file)
+    if architecture == EAGLE3:
+        return eagle3.network(target, file)
     has_layers = any(name.startswith("blk.0.") for name in file.tensors)
     if wants_head or not has_layers:
         return heads.next_token(target, file)

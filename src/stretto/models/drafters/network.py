@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import zip_longest
 
+import numpy as np
+from numpy.typing import NDArray
+
 from stretto.base.errors import InputError
 from stretto.formats.constants import TokenType
 from stretto.formats.model_file import ModelFile
@@ -18,16 +21,18 @@ class Kind(Enum):
     HEAD = auto()  # takes a token and the features before it, and yields the next features
     ASSISTANT = auto()  # the same, but it attends to the target's KV cache
     BLOCK = auto()  # takes each position's features, and fills in a block of mask tokens
+    EAGLE = auto()  # like a head, but with features from three layers and a vocabulary of its own
 
     @property
     def spec_type(self) -> str:
         """The value of `--spec-type` that asks for this kind."""
-        return {Kind.SIMPLE: "draft-simple", Kind.BLOCK: "draft-dflash"}.get(self, "draft-mtp")
+        names = {Kind.SIMPLE: "simple", Kind.BLOCK: "dflash", Kind.EAGLE: "eagle3"}
+        return f"draft-{names.get(self, 'mtp')}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Network:
-    """A drafter, whose graph has the output `sample` and, unless simple, the input `features`."""
+    """A drafter. Unless it is simple, its graph has the input `features`."""
 
     kind: Kind
     file: ModelFile
@@ -35,6 +40,9 @@ class Network:
     taps: tuple[int, ...] = ()  # the target's layers whose inputs are its features
     block: int = 0  # the rows of a block drafter's block
     mask: int = 0  # the id of its mask token
+    max_prompt: int | None = None  # It leaves out the middle of a much longer prompt.
+    # The token of each logit, for a graph that has no output `sample`.
+    scored_tokens: NDArray[np.int32] | None = None
 
 
 def mismatch(

@@ -182,7 +182,7 @@ def _mixture(layer: Layer, x: Op, vocabulary: int) -> Op:
     table_name = "ffn_gate_tid2eid.weight"
     if table_name in layer.weights or layer.index < hash_layers:
         routing = chosen.routing
-        table = layer.weights.indices(table_name, vocabulary, routing.used, routing.experts)
+        table = layer.weights.indices(table_name, vocabulary, routing.used, stop=routing.experts)
         chosen = replace(chosen, table=table)
     layer.weights.skip("exp_probs_b_vl.")  # the router's bias for images
     limit = shared_limit = _swiglu_limit(layer, "swiglu_clamp_exp")

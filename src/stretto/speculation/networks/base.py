@@ -27,6 +27,9 @@ from stretto.speculation.tree import Draft
 
 # A step that drafts leaves about so many rows of backlog, which are no reason to stop drafting.
 _USUAL_BACKLOG = 4
+# A long prompt's middle is left out in multiples of this, so that a chat's next turn often leaves
+# out the same tokens and finds the network's pages in the cache.
+_SKIP_UNIT = 256
 
 
 @dataclass(eq=False)
@@ -36,7 +39,8 @@ class DraftState:
     Its backlog is the tokens that the target has computed and the network has not.
     """
 
-    own: Sequence  # shares the target's list of tokens, and holds the network's pages
+    own: Sequence  # has a copy of the target's tokens, and holds the network's pages
+    skipped: int  # how many of the target's early tokens the copy leaves out
     features: dict[int, Rows] = field(default_factory=dict)  # by position, until they are used
     cached_draft: list[int] = field(default_factory=list)  # draft tokens that its KV cache holds
     times_deferred: int = 0  # steps in a row in which only the backlog prevented a draft
@@ -78,18 +82,35 @@ class NetworkDrafter(Drafter):
             self._states.pop(sequence).own.release()
 
     def _state(self, sequence: Sequence) -> DraftState:
+        """Return the network's state for a sequence, with the tokens that it has by now."""
+        tokens = sequence.tokens
         if sequence not in self._states:
+            skipped = self._skipped_tokens(len(tokens))
             own = Sequence(
-                sequence.tokens, self._pools, shares=sequence.shares, cache_salt=sequence.cache_salt
+                tokens[: skipped.start] + tokens[skipped.stop :],
+                self._pools,
+                shares=sequence.shares,
+                cache_salt=sequence.cache_salt,
             )
-            self._states[sequence] = DraftState(own)
-        return self._states[sequence]
+            self._states[sequence] = DraftState(own, len(skipped))
+        state = self._states[sequence]
+        state.own.tokens += tokens[state.skipped + len(state.own.tokens) :]
+        return state
+
+    def _skipped_tokens(self, length: int) -> range:
+        """Return the part of a prompt that the network never sees.
+
+        The first page stays, because models rest their attention on the first tokens.
+        """
+        excess = max(length - (self._network.max_prompt or length), 0)
+        return range(PAGE, PAGE + excess - excess % _SKIP_UNIT)
 
     def follow(self, sequence: Sequence, features: Rows | None, *, is_prompt: bool) -> None:
         state = self._state(sequence)
         computed = sequence.num_computed_tokens
         if features is not None:
             state.features.update(enumerate(features.copy(), computed - len(features)))
+        computed = max(computed - state.skipped, 0)
 
         # The network has already cached those of its draft tokens that were accepted.
         backlog = state.own.tokens[state.own.num_computed_tokens : computed]
@@ -169,9 +190,9 @@ class NetworkDrafter(Drafter):
             state = self._states[draft.sequence]
             state.times_deferred = 0
             if rows + state.own.pending + extra_rows > self._limits.rows:
-                self._catch_up(state, draft.sequence.num_computed_tokens)
+                self._catch_up(state, len(state.own.tokens) - 1)
             needed = state.own.pending + extra_rows
-            if rows + needed <= self._limits.rows and state.own.reserve(needed):
+            if 0 < needed <= self._limits.rows - rows and state.own.reserve(needed):
                 admitted.append(draft)
                 rows += needed
         return admitted

@@ -35,7 +35,7 @@ class BlockDrafter(NetworkDrafter):
             state.own.advance(state.own.pending - 1)  # The newest token has no features yet.
             self._drop_used_features(state)
             by_row = [candidates(next(samples), params) for params in span.logits_indices.values()]
-            self._grow_tree(draft, by_row[1:], controller.min_probability)
+            self._grow_tree(draft, by_row[1:], controller)
 
     def _block_span(self, draft: Draft, masks: int) -> Span:
         """Return a span of the pending tokens and the masks.
@@ -53,7 +53,7 @@ class BlockDrafter(NetworkDrafter):
         return self._span(state, state.own.num_computed_tokens, tokens, sampled)
 
     def _grow_tree(
-        self, draft: Draft, by_depth: list[list[Candidate]], min_probability: float
+        self, draft: Draft, by_depth: list[list[Candidate]], controller: Controller
     ) -> None:
         """Give children to the nodes that a best-first walk reaches, and to no others."""
 
@@ -63,8 +63,7 @@ class BlockDrafter(NetworkDrafter):
                 if first_choice and node is (draft.tip or draft.root):
                     draft.tip = first_choice
 
-        for _ in draft.best_first(min_probability, expand):
-            pass
+        controller.grow(draft, expand)
 
     def _forecasts(self, drafts: list[Draft], rows: int) -> Iterator[Forecast]:
         probabilities = []

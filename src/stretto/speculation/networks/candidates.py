@@ -8,7 +8,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from stretto.graph.ops import Rows
 from stretto.graph.sampling import SamplingParams, Slot, gumbel_noise
 from stretto.speculation.tree import AcceptanceRate, AcceptanceRates, Node
 
@@ -16,11 +18,10 @@ TOP_LOGPROBS = 10  # asked of the network for each position, before the noise re
 _MAX_CANDIDATES = 4  # the most children that one position gives a node
 _MIN_CONFIDENCE_PER_RANK = 0.01  # Each later candidate needs this much more confidence.
 
-# A network's confidence is not its acceptance rate, so each bin of confidence learns its own rate.
-_BIN_WIDTH = 2 / 3  # in log-odds
-_MIN_TAIL = 0.01  # Confidences nearer than this to 0 or 1 share the outermost bins.
-_MAX_PRIOR = 0.95
+# Against the evidence of cheaper drafters, a network weighs as much as a copy that is 83% sure.
+_NETWORK_WEIGHT = 4.0
 
+# This prior is optimistic, so that a network is tried. Its rate drifts back there while it idles.
 _FIRST_CHOICE_PRIOR = 0.8
 _DRIFT_WEIGHT = 0.5  # of a step without a draft, relative to a real observation
 
@@ -46,7 +47,36 @@ def candidates(sample: list[float], params: SamplingParams) -> list[Candidate]:
     covered_mass = 1.0 if params.allowed else sum(map(math.exp, scores.values()))
     if not params.is_greedy:
         scores = _with_noise(scores, sampled, params)
+    return _ranked(scores, sampled, covered_mass)
 
+
+def candidates_from_logits(
+    logits: Rows, tokens: NDArray[np.int32], params: SamplingParams
+) -> list[Candidate]:
+    """The same for a network that does not sample. `tokens` has the token of each logit."""
+    if params.allowed is not None:
+        mask = np.frombuffer(params.allowed, np.uint8)
+        bits = np.unpackbits(mask, count=int(tokens.max()) + 1, bitorder="little")
+        logits = np.where(bits[tokens], logits, -np.inf)
+    top = logits.max()
+    if not np.isfinite(top):
+        return []
+    best = np.argpartition(logits, -min(TOP_LOGPROBS, len(logits)))[-TOP_LOGPROBS:]
+    logprobs = logits[best] - top - np.log(np.exp(logits - top).sum())
+    scores = {}
+    for token, logprob in zip(tokens[best].tolist(), logprobs.tolist(), strict=True):
+        _, shift = params.adjustments.get(token, (1, 0))
+        if logprob + shift > -math.inf:
+            scores[token] = logprob + shift
+    if not scores:
+        return []
+    if not params.is_greedy:
+        scores = _with_noise(scores, max(scores, key=scores.__getitem__), params)
+    return _ranked(scores, max(scores, key=scores.__getitem__), float(np.exp(logprobs).sum()))
+
+
+def _ranked(scores: dict[int, float], sampled: int, covered_mass: float) -> list[Candidate]:
+    """Share the probability that the scored tokens have together among them, by their scores."""
     top = max(scores.values())
     weights = {token: math.exp(score - top) for token, score in scores.items()}
     rivals = sorted(weights.keys() - {sampled}, key=lambda token: -weights[token])
@@ -77,22 +107,23 @@ class Calibration:
 
     def add_children(self, node: Node, found: list[Candidate]) -> Node | None:
         """Propose candidates below a node. Return the first, unless the network is too unsure."""
+        earlier = node.evidence()
+        estimates = {token: child.estimate for token, child in node.children.items()}
+        total = _NETWORK_WEIGHT + sum(earlier.values())
         children = []
         for rank, (token, confidence) in enumerate(found):
             if confidence < max(self._min_confidence, _MIN_CONFIDENCE_PER_RANK * rank):
                 break
-            children.append(node.propose(token, self._rate(confidence, is_rival=rank > 0)))
+            # Where a cheaper drafter agrees, the token is wrong only if both are.
+            either = 1 - (1 - confidence) * (1 - estimates.get(token, 0))
+            pooled = (either * _NETWORK_WEIGHT + earlier.pop(token, 0)) / total
+            children.append(node.propose(token, self._rates.near(pooled, rank > 0), replaces=True))
+        for token, weight in earlier.items():
+            node.propose(token, self._rates.near(weight / total, "earlier"), replaces=True)
         if not children:
             return None
         children[0].rates.append(self._first_choice)
         return children[0]
-
-    def _rate(self, confidence: float, *, is_rival: bool) -> AcceptanceRate:
-        """Return the rate of a confidence's bin. Its prior is the bin's middle confidence."""
-        odds = max(confidence, _MIN_TAIL) / max(1 - confidence, _MIN_TAIL)
-        number = round(math.log(odds) / _BIN_WIDTH)
-        middle = 1 / (1 + math.exp(-number * _BIN_WIDTH))
-        return self._rates.of((is_rival, number), min(middle, _MAX_PRIOR))
 
     def expected_chain(self, node: Node, length: int) -> list[float]:
         """Forecast the cumulative probabilities that a chain of first choices below a node adds.

@@ -3,16 +3,17 @@
 The network's first choices form a chain, whose end is the draft's tip. Their rivals become leaves.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 
 from stretto.graph.cache_kinds import STATE
 from stretto.graph.ops import Rows
+from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Span
 from stretto.speculation.controller import Controller, Forecast
 from stretto.speculation.networks.base import DraftState, NetworkDrafter
-from stretto.speculation.networks.candidates import candidates
+from stretto.speculation.networks.candidates import Candidate, candidates
 from stretto.speculation.tree import Draft
 
 # How many passes are forecast. The target's cost rises in leaps, so two more draft tokens may pay
@@ -57,7 +58,7 @@ class ChainDrafter(NetworkDrafter):
             state = self._states[draft.sequence]
             self._note_cached(state, draft)
             (params,) = span.logits_indices.values()
-            found = candidates(outputs["sample"][number].tolist(), params)
+            found = self._candidates(outputs, number, params)
             tip = self._calibration.add_children(draft.tip or draft.root, found)
             if not tip:
                 continue
@@ -67,6 +68,11 @@ class ChainDrafter(NetworkDrafter):
                 if "features" in outputs:
                     still_growing[draft].append(outputs["features"][number].copy())
         return still_growing
+
+    def _candidates(
+        self, outputs: Mapping[str, Rows], row: int, params: SamplingParams
+    ) -> list[Candidate]:
+        return candidates(outputs["sample"][row].tolist(), params)
 
     def _next_span(self, draft: Draft) -> Span:
         """Return the rows of a draft's next pass: first its pending tokens, and later its tip."""
@@ -87,6 +93,7 @@ class ChainDrafter(NetworkDrafter):
         """Record what the pass that has just run left in the network's KV cache."""
         if not draft.tip:
             state.own.advance(state.own.pending)
+            state.cached_draft = []  # If a burst came between, `follow` has not cleared it.
             self._drop_used_features(state)
         elif not (self._reads_features or self._reruns_chain):
             # Only then is a draft token's entry the same as if it had been a real token.

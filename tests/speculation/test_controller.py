@@ -1,0 +1,80 @@
+"""Seeded simulations of the controller, which hold its constants to their reasons."""
+
+import random
+from statistics import mean
+
+import pytest
+
+from stretto.speculation.drafter import Drafter
+from stretto.speculation.tree import AcceptanceRate
+from tests.support.replay import Replay
+
+# The time of a step by its rows, relative to one row.
+MACHINES = {
+    "memory-bound CPU": lambda rows: max(1 + (rows - 1) / 25, 0.3 + rows / 5),
+    "tiles of four rows": lambda rows: 0.4 + 0.6 * -(-rows // 4),
+    "experts": lambda rows: 1 + 0.42 * (rows - 1) ** 0.9,
+    "GPU": lambda rows: 1 + (rows - 1) / 100,
+    "no gain": lambda rows: rows,
+}
+DEPTH = 12
+
+
+class Guesser(Drafter):
+    """Always guesses 1, and learns how often that is right."""
+
+    def __init__(self):
+        self.rate = AcceptanceRate(0.5)
+
+    def propose(self, controller):
+        for draft in controller.drafts:
+            node = draft.root
+            for _ in range(min(DEPTH, draft.max_depth)):
+                node = node.propose(1, self.rate)
+
+
+def text(acceptance, length=1000):
+    draws = random.Random(1)
+    return [int(draws.random() < acceptance) for _ in range(length)]
+
+
+def best_fixed_seconds(answer, cost):
+    """The time with the one draft size that is best in hindsight."""
+
+    def seconds(size):
+        steps = position = 0
+        while position < len(answer):
+            position += [*answer[position : position + size], 0].index(0) + 1
+            steps += 1
+        return steps * cost(1 + size)
+
+    return min(map(seconds, range(DEPTH + 1)))
+
+
+@pytest.mark.parametrize("acceptance", [0.15, 0.5, 0.85])
+@pytest.mark.parametrize("machine", MACHINES)
+def test_it_nears_the_best_size_and_never_loses(machine, acceptance, monkeypatch):
+    cost = MACHINES[machine]
+    answer = text(acceptance)
+    replay = Replay(monkeypatch, cost, noise=0.1, drafters=[Guesser()])
+    replay.answer([0], answer)
+    assert len(answer) * cost(1) / replay.seconds > 0.98
+    assert best_fixed_seconds(answer, cost) / replay.seconds > 0.92
+
+
+def test_it_follows_a_change_of_text_and_of_the_machines_speed(monkeypatch):
+    cost = MACHINES["experts"]
+    replay = Replay(monkeypatch, cost, noise=0.1, drafters=[Guesser()])
+    assert mean(replay.answer([0], text(0.05, 400))[-100:]) < 0.1
+    replay.cost = lambda rows: 3 * cost(rows)
+    assert mean(replay.answer([0], text(0.95, 1200))[-50:]) > 3
+
+
+@pytest.mark.parametrize(("acceptance", "drafts"), [(0.05, False), (0.9, True)])
+def test_beside_a_prefill_only_likely_tokens_are_drafted(acceptance, drafts, monkeypatch):
+    replay = Replay(monkeypatch, lambda rows: max(1, rows / 4), drafters=[Guesser()])
+    replay.answer([0], text(acceptance, 200))
+    drafted = replay.answer([0], text(acceptance, 200), prefill_rows=96)
+    assert drafted[0] == 0  # No such step has been timed yet.
+    assert any(drafted) == drafts
+    assert max(drafted) < DEPTH
