@@ -22,6 +22,9 @@ class Work:
     wants_all_logits: bool = False
     computed: int = 0
 
+    def lacks_pictures(self, rows):
+        return False
+
     def reuse_prefix(self):
         self.sequence.reuse()
 

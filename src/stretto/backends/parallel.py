@@ -22,7 +22,7 @@ from stretto.graph.experts import Traffic
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program, ShardProgram, copy_outputs
 from stretto.graph.sampling import Slot
-from stretto.graph.step import Kept, Span, Step, tokens_before
+from stretto.graph.step import Kept, Span, Step, tokens_before, uncut_picture
 
 T = TypeVar("T")
 NamedRows: TypeAlias = Mapping[str, Rows]
@@ -123,6 +123,13 @@ def micro_batches(step: Step, max_rows: int) -> list[MicroBatch]:
                 batches.append(MicroBatch())
                 room = max_rows
             end = min(first + room, len(span.tokens))
+            if picture := uncut_picture(span.pictures, span.start + end):
+                end = picture.start - span.start
+                if end <= first and room == max_rows:
+                    raise ValueError("a bidirectional picture does not fit in a micro-batch")
+                if end <= first:
+                    room = 0
+                    continue
             part = replace(_slice_span(span, first, end), shows_logits=shows_logits)
             batches[-1].spans.append(part)
             batches[-1].span_indices.append(index)

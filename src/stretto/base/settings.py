@@ -83,6 +83,41 @@ class SourceSettings(Group):
 
 
 @dataclass(frozen=True)
+class PictureSettings(Group):
+    """The vision tower, and the size of pictures. Both are part of a picture's digest."""
+
+    mmproj: Path | None = setting(
+        None,
+        ExistingFile(),
+        "-mm --mmproj",
+        "The projector file with the model's vision tower. By default the model's own is found.",
+    )
+    mmproj_auto: bool = setting(
+        True,
+        Switch(),
+        "--mmproj-auto/--no-mmproj",
+        "With --no-mmproj, no vision tower is used, and the model takes only text.",
+    )
+    image_min_tokens: int = setting(
+        -1,
+        Integer(-1, 2**14),
+        "--image-min-tokens",
+        "Enlarge a picture to at least so many tokens. The default is the model's own.",
+    )
+    image_max_tokens: int = setting(
+        -1,
+        Integer(-1, 2**14),
+        "--image-max-tokens",
+        "Shrink a picture to at most so many tokens. Fewer are quicker, and show less detail.",
+    )
+
+    def check(self) -> None:
+        if 0 < self.image_max_tokens < self.image_min_tokens:
+            message = "--image-min-tokens is more than --image-max-tokens"
+            raise InputError(message, "image_min_tokens")
+
+
+@dataclass(frozen=True)
 class SchedulerSettings(Group):
     """The limits of continuous batching."""
 
@@ -598,6 +633,7 @@ class Settings:
     """
 
     source: SourceSettings
+    pictures: PictureSettings
     scheduler: SchedulerSettings
     prefix_cache: PrefixCacheSettings
     memory: MemorySettings

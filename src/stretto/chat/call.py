@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -70,6 +72,7 @@ def prepare_call(
     if is_chat:
         fields = chat_fields = validate(ChatCallFields, given)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = list(map(_with_picture_paths, messages))
         prepared = chat.prepare(chat_fields.conversation_of(messages, options))
         chat.model.engine.check(prepared.request)
     else:
@@ -81,6 +84,23 @@ def prepare_call(
     if parsed_as is None and constraint and constraint.kind == "json_schema":
         parsed_as = dict
     return Call(with_salt(with_choices([prepared], fields.n), fields.cache_salt), parsed_as)
+
+
+def _with_picture_paths(message: Any) -> Any:
+    """In Python, and only there, the text in `{"type": "image", "image": ...}` may name a file."""
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(content, list):
+        return message
+    return {**message, "content": list(map(_with_path, content))}
+
+
+def _with_path(part: Any) -> Any:
+    match part:
+        case {"type": "image", "image": str(name)} if name.startswith(("data:", "http:", "https:")):
+            return part
+        case {"type": "image", "image": str() | PathLike() as path}:
+            return {"type": "image", "image": Path(path)}
+    return part
 
 
 def _take_pydantic_class(keywords: dict[str, Any]) -> ParsedAs:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import eq
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stretto import models
 from stretto.base.errors import ContextError, InputError
@@ -15,16 +15,23 @@ from stretto.base.pacing import Pause, never_pause
 from stretto.chat.conversation import Conversation
 from stretto.chat.grammars import Constraint, check_reply, with_grammar
 from stretto.chat.model_card import read_card
+from stretto.chat.pictures import encode_with_pictures, read, take_pictures
 from stretto.chat.prepared import Prepared
 from stretto.chat.settings import ChatSettings
 from stretto.chat.thinking import Budgets, Thinking
 from stretto.engine.constraints import Constraints
+from stretto.engine.pictures import PromptPicture
 from stretto.engine.request import Request
 from stretto.runtime.model import Model
-from stretto.text.messages import plain_messages
+from stretto.text.escaping import unescape
+from stretto.text.messages import SEEING_REMEDY
+from stretto.text.picture_marks import mark, split_at_marks
 from stretto.text.reply import Markers, Reply
 from stretto.text.tools.markup import leading_space
 from stretto.text.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from stretto.images.decoding import Picture
 
 # A model that writes in channels always reasons, at one of three levels. Other efforts are "high".
 _CHANNEL_EFFORTS = {"none": "low", "minimal": "low", "low": "low", "medium": "medium"}
@@ -33,6 +40,7 @@ MAX_TEXT_TOKENS = 1 << 20
 # A prompt that is too long is counted this far beyond the context. Agents read its exact length
 # from the error to decide how much to compact, and no more is needed for that.
 _COUNTED_OVERFLOW = 1 << 17
+_SYSTEM_ROLES = ("system", "developer")
 # An earlier turn stands in for a history of ids. The template's text after it continues that.
 _STAND_IN = "\ufffc"
 _STAND_IN_TURNS = ({"role": "user", "content": "."}, {"role": "assistant", "content": _STAND_IN})
@@ -44,6 +52,7 @@ class RenderedPrompt:
 
     text: str
     is_reasoning: bool  # whether it ends in the middle of the model's reasoning
+    pictures: "Sequence[Picture]" = ()  # whose marks stand in the text
 
 
 class ChatModel:
@@ -99,7 +108,7 @@ class ChatModel:
     def prepare(self, conversation: Conversation, pause: Pause = never_pause) -> Prepared:
         """The request for the assistant's next turn. Long prompts and large schemas take time."""
         rendered = self.render(conversation, pause)
-        prompt = self.encode(rendered.text, pause, after=conversation.history)
+        prompt, pictures = self._encode_rendered(rendered, pause, conversation.history)
         tools = conversation.callable_tools()
         options = self.defaults.changed(conversation.options)
         terminator = self._terminator
@@ -127,7 +136,7 @@ class ChatModel:
             self.model.chat.form if tools else None,
             tools,
         )
-        request = Request(prompt, options, constraints, pinned=pinned)
+        request = Request(prompt, options, constraints, pinned=pinned, pictures=pictures)
         return Prepared(request, new_reply, _check(conversation.constraint, tools, self._markers))
 
     def prepare_raw(
@@ -149,6 +158,40 @@ class ChatModel:
             self.model.engine.check(request)  # now, so that no more work is wasted on the others
             batch.append(Prepared(request, check=_check(constraint, ())))
         return batch
+
+    def prepare_raw_pictures(
+        self,
+        pieces: Sequence[str | int],
+        sources: Sequence[tuple[object, str]],
+        options: Mapping[str, Any],
+        constraint: Constraint | None = None,
+        pause: Pause = never_pause,
+    ) -> Prepared:
+        """A request that continues texts and pictures, without the chat template.
+
+        A number among the pieces is the index of a source, which comes with its field's name.
+        """
+        if not self.model.sees_pictures:
+            field = sources[0][1]
+            message = f"{field} is a picture, but this model reads only text; {SEEING_REMEDY}"
+            raise InputError(message, field)
+        text = "".join(piece if isinstance(piece, str) else mark(piece) for piece in pieces)
+        ids, pictures = self._encode_rendered(
+            RenderedPrompt(text, False, read(sources, pause)), pause
+        )
+        (raw,) = self.prepare_raw([ids], options, constraint, pause)
+        return replace(raw, request=replace(raw.request, pictures=pictures))
+
+    def _encode_rendered(
+        self, rendered: RenderedPrompt, pause: Pause, after: Sequence[int] = ()
+    ) -> tuple[list[int], list[PromptPicture]]:
+        if not rendered.pictures:
+            return self.encode(rendered.text, pause, after), []
+
+        def encode(text: str, ids: list[int]) -> list[int]:
+            return self.encode(text, pause, ids or after)
+
+        return encode_with_pictures(self.model, rendered.text, rendered.pictures, encode)
 
     @property
     def most_counted_tokens(self) -> int:
@@ -179,10 +222,25 @@ class ChatModel:
 
     def count_tokens(self, conversation: Conversation, pause: Pause = never_pause) -> int:
         """The length of the conversation's prompt, even if the context cannot hold it."""
-        text = self.render(conversation, pause).text
-        ids = self.model.tokenizer.encode_prompt(text, limit=self.most_text_tokens, pause=pause)
-        self.check_count(ids, "messages")
-        return len(ids)
+        rendered = self.render(conversation, pause)
+        tokenizer = self.model.tokenizer
+
+        def encode(text: str, before: list[int]) -> list[int]:
+            encoder = tokenizer.encode if before else tokenizer.encode_prompt
+            ids = before + encoder(text, limit=self.most_text_tokens, pause=pause)
+            self.check_count(ids, "messages")
+            return ids
+
+        if not rendered.pictures:
+            return len(encode(rendered.text, []))
+        return len(encode_with_pictures(self.model, rendered.text, rendered.pictures, encode)[0])
+
+    def readable_prompt(
+        self, conversation: Conversation, marker: str, pause: Pause = never_pause
+    ) -> str:
+        """The conversation's prompt as a person would read it, with `marker` for each picture."""
+        pieces = split_at_marks(self.render(conversation, pause).text)
+        return "".join(unescape(each) if isinstance(each, str) else marker for each in pieces)
 
     def render(self, conversation: Conversation, pause: Pause = never_pause) -> RenderedPrompt:
         """Apply the chat template, and add the start of the answer if the caller wrote one."""
@@ -192,12 +250,18 @@ class ChatModel:
         variables = escape(self._thinking_variables(thinking))
         variables = self._variables | variables if is_asked else variables | self._variables
         variables |= escape(conversation.variables, pause)
+        messages = conversation.messages
+        pictures: list[Picture] = []
+        slot = ""
+        if self.model.vision:
+            messages, pictures = take_pictures(messages, pause)
+            slot = self.model.vision.tower.slot if pictures else ""
         if conversation.history:
-            messages = [*_STAND_IN_TURNS, *conversation.messages]
+            messages = [*_STAND_IN_TURNS, *messages]
         else:
-            messages = self.model.preset.applied_to_messages(conversation.messages)
+            messages = self.model.preset.applied_to_messages(messages)
         tools = conversation.listed_tools()
-        prompt, answer_start = self.model.chat.render(messages, tools, variables, pause)
+        prompt, answer_start = self.model.chat.render(messages, tools, variables, pause, slot)
         if conversation.history:
             prompt = _after_stand_in(prompt)
 
@@ -226,7 +290,8 @@ class ChatModel:
             # The grammar would forbid the model to write it.
             prompt += f"{opening}\n" if is_tagged or self._markers.answer else self._spaced_opening
             is_open = True
-        return RenderedPrompt(prompt + answer_start, is_open and closing not in answer_start)
+        is_reasoning = is_open and closing not in answer_start
+        return RenderedPrompt(prompt + answer_start, is_reasoning, pictures)
 
     def _thinking_variables(self, thinking: Thinking) -> dict[str, Any]:
         """The template's variables that switch reasoning on or off and set its effort."""
@@ -297,12 +362,11 @@ class ChatModel:
         """The tokens of the system prompt and tools, which stay in view under --fa-window."""
         if not self.model.settings.lossy.fa_window:
             return 0
-        turns = plain_messages(conversation.messages)
-        system = list(takewhile(lambda turn: turn["role"] == "system", turns))
+        system = takewhile(lambda turn: turn["role"] in _SYSTEM_ROLES, conversation.messages)
         # The preamble is what the prompt shares with one that asks another question.
         messages = [*system, {"role": "user", "content": _STAND_IN}]
         other = replace(conversation, messages=messages, history=())
-        tokens = self.model.tokenizer.encode_prompt(self.render(other).text)
+        tokens, _ = self._encode_rendered(self.render(other), never_pause)
         return sum(takewhile(bool, map(eq, prompt, tokens)))
 
 

@@ -282,6 +282,13 @@ def text_of(content: Any, field: str) -> str:
     return "\n".join(texts)
 
 
+def parts_of(content: Any, field: str) -> list[Any]:
+    """A string or a list of blocks as content parts. Pictures and other media stay as they are."""
+    if not isinstance(content, list):
+        return [{"text": text_of(content, field)}]
+    return [part if is_media(part) else {"text": text_of([part], field)} for part in content]
+
+
 def required_text(item: Any, key: str, field: str) -> str:
     """The string that an object of the request must have under `key`."""
     value = item.get(key) if isinstance(item, dict) else None

@@ -3,8 +3,9 @@
 import logging
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from stretto.cli.flags import EXISTING_FILE, offline_flag
 from stretto.cli.outputs import force_flag
 
 if TYPE_CHECKING:
+    from stretto.store.checkpoint import Checkpoint
     from stretto.store.conversion import Conversion
 
 log = logging.getLogger(__name__)
@@ -89,7 +91,8 @@ def convert(
     check_output(outfile, GGUF, inputs, force=force)
     text = read_text(calibration) if calibration else ""
     _exit_cleanly_on_signals()
-    with _opened(source, offline=bool(offline)) as conversion:
+    write_tower = partial(_write_tower, outfile=outfile, type=type, force=force)
+    with _opened(source, write_tower, offline=bool(offline)) as conversion:
         if calibration:
             chunks = chunks or DEFAULT_CHUNKS
             write_calibrated(conversion, outfile, type, text, chunks=chunks, threads=threads)
@@ -150,7 +153,10 @@ def _files_of(source: str) -> list[Path]:
 
 
 @contextmanager
-def _opened(source: str, *, offline: bool) -> Iterator["Conversion"]:
+def _opened(
+    source: str, write_tower: Callable[["Checkpoint"], None], *, offline: bool
+) -> Iterator["Conversion"]:
+    """A checkpoint's vision tower is written when the block has written its text model."""
     from stretto.store.convert import from_checkpoint
     from stretto.store.convert_gguf import from_gguf
     from stretto.store.resolve import open_checkpoint, parse
@@ -160,6 +166,20 @@ def _opened(source: str, *, offline: bool) -> Iterator["Conversion"]:
         return
     with open_checkpoint(parse(source)[0], offline=offline) as checkpoint:
         yield from_checkpoint(checkpoint)
+        write_tower(checkpoint)
+
+
+def _write_tower(checkpoint: "Checkpoint", outfile: Path, type: str, force: bool) -> None:
+    """The user did not name the projector's file, so only an earlier conversion is replaced."""
+    from stretto.store.convert_tower import convert_tower, has_tower, is_converted_tower
+
+    path = outfile.with_name(f"mmproj-{outfile.name.removesuffix('.gguf')}.gguf")
+    if not has_tower(checkpoint):
+        return
+    if path.exists() and not (force or is_converted_tower(path)):
+        log.warning("the vision tower is not written, since %s exists; add --force", path)
+    elif convert_tower(checkpoint, path, type):
+        log.info("wrote the vision tower to %s (%s)", path, human_size(path.stat().st_size))
 
 
 def _exit_cleanly_on_signals() -> None:

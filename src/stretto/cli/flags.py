@@ -17,6 +17,7 @@ from stretto.base.settings import (
     GpuSettings,
     LossySettings,
     MemorySettings,
+    PictureSettings,
     PlacementSettings,
     PrefixCacheSettings,
     SchedulerSettings,
@@ -159,6 +160,7 @@ draft_flags = flags_of(SpeculationSettings, without=FOR_GPU)
 engine_flags = flag_group(
     flags_named("threads", *_KV_FORMATS),
     flags_of(SourceSettings, without=("offline", *_TEMPLATE)),
+    flags_of(PictureSettings),
     flags_of(SchedulerSettings, without=("max_queue", *FOR_GPU)),
     draft_flags,
     memory_flags,

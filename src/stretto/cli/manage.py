@@ -14,15 +14,29 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.argument("model")
 def pull(model: str) -> None:
-    """Download MODEL, convert it if need be, and print its path."""
+    """Download MODEL with its projector, convert it if need be, and print its path."""
     from stretto.planning.drafting import drafter_advice
     from stretto.store.opening import open_text_model
     from stretto.store.resolve import resolve
 
     file = open_text_model(resolve(model))
+    _add_projector(file.path)
     click.echo(file.path)
     if advice := drafter_advice(model, file):
         log.info("%s", advice)
+
+
+def _add_projector(path: Path) -> None:
+    """A model that was downloaded without its projector gets it now, if the hub can be reached."""
+    from stretto.store import library
+    from stretto.store.downloads import add_projector
+
+    for entry in library.entries():
+        if entry.path == path and not Path(entry.source).is_absolute():
+            try:
+                add_projector(entry)
+            except ModelError as error:
+                log.warning("the model's projector cannot be fetched: %s", error)
 
 
 @click.command("list")

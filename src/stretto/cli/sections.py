@@ -11,6 +11,7 @@ from stretto.base.settings import (
     GpuSettings,
     LossySettings,
     MemorySettings,
+    PictureSettings,
     PlacementSettings,
     PrefixCacheSettings,
     SchedulerSettings,
@@ -25,7 +26,7 @@ from stretto.server.settings import ServerSettings
 # The names of the parameters under each title.
 _SECTIONS = {
     "Server": ServerSettings.names(),
-    "Model and chat": SourceSettings.names() + ChatSettings.names(),
+    "Model and chat": SourceSettings.names() + PictureSettings.names() + ChatSettings.names(),
     "Sampling": Options.names(),
     "Context, batching and prefix cache": SchedulerSettings.names() + PrefixCacheSettings.names(),
     "Speculative decoding": SpeculationSettings.names(),

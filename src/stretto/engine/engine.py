@@ -112,6 +112,8 @@ class Engine:
             raise ContextError(f"{length} tokens", length, self.limits.context)
         if not length:
             raise InputError("the prompt is empty", "prompt")
+        if request.wants_all_rows and any(p.placeholder.is_bidirectional for p in request.pictures):
+            raise InputError("this model cannot score a prompt that has pictures", "prompt")
         checked_ids(request.options.biases.tokens[-1:], self._tokenizer.size, "logit_bias")
         return checked_ids(request.prompt, self._tokenizer.size, "prompt")
 
@@ -187,6 +189,7 @@ class Engine:
             shares=request.options.cache_prompt and not request.wants_all_rows,
             pinned=pinned,
             cache_salt=request.cache_salt,
+            pictures=tuple(each.placeholder for each in request.pictures),
         )
 
     # On the engine's thread

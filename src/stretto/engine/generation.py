@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from stretto.base.errors import ModelError, StrettoError
 from stretto.engine.output import Output, Stopwatch
+from stretto.engine.pictures import PendingPictures
 from stretto.engine.prefix_cache import PrefixCache
 from stretto.engine.request import Piece, Request, Sink
 from stretto.engine.sampler import Cursor, Sampler
@@ -47,6 +48,8 @@ class Generation:
         self.group = group
         self.is_over = False
         self.wants_all_logits = request.wants_all_rows
+        salt = request.cache_salt if sequence.shares else None
+        self.pictures = PendingPictures(request.pictures, salt)
         self._request = request
         self._shared = shared
         self._prompt_length = len(request.prompt)
@@ -100,12 +103,20 @@ class Generation:
             not_computed = max(self.sequence.num_computed_tokens - self._counted, 0)
             self._stopwatch.cached = min(self._stopwatch.cached + skipped, not_computed)
 
+    def lacks_pictures(self, rows: int) -> bool:
+        """Whether a picture among its next rows has yet to be encoded."""
+        return self.pictures.first_missing(self.sequence.num_computed_tokens, rows) is not None
+
+    def start_clock(self) -> None:
+        """The time of its prefill runs from the first call on."""
+        if not self._stopwatch.started:
+            self._stopwatch.started = time.perf_counter()
+
     def span(self, rows: int) -> Span:
         """The request's next rows. If they reach its newest token, the last row is sampled."""
         sequence = self.sequence
         start = sequence.num_computed_tokens
-        if not self._stopwatch.started:
-            self._stopwatch.started = time.perf_counter()
+        self.start_clock()
         logits_indices = self._prompt_samples(start, rows) if self.wants_all_logits else {}
         if rows == sequence.pending:
             self._cursor = Cursor(self._sampler, self._constraints)
@@ -119,6 +130,8 @@ class Generation:
             before=tokens_before(sequence.tokens, start),
             shows_logits=self.wants_all_logits,
             needs_only_hidden=self._request.needs_only_hidden,
+            pictures=self.pictures.encoded(start, rows),
+            rope_lag=sequence.rope_lag,
         )
 
     def _prompt_samples(self, start: int, rows: int) -> dict[int, SamplingParams]:
@@ -140,6 +153,7 @@ class Generation:
             sequence.num_computed_tokens + steps,
             sequence.tables,
             {0: Cursor(self._sampler, self._constraints).ahead(steps)},
+            rope_lag=sequence.rope_lag,
             pinned=sequence.pinned,
         )
 
@@ -181,6 +195,7 @@ class Generation:
         ends_prompt = is_prefill and rows == self.sequence.pending
         self._shared.prefix_cache.remember(self.sequence, rows, ends_prompt=ends_prompt)
         self.sequence.advance(rows)
+        self.pictures.release_before(self.sequence.num_computed_tokens)
         if is_prefill:
             computed = self.sequence.num_computed_tokens - self._stopwatch.cached
             self._shared.totals.prompt += max(computed - self._counted, 0)

@@ -10,6 +10,8 @@
 
 A row is one token of one sequence, and a span is one sequence's rows in a step.
 
+Before a step, the vision tower may work on the pictures that a prompt is about to reach.
+
 A GPU can take several steps of plain decoding without the host. Such a burst replaces 3 and 4.
 """
 
@@ -19,6 +21,7 @@ from collections.abc import Iterable, Mapping
 from stretto.base.errors import StrettoError
 from stretto.engine.bursts import Burst, launch_burst
 from stretto.engine.generation import Generation
+from stretto.engine.pictures import PictureEncoder
 from stretto.engine.runner import ModelRunner
 from stretto.engine.scheduler import Scheduler
 from stretto.engine.totals import Totals
@@ -48,6 +51,7 @@ class StepLoop:
         self._scheduler = scheduler
         self._totals = totals
         self._overlaps_bursts = overlaps_bursts
+        self._pictures = PictureEncoder(runner.picture_cache_bytes)
         self._next_burst: Burst | None = None  # already running on the device
 
     def step(self) -> None:
@@ -108,8 +112,25 @@ class StepLoop:
             for sequence, hidden in features.items():
                 speculator.follow(sequence, hidden, is_prompt=sequence not in decoding)
 
+    def _encode_pictures(self) -> None:
+        """Give the vision tower a slice of time, for the oldest request that waits for it."""
+        rows = self._runner.limits.rows
+        for generation in self._scheduler.running:
+            if not generation.is_over and generation.lacks_pictures(rows):
+                generation.start_clock()
+                start = generation.sequence.num_computed_tokens
+                started = time.perf_counter()
+                try:
+                    self._pictures.work(generation.pictures, start, rows)
+                except StrettoError as error:
+                    generation.fail(error)
+                self._totals.prompt_seconds += time.perf_counter() - started
+                return
+        self._pictures.drop_unfinished()
+
     def _schedule(self) -> dict[Generation, Span]:
         """The step's batch: each scheduled request with its span."""
+        self._encode_pictures()
         spans = {}
         for generation, rows in self._scheduler.schedule():
             try:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from stretto.base.errors import StrettoError
 from stretto.base.options import Options
 from stretto.engine.constraints import Constraints
+from stretto.engine.pictures import PromptPicture
 from stretto.graph.ops import Rows
 
 
@@ -27,6 +28,7 @@ class Request:
     pinned: int = 0  # leading tokens that attention still sees under `--fa-window`
     # Requests reuse each other's KV cache and drafting history only if their salts are equal.
     cache_salt: bytes = field(default=b"", repr=False)
+    pictures: Sequence[PromptPicture] = ()  # that take the place of some of the prompt's tokens
 
     @property
     def wants_all_rows(self) -> bool:

@@ -23,3 +23,4 @@ class ModelRunner:
     features: str | None  # the name of the program's output that a draft network reads
     unload: Callable[[], None]
     bursts: Bursting | None = None  # the program, if it may run several decode steps at once
+    picture_cache_bytes: int = 0  # for the embeddings of recent pictures

@@ -49,6 +49,9 @@ class Schedulable(Protocol):
     def reuse_prefix(self) -> None:
         """Skip the tokens whose pages are in the prefix cache."""
 
+    def lacks_pictures(self, rows: int) -> bool:
+        """Whether a picture among its next rows has yet to be encoded."""
+
     def fail(self, error: StrettoError) -> None:
         """End the request with this error."""
 
@@ -184,13 +187,14 @@ class Scheduler(Generic[R]):
 
         Requests with the fewest pending tokens go first: those that decode, then prompts. Short
         prompts would starve a long one, so half of the rows for prefill are held for the oldest
-        prompt.
+        prompt. A prompt waits until the pictures that a whole step of it would reach are encoded.
         """
         decoding = [request for request in self.running if request.sequence.pending == 1]
         prefilling = [request for request in self.running if request.sequence.pending > 1]
         # Pages may have been published since the last step.
         prefilling = [request for request in prefilling if self._reuse_prefix(request)]
         rows_left = self._limits.rows
+        prefilling = [request for request in prefilling if not request.lacks_pictures(rows_left)]
         if decoding or self.shares_processor:
             rows_left = min(rows_left, len(decoding) + PREFILL_ROWS_BESIDE_DECODE)
         logits_left = self._limits.logits_rows
@@ -199,7 +203,10 @@ class Scheduler(Generic[R]):
         held_logits = 0
         if oldest is not None and rows_left > 1:
             half = max((rows_left - len(decoding)) // 2, 1)
-            held_rows = min(oldest.sequence.pending, half)
+            # A bidirectional picture is never cut, so it may make the step longer.
+            fewest = oldest.sequence.fewest_rows
+            rows_left = min(max(rows_left, len(decoding) + fewest), self._limits.rows)
+            held_rows = min(oldest.sequence.pending, max(half, fewest))
             held_logits = min(logits_left - 1, 1)
 
         plan = []
@@ -212,6 +219,7 @@ class Scheduler(Generic[R]):
             rows = min(sequence.pending, rows_left - held_rows)
             if request.wants_all_logits:
                 rows = min(rows, logits_left - held_logits)
+            rows = sequence.whole_rows(rows)
             page_keys = sequence.keys_within(rows)
             if page_keys and page_keys[0] in writers:
                 # Another request computes its next page in this step. It waits, and reuses it.

@@ -171,6 +171,9 @@ class ModelFile:
     metadata: Metadata
     tensors: dict[str, Tensor]
     shards: tuple[HeldFile, ...] = ()
+    # Those that a view has set aside, because they belong to an encoder of pictures or sound.
+    other_tensors: dict[str, Tensor] = field(default_factory=dict)
+    projector: Path | None = None  # its mmproj file, if its store says which that is
 
     @property
     def size(self) -> int:

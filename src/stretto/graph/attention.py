@@ -211,6 +211,8 @@ class Attention(Op):
     softcap: float = 0.0  # Unless it is 0, each score becomes softcap * tanh(score / softcap).
     # Whether a row sees only its own chunk of positions. A chunk is as long as the cache's window.
     is_chunked: bool = False
+    # Whether a row of a bidirectional picture also sees that picture's later rows.
+    sees_whole_pictures: bool = False
 
     @property
     def heads(self) -> int:
@@ -229,6 +231,8 @@ class Attention(Op):
             return False
         if self.is_chunked and not (self.cache.window and self.mask is AttentionMask.CAUSAL):
             return False
+        if self.sees_whole_pictures and self.mask is not AttentionMask.CAUSAL:
+            return False
         if self.cache.is_packed and self.mask.has_stairs:
             return False
         sinks_fit = self.sinks is None or len(self.sinks) == self.heads
@@ -242,6 +246,8 @@ class Attention(Op):
             indices = np.r_[: span.start, span.start + np.array(span.path(row))]
         if self.mask is AttentionMask.CAUSAL:
             window_end = len(indices) - 1
+        if self.sees_whole_pictures and span.pictures:
+            indices = np.arange(span.start + span.last_seen_row(row) + 1)
         first = first_visible(window_end, self.lossy_window or self.cache.window, self.is_chunked)
         pinned = min(first, span.pinned) if self.lossy_window else 0
         indices = np.r_[indices[:pinned], indices[first:]]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.formats.model_file import Tensor
-from stretto.graph.ops import Context, Embed, GatherRows, Op, Rows
+from stretto.graph.ops import Context, Embed, GatherRows, Op, Rows, logits_rows_of
 from stretto.graph.step import Step
 
 
@@ -137,3 +137,23 @@ class MeanPool(GatherRows):
             for last in span.logits_indices
         ]
         return np.array(means, np.float32).reshape(-1, self.width)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MergeRows(GatherRows):
+    """For each logits row, the `count` rows that end at it: side by side, or else their mean.
+
+    Rows that would lie before the step's first are taken to be that one.
+    """
+
+    count: int
+    averages: bool = False
+
+    @cached_property
+    def width(self) -> int:
+        return self.x.width if self.averages else self.count * self.x.width
+
+    def define(self, context: Context, *inputs: Rows) -> Rows:
+        lasts = np.array(logits_rows_of(context.step), int)
+        groups = inputs[0][np.maximum(lasts[:, None] + np.arange(1 - self.count, 1), 0)]
+        return np.asarray(groups.mean(axis=1) if self.averages else groups).reshape(-1, self.width)

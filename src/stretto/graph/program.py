@@ -15,6 +15,7 @@ from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Experts, Route, Traffic
 from stretto.graph.ngrams import NgramEmbed
 from stretto.graph.ops import Embed, Exchange, GatherRows, Op, Rows, Sample
+from stretto.graph.pictures import HostRows
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention
 from stretto.graph.step import Kept, Step
@@ -45,6 +46,11 @@ class Graph:
     def ngram_embeddings(self) -> list[NgramEmbed]:
         """The n-gram embeddings. The host hashes their tokens, so they rule out decode bursts."""
         return [op for op in self.ops if isinstance(op, NgramEmbed)]
+
+    @cached_property
+    def host_rows(self) -> list[HostRows]:
+        """The ops whose rows the host writes before each step."""
+        return [op for op in self.ops if isinstance(op, HostRows)]
 
     @property
     def recurrent(self) -> list[Recurrent]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from stretto.graph.attention import KeyValues, Rotations
 from stretto.graph.ops import Op
+from stretto.graph.pictures import HostRows
 from stretto.graph.program import Graph
 
 
@@ -45,7 +46,7 @@ def split(graph: Graph, ends: Sequence[Iterable[Op]]) -> list[Graph]:
     stage_of: dict[Op, int] = dict.fromkeys(graph.inputs.values(), -1)
     for stage, ops in enumerate(stage_ops):
         for op in ops:
-            if not isinstance(op, Rotations):  # Each stage computes those for itself.
+            if not isinstance(op, Rotations | HostRows):  # Each stage computes those for itself.
                 stage_of.setdefault(op, stage)
 
     received: list[set[Op]] = [set() for _ in stage_ops]

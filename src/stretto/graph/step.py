@@ -9,10 +9,13 @@ page tables (block tables) say which page holds each run of `PAGE` positions.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stretto.graph.sampling import SamplingParams
 
@@ -50,6 +53,42 @@ def first_visible(position: int, window: Window, is_chunked: bool = False) -> in
 
 
 @dataclass(frozen=True, slots=True)
+class Placeholder:
+    """The positions of a sequence that a picture, or one tile of it, takes in place of tokens.
+
+    They are a grid of `height` by `width`, row after row.
+    """
+
+    start: int
+    height: int
+    width: int
+    digest: bytes  # of everything that its embeddings depend on
+    # Whether its rows attend to each other in both directions. A step cannot end among them.
+    is_bidirectional: bool = False
+    embeddings: NDArray[np.float32] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def end(self) -> int:
+        return self.start + self.height * self.width
+
+    @property
+    def rope_lag(self) -> int:
+        """By how much it sets M-RoPE back, in which it takes only its longer side's positions."""
+        return self.height * self.width - max(self.height, self.width)
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return self.start < end and start < self.end
+
+
+def uncut_picture(pictures: Sequence[Placeholder], end: int) -> Placeholder | None:
+    """The bidirectional picture that forbids a span to end before the position `end`, if any."""
+    for picture in pictures:
+        if picture.is_bidirectional and picture.start < end < picture.end:
+            return picture
+    return None
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """The rows that one sequence has in a step. Row i writes to the KV cache at index `start + i`.
 
@@ -76,6 +115,10 @@ class Span:
     needs_only_hidden: bool = False
     # For a cross-encoder: the row at which the second text of a pair begins, or 0 for one text.
     second_text_start: int = 0
+    # The pictures that its rows belong to, with their embeddings.
+    pictures: Sequence[Placeholder] = ()
+    # The sum of `Placeholder.rope_lag` over the sequence's pictures before those.
+    rope_lag: int = 0
 
     @property
     def has_branches(self) -> bool:
@@ -90,6 +133,11 @@ class Span:
         while self.parents[path[-1]] >= 0:
             path.append(self.parents[path[-1]])
         return path[::-1]
+
+    def last_seen_row(self, row: int) -> int:
+        """The last row of the bidirectional picture that the row belongs to, or else the row."""
+        picture = uncut_picture(self.pictures, self.start + row + 1)
+        return picture.end - 1 - self.start if picture else row
 
     def positions(self) -> Sequence[int]:
         """Each row's position in its sequence. Siblings in a tree have the same position."""
@@ -188,6 +236,8 @@ class Limits:
         for params in span.logits_indices.values():
             _check_range("token with an adjusted logit", params.named_tokens, vocabulary)
         self._check_page_tables(span)
+        if span.pictures:
+            self._check_pictures(span)
         if span.parents is not None:
             self._check_tree(span, span.parents)
 
@@ -200,6 +250,12 @@ class Limits:
             _check_range("page", table[kind.first_entry(span.start) : end], pool_size)
             if kind.keeps_first_page:
                 _check_range("page", table[:1], pool_size)
+
+    def _check_pictures(self, span: Span) -> None:
+        if span.parents is not None:
+            raise ValueError("a draft tree cannot hold a picture")
+        if uncut_picture(span.pictures, span.start + len(span.tokens)):
+            raise ValueError("a span ends within a bidirectional picture")
 
     def _check_tree(self, span: Span, parents: Sequence[int]) -> None:
         rows = len(span.tokens)

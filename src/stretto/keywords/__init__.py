@@ -95,6 +95,16 @@ class ModelKeywords(SamplingKeywords, total=False):
     """Use this chat template, or a built-in one such as chatml, in place of the model's own."""
     chat_template_file: str | os.PathLike[str] | None
     """Read that chat template from a file."""
+    mmproj: str | os.PathLike[str] | None
+    """The projector file with the model's vision tower. By default the model's own is found."""
+    mmproj_auto: bool | None
+    """With --no-mmproj, no vision tower is used, and the model takes only text."""
+    no_mmproj: bool | None
+    """The opposite of `mmproj_auto`."""
+    image_min_tokens: int | None
+    """Enlarge a picture to at least so many tokens. The default is the model's own."""
+    image_max_tokens: int | None
+    """Shrink a picture to at most so many tokens. Fewer are quicker, and show less detail."""
     ctx_size: int | None
     """Context length in tokens. The default is the model's own, as far as memory allows."""
     batch_size: int | None

@@ -5,8 +5,9 @@ page table (block table) for each kind of cache in the model. Its life is `reuse
 and `advance` around each step, and at last `release`.
 
 Prefix caching. A full page is published in its pool under a key that hashes every token up to the
-page's end, and the sequence's cache salt. Any sequence that computes the same key can hold the page
-instead of computing it. Published pages are never written again, so nothing is copied on write.
+page's end, the digests of the pictures among them, and the sequence's cache salt. Any sequence that
+computes the same key can hold the page instead of computing it. Published pages are never written
+again, so nothing is copied on write.
 
 Checkpoints. A full cache can resume at any page boundary. The other kinds drop old pages, so they
 resume only where the pages that the next row reads still exist. A checkpoint is a position from
@@ -21,11 +22,12 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping
 
 from stretto.graph.cache_kinds import FULL, CacheKind
-from stretto.graph.step import PAGE, pages_for
+from stretto.graph.step import PAGE, Placeholder, pages_for, uncut_picture
 from stretto.memory.pool import PagePool
 
 NO_PAGE = -1  # stands in a page table for a page that no row will read again
 _KEY_BYTES = 16
+_NO_TOKEN = 2**32 - 1  # In what a key hashes, it stands before each picture's digest.
 
 
 class Sequence:
@@ -39,6 +41,7 @@ class Sequence:
         shares: bool,
         pinned: int = 0,
         cache_salt: bytes = b"",
+        pictures: tuple[Placeholder, ...] = (),
     ) -> None:
         self.tokens = tokens  # the prompt, to which the owner appends each generated token
         self.num_computed_tokens = 0  # the leading tokens whose cache is in the pages
@@ -46,6 +49,7 @@ class Sequence:
         self.shares = shares  # whether it takes part in prefix caching
         self.pinned = pinned  # leading tokens that stay visible under `--fa-window`
         self.cache_salt = cache_salt  # Only sequences with equal salts share anything.
+        self.pictures = pictures  # of the prompt, in order
         self._pools = pools
 
         # The same prompt may come again, and then resumes before its last token. The next turn of
@@ -70,6 +74,22 @@ class Sequence:
         return len(self.tokens) - self.num_computed_tokens
 
     @property
+    def rope_lag(self) -> int:
+        """By how much the pictures that have been computed set back M-RoPE's positions."""
+        return sum(each.rope_lag for each in self.pictures if each.end <= self.num_computed_tokens)
+
+    @property
+    def fewest_rows(self) -> int:
+        """The fewest rows that its next span may have: 1, or a bidirectional picture's rest."""
+        picture = uncut_picture(self.pictures, self.num_computed_tokens + 1)
+        return picture.end - self.num_computed_tokens if picture else 1
+
+    def whole_rows(self, rows: int) -> int:
+        """The most rows, up to `rows`, that do not end within a bidirectional picture."""
+        picture = uncut_picture(self.pictures, self.num_computed_tokens + rows)
+        return max(picture.start - self.num_computed_tokens, 0) if picture else rows
+
+    @property
     def _current_entry(self) -> int:
         """The table entry that the next row is written to."""
         return self.num_computed_tokens // PAGE
@@ -80,16 +100,18 @@ class Sequence:
         """The key of a full page: the hash of the previous page's key and of its own tokens."""
         for index in range(len(self._page_keys), entry + 1):
             previous = self._page_keys[-1] if self._page_keys else self._key_prefix
-            tokens = self.tokens[index * PAGE : (index + 1) * PAGE]
-            self._page_keys.append(self._hash(previous, tokens))
+            self._page_keys.append(self._hash(previous, index * PAGE, (index + 1) * PAGE))
         return self._page_keys[entry]
 
     def whole_prompt_key(self) -> bytes:
         """A key for exactly these tokens, those of an unfinished last page included."""
-        return self._hash(self._key_prefix, self.tokens)
+        return self._hash(self._key_prefix, 0, len(self.tokens))
 
-    def _hash(self, prefix: bytes, tokens: list[int]) -> bytes:
-        content = prefix + array("I", tokens).tobytes()
+    def _hash(self, prefix: bytes, start: int, end: int) -> bytes:
+        content = prefix + array("I", self.tokens[start:end]).tobytes()
+        for picture in self.pictures:
+            if picture.overlaps(start, end):
+                content += array("I", [_NO_TOKEN, picture.start]).tobytes() + picture.digest
         return hashlib.blake2b(content, digest_size=_KEY_BYTES, key=self._hash_key).digest()
 
     def _shareable_entries(self) -> range:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from typing import TYPE_CHECKING
 
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
@@ -16,6 +17,9 @@ from stretto.models.known_keys import GGUF_KEYS, check_gguf_keys
 from stretto.models.lossy import LOSSLESS, Lossy
 from stretto.models.module import Model
 from stretto.models.weights import Weights
+
+if TYPE_CHECKING:
+    from stretto.models.towers.tower import Tower
 
 ASSISTANT = "gemma4-assistant"  # the architecture of Gemma 4's drafter
 EAGLE3 = "eagle3"
@@ -102,16 +106,25 @@ def describe(file: ModelFile) -> str:
 
 
 def build_graph(
-    file: ModelFile, context: int, lossy: Lossy = LOSSLESS, taps: Sequence[int] = ()
+    file: ModelFile,
+    context: int,
+    lossy: Lossy = LOSSLESS,
+    taps: Sequence[int] = (),
+    tower: "Tower | None" = None,
 ) -> Graph:
     """The whole model, with the outputs `hidden` (the output layer's input), `logits`, `sample`.
 
     With `taps`, the output `features` has the inputs of those layers side by side, for every row.
     The final norm counts as the layer after the last, and the output layer as the one after that.
+    With a `tower`, its embeddings can take the place of tokens.
     """
     config = read_config(file, context, lossy)
     weights = Weights(file)
     logits = lossy.applied(family_of(file).forward(Model(config, weights)))
+    if tower:
+        from stretto.models.towers.decoder import with_pictures
+
+        logits = with_pictures(logits, config, tower)
     mtp_blocks = range(config.layers, config.metadata.integer("block_count"))
     weights.skip(*(f"blk.{block}." for block in mtp_blocks))
     weights.check_all_used()

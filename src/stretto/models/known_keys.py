@@ -120,7 +120,7 @@ GGUF_KEYS = KnownKeys(
         "rope.scaling.yarn_truncate",
         # This is a remark on the model's training, except in Granite, which reads it.
         "rope.scaling.finetuned",
-        # All sections of M-RoPE have the same position in text, which makes it plain RoPE.
+        # A vision tower reads M-RoPE's sections. In text they all have the same position.
         "mrope_sections",
         "rope.dimension_sections",
         "rope.mrope_interleaved",

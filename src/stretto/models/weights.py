@@ -21,6 +21,9 @@ class Weights:
     def of_layer(self, layer: int) -> "Weights":
         return Weights(self._file, f"blk.{layer}.", self._used)
 
+    def under(self, prefix: str) -> "Weights":
+        return Weights(self._file, self._prefix + prefix, self._used)
+
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._file.tensors
 
@@ -42,6 +45,10 @@ class Weights:
             raise ModelError(f"{path}: {name} cannot have the type {tensor.format.name}")
         self._used.add(name)
         return tensor
+
+    def any_shape(self, name: str) -> Tensor:
+        stored = self._file.tensors.get(self._prefix + name)
+        return self.tensor(name, *(stored.shape if stored else ()))
 
     def indices(self, name: str, *shape: int | None, stop: int) -> NDArray[np.int32]:
         """A table of integers, all of which must lie in `range(stop)`."""

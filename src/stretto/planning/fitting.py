@@ -11,6 +11,7 @@ from stretto.base.errors import DeviceError, InputError
 from stretto.base.settings import PlacementSettings, Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.cache_kinds import STATE
+from stretto.jit.targets import choose_target
 from stretto.models import architecture, build_graph, divisible_architectures
 from stretto.models.drafters.network import Network
 from stretto.planning.devices import Devices, choose_devices
@@ -19,6 +20,7 @@ from stretto.planning.ledger import MemoryLedger
 from stretto.planning.placement import layer_cuts
 from stretto.planning.plan import Plan
 from stretto.planning.planner import CACHE_SHARE, USABLE_SHARE, Planner, lookup_only_tables
+from stretto.planning.towers import TowerPlan, choose_tower, plan_tower
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +38,31 @@ def make_plan(file: ModelFile, settings: Settings, ledger: MemoryLedger | None =
     ledger = ledger or MemoryLedger()
     _check_split(file, settings.placement)
     network = choose_network(file, settings.speculation, offline=settings.source.offline)
+    tower, notice = choose_tower(file, settings.pictures)
+    if tower:
+        tower_plan = plan_tower(tower, file, choose_target(settings.placement.cpu_target))
+        plan = _plan_on_some_backend(file, settings, ledger, network, tower_plan)
+        if plan.fits or settings.pictures.mmproj:
+            return plan
+        notice = "the model takes no pictures, because there is no memory for its vision tower"
+    plan = _plan_on_some_backend(file, settings, ledger, network, None)
+    return replace(plan, tower_notice=notice)
+
+
+def _plan_on_some_backend(
+    file: ModelFile,
+    settings: Settings,
+    ledger: MemoryLedger,
+    network: Network | None,
+    tower: TowerPlan | None,
+) -> Plan:
     skip: set[Backend] = set()
     while True:
         devices = choose_devices(
             settings.placement, ledger, has_drafter=network is not None, skip=skip
         )
         try:
-            return _fit_with_or_without_gpu(file, settings, network, devices)
+            return _fit_with_or_without_gpu(file, settings, network, devices, tower)
         except UnsupportedOpError as error:
             from stretto.backends.registry import next_backend
 
@@ -70,12 +90,16 @@ def _check_split(file: ModelFile, settings: PlacementSettings) -> None:
 
 
 def _fit_with_or_without_gpu(
-    file: ModelFile, settings: Settings, network: Network | None, devices: Devices
+    file: ModelFile,
+    settings: Settings,
+    network: Network | None,
+    devices: Devices,
+    tower: TowerPlan | None,
 ) -> Plan:
     """Under `--device auto`, a model that does not fit with the GPU is planned without it."""
     if devices.gpu and settings.placement.device == "auto":
         try:
-            plan = _fit(Planner(file, settings, network, devices))
+            plan = _fit(Planner(file, settings, network, devices, tower))
             if plan.fits:
                 return plan
             log.warning("the model does not fit on %s, so the CPU runs it", devices.gpu)
@@ -83,7 +107,7 @@ def _fit_with_or_without_gpu(
             cause = str(error).partition(";")[0]
             log.warning("%s; the CPU runs the model", cause)
         devices = replace(devices, gpu=None)
-    return _fit(Planner(file, settings, network, devices))
+    return _fit(Planner(file, settings, network, devices, tower))
 
 
 def _fit(planner: Planner) -> Plan:

@@ -25,6 +25,7 @@ def ignored_settings(plan: Plan, settings: Settings) -> Reasons:
         # A value such as `-ngl 0` asks for no GPU, which is what it gets.
         reasons |= {name: why for name, why in _without_gpu(plan).items() if changed.get(name)}
     reasons |= _for_shards(plan)
+    reasons |= _for_pictures(plan)
     return {name: why for name, why in reasons.items() if name in changed}
 
 
@@ -39,6 +40,14 @@ def _for_weights(plan: Plan) -> Reasons:
     if not plan.residency.lazy:
         reasons["ple_prefetch"] = "no embedding table stays in the file"
     return reasons
+
+
+def _for_pictures(plan: Plan) -> Reasons:
+    limits = {"least": "image_min_tokens", "most": "image_max_tokens"}
+    if not plan.tower:
+        return dict.fromkeys(("mmproj", *limits.values()), "no vision tower is in use")
+    unused = (name for limit, name in limits.items() if limit not in plan.tower.tower.obeys)
+    return dict.fromkeys(unused, "this model's vision tower fixes that size")
 
 
 def _for_kv_cache(plan: Plan, settings: LossySettings) -> Reasons:

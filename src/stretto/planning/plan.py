@@ -14,6 +14,7 @@ from stretto.graph.step import PAGE, Limits
 from stretto.jit.targets import Target
 from stretto.models.drafters.network import Kind, Network
 from stretto.planning.devices import Devices
+from stretto.planning.towers import TowerPlan
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Plan:
     devices: Devices
     sizes: Mapping[Device, Footprint]  # of the model and its drafter together
     draft: DraftPlan | None
+    tower: TowerPlan | None = None  # whose memory is part of the CPU's size
+    tower_notice: str = ""  # why a tower that was found is not used
 
     def _sum_over(self, counts: Callable[[Device], bool]) -> Footprint:
         return sum((size for device, size in self.sizes.items() if counts(device)), Footprint())
@@ -155,6 +158,8 @@ class Plan:
         if self.slots < self.experts:
             details.append(f"{self.slots} of {self.experts} experts per layer")
         details += sorted(f"{table.name} stays in the file" for table in self.residency.lazy)
+        if self.tower:
+            details.append(f"{human_size(self.tower.footprint.weights)} for the vision tower")
         for shard in self.devices.shards:
             details.append(f"{human_size(self.sizes[shard].weights)} on {shard.name}")
         if gpu := self.devices.gpu:

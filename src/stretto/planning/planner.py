@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from stretto.backends.footprint import Footprint
 from stretto.backends.interface import Device, Stage
 from stretto.backends.residency import Residency
 from stretto.base.errors import InputError
@@ -24,6 +25,7 @@ from stretto.planning.devices import Devices
 from stretto.planning.expert_profile import read_profile
 from stretto.planning.placement import Placer, measure, requested_gpu_layers
 from stretto.planning.plan import DraftPlan, Plan
+from stretto.planning.towers import TowerPlan
 
 # Where weights would fill a device, they leave a margin for what the plan does not count.
 USABLE_SHARE = 0.9
@@ -64,12 +66,22 @@ class Planner:
     """Makes the plan that the settings ask for, and the smaller ones that fitting tries."""
 
     def __init__(
-        self, file: ModelFile, settings: Settings, network: Network | None, devices: Devices
+        self,
+        file: ModelFile,
+        settings: Settings,
+        network: Network | None,
+        devices: Devices,
+        tower: TowerPlan | None = None,
     ) -> None:
         self.settings = settings
         self.devices = devices
         self._file = file
         self._network = network
+        self._tower = tower
+        self._rows_per_step = settings.scheduler.rows_per_step
+        if tower and tower.uncut_rows:  # A whole picture must fit beside the requests that decode.
+            needed = tower.uncut_rows + settings.scheduler.parallel
+            self._rows_per_step = max(self._rows_per_step, needed)
         self._target = choose_target(settings.placement.cpu_target)
         lossy = settings.lossy
         self._lossy = Lossy(
@@ -126,7 +138,8 @@ class Planner:
 
     def _plan(self, context: int, residency: Residency) -> Plan:
         taps = self._network.taps if self._network else ()
-        graph = build_graph(self._file, context, self._lossy, taps)
+        tower = self._tower.tower if self._tower else None
+        graph = build_graph(self._file, context, self._lossy, taps, tower)
         limits = self._limits(graph, context)
         plan = self._place(graph, limits, residency)
         # Some pools are sized in bytes, and a page's size is known only from a first plan.
@@ -138,13 +151,14 @@ class Planner:
     def _limits(self, graph: Graph, context: int) -> Limits:
         scheduler = self.settings.scheduler
         speculation = self.settings.speculation
-        rows = min(scheduler.rows_per_step, context)
+        rows = min(self._rows_per_step, context)
         tree_rows = 0
         if "none" not in speculation.spec_types:
             tree_rows = min(rows, max(speculation.draft_nodes + 1, _MIN_LOGITS_ROWS))
         logits_rows = min(rows, max(scheduler.parallel, _MIN_LOGITS_ROWS, tree_rows))
         if len(self.devices.shards) > 1 and not self.settings.placement.divides_tensors:
-            rows = min(scheduler.batch_size, context)  # A pipeline cuts it into micro-batches.
+            # A pipeline cuts it into micro-batches.
+            rows = max(min(scheduler.batch_size, context), rows)
         return Limits(rows, logits_rows, context, self._pool_sizes(graph, context, rows), tree_rows)
 
     def _pool_sizes(self, graph: Graph, context: int, rows: int) -> dict[CacheKind, int]:
@@ -169,12 +183,16 @@ class Planner:
 
     def _place(self, graph: Graph, limits: Limits, residency: Residency) -> Plan:
         devices = self.devices
-        stage_rows = min(self.settings.scheduler.rows_per_step, limits.context)
+        stage_rows = min(self._rows_per_step, limits.context)
         placer = self._placer(graph, replace(limits, rows=stage_rows), residency)
         stages = placer.for_model(devices, self.settings.placement)
         draft = self._draft_plan(graph, limits, stages)
         sizes = measure(stages, draft.stages if draft else (), self._target, devices.cpu)
-        return Plan(graph, limits, residency, stages, self._target, devices, sizes, draft)
+        if self._tower:
+            sizes[devices.cpu] = sizes.get(devices.cpu, Footprint()) + self._tower.footprint
+        return Plan(
+            graph, limits, residency, stages, self._target, devices, sizes, draft, self._tower
+        )
 
     def _draft_plan(
         self, target_graph: Graph, target_limits: Limits, target_stages: list[Stage]

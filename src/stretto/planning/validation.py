@@ -39,6 +39,8 @@ def _warn(plan: Plan, file: ModelFile, settings: Settings) -> None:
         log.info("the model's own context is %d tokens; --ctx-size changes it", trained)
     if context > trained:
         log.warning("the context of %d tokens is longer than the model's own %d", context, trained)
+    if plan.tower_notice:
+        log.warning("%s", plan.tower_notice)
     if settings.lossy.cache_type_k == "qjl":
         log.warning("qjl keys change answers far more than tcq3 keys, and save less than one bit")
     if STATE in plan.limits.pages:

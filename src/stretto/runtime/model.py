@@ -4,7 +4,7 @@ import atexit
 import logging
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,9 @@ from stretto.text.chat_format import ChatFormat
 from stretto.text.grammar import Grammars
 from stretto.text.template import ChatTemplate
 from stretto.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stretto.runtime.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +92,7 @@ class Model:
             if not self._cpu_can_take_over(error):
                 raise
             self._load_again(error)
+        self.vision = self._make_vision()
         self.engine = Engine(
             make_runner(self.file, self.plan, self.programs, self.settings),
             self.tokenizer,
@@ -102,6 +106,18 @@ class Model:
     @property
     def program(self) -> Program:
         return self.programs.model
+
+    @property
+    def sees_pictures(self) -> bool:
+        return self.vision is not None
+
+    def _make_vision(self) -> "Vision | None":
+        plan = self.plan
+        if not plan.tower:
+            return None
+        from stretto.runtime.vision import Vision
+
+        return Vision(plan.tower, plan.target, plan.devices.cpu.threads, self.host)
 
     def _cpu_can_take_over(self, error: DeviceError) -> bool:
         """Whether what failed is a GPU that `--device auto` chose, and not one that was named."""
@@ -130,7 +146,7 @@ class Model:
 
         settings = self.settings.changed(changes)
         plan = make_plan(self.file, settings, self.host.ledger)
-        if not plan.fits:
+        if not plan.fits or (self.plan.tower and not plan.tower):
             raise error
         self.programs = Programs(self.file, plan, settings, self.host)
         self.plan = plan
@@ -174,4 +190,6 @@ class Model:
         while self._embeddings:  # Their programs read the weights of the engine's program.
             self._embeddings.popitem()[1].close()
         self.engine.close()
+        if self.vision:
+            self.vision.close()
         self.file.close()

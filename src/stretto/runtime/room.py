@@ -31,11 +31,12 @@ def plan_with_room(file: ModelFile, settings: Settings, host: Host) -> Plan:
 
 
 def _is_squeezed(plan: Plan, alone: Plan) -> bool:
-    """Whether the other models cost it context, resident weights or its place on a GPU."""
+    """Whether the other models cost it context, resident weights, its GPU or its tower."""
     return (
         not plan.fits
         or plan.limits.context < min(alone.limits.context, _ENOUGH_CONTEXT)
         or plan.slots < _ENOUGH_SLOTS * alone.slots
         or len(plan.residency.lazy) > len(alone.residency.lazy)
         or plan.gpu_layers < alone.gpu_layers
+        or (alone.tower is not None and plan.tower is None)
     )

@@ -16,6 +16,7 @@ from stretto.speculation.speculator import Speculator, choose_drafters
 
 # Without --cache-ram, cached prefixes may keep so many bytes of the pages that the context spares.
 _DEFAULT_PREFIX_CACHE_BYTES = 4 << 30
+_PICTURE_CACHE_BYTES = 256 << 20
 
 
 def _page_pools(
@@ -86,4 +87,5 @@ def make_runner(file: ModelFile, plan: Plan, programs: Programs, settings: Setti
         features=_drafter_input(plan),
         unload=programs.close,
         bursts=programs.bursts,
+        picture_cache_bytes=_PICTURE_CACHE_BYTES if settings.prefix_cache.cache_ram else 0,
     )

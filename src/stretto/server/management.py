@@ -6,7 +6,7 @@ import json
 import math
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,23 @@ from starlette.responses import Response
 
 from stretto import models as families
 from stretto.base.errors import StrettoError
+from stretto.base.settings import PictureSettings
 from stretto.chat.body import Body
+from stretto.compat.ollama.towers import holds_tower
 from stretto.formats.constants import PoolingType
 from stretto.models.encoders import ENCODERS
 from stretto.models.encoders.graphs import RANK, file_pooling
+from stretto.planning.towers import choose_tower
 from stretto.server.body import read_body
 from stretto.server.catalog import Offer
 from stretto.server.models import Models, models_of, offer_for, service_for
 from stretto.server.router import Router
 from stretto.server.wire import Json, json_response, timestamp
+from stretto.store.checkpoint import Checkpoint
 from stretto.store.ollama_presets import preset_of
 from stretto.store.opening import open_text_model
 from stretto.store.presets import NO_PRESET, Preset
+from stretto.store.projectors import projectors_beside
 from stretto.store.resolve import find_foreign
 from stretto.text.chat_format import ChatFormat
 from stretto.text.template import ChatTemplate
@@ -65,6 +70,7 @@ class Header:
     details: Json = field(default_factory=dict)  # as Ollama has them
     info: Json = field(default_factory=dict)  # the metadata's numbers and short texts
     error: StrettoError | None = None  # if the file cannot be read
+    has_tower: bool = False  # whether the file holds a vision tower too, as Ollama's do
 
 
 def _header(path: Path) -> Header:
@@ -96,7 +102,7 @@ def _read_header(path: Path, size: int, modified: float) -> Header:
             if family in ENCODERS and file_pooling(file) == RANK:  # Only its tensors may say so.
                 info[f"{family}.pooling_type"] = PoolingType.RANK.value
             info["general.parameter_count"] = file.parameters
-            return Header(file.size, modified, details, info)
+            return Header(file.size, modified, details, info, has_tower=holds_tower(file))
     except StrettoError as error:
         return Header(size, modified, {"format": "gguf"}, error=StrettoError(str(error)))
 
@@ -137,13 +143,45 @@ def _context(models: Models, offer: Offer) -> int | None:
     return offer.keywords.get("ctx_size") or own
 
 
+def _sees_pictures(models: Models, offer: Offer) -> bool:
+    """Whether a loaded model has a vision tower, or else whether the model would find one."""
+    service = models.service_if_loaded(offer.name)
+    if service:
+        return not service.encoder and service.model.sees_pictures
+    header = _header(offer.path)
+    given = {name: offer.keywords.get(name) for name in PictureSettings.names()}
+    with suppress(StrettoError, OSError):
+        settings = PictureSettings().changed(given)
+        if offer.path.is_dir():
+            from stretto.store.convert_tower import has_tower
+
+            return settings.mmproj_auto and has_tower(Checkpoint.in_folder(offer.path))
+        projector = _preset(offer).projector
+        found = (projector,) if projector else tuple(projectors_beside(offer.path))
+        if settings.mmproj or found or header.has_tower:
+            return _finds_tower(offer.path, projector, settings, (header.modified, found))
+    return False
+
+
+@lru_cache(_CACHED_HEADERS)
+def _finds_tower(
+    path: Path, projector: Path | None, settings: PictureSettings, version: object
+) -> bool:
+    """`version` only keeps an answer from being used after the files have changed."""
+    with closing(open_text_model(path)) as file:
+        tower, _ = choose_tower(replace(file, projector=projector), settings)
+    return tower is not None
+
+
 def _openai_entry(models: Models, offer: Offer) -> Json:
+    inputs = ["text", "image"] if _sees_pictures(models, offer) else ["text"]
     return {
         "id": offer.name,
         "object": "model",
         "created": models.started,
         "owned_by": "stretto",
         "status": {"value": models.state(offer.name)},  # as in llama-server's router
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         # Anthropic's clients ask at the same path.
         "type": "model",
         "display_name": offer.name,
@@ -262,6 +300,8 @@ def _described(models: Models, offer: Offer) -> Json:
         capabilities = ["rerank"]
     elif offer.pooling or pooling in (1, 2, 3) or family in ENCODERS:
         capabilities.append("embedding")
+    if _sees_pictures(models, offer):
+        capabilities.append("vision")
     info: dict[str, Any] = dict(header.info)
     if family:
         info[f"{family}.context_length"] = _context(models, offer)

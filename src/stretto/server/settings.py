@@ -54,7 +54,7 @@ def _repeatable(metavar: str) -> Parsed:
 class ServerSettings(Group):
     """Where the server listens, whom it admits, and what it serves besides the API."""
 
-    host: str = setting("127.0.0.1", Text("ADDRESS"), "--host", "The address to listen on.")
+    host: str = setting("127.0.0.1", Text("ADDRESS"), "--host", "Listen on ADDRESS.")
     port: int = setting(8080, Integer(0, 65535), "--port", "The port to listen on.")
     alias: str | None = setting(None, Text("NAME"), "-a --alias", "The model's name in the API.")
     models_dir: str | None = setting(

@@ -185,5 +185,6 @@ def _tree_span(draft: Draft, chosen: list[Node]) -> Span:
         {row: node.cursor.params for row, node in enumerate(nodes) if node.cursor},
         parents=parents,
         pinned=sequence.pinned,
+        rope_lag=sequence.rope_lag,
         before=tokens_before(sequence.tokens, sequence.num_computed_tokens),
     )

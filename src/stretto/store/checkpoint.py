@@ -29,6 +29,8 @@ SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     "1_Pooling/config.json",
     *(f"{n}_Dense/{name}" for n in (2, 3) for name in ("config.json", "model.safetensors")),

@@ -21,9 +21,10 @@ from stretto.store.stored_forms import FLOATS, Indices, Joined, Mxfp4, read_byte
 
 T = TypeVar("T")
 
-_NOT_TEXT_MODEL = re.compile(
-    r"(model\.)?(vision_|visual|audio_|multi_modal_projector|embed_(vision|audio))"
+TOWER_TENSOR = re.compile(
+    r"(model\.)?(vision_|visual|connector\.|multi_modal_projector|embed_vision)"
 )
+_NOT_TEXT_MODEL = re.compile(rf"{TOWER_TENSOR.pattern}|(model\.)?(audio_|embed_audio)")
 # The types that a checkpoint may give the tensors with these endings. All others are floats.
 _INTEGER_TYPES = {
     ".blocks": ("U8",),
@@ -100,7 +101,7 @@ def _renamed(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piec
     for stored_name, tensor in with_mxfp4(stored).items():
         if stored_name.endswith(skipped_endings):
             continue
-        name = stored_name.replace("language_model.", "")
+        name = stored_name.replace("language_model.", "").replace("model.text_model.", "model.")
         for pattern, replacement in recipe.renames.items():
             name = re.sub(pattern, replacement, name)
         if not name:

@@ -3,6 +3,7 @@
 Files arrive in `models/NAME/.downloads/REVISION/`, and stay there until the model is finished.
 """
 
+import logging
 import re
 import shutil
 from collections.abc import Iterable
@@ -17,10 +18,12 @@ from stretto.formats.header import TruncatedHeaderError, read_header
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile, shard_paths, weight_format
 from stretto.models import architecture, is_drafter_architecture
-from stretto.store import checkpoint, library
+from stretto.models.towers import could_see, tower_type
+from stretto.store import checkpoint, library, projectors
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import DEFAULT_TYPE, check_type, convert, inspect_checkpoint
 from stretto.store.convert_tokenizer import tokenizer_metadata
+from stretto.store.convert_tower import convert_tower, has_tower
 from stretto.store.gguf_names import (
     DEFAULT_QUANT,
     announce_choice,
@@ -32,10 +35,16 @@ from stretto.store.gguf_names import (
 )
 from stretto.store.hub import Repository, UnreachableError, local_name
 from stretto.store.library import Entry
-from stretto.store.opening import open_text_model
+from stretto.store.opening import open_text_model, read_metadata
 from stretto.store.quantised_copies import float_source, write_copy
 from stretto.text.encoder import pre_tokenizer
 from stretto.text.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+
+class _UnusableProjectorError(ModelError):
+    """A repository's projector is damaged, or has a tower that Stretto does not run."""
 
 
 def pull(source: str, quant: str | None, *, offline: bool, must_run: bool = True) -> Entry:
@@ -177,7 +186,9 @@ def _convert_safetensors(repository: Repository, quant: str | None) -> Entry:
     has_default_gguf = matching_quant(DEFAULT_QUANT, gguf_files(repository.files))
     is_default = quant == DEFAULT_TYPE and not has_default_gguf
     entry = Entry(repository.name, quant, "model.gguf", repository.revision, is_default)
-    convert(download_checkpoint(repository), entry.path, quant)
+    original = download_checkpoint(repository)
+    convert(original, entry.path, quant)
+    convert_tower(original, entry.path.with_name(projectors.CONVERTED), quant)
     return entry
 
 
@@ -195,13 +206,54 @@ def _download_gguf(repository: Repository, quant: str, first: str, must_run: boo
         fetched.append(repository.fetch(name, folder, check if must_run else None))
     entry.path.parent.mkdir(parents=True, exist_ok=True)
     for path, place in zip(fetched, shard_paths(entry.path), strict=True):
-        place.unlink(missing_ok=True)
-        try:
-            place.hardlink_to(path.resolve())
-        except OSError:  # The hub's cache is on another file system.
-            shutil.copyfile(path, place)
+        library.link(path, place)
     open_text_model(entry.path).close()
+    if must_run:
+        _download_projector(repository, first, entry)
     return entry
+
+
+def _download_projector(repository: Repository, model: str, entry: Entry) -> None:
+    """Put the projector of the repository's file `model` beside the entry, if Stretto runs it."""
+    names = projectors.projectors_for(model, repository.files)
+    if not names or not could_see(read_metadata(entry.path)):
+        return
+    check = partial(_check_projector_header, f"{repository.name}/{names[0]}")
+    try:
+        path = repository.fetch(names[0], _downloads_folder(repository), check)
+    except _UnusableProjectorError as error:
+        log.warning("the model will take no pictures, because %s", error)
+        return
+    library.link(path, entry.path.with_name(local_name(names[0])))
+    (_downloads_folder(repository) / local_name(names[0])).unlink(missing_ok=True)
+
+
+def _check_projector_header(name: str, path: Path) -> bool:
+    """Refuse an unknown kind of tower. Return False if the header is incomplete."""
+    try:
+        tower_type(Metadata(name, read_header(path).values))
+    except TruncatedHeaderError:
+        return False
+    except ModelError as error:
+        raise _UnusableProjectorError(str(error).replace(str(path), name)) from error
+    return True
+
+
+def add_projector(entry: Entry) -> None:
+    """Fetch or convert the projector of a stored model that could see and has none."""
+    if projectors.projectors_beside(entry.path) or not could_see(read_metadata(entry.path)):
+        return
+    repository = look_up(entry.source, entry.quant, offline=False)
+    with library.locked(entry.source):
+        own = (file for file in repository.files if local_name(file) == entry.file)
+        model = next(own, None) or next(iter(gguf_files(repository.files).values()), None)
+        if model:
+            _download_projector(repository, model, entry)
+        is_missing = not projectors.projectors_beside(entry.path)
+        if is_missing and has_tower(download_small_files(repository)):
+            place = entry.path.with_name(projectors.CONVERTED)
+            convert_tower(download_checkpoint(repository), place, entry.quant)
+        discard_downloads(repository, checkpoint.weight_files(repository.files))
 
 
 def _is_default_gguf(repository: Repository, quant: str) -> bool:

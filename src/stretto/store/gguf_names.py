@@ -55,9 +55,14 @@ def model_files(files: Sequence[str]) -> list[str]:
 
 def are_one_model(files: Sequence[str]) -> bool:
     """Whether the names of these GGUF files differ only in their quantisation."""
-    stems = (_stem(file.upper().replace("FP16", "F16")) for file in model_files(files))
-    without_types = (re.sub(r"\b(UD|I1|IMATRIX)\b", "", _QUANT.sub("", stem)) for stem in stems)
-    return len({re.sub(r"[\W_]", "", stem) for stem in without_types}) == 1
+    return len(set(map(model_name, model_files(files)))) == 1
+
+
+def model_name(file: str) -> str:
+    """The letters and digits of a GGUF file's name, without its quantisation."""
+    stem = _stem(file.upper().replace("FP16", "F16"))
+    without_type = re.sub(r"\b(UD|I1|IMATRIX)\b", "", _QUANT.sub("", stem))
+    return re.sub(r"[\W_]", "", without_type)
 
 
 def is_weight_type(quant: str) -> bool:

@@ -18,6 +18,7 @@ from stretto.base.errors import ModelError
 from stretto.base.files import atomic_path, cache_folder, remove_orphans
 from stretto.formats.model_file import shard_paths
 from stretto.store.gguf_names import matching_quant
+from stretto.store.projectors import is_projector
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +66,22 @@ class Entry:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for path in shard_paths(self.path))
+        projectors = [path for path in self.path.parent.iterdir() if is_projector(path.name)]
+        return sum(path.stat().st_size for path in {*shard_paths(self.path), *projectors})
 
     def save(self) -> None:
         with atomic_path(self.path.with_name("entry.json")) as temporary:
             temporary.write_text(json.dumps(asdict(self), indent=2), encoding="utf-8")
+
+
+def link(path: Path, place: Path) -> None:
+    """Give a file a second name in the cache. It is copied if it lies on another file system."""
+    place.unlink(missing_ok=True)
+    try:
+        place.hardlink_to(path.resolve())
+    except OSError:
+        with atomic_path(place) as temporary:
+            shutil.copyfile(path, temporary)
 
 
 def entries(source: str | None = None) -> list[Entry]:

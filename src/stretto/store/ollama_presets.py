@@ -8,9 +8,9 @@ from stretto.store.ollama_store import Manifest
 from stretto.store.presets import Preset
 from stretto.text.messages import plain_messages
 
-_FOLLOWED_LAYERS = ("model", "system", "params", "messages", "template", "prompt")
+_FOLLOWED_LAYERS = ("model", "system", "params", "messages", "template", "prompt", "projector")
 # No answer to a text depends on these. Ollama itself ignores the last.
-_UNUSED_LAYERS = ("license", "projector", "draft", "embed")
+_UNUSED_LAYERS = ("license", "draft", "embed")
 
 _SAME_NAMES = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop"),
@@ -78,6 +78,7 @@ def preset_of(manifest: Manifest) -> Preset:
         system=manifest.text("system"),
         messages=_messages(name, manifest.json("messages")),
         form=form,
+        projector=dict(manifest.layers).get("projector"),
         notices=notices,
         template_notice=template_notice,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from stretto.base.settings import Settings
@@ -20,10 +21,13 @@ class Preset:
     system: str = ""  # the system prompt of a conversation that begins with none
     messages: Sequence[Mapping[str, Any]] = ()  # that come before those of every conversation
     form: str | None = None  # the built-in chat template, if the file has no template of its own
+    projector: Path | None = None  # the mmproj file
     notices: Sequence[str] = ()  # about what the manifest has and Stretto does not follow
     template_notice: str | None = None  # the same, unless the user gives a chat template
 
     def applied_to_file(self, file: ModelFile) -> ModelFile:
+        if self.projector:
+            file = replace(file, projector=self.projector)
         if not self.form or file.metadata.get(TEMPLATE_KEY):
             return file
         return replace(file, metadata=file.metadata.with_values({TEMPLATE_KEY: self.form}))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stretto.base.errors import ModelError
 from stretto.formats.model_file import open_model, shard_paths
-from stretto.store import gguf_names, library
+from stretto.store import gguf_names, library, projectors
 from stretto.store.library import Entry
 
 _FLOATS = ("BF16", "F16", "F32")  # A source is chosen in this order.
@@ -50,6 +50,8 @@ def write_copy(path: Path, entry: Entry) -> None:
     from stretto.store.convert_gguf import from_gguf
 
     write(from_gguf(path), entry.path, check_type(entry.quant))
+    for projector in projectors.projectors_beside(path)[:1]:
+        library.link(projector, entry.path.with_name(projectors.CONVERTED))
 
 
 def fingerprint(files: Iterable[Path]) -> str:

@@ -22,7 +22,7 @@ from pathlib import Path
 from stretto.base.errors import ModelError
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import shard_paths
-from stretto.store import checkpoint, foreign_files, gguf_names, library, ollama_store
+from stretto.store import checkpoint, foreign_files, gguf_names, library, ollama_store, projectors
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.hub_names import hub_name
 from stretto.store.library import QUANT_NAME, REPOSITORY_NAME, Entry
@@ -252,11 +252,13 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
             gguf_names.announce_choice(source, chosen)
         return folder / name
     from stretto.store.convert import DEFAULT_TYPE, check_type, convert, is_up_to_date
+    from stretto.store.convert_tower import convert_tower, has_tower
 
     quant = check_type(quant or DEFAULT_TYPE)
     used = (path for path in files if path.suffix in (".safetensors", ".json", ".jinja"))
     entry = Entry(source, quant, "model.gguf", fingerprint(used), quant == DEFAULT_TYPE)
     original = Checkpoint.in_folder(folder)
+    projector = entry.path.with_name(projectors.CONVERTED)
 
     def is_converted() -> bool:
         return library.find(source, quant) == entry and is_up_to_date(original, entry.path)
@@ -264,6 +266,10 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
     if not is_converted():
         with library.locked(source):
             if not is_converted():  # Another process may have been quicker.
+                projector.unlink(missing_ok=True)
                 convert(original, entry.path, quant)
                 entry.save()
+    if not projector.exists() and has_tower(original):
+        with library.locked(source):
+            convert_tower(original, projector, quant)
     return entry.path

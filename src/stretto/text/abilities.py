@@ -9,6 +9,7 @@ from typing import Any
 from stretto.base.errors import InputError
 from stretto.text.derivation import derive_markers, derive_tool_form
 from stretto.text.messages import Message
+from stretto.text.picture_marks import as_picture_parts, mark, without_slots
 from stretto.text.probes import TEXT, CallStyle, Probes
 from stretto.text.reply import Markers
 from stretto.text.template import ChatTemplate
@@ -35,6 +36,7 @@ class Abilities:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
+        self._writes_slot: dict[str, bool] = {}
 
     def adapted(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The messages, with their fields in the shapes that the template needs."""
@@ -91,6 +93,17 @@ class Abilities:
         """The templates of some vision models drop content that is a plain string."""
         probe = [turn("user", "PROBE1")]
         return not self._shows(probe) and self._shows(_as_parts(probe))
+
+    def writes_slot(self, slot: str) -> bool:
+        """Whether it takes a picture as a part of a user's message, and writes `slot` for it."""
+        if slot not in self._writes_slot:
+            probe = as_picture_parts([turn("user", f"{mark(0)}PROBE1")])
+            try:
+                text = self._template.render(probe)
+            except InputError:
+                text = ""
+            self._writes_slot[slot] = "PROBE1" in text and without_slots(text, slot) != text
+        return self._writes_slot[slot]
 
     @cached_property
     def drops_questions(self) -> bool:

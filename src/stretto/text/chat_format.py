@@ -17,6 +17,7 @@ from stretto.base.pacing import Pause, never_pause
 from stretto.text.abilities import Abilities, turn
 from stretto.text.escaping import Escaper
 from stretto.text.messages import Message, plain_messages
+from stretto.text.picture_marks import as_picture_parts, without_slots
 from stretto.text.reply import Markers
 from stretto.text.template import REMEDY, ChatTemplate
 from stretto.text.tools.choice import GENERIC
@@ -107,13 +108,15 @@ class ChatFormat:
         tools: Sequence[Tool] = (),
         variables: Mapping[str, Any] | None = None,
         pause: Pause = never_pause,
+        picture_slot: str = "",
     ) -> tuple[str, str]:
         """The prompt up to the assistant's turn, and any start of that turn that the caller wrote.
 
         Both are escaped. The tokenizer reads them as they are, and `unescape` makes them readable.
+        If the messages have marks of pictures, `picture_slot` is what a template writes for one.
         """
         if tools and self._for_tools is not self:
-            return self._for_tools.render(messages, tools, variables, pause)
+            return self._for_tools.render(messages, tools, variables, pause, picture_slot)
         if self._abilities.drops_questions and not self._template.is_given:
             message = f"this model's chat template leaves out the messages; {REMEDY}"
             raise InputError(message, "messages")
@@ -136,7 +139,13 @@ class ChatFormat:
         if self.form.one_call_a_turn:
             turns = _one_call_a_turn(turns)
         fitted = self._abilities.adapted(self._fitted(turns))
-        prompt = self._template.render(fitted, definitions, variables, pause)
+        if picture_slot and self._abilities.writes_slot(picture_slot):
+            rendered = self._template.render(
+                as_picture_parts(fitted), definitions, variables, pause
+            )
+            prompt = without_slots(rendered, picture_slot)
+        else:
+            prompt = self._template.render(fitted, definitions, variables, pause)
         if answer_start:
             prompt += self.markers.answer
         return prompt, answer_start

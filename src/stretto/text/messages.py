@@ -1,13 +1,18 @@
 """Messages in OpenAI's form, checked and reduced to what a text model can read."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from stretto.base.errors import InputError
+from stretto.text.picture_marks import is_mark
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+SEEING_REMEDY = "use a vision model with its projector (--mmproj)"
+# A dialect sets this key in a part that came in an earlier message than the one it is now part of.
+EARLIER = "is_earlier"
 # The types of content parts that are not text, in every dialect, with a word for each.
 _MEDIA = {
     **dict.fromkeys(("image_url", "input_image", "image"), "picture"),
@@ -24,17 +29,23 @@ def is_media(part: Any) -> bool:
     )
 
 
+def is_picture(part: Any) -> bool:
+    return is_media(part) and _MEDIA[part["type"]] == "picture"
+
+
 def media_note(part: Mapping[str, Any]) -> str:
     """What the model reads in place of a part that is not text."""
-    return f"[A {_MEDIA[part['type']]} was left out here, because this model reads only text.]"
+    reason = "reads only text" if is_picture(part) else "cannot read it"
+    return f"[A {_MEDIA[part['type']]} was left out here, because this model {reason}.]"
 
 
 def plain_messages(messages: Any) -> list[Message]:
     """The messages as templates expect them: a known role, and content that is one string.
 
-    A picture in the user's newest message is refused, since the answer would depend on it. One in
-    a tool's result or an earlier message becomes a note: an agent sends its history again with
-    every request, so a refusal would end its session.
+    The pictures of a model that can see have been replaced by marks. Of the media that are left,
+    one in the user's newest message is refused, since the answer would depend on it. One in a
+    tool's result or an earlier message becomes a note: an agent sends its history again with every
+    request, so a refusal would end its session.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError("messages must be a list of at least one message", "messages")
@@ -73,16 +84,24 @@ def _plain(message: Mapping[str, Any], field: str, *, refuses_media: bool) -> Me
     if not plain.get("tool_calls"):
         plain.pop("tool_calls", None)
     texts = [_text_of(part, field, refuses_media=refuses_media) for part in parts]
-    return plain | {"role": role, "content": "\n".join(texts)}
+    return plain | {"role": role, "content": _joined(texts)}
+
+
+def _joined(texts: Sequence[str]) -> str:
+    """Two texts get a line break between them. A picture touches its neighbours, as in training."""
+    pieces = list(texts[:1])
+    for before, text in pairwise(texts):
+        pieces += ("" if is_mark(before) or is_mark(text) else "\n", text)
+    return "".join(pieces)
 
 
 def _text_of(part: Any, field: str, *, refuses_media: bool) -> str:
-    if is_media(part) and refuses_media:
-        raise InputError(
-            f"{field} has a part of type {part['type']!r}, but this model reads only text, and no "
-            "images, audio or files; leave that part out",
-            field,
-        )
+    if is_media(part) and refuses_media and not part.get(EARLIER):
+        if is_picture(part):
+            problem = f"this model reads only text; leave that part out, or {SEEING_REMEDY}"
+        else:
+            problem = "Stretto takes no audio, video or files; leave that part out"
+        raise InputError(f"{field} has a part of type {part['type']!r}, but {problem}", field)
     if is_media(part):
         return media_note(part)
     key = "refusal" if isinstance(part, Mapping) and part.get("type") == "refusal" else "text"

@@ -192,11 +192,13 @@ class CpuProgram:
         self._tasks.run(*self._begin(step, inputs))
         return self.outputs()
 
-    def run_in_pieces(self, step: Step) -> Iterator[None]:
+    def run_in_pieces(
+        self, step: Step, inputs: Mapping[str, Rows] | None = None, tasks: int = _TASKS_PER_PIECE
+    ) -> Iterator[None]:
         """Run a step a few tasks at a time. Other programs may use the threads at each yield."""
-        first, end = self._begin(step, None)
-        for start in range(first, end, _TASKS_PER_PIECE):
-            self._tasks.run(start, min(start + _TASKS_PER_PIECE, end))
+        first, end = self._begin(step, inputs)
+        for start in range(first, end, tasks):
+            self._tasks.run(start, min(start + tasks, end))
             yield
 
     def outputs(self) -> Mapping[str, Rows]:
@@ -215,6 +217,8 @@ class CpuProgram:
         self._rows = all_rows, logits_rows = self._tables.fill(step)
         for name, op in self._graph.inputs.items():
             self._io[op][: logits_rows if op.only_logits_rows else all_rows] = (inputs or {})[name]
+        for op in self._graph.host_rows:
+            op.fill(step, self._io[op][:all_rows])
         if self._lazy_tables:
             self._load_lazy_rows(step)
 

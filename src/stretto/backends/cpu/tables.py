@@ -74,6 +74,7 @@ class AttentionPattern:
     keeps_pinned: bool  # whether a span's pinned positions stay visible outside the window
     is_quantised: bool
     is_chunked: bool  # whether the window is a chunk, which does not slide
+    sees_whole_pictures: bool = False
 
 
 class WorkItems:
@@ -101,7 +102,8 @@ class WorkItems:
             item.tree_start = tree_start
             item.page_table_start = page_table_start
             item.pinned = span.pinned if self._pattern.keeps_pinned else 0
-            for run in self._runs(span):
+            for run, picture_last in self._by_picture(span):
+                item.picture_last = picture_last
                 for index, rows, first_f16_page in self._cut(span, run):
                     item.first_row = len(bounds) - 1
                     item.rows = rows
@@ -129,6 +131,19 @@ class WorkItems:
         _write(self.items, items)
         _write(self.bounds, bounds)
         self.count[0] = len(items) // ITEM_SIZE
+
+    def _by_picture(self, span: Span) -> list[tuple[range, int]]:
+        """The span's runs, cut where pictures begin and end, each with its `picture_last`."""
+        runs = self._runs(span)
+        if not (span.pictures and self._pattern.sees_whole_pictures):
+            return [(run, 0) for run in runs]
+
+        def picture_last(row: int) -> int:
+            last_seen = span.last_seen_row(row)
+            return span.start + last_seen if last_seen > row else 0
+
+        groups = ((list(rows), last) for run in runs for last, rows in groupby(run, picture_last))
+        return [(range(rows[0], rows[-1] + 1), last) for rows, last in groups]
 
     def _runs(self, span: Span) -> list[range]:
         """The span's rows that have queries, as ranges of consecutive rows."""
@@ -164,7 +179,7 @@ class WorkItems:
             window_end += item.index_in_span
         last_visible = item.last_visible
         if self._is_causal:
-            last_visible += item.index_in_span + item.rows - 1
+            last_visible = max(last_visible + item.index_in_span + item.rows - 1, item.picture_last)
         pattern = self._pattern
         first = first_visible(window_end, pattern.window, pattern.is_chunked) // SEGMENT
         end = last_visible // SEGMENT + 1

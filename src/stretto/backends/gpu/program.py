@@ -190,6 +190,12 @@ class GpuProgram:
         padded_rows[:, : op.width] = rows
         self.driver.write(self._result_region(op, shape).buffer, padded_rows)
 
+    def _write_host_rows(self, step: Step, shape: Shape) -> None:
+        for op in self._graph.host_rows:
+            rows = np.empty((shape.rows, op.width), np.float32)
+            op.fill(step, rows)
+            self._write_rows(op, shape, rows)
+
     def _read_rows(self, op: Op, shape: Shape) -> Rows:
         with self.driver.guarded():
             (data,) = self.driver.read([self._result_region(op, shape)])
@@ -204,6 +210,7 @@ class GpuProgram:
             self._select_workspace(shape.rows)
             for name, op in self._graph.inputs.items():
                 self._write_rows(op, shape, (inputs or {})[name])
+            self._write_host_rows(step, shape)
             regions = [
                 self._sample_region(step, shape)
                 if name == self._sample_name
@@ -319,6 +326,7 @@ class GpuProgram:
         self._last_step_overflowed = False
         with self.driver.guarded():
             self._select_workspace(shapes[0].rows)
+            self._write_host_rows(steps[0], shapes[0])  # They are the same in all of its steps.
             uploaded = self._submitter.upload(tables)
             commands = [
                 StepCommands(

@@ -60,6 +60,7 @@ class Row(IntEnum):
     INDEX = auto()  # within its span
     PATH = auto()  # in a tree, where the bit mask of its ancestors and itself is; otherwise -1
     LOGITS_INDEX = auto()  # its index among the rows that yield logits, or -1
+    LAST_SEEN = auto()  # `Span.last_seen_row`, for attention that `sees_whole_pictures`
 
 
 class SpanField(IntEnum):
@@ -201,6 +202,7 @@ class Table:
                 path = -1 if span.parents is None else self._add_path(span, row)
                 span_record = self._span_records[index]
                 row_records += (token, position, span_record, row, path, logits_index.get(row, -1))
+                row_records.append(span.last_seen_row(row))
         self._add(row_records, Header.ROWS_AT)
         self._add(logits_rows, Header.LOGITS_ROWS_AT)
         self._add(tree_rows, Header.TREE_ROWS_AT)

@@ -30,6 +30,7 @@ from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
+from stretto.graph.pictures import HostRows
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Convolution, Pooling, Recurrence, Recurrent
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
@@ -47,6 +48,7 @@ _SUPPORTED_OPS = (
     | (KeyValues | Attention | Entries | TopKIndexer | SparseAttention)
     | (Convolution | Recurrence | Pooling)
     | (Route | Experts | Blend | Moments | Sinkhorn)
+    | HostRows
 )
 
 
@@ -129,6 +131,8 @@ class Lowering:
         if op not in builder.results:
             return []  # It has been fused into its reader.
         match op:
+            case HostRows():
+                return []
             case Attention():
                 cache = op.cache
                 quantised = self._kv_caches[cache, cache.kind] if cache.is_packed else None

@@ -68,7 +68,7 @@ class Builder:
         self._constants: dict[bytes, Stored] = {}
         # The array of each op whose result is loaded by some kernel or by the host.
         self.results: dict[Op, Scratch] = {}
-        for op in (*graph.inputs.values(), *graph.outputs.values()):
+        for op in (*graph.inputs.values(), *graph.host_rows, *graph.outputs.values()):
             self.results[op] = Scratch(4 * padded(op.width), self.max_rows(op), lasting=True)
         self.sampled_tokens = Stored(4 * limits.logits_rows)  # the newest of each logits row
         self.overflow = Stored(4)  # set by a matmul in f16 that meets too large a value

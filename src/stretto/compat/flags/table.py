@@ -16,7 +16,7 @@ _ONE_POOL = "one thread pool does all the work"
 _DRAFT_SIZE = "a draft's size follows its measured gain"
 _NO_SAMPLER = "Stretto has no such sampler"
 _OWN_ROPE = "RoPE always follows the model's file"
-_TEXT_ONLY = "only text is served"
+_TOWER_ON_CPU = "the vision tower always runs on the CPU"
 _PREFIXES = "the prefix cache reuses any matching pages, and has no slots"
 _PLAIN_LOG = "the log is a few plain lines; see --verbose and /status"
 _OTHER_CODE = "only the other server has the code that is concerned"
@@ -38,15 +38,12 @@ _MODELS = (
     Ignored("-ndio --no-direct-io", "that is the default"),
     Ignored("--warmup --no-warmup", "there is no warm-up pass"),
     Ignored("--check-tensors", "a file's structure is always checked, and its values never"),
-    Ignored(
-        "--mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload",
-        "no multimodal projector is ever loaded",
-    ),
-    Ignored(
-        "--image-min-tokens --image-max-tokens -mmdev --mmproj-device --media-path VALUE",
-        "no multimodal projector is ever loaded",
-    ),
-    Refused("-mm --mmproj -mmu --mmproj-url FILE", _TEXT_ONLY),
+    Native("-mm --mmproj --mmproj-auto --no-mmproj --image-min-tokens --image-max-tokens"),
+    Alias("--no-mmproj-auto", "--no-mmproj"),
+    Ignored("--mmproj-offload --no-mmproj-offload", _TOWER_ON_CPU),
+    Ignored("-mmdev --mmproj-device VALUE", _TOWER_ON_CPU),
+    Ignored("--media-path VALUE", "a request's pictures must be inline data"),
+    Refused("-mmu --mmproj-url URL", "download the file and name it with --mmproj"),
     Refused("-mu --model-url -dr --docker-repo URL", "download the file and name it with -m"),
     Refused("-hft --hf-token TOKEN", "set HF_TOKEN in the environment"),
     Refused("--ple --shard FILE", "put the shards in one folder and name any of them"),

@@ -18,6 +18,7 @@ class Edits:
         self.is_ollamas = is_ollamas  # whether the file shows that Ollama wrote it
         self.values = dict(file.metadata.values)
         self.tensors = dict(file.tensors)
+        self.other_tensors = dict(file.other_tensors)
 
     @property
     def architecture(self) -> str:
@@ -81,5 +82,14 @@ class Edits:
         for name in [name for name in self.tensors if name.startswith(prefixes)]:
             del self.tensors[name]
 
+    def set_aside(self, *prefixes: str) -> None:
+        for name in [name for name in self.tensors if name.startswith(prefixes)]:
+            self.other_tensors[name] = self.tensors.pop(name)
+
     def result(self) -> ModelFile:
-        return replace(self.file, metadata=self.metadata, tensors=self.tensors)
+        return replace(
+            self.file,
+            metadata=self.metadata,
+            tensors=self.tensors,
+            other_tensors=self.other_tensors,
+        )

@@ -51,8 +51,10 @@ def plain_view(file: ModelFile) -> ModelFile:
     """
     if not isinstance(file.metadata.get("general.architecture"), str):
         return file  # Whatever needs the architecture names the fault.
+    if file.metadata.get("general.architecture") == "clip":
+        return file  # It is a projector, and has no text model.
     edits = Edits(file, is_ollamas=_is_ollamas(file))
-    edits.hide(*_OTHER_MODALITIES)
+    edits.set_aside(*_OTHER_MODALITIES)
     stated_architecture = edits.architecture
     edits.rename_architecture(architectures.usual_architecture(file.metadata))
     edits.rename_keys(_SPELLINGS)

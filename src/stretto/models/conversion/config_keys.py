@@ -61,6 +61,9 @@ CONFIG_KEYS = KnownKeys(
         "torchscript",
         "typical_p",
         "use_bfloat16",
+        # SmolVLM's text model has these of its vision tower, and of a resampler that it lacks.
+        "perceiver_config",
+        "pixel_shuffle_factor",
         # Training.
         "*dropout",
         "*_pdrop",
@@ -103,6 +106,7 @@ CONFIG_KEYS = KnownKeys(
         "n_group": (1,),
         "no_rope_layers": (1,),
         "norm_topk_prob": (True,),
+        "qk_layer_norms": (False,),
         "query_pre_attn_scalar": (),
         "residual_multiplier": (1,),
         "rope_interleaved": (False,),
@@ -117,6 +121,7 @@ CONFIG_KEYS = KnownKeys(
         "use_alibi": (False,),
         "use_bidirectional_attention": (False,),
         "use_parallel_residual": (False,),
+        "use_resampler": (False,),
         "use_sliding_window": (False,),
     },
 )
@@ -126,7 +131,7 @@ ROPE_KEYS = KnownKeys(
     harmless=(
         "finetuned",
         "max_position_embeddings",
-        "mrope_*",  # For text, M-RoPE is plain RoPE.
+        "mrope_*",  # A family that takes pictures reads the sections.
         # Each kind of scaling reads its own, and transformers ignores the others.
         "attention_factor",
         "beta_fast",

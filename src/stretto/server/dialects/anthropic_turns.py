@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from stretto.base.errors import InputError
 from stretto.chat.body import Body
-from stretto.chat.fields import required_text, text_of
+from stretto.chat.fields import parts_of, required_text
 from stretto.server.wire import Json
-from stretto.text.messages import is_media, media_note
+from stretto.text.messages import EARLIER, is_media
 from stretto.text.tools.form import compact
 from stretto.text.tools.tool import Tool
 
@@ -56,10 +56,10 @@ class TurnReader:
                     case "tool_result":
                         yield self._result(block, field)
                         has_results = True
-                    case _ if _is_media(block) and number == self._last_user_message:
-                        parts.append(block)  # `plain_messages` decides whether to refuse it.
+                    case _ if _is_media(block):  # `plain_messages` decides whether to refuse it.
+                        parts.append(block | {EARLIER: number != self._last_user_message})
                     case _:
-                        parts.append({"type": "text", "text": self._text(block, field)})
+                        parts += self._parts(block, field)
         if thoughts:
             turn["reasoning_content"] = "\n".join(filter(None, thoughts))
         if parts or not has_results:
@@ -71,18 +71,20 @@ class TurnReader:
         return {"id": block.get("id"), "function": {"name": name, "arguments": block.get("input")}}
 
     def _result(self, block: Json, field: str) -> Json:
-        content = "\n".join(self._text(part, field) for part in _blocks(block.get("content")))
+        blocks = _blocks(block.get("content"))
+        content = [part for each in blocks for part in self._parts(each, field)]
         if block.get("is_error"):
-            content = f"Error: {content}"
+            first = content.pop(0)["text"] if content and not is_media(content[0]) else ""
+            content.insert(0, {"text": f"Error: {first}"})
         return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
 
-    def _text(self, block: Any, field: str) -> str:
-        """The text that stands for a block which is neither a call nor a result."""
+    def _parts(self, block: Any, field: str) -> list[Json]:
+        """The content parts that stand for a block which is neither a call nor a result."""
         if _is_media(block):
-            return media_note(block)
+            return [block]
         match block:
             case {"type": "tool_reference", "tool_name": str(name)}:
-                return self._reference(name)
+                return [{"text": self._reference(name)}]
             case {"type": "document", "source": {"type": "text", "data": body}}:
                 headings = ("title", "context")
             case {"type": "document", "source": {"type": "content", "content": body}}:
@@ -92,9 +94,12 @@ class TurnReader:
             case {"type": kind} if kind != "text":
                 raise InputError(f"{field}: {kind!r:.40} blocks are not supported", field)
             case _:
-                return required_text(block, "text", field)
-        texts = (text_of(each, field) for each in (*map(block.get, headings), body))
-        return "\n".join(filter(None, texts))
+                return [{"text": required_text(block, "text", field)}]
+        parts = [
+            part for each in (*map(block.get, headings), body) for part in parts_of(each, field)
+        ]
+        kept = [part | {EARLIER: True} for part in parts if is_media(part) or part["text"]]
+        return kept or [{"text": ""}]
 
     def _reference(self, name: str) -> str:
         if name not in self._deferred or name in self.defined:

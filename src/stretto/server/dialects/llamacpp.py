@@ -38,7 +38,6 @@ from stretto.server.wire import (
     to_json,
 )
 from stretto.server.workers import in_worker
-from stretto.text.escaping import unescape
 from stretto.text.infill import infill_prompt
 from stretto.text.tokenizer import Tokenizer
 from stretto.text.wordpieces import PieceTokenizer
@@ -46,6 +45,7 @@ from stretto.text.wordpieces import PieceTokenizer
 router = Router()
 
 _TOKENS_BETWEEN_PAUSES = 4096
+_MEDIA_MARKER = "<__media__>"  # stands for a picture in a raw prompt
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -55,6 +55,13 @@ _ERROR_TYPES = {
 }
 
 
+class MultimodalPrompt(Body):
+    """A raw prompt with a marker for each of its pictures, which are in base64."""
+
+    prompt_string: str
+    multimodal_data: list[str] = Field(default_factory=list)
+
+
 class Complete(Sampling, Constrained, Salted, Named):
     """The body of `/completion`."""
 
@@ -62,7 +69,7 @@ class Complete(Sampling, Constrained, Salted, Named):
         {"id_slot", "slot_id", "n_keep", "t_max_prompt_ms", "timings_per_token"}
     )
     only_neutral: ClassVar = OTHER_SAMPLERS | dict.fromkeys(("n", "n_cmpl"), (1,))
-    prompt: str | list[str | int]
+    prompt: str | list[str | int] | MultimodalPrompt
     stream: bool = False
     n_probs: int = Field(
         0, ge=0, le=20, strict=False, validation_alias=AliasChoices("n_probs", "logprobs")
@@ -145,7 +152,31 @@ def _mixed_prompt(service: Service, prompt: str | list[str | int], pause: Pause)
 async def completion(http: Request) -> Response:
     body = await read_body(http, Complete)
     service = await service_for(http, body.model)
-    return await _respond(http, body, lambda pause: _mixed_prompt(service, body.prompt, pause))
+    return await _respond(http, body, partial(_prepare_completion, service, body))
+
+
+def _prepare_completion(service: Service, body: Complete, pause: Pause) -> Prepared:
+    prompt = body.prompt
+    if not isinstance(prompt, MultimodalPrompt):
+        return _prepare_ids(service, body, _mixed_prompt(service, prompt, pause), pause)
+    pictures = prompt.multimodal_data
+    if not pictures:
+        return _prepare_ids(service, body, service.chat.encode(prompt.prompt_string, pause), pause)
+    first, *texts = prompt.prompt_string.split(_MEDIA_MARKER)
+    if len(texts) != len(pictures):
+        message = f"prompt has {len(texts)} times {_MEDIA_MARKER}, and {len(pictures)} pictures"
+        raise InputError(message, "prompt")
+    pieces: list[str | int] = [first]
+    for number, text in enumerate(texts):
+        pieces += (number, text)
+    sources = [(each, f"prompt.multimodal_data[{n}]") for n, each in enumerate(pictures)]
+    return service.chat.prepare_raw_pictures(
+        pieces, sources, body.sampling(), body.constraint(), pause
+    )
+
+
+def _prepare_ids(service: Service, body: Complete, ids: Sequence[int], pause: Pause) -> Prepared:
+    return service.chat.prepare_raw([ids], body.sampling(), body.constraint(), pause)[0]
 
 
 @router.post("/infill")
@@ -153,8 +184,8 @@ async def infill(http: Request) -> Response:
     body = await read_body(http, Infill)
     service = await service_for(http, body.model)
 
-    def prompt(pause: Pause) -> Sequence[int]:
-        return infill_prompt(
+    def prepare(pause: Pause) -> Prepared:
+        ids = infill_prompt(
             service.model.tokenizer,
             body.input_prefix + body.prompt,
             body.input_suffix,
@@ -162,8 +193,9 @@ async def infill(http: Request) -> Response:
             service.chat.most_counted_tokens,
             pause,
         )
+        return _prepare_ids(service, body, ids, pause)
 
-    return await _respond(http, body, prompt)
+    return await _respond(http, body, prepare)
 
 
 def _settings(options: Options) -> Json:
@@ -202,17 +234,16 @@ def _selected(result: Json, paths: list[str]) -> Json:
 
 
 async def _respond(
-    http: Request, body: Complete, make_prompt: Callable[[Pause], Sequence[int]]
+    http: Request, body: Complete, prepare_raw: Callable[[Pause], Prepared]
 ) -> Response:
     service = service_of(http)
     asked: Json = {}  # The last result repeats the request.
 
     def prepare(pause: Pause) -> Prepared:
-        prompt = make_prompt(pause)
-        (raw,) = service.chat.prepare_raw([prompt], body.sampling(), body.constraint(), pause)
+        raw = prepare_raw(pause)
         asked["generation_settings"] = _settings(raw.request.options)
         if not body.response_fields or "prompt" in body.response_fields:
-            asked["prompt"] = service.model.tokenizer.decode(prompt, pause=pause)
+            asked["prompt"] = service.model.tokenizer.decode(raw.request.prompt, pause=pause)
         deadline = body.t_max_predict_ms / 1000
         request = replace(raw.request, least_indent=body.n_indent, line_deadline=deadline)
         return replace(raw, request=request)
@@ -298,7 +329,9 @@ async def apply_template(http: Request) -> Response:
     chat = service.chat
 
     def result(pause: Pause) -> Response:
-        return json_response({"prompt": unescape(chat.render(body.conversation(), pause).text)})
+        return json_response(
+            {"prompt": chat.readable_prompt(body.conversation(), _MEDIA_MARKER, pause)}
+        )
 
     return await in_worker(http, result)
 
@@ -335,7 +368,8 @@ def _properties(service: Service) -> Json:
         "model_alias": service.name,
         "model_path": str(model.file.path),
         "chat_template": model.template.source,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": model.sees_pictures, "audio": False},
+        "media_marker": _MEDIA_MARKER,
     }
 
 

@@ -1,5 +1,6 @@
 """Ollama's routes that run a model. `management.py` and `pulling.py` have the others."""
 
+import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -99,7 +100,9 @@ class Chat(Common):
 class Generate(Common):
     """The body of `/api/generate`."""
 
+    only_neutral: ClassVar = {"template": ("",)}
     prompt: str = ""
+    images: list[str] = Field(default_factory=list)  # in base64
     suffix: str = ""
     system: str = ""
     raw: bool = False
@@ -118,7 +121,8 @@ def _message(given: Json) -> Json:
     """One of Ollama's messages in OpenAI's form."""
     content = given.get("content") or ""
     if given.get("images"):
-        content = [{"type": "text", "text": content}, {"type": "image"}]
+        images = given["images"] if isinstance(given["images"], list) else [None]
+        content = [*({"type": "image", "image": each} for each in images), {"text": content}]
     return {
         "role": given.get("role"),
         "content": content,
@@ -179,9 +183,29 @@ async def chat(http: Request) -> Response:
     return await _respond(http, body, prepared, content)
 
 
+def _raw_pieces(body: Generate) -> list[str | int]:
+    """A raw prompt's texts and pictures. `[img-N]` places a picture, and the others come first."""
+    if body.suffix:
+        raise InputError("images cannot be combined with suffix", "images")
+    split = enumerate(re.split(r"\[img-(\d{1,9})\]", body.prompt))
+    pieces = [int(piece) if index % 2 else piece for index, piece in split]
+    placed = {piece for piece in pieces if isinstance(piece, int)}
+    if max(placed, default=0) >= len(body.images):
+        raise InputError(f"prompt has [img-{max(placed)}], but images has no such entry", "prompt")
+    return [*(number for number in range(len(body.images)) if number not in placed), *pieces]
+
+
+def _context(prepared: Prepared, answer: list[int]) -> list[int]:
+    """The ids that a later request may continue. They cannot hold pictures, which are left out."""
+    ids = [*prepared.request.prompt, *answer]
+    for picture in reversed(prepared.request.pictures):
+        del ids[picture.placeholder.start : picture.placeholder.end]
+    return ids
+
+
 def _prepare_generate(service: Service, body: Generate, pause: Pause) -> Prepared:
     if body.uses_template:
-        messages = [{"role": "user", "content": body.prompt}]
+        messages = [_message({"role": "user", "content": body.prompt, "images": body.images})]
         # Clients repeat the system prompt with every turn, but the model needs it only once.
         tokenizer = service.model.tokenizer
         ids = checked_ids(body.context, tokenizer.size, "context")
@@ -192,6 +216,12 @@ def _prepare_generate(service: Service, body: Generate, pause: Pause) -> Prepare
         return service.chat.prepare(conversation, pause)
     if body.context:
         raise InputError("context cannot be combined with raw or suffix", "context")
+    if body.images:
+        sources = [(image, f"images[{number}]") for number, image in enumerate(body.images)]
+        pieces = _raw_pieces(body)
+        return service.chat.prepare_raw_pictures(
+            pieces, sources, body.sampling(), body.constraint(), pause
+        )
     prompt: str | list[int] = body.prompt
     if body.suffix:
         limit = service.chat.most_counted_tokens
@@ -202,17 +232,18 @@ def _prepare_generate(service: Service, body: Generate, pause: Pause) -> Prepare
 @router.post("/generate")
 async def generate(http: Request) -> Response:
     body = await read_body(http, Generate)
-    if not (body.prompt or body.suffix) and _asks_to_unload(body):
+    is_empty = not (body.prompt or body.suffix or body.images)
+    if is_empty and _asks_to_unload(body):
         return await _unload(http, body, {"response": ""})
     service = await service_for(http, body.model, body.keep_alive)
     prepared = None
-    if body.prompt or body.suffix:
+    if not is_empty:
         prepared = await in_worker(http, lambda pause: _prepare_generate(service, body, pause))
 
     def content(update: Update | None) -> Json:
         fields = _texts(update, "response")
         if prepared and update and update.piece.completion and body.uses_template:
-            fields["context"] = [*prepared.request.prompt, *update.done.tokens]
+            fields["context"] = _context(prepared, update.done.tokens)
         return fields
 
     return await _respond(http, body, prepared, content)

@@ -24,6 +24,7 @@ from stretto.chat.fields import (
     Reasoned,
     Salted,
     Sampling,
+    parts_of,
     required_text,
     text_of,
 )
@@ -45,7 +46,6 @@ from stretto.server.wire import (
     to_json,
 )
 from stretto.server.workers import BODY_BYTES, in_worker
-from stretto.text.messages import is_media
 from stretto.text.tools.tool import Tool
 
 router = Router()
@@ -208,7 +208,7 @@ def _messages(body: Create) -> list[Json]:
         if kind == "message" and item.get("role") == "assistant":
             assistant()["content"].append(text_of(item.get("content"), f"{field}.content"))
         elif kind == "message":
-            content = _parts(item.get("content"), f"{field}.content")
+            content = parts_of(item.get("content"), f"{field}.content")
             messages.append({"role": item.get("role"), "content": content})
         elif kind == "reasoning":
             thought = item.get("content") or item.get("summary")
@@ -216,7 +216,7 @@ def _messages(body: Create) -> list[Json]:
         elif kind in ("function_call", "custom_tool_call"):
             assistant().setdefault("tool_calls", []).append(_earlier_call(item, field))
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            result = text_of(item.get("output"), f"{field}.output")
+            result = parts_of(item.get("output"), f"{field}.output")
             messages.append(
                 {"role": "tool", "tool_call_id": item.get("call_id"), "content": result}
             )
@@ -226,13 +226,6 @@ def _messages(body: Create) -> list[Json]:
         if message["role"] == "assistant":  # Adding to a string each time would be quadratic.
             message["content"] = "".join(message["content"])
     return messages
-
-
-def _parts(content: Any, field: str) -> list[Any]:
-    """A message's content. Pictures stay, for `plain_messages` to refuse or to leave out."""
-    if not isinstance(content, list):
-        return [{"text": text_of(content, field)}]
-    return [part if is_media(part) else {"text": text_of([part], field)} for part in content]
 
 
 def _earlier_call(item: Json, field: str) -> Json:

@@ -77,6 +77,7 @@ class WorkItem(Generic[T]):
     index_in_span: T  # of the first row
     window_end: T  # the position where the window of a row of depth 0 ends
     last_visible: T  # the last position that a row of depth 0 attends to
+    picture_last: T  # In a bidirectional picture, every row sees up to this position; else 0.
     tree_start: T  # of the span's (depth, parent) pairs in the argument `trees`, or NO_TREE
     page_table_start: T  # of the sequence's page table in the arguments `*_tables`
     first_f16_page: T  # In a quantised cache, these rows read pages from this one on as f16.
@@ -261,6 +262,7 @@ class _SegmentMask:
         # The range that a row of depth 0 sees. Without a sliding window, `window` is the context.
         self._first = item.window_end - frame.integer("window") + 1 - segment_start
         self._last = item.last_visible - segment_start
+        self._picture_last = item.picture_last - segment_start
         self._chunk = frame.integer("window") if is_chunked else None
         self._span_start = item.window_end
         self._segment_start = segment_start
@@ -280,7 +282,9 @@ class _SegmentMask:
         return self._first + depth if self._mask is AttentionMask.CAUSAL else self._first
 
     def _last_visible(self, depth: Value) -> Value:
-        return self._last + depth if self._mask.is_causal else self._last
+        if not self._mask.is_causal:
+            return self._last
+        return maximum(self._last + depth, self._picture_last)
 
     def slots_read(self, first_row: Value, last_row: Value) -> tuple[Value, Value]:
         """The range of slots that any of these rows reads. It starts at the start of a page."""

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from stretto.backends.cpu.kernels.rows import pieces, row_of
+from stretto.backends.cpu.kernels.rows import pieces, row_of, write_row
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.jit.flow import loop, subroutine
 from stretto.jit.kernel import Frame
@@ -194,3 +194,33 @@ class MeanRows:
             for row in loop(last + 1 - count, last + 1):
                 total += row_of(frame, "x", row, self.width).cast(f32).load(block * BLOCK, BLOCK)
             self.out_layout.write(out, block, total / count.to(f32))
+
+
+@dataclass(frozen=True)
+class MergeGroup:
+    """out[tile] is the `count` rows that end at `rows[tile]`, side by side or averaged."""
+
+    width: int
+    count: int
+    averages: bool
+    out_layout: RowLayout
+
+    def trace(self, tile: Value, frame: Frame) -> None:
+        first = frame.pointer("rows", i32)[tile].to(i64) + 1 - self.count
+
+        def member(number: Value) -> Pointer:
+            return row_of(frame, "x", maximum(first + number, 0), self.width).cast(f32)
+
+        width = self.width if self.averages else self.count * self.width
+        merged = frame.scratch(f32, width + BLOCK)
+        for offset, lanes in pieces(self.width):
+            total = Var(constant(0, f32, lanes))
+            for number in loop(self.count):
+                values = member(number).load(offset, lanes)
+                if self.averages:
+                    total += values
+                else:
+                    merged[number * self.width + offset] = values
+            if self.averages:
+                merged[offset] = total / float(self.count)
+        write_row(frame, tile, width, self.out_layout, merged)

@@ -10,7 +10,11 @@ from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.lowering import rows
 from stretto.backends.cpu.lowering.attention import KVCaches, lower_rope
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, load_term
-from stretto.backends.cpu.lowering.encoding import lower_mean_pool, lower_span_attention
+from stretto.backends.cpu.lowering.encoding import (
+    lower_mean_pool,
+    lower_merge_rows,
+    lower_span_attention,
+)
 from stretto.backends.cpu.lowering.experts import Mixture, lower_experts, lower_route
 from stretto.backends.cpu.lowering.recurrent import RecurrentStates
 from stretto.backends.cpu.lowering.sparse import EntryCaches
@@ -20,9 +24,10 @@ from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.cache_kinds import STATE, CacheKind
-from stretto.graph.encoding import MeanPool, SpanAttention
+from stretto.graph.encoding import MeanPool, MergeRows, SpanAttention
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
+from stretto.graph.pictures import HostRows
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention, TopKIndexer
@@ -99,6 +104,8 @@ class Lowering:
             return self._kv_caches.store(op)
         if isinstance(op, Entries):
             return self._entry_caches.store(op)
+        if isinstance(op, HostRows):
+            return self._conversions(op)
         layouts = self._builder.requested[op]
         if not layouts:
             return []
@@ -122,6 +129,8 @@ class Lowering:
                 return [lower_span_attention(self._builder, op, layout)]
             case MeanPool():
                 return [lower_mean_pool(self._builder, op, layout)]
+            case MergeRows():
+                return [lower_merge_rows(self._builder, op, layout)]
             case Rope():
                 return [lower_rope(self._builder, op, layout)]
             case TopKIndexer():

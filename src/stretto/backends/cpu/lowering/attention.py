@@ -147,6 +147,7 @@ class KVCaches:
             keeps_pinned=bool(op.lossy_window),
             is_quantised=kv.is_packed,
             is_chunked=op.is_chunked,
+            sees_whole_pictures=op.sees_whole_pictures,
         )
         work = tables.work_items(pattern)
         state_bytes = f32.size * SoftmaxState.size(layout.values.runs)

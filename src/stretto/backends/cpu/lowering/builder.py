@@ -87,7 +87,7 @@ class Builder:
         # The graph's inputs and outputs, which the host writes and reads.
         self.io_buffers = {
             op: self.buffer(op, lasting=True)
-            for op in (*graph.inputs.values(), *graph.outputs.values())
+            for op in (*graph.inputs.values(), *graph.host_rows, *graph.outputs.values())
         }
 
     def max_rows(self, op: Op) -> int:

@@ -1,10 +1,10 @@
 """Lowering the ops of encoders."""
 
 from stretto.backends.cpu.jobs import Job
-from stretto.backends.cpu.kernels.encoding import AttendWithinSpan, MeanRows
+from stretto.backends.cpu.kernels.encoding import AttendWithinSpan, MeanRows, MergeGroup
 from stretto.backends.cpu.lowering.builder import Arguments, Builder
 from stretto.backends.layout.activations import RowLayout
-from stretto.graph.encoding import MeanPool, SpanAttention
+from stretto.graph.encoding import MeanPool, MergeRows, SpanAttention
 
 
 def lower_span_attention(builder: Builder, op: SpanAttention, layout: RowLayout) -> Job:
@@ -43,3 +43,9 @@ def lower_mean_pool(builder: Builder, op: MeanPool, layout: RowLayout) -> Job:
         rows=tables.logits_indices,
         positions=tables.positions,
     )
+
+
+def lower_merge_rows(builder: Builder, op: MergeRows, layout: RowLayout) -> Job:
+    kernel = MergeGroup(op.x.width, op.count, op.averages, layout)
+    rows = builder.tables.logits_indices
+    return builder.row_job(op, layout, kernel, x=builder.buffer(op.x), rows=rows)

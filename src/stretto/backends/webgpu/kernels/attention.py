@@ -258,6 +258,8 @@ def _define_mask(shader: Shader, op: Attention, partials: Scratch, *, is_quantis
         last_row = "word(span + SPAN_LENGTH) - 1"
     elif mask is AttentionMask.PAST:
         last_row = "-1"
+    elif op.sees_whole_pictures:
+        last_row = "row_field(row, ROW_LAST_SEEN)"
     else:
         last_row = "row_field(row, ROW_INDEX)"
     shader.add(
