@@ -139,9 +139,9 @@ def test_a_text_that_costs_too_much_is_shown_as_written(unit, monkeypatch):
 
 def test_sizes_are_bounded_and_a_client_that_leaves_ends_the_work():
     links = "[a]" + " [a]" * 2000 + f"\n\n[a]: http://{'a' * 2000}"
-    for text in (links, "a" * (blocks.MAX_CHARACTERS + 1)):
+    for text in (links, "a" * (blocks.MAX_CHARACTERS + 1), "- " * 20 + "a"):
         assert render(text) == [f'<p class="plain">{text}</p>']
-    assert render(">" * 10_000 + "a")[0].count("<blockquote>") < 50
+    assert "<li>a</li>" in render("- " * 19 + "a")[0]
 
     def leave():
         raise ClientLeftError

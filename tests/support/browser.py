@@ -1,6 +1,7 @@
 """Headless Chromium on the server's pages, and what a user does on the chat page."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -53,7 +54,7 @@ def page(browser, url):
 
     permissions = ["clipboard-read", "clipboard-write"]
     with browser.new_context(base_url=url, color_scheme="light", permissions=permissions) as tabs:
-        tabs.route(lambda address: not address.startswith("http://127.0.0.1:"), refuse)
+        tabs.route(re.compile(r"^(?!http://127\.0\.0\.1:)"), refuse)
         tabs.on("weberror", lambda error: faults.append(error.error))
         tabs.on("console", lambda said: "Security Policy" in said.text and faults.append(said.text))
         page = tabs.new_page()

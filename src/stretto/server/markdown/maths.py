@@ -6,7 +6,8 @@ a paragraph, and write prices too. No plugin of markdown-it reads all of that.
 
 import html
 import re
-from xml.etree.ElementTree import tostring
+from itertools import pairwise
+from xml.etree.ElementTree import Element, tostring
 
 from latex2mathml.converter import convert_to_element
 from markdown_it.rules_block import StateBlock
@@ -33,6 +34,7 @@ _DISPLAY_OPENING = re.compile(r"\$\$|\\\[|\\begin\{((?:equation|align|gather)\*?
 
 _MACRO = re.compile(r"\\(?:def|newcommand|newenvironment)(?![a-zA-Z])")
 _ENVIRONMENT = re.compile(r"\\(begin|end)\{(aligned|gathered|gather\*?)\}")
+_FUNCTION = re.compile(r"[a-z]{2,}")
 _CHARACTER_REFERENCE = re.compile(r"&#x[0-9A-Fa-f]{1,6};")
 
 
@@ -110,6 +112,19 @@ def block_rule(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return True
 
 
+def _mend(element: Element) -> None:
+    """Put right what the converter leaves for a browser to get wrong."""
+    # Its texts hold character references beside raw "<" and "&", which its own serialiser would
+    # leave unescaped.
+    text = _CHARACTER_REFERENCE.sub(lambda found: html.unescape(found[0]), element.text or "")
+    element.text = text
+    if element.tag == "mi" and text in ("±", "∓"):
+        element.tag = "mo"
+    for name, argument in pairwise(element if element.tag in ("mrow", "mtd") else ()):
+        if name.tag == "mi" and _FUNCTION.fullmatch(name.text or "") and argument.tag != "mo":
+            name.text = f"{name.text}\N{THIN SPACE}"  # as in "sin x"
+
+
 def _mathml(latex: str, display: str) -> str | None:
     if len(latex) > MAX_FORMULA or _MACRO.search(latex):  # Macros can expand exponentially.
         return None
@@ -119,11 +134,8 @@ def _mathml(latex: str, display: str) -> str | None:
     )
     try:
         root = convert_to_element(latex, display=display)
-        # Its texts hold character references beside raw "<" and "&", and its own serialiser
-        # would leave those unescaped.
         for element in root.iter():
-            text = element.text or ""
-            element.text = _CHARACTER_REFERENCE.sub(lambda found: html.unescape(found[0]), text)
+            _mend(element)
         return tostring(root, encoding="unicode", short_empty_elements=False)
     except Exception:  # Its errors have no common base, and bad input also raises built-in ones.
         return None

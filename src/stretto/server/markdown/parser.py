@@ -20,7 +20,7 @@ from mdit_py_plugins.gfm_autolink import gfm_autolink_plugin
 
 from stretto.base.pacing import never_pause
 from stretto.server.markdown import maths
-from stretto.server.markdown.budget import Budget
+from stretto.server.markdown.budget import Budget, OverBudgetError
 from stretto.server.markdown.code import code_html
 
 BUDGET = "budget"  # the key of the text's `Budget` in markdown-it's environment
@@ -144,6 +144,12 @@ def _hide_pipes(state: StateCore) -> None:
     state.src = "\n".join(lines)
 
 
+def _check_nesting(state: StateCore) -> None:
+    """markdown-it silently drops whatever lies deeper than its limit."""
+    if any(token.level + token.nesting >= _MAX_NESTING for token in state.tokens):
+        raise OverBudgetError
+
+
 def _restore_pipes(state: StateCore) -> None:
     for token in state.tokens:
         token.content = token.content.replace(_HIDDEN_PIPE, "|")
@@ -162,6 +168,7 @@ def new_parser() -> MarkdownIt:
     parser.use(gfm_autolink_plugin)
     parser.core.ruler.before("block", "hide_pipes", _hide_pipes)
     parser.core.ruler.after("block", "restore_pipes", _restore_pipes)
+    parser.core.ruler.after("block", "check_nesting", _check_nesting)
     interrupts = ["paragraph", "reference", "blockquote", "list"]
     parser.block.ruler.before("table", "charge", _charge, {"alt": interrupts})
     parser.block.ruler.before("table", "maths", maths.block_rule, {"alt": interrupts})

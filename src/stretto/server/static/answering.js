@@ -12,8 +12,13 @@ const SAVE_MS = 500; // A reload loses at most so much of an answer.
 const MAX_PICTURES = 32;
 const MAX_BYTES = 15 << 20;
 
-/** The conversation exceeds the model's context, or the size of a request. */
-export class FullError extends Error {}
+/** The conversation exceeds the model's context or a request. `summary` says so, with no remedy. */
+export class FullError extends Error {
+  constructor(summary, message = summary) {
+    super(message);
+    this.summary = summary;
+  }
+}
 
 const picturesIn = (turn) => turn.attachments.filter((each) => each.kind === "picture").length;
 
@@ -73,7 +78,9 @@ export class Answering {
       if (!ending) throw new Error("The connection was lost before the answer ended.");
     } catch (error) {
       if (this.isStopped) return;
-      throw error.code === "context_length_exceeded" ? new FullError(error.message) : error;
+      if (error.code !== "context_length_exceeded") throw error;
+      const summary = "The context is full: the conversation no longer fits the model.";
+      throw new FullError(summary, error.message);
     } finally {
       if (ending) this.turn.ending = ending;
       else if (this.hasText) this.turn.ending = this.isStopped ? "stopped" : "interrupted";

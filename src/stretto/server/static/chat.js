@@ -155,10 +155,7 @@ async function answer(id, path, { makeRoom, takeBack, retry }) {
   if (!answering.hasText && (error || answering.isStopped)) await takeBack?.().catch(report);
   answerings.delete(id);
   if (error instanceof FullError && !makeRoom && path.length > 1 && wasOpen) {
-    overflow = {
-      message: "The context is full: the conversation no longer fits the model.",
-      retry,
-    };
+    overflow = { message: error.summary, retry };
   } else if (error) {
     report(error);
   }

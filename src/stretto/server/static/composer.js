@@ -33,6 +33,11 @@ function fit() {
   input.parentElement.dataset.text = `${input.value.slice(0, MIRRORED_CHARACTERS)} `;
 }
 
+/** The box counts for its own place, because the stored draft may by now be another tab's. */
+function draftOf(target) {
+  return target === place ? { text: input.value, attachments } : (readDraft(target) ?? NO_DRAFT);
+}
+
 function save() {
   saveDraft(place, input.value, attachments);
 }
@@ -76,7 +81,7 @@ function showDraft() {
 
 /** Adds a text and attachments to the start of a place's draft. `files` has their contents. */
 export async function addToDraft(target, text, added, files = new Map()) {
-  const draft = readDraft(target) ?? NO_DRAFT;
+  const draft = draftOf(target);
   const joined = [text, draft.text].filter(Boolean).join("\n\n");
   saveDraft(target, joined, [...added, ...draft.attachments]);
   for (const [id, data] of files) contents.set(id, data);
@@ -85,9 +90,10 @@ export async function addToDraft(target, text, added, files = new Map()) {
 }
 
 export function moveDraft(source, target) {
-  const draft = readDraft(source);
+  const draft = draftOf(source);
+  if (!draft.text && !draft.attachments.length) return;
   clearDraft(source);
-  if (draft) addToDraft(target, draft.text, draft.attachments);
+  addToDraft(target, draft.text, draft.attachments);
 }
 
 function attach(files) {
@@ -100,7 +106,7 @@ function attach(files) {
     const [attachment, data] = await readAttachment(file);
     await saveDraftFiles(new Map([[attachment.id, data]]));
     contents.set(attachment.id, data);
-    const draft = readDraft(target) ?? NO_DRAFT;
+    const draft = draftOf(target);
     saveDraft(target, draft.text, [...draft.attachments, attachment]);
     if (target !== place) return;
     attachments = [...attachments, attachment];
@@ -122,7 +128,7 @@ export function focusComposer() {
 
 /** Empties the draft of a place, and the box if it shows that place. */
 export function discardDraft(target) {
-  const dropped = target === place ? attachments : (readDraft(target)?.attachments ?? []);
+  const dropped = draftOf(target).attachments;
   clearDraft(target);
   for (const { id } of dropped) contents.delete(id);
   deleteDraftFiles(dropped).catch(report);

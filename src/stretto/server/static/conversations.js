@@ -39,7 +39,9 @@ export async function replaceConversation(id, change, files = new Map()) {
     const before = fileIdsOf(present);
     const record = change(present);
     const after = fileIdsOf(record);
-    for (const [file, data] of files) if (after.has(file)) stores.files.put(data, [id, file]);
+    for (const [file, data] of files) {
+      if (after.has(file) && !before.has(file)) stores.files.put(data, [id, file]);
+    }
     for (const file of before) {
       if (after.has(file)) continue;
       removed.set(file, await stores.files.get([id, file]));

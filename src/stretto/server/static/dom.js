@@ -19,7 +19,8 @@ export function setText(node, text) {
 
 /** Like `replaceChildren`, but a child that stays keeps its focus and its scroll position. */
 export function setChildren(parent, children) {
-  for (const child of [...parent.children]) if (!children.includes(child)) child.remove();
+  const wanted = new Set(children);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
   children.forEach((child, index) => {
     const present = parent.children[index] ?? null;
     if (present !== child) parent.insertBefore(child, present);

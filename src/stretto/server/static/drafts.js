@@ -44,14 +44,16 @@ export function saveDraft(place, text, attachments) {
   }
 }
 
-/** Forgets this tab's draft. A newer one that another tab has written stays. */
+/** Forgets this tab's draft. A newer one that another tab has written stays, out of this one's sight. */
 export function clearDraft(place) {
   const own = stored("sessionStorage", place);
-  const isOwnLatest = own === null || own === stored("localStorage", place);
+  const latest = stored("localStorage", place);
+  const isOwnLatest = own === null || latest === null || own === latest;
   unsaved.delete(place);
   try {
+    if (!isOwnLatest) return sessionStorage.setItem(keyOf(place), "null");
     sessionStorage.removeItem(keyOf(place));
-    if (isOwnLatest) localStorage.removeItem(keyOf(place));
+    localStorage.removeItem(keyOf(place));
   } catch {
     // Storage is blocked, so it holds nothing.
   }

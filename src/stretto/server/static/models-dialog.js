@@ -5,6 +5,7 @@ import { byId, fromTemplate, onActions, sentence, setChildren, setText, showErro
 import {
   canSee,
   changing,
+  chatModels,
   chooseModel,
   chosenModel,
   loadModel,
@@ -113,7 +114,8 @@ async function pull(name) {
   if (!isComplete) throw new Error("The connection was lost before the download ended.");
   pullForm.reset();
   await refreshModels();
-  const added = server.models.find((model) => model.chats && !known.has(model.id));
+  const isNamed = ({ id }) => `${id}:`.toLowerCase().startsWith(`${name}:`.toLowerCase());
+  const added = chatModels().find(({ id }) => !known.has(id)) ?? chatModels().find(isNamed);
   if (!added) return;
   chooseModel(added.id);
   await loadModel(added.id);
