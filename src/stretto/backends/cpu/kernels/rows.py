@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks_in
 from stretto.backends.layout.panels import PANEL, QUADS, FloatPanels, Panels, Strip
-from stretto.jit.flow import loop
+from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import lane_max, lane_sum, log, maximum, minimum, reduce, sine_of_turns
-from stretto.jit.primitives import fma, sqrt, widen
+from stretto.jit.primitives import fma, prefetch, sqrt, widen
 from stretto.jit.values import (
     Index,
     Pointer,
@@ -30,6 +30,8 @@ from stretto.jit.values import (
     vector,
 )
 
+_MIN_NORM_BLOCKS = 2  # in a tile of a norm
+_MAX_NORM_TILES = 16  # for one row
 _MAX_I32 = 2**31 - 1
 _ANGLE_LANES = 8  # Angles are f64, so fewer of them fill the registers.
 
@@ -105,7 +107,11 @@ def _centred(frame: Frame, x: Pointer, width: int) -> Pointer:
 
 @dataclass(frozen=True)
 class NormRow:
-    """RMSNorm of a whole row. A centred one subtracts the mean first, as LayerNorm does."""
+    """RMSNorm of a whole row. A centred one subtracts the mean first, as LayerNorm does.
+
+    A job has a tile for each row, rounded up to a multiple of `tiles`. With few rows, the spare
+    tiles take shares of a row. Each of them computes the row's statistics for itself.
+    """
 
     width: int
     epsilon: float
@@ -113,14 +119,30 @@ class NormRow:
     is_centred: bool = False
     has_bias: bool = False
 
+    @property
+    def tiles(self) -> int:
+        """The most tiles that share a row."""
+        return max(min(blocks_in(self.width) // _MIN_NORM_BLOCKS, _MAX_NORM_TILES), 1)
+
     def trace(self, tile: Value, frame: Frame) -> None:
-        x = row_of(frame, "x", tile, self.width).cast(f32)
+        rows = frame.count("rows")
+        shares = maximum(frame.integer("tiles") // rows, 1)
+        share = tile % shares
+        first, end = ((share + n) * blocks_in(self.width) // shares for n in (0, 1))
+        with when(tile // shares < rows):
+            self._write_blocks(frame, tile // shares, first, end)
+
+    def _write_blocks(self, frame: Frame, row: Value, first: Value, end: Value) -> None:
+        x = row_of(frame, "x", row, self.width).cast(f32)
         weight = frame.pointer("weight", f32)
-        out = row_of(frame, "out", tile, self.width, self.out_layout)
+        out = row_of(frame, "out", row, self.width, self.out_layout)
+        with when(row.equals(0)):  # The step's other weights have pushed these out of the caches.
+            for block in loop(first, end):
+                prefetch(weight + block * BLOCK, BLOCK * f32.size)
         if self.is_centred:
             x = _centred(frame, x, self.width)
         scale = inverse_rms(x, self.width, self.epsilon)
-        for block in loop(blocks_in(self.width)):
+        for block in loop(first, end):
             values = x.load(block * BLOCK, BLOCK) * scale * weight.load(block * BLOCK, BLOCK)
             if self.has_bias:
                 values += frame.pointer("bias", f32).load(block * BLOCK, BLOCK)

@@ -1,6 +1,7 @@
 """Lowering the ops that take each row by itself."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,13 +36,7 @@ def lower(builder: Builder, op: Op, layout: RowLayout) -> list[Job]:
         case ops.HeadLinear():
             return _lower_head_linear(builder, op, layout)
         case ops.Norm():
-            size = len(op.weight)
-            bias = {} if op.bias is None else {"bias": padded(op.bias)}
-            if size == op.width:
-                kernel = rows.NormRow(size, op.epsilon, layout, op.is_centred, bool(bias))
-            else:
-                kernel = rows.NormHeads(op.width // size, size, op.epsilon, layout, op.is_centred)
-            return by_row(kernel, x=buffer(op.x), weight=padded(op.weight), **bias)
+            return [_lower_norm(builder, op, layout)]
         case ops.Slice():
             of_x = rows.HeadSlice("x", op.x.width // op.heads, op.size)
             kernel = rows.SpliceRow(op.heads, (of_x,), layout)
@@ -89,6 +84,20 @@ def copy(builder: Builder, source: Op, destination: Op) -> Job:
     kernel = rows.GatherRow(source.width, FLOATS)
     x = builder.buffer(source)
     return builder.row_job(destination, FLOATS, kernel, x=x, rows=builder.every_row())
+
+
+def _lower_norm(builder: Builder, op: ops.Norm, layout: RowLayout) -> Job:
+    size = len(op.weight)
+    arguments: Arguments = {"x": builder.buffer(op.x), "weight": padded(op.weight)}
+    if size != op.width:
+        by_head = rows.NormHeads(op.width // size, size, op.epsilon, layout, op.is_centred)
+        return builder.row_job(op, layout, by_head, **arguments)
+    if op.bias is not None:
+        arguments["bias"] = padded(op.bias)
+    kernel = rows.NormRow(size, op.epsilon, layout, op.is_centred, op.bias is not None)
+    arguments |= {"rows": builder.row_count(op), "tiles": kernel.tiles}
+    job = builder.row_job(op, layout, kernel, **arguments)
+    return replace(job, units=builder.row_count(op, kernel.tiles), tiles_per_unit=kernel.tiles)
 
 
 def _lower_sample(builder: Builder, op: ops.Sample, layout: RowLayout) -> list[Job]:
