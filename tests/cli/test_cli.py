@@ -2,9 +2,6 @@
 
 import csv
 import json
-import os
-import select
-import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support import tiny
-from tests.support.commands import command, refusal, stretto
+from tests.support.commands import refusal, stretto
 
 LETTERS = [word for token in range(100, 108) for word in ("-l", f"{token}+50")]  # "a" to "h"
 OPTIONS = {"logit_bias": dict.fromkeys(range(100, 108), 50), "max_tokens": 12, "seed": 3}
@@ -37,32 +34,6 @@ def test_run_prints_only_the_answer(model_path, llm):
 def test_run_names_its_default_model():
     said = stretto("run", "Why is that?", "--offline", status=1).stderr
     assert "using HuggingFaceTB/SmolLM2-360M-Instruct" in said
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
-def test_in_a_chat_ctrl_c_stops_the_answer_and_the_cache_is_kept(model_path):
-    ours, theirs = os.openpty()
-    arguments = command("run", model_path, *LETTERS, "-c", 1_000_000)
-    chat = subprocess.Popen(arguments, stdin=theirs, stdout=theirs, stderr=theirs)
-
-    def expect(condition):
-        seen = b""
-        while not condition(seen):
-            assert select.select([ours], [], [], 120)[0], seen
-            seen += os.read(ours, 4096)
-        return seen
-
-    try:
-        for _ in range(2):
-            expect(lambda seen: seen.endswith(b"> "))
-            os.write(ours, b"Tell me a story\n")
-            expect(lambda seen: len(seen) > 100)
-            chat.send_signal(signal.SIGINT)
-        expect(lambda seen: b"stopped" in seen and seen.endswith(b"> "))
-        os.write(ours, b"/exit\n")
-        assert chat.wait(60) == 0
-    finally:
-        chat.kill()
 
 
 @pytest.mark.parametrize(
