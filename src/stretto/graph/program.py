@@ -18,7 +18,7 @@ from stretto.graph.ops import Embed, Exchange, GatherRows, Op, Rows, Sample
 from stretto.graph.pictures import HostRows
 from stretto.graph.recurrent import Recurrent
 from stretto.graph.sparse import Entries, SparseAttention
-from stretto.graph.step import Kept, Step
+from stretto.graph.step import Kept, Span, Step
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,30 @@ class Bursting(Protocol):
 
         A row's token is the last that its span sampled. In the first step, that is so only if
         `is_fed`.
+        """
+        ...
+
+
+SHORTLIST_GROUP = 32  # neighbouring token ids that enter a shortlist together: one panel of weights
+
+
+class Chaining(Protocol):
+    """A drafter's way to take several cheap steps of one sequence without returning to Python."""
+
+    max_steps: int
+
+    def run(
+        self,
+        spans: Sequence[Span],
+        features: Rows | None,
+        shortlist: NDArray[np.bool_],
+        min_logprobs: Sequence[float],
+    ) -> tuple[Rows, Rows]:
+        """Run a step for each span of one row. Returns their samples, and the last one's features.
+
+        Each step after the first takes the token and the features of the one before. It runs only
+        if the sampled tokens' log-probabilities so far sum to its entry of `min_logprobs` or more.
+        Only the groups of tokens that `shortlist` marks are scored.
         """
         ...
 

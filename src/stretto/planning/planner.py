@@ -117,9 +117,14 @@ class Planner:
         slots = self._requested_slots(plan)
         return self.with_residency(plan, lazy=lazy, slots=slots, profile=self._expert_profile(plan))
 
-    def plan_like(self, plan: Plan) -> Plan:
-        """A plan with the context and the residency of one that another planner has made."""
-        return self._plan(plan.limits.context, plan.residency)
+    def with_drafter(self, plan: Plan) -> Plan:
+        """Add this planner's network, which must read no features, to a plan that has none."""
+        draft = self._draft_plan(plan.graph, plan.limits, plan.stages)
+        assert draft
+        sizes = dict(plan.sizes)
+        for device, size in measure([], draft.stages, self._target, self.devices.cpu).items():
+            sizes[device] = sizes.get(device, Footprint()) + size
+        return replace(plan, sizes=sizes, draft=draft)
 
     def with_residency(self, plan: Plan, **changes: Any) -> Plan:
         """The plan with these fields of its `Residency` changed."""

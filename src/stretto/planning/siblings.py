@@ -49,8 +49,7 @@ def with_sibling(plan: Plan, file: ModelFile, settings: Settings) -> Plan:
         return plan
     for network, name in siblings(file):
         with suppress(StrettoError):
-            planner = Planner(file, settings, network, plan.devices, plan.tower)
-            drafting = planner.plan_like(plan)
+            drafting = Planner(file, settings, network, plan.devices).with_drafter(plan)
             if _has_room(drafting):
                 log.info("drafting with %s; --spec-type lookup,ngram turns that off", name)
                 return drafting

@@ -12,7 +12,7 @@ from stretto.base.errors import ModelError
 from stretto.base.settings import Settings
 from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Embed, PositionEmbed
-from stretto.graph.program import Bursting, Program, ShardProgram
+from stretto.graph.program import Bursting, Chaining, Program, ShardProgram
 from stretto.models import read_config
 from stretto.planning.placement import stages_by_device
 from stretto.planning.plan import Plan
@@ -71,6 +71,11 @@ class Programs:
     def bursts(self) -> Bursting | None:
         """The model's program, if the engine may run it in bursts."""
         return cast(Bursting, self.model) if self._plan.can_burst else None
+
+    def open_drafter_chains(self) -> Chaining | None:
+        """The drafter's cheaper steps, if it is on the CPU and has them."""
+        chains = self.drafter.open_chains() if isinstance(self.drafter, CpuProgram) else None
+        return self._resources.enter_context(closing(chains)) if chains else None
 
     @property
     def gpu_counts(self) -> "Counts | None":

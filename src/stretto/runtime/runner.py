@@ -55,6 +55,7 @@ def _speculator(
             draft.limits,
             _page_pools(programs.drafter, draft.limits, settings.prefix_cache),
             settings.speculation.spec_draft_p_min,
+            programs.open_drafter_chains,
         )
     primed = read_priming(file) if settings.speculation.asks_for("ngram") else None
     drafters = choose_drafters(settings.speculation, drafter, primed)

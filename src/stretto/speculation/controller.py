@@ -137,6 +137,24 @@ class Controller:
                 return True
         return False
 
+    def break_even_chain(self, passes: int, pass_seconds: float) -> list[float]:
+        """For each of a network's next passes, the cumulative probability at which its token pays.
+
+        The token must make up for its pass and for its row. That is a further row, or the row of
+        the least likely token in the present plan.
+        """
+        costs = self._costs
+        if not costs:
+            return [0.0] * passes
+        probabilities = [each.probability for each in self._ranking()]
+        rate, count = self._best_plan(costs, probabilities)
+        further_rows = [
+            rate * (self._seconds(costs, count + more) - self._seconds(costs, count)) / more
+            for more in range(1, passes + 1)
+        ]
+        cheapest_rows = sorted(probabilities[:count] + further_rows)[:passes]
+        return [rate * pass_seconds + row for row in cheapest_rows]
+
     def choose(self) -> dict[Draft, list[Node]]:
         """Return the nodes to verify, for each draft that has any."""
         ranking = self._ranking()

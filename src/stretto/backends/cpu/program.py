@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from stretto.backends.cpu import jobs
+from stretto.backends.cpu.chains import ChainBuffers, CpuChains
 from stretto.backends.cpu.expert_cache import ExpertCache, ExpertLayer
 from stretto.backends.cpu.kernels.attention import PagedAttention
 from stretto.backends.cpu.kernels.formula import Formula
@@ -94,6 +95,8 @@ class CpuProgram:
         self._graph = graph
         self._limits = limits
         self._residency = residency
+        self._target = target
+        self._pool = pool
         self._step: Step = []
         self._rows = (0, 0)  # of the last step: all of them, and its logits rows
         self.exchange: Exchange = lambda rows: rows  # the all-reduce; without peers, the identity
@@ -154,6 +157,7 @@ class CpuProgram:
         except BaseException:
             self._loader.files.close()
             raise
+        self._step_tasks = tasks[: len(lowered.jobs)]
         all_weights = [weights, *(layer.memory for layer in self.layers)]
         if residency.is_locked and not all(map(memory.lock, all_weights)):
             log.warning("the weights cannot be locked in memory; raise `ulimit -l`")
@@ -200,6 +204,37 @@ class CpuProgram:
         for start in range(first, end, tasks):
             self._tasks.run(start, min(start + tasks, end))
             yield
+
+    def open_chains(self) -> CpuChains | None:
+        """Cheaper steps for a drafter, unless the host has a part in each of this graph's steps.
+
+        The caller closes them.
+        """
+        graph = self._graph
+        needs_host = self._lazy_tables or self.cache.layers or graph.ngram_embeddings
+        if needs_host or graph.host_rows or graph.recurrent or "sample" not in graph.outputs:
+            return None
+        logits = graph.outputs["logits"]
+        logits_buffer = self._lowered.io_buffers[logits]
+        (job,) = (job for job in self._task_numbers if job.writes is logits_buffer)
+        if logits.width != graph.vocabulary or not isinstance(job.kernel, Formula):
+            return None
+        features = [np.empty(0, np.float32)] * 2
+        if graph.inputs:
+            features = [self._io[ends["features"]][0] for ends in (graph.inputs, graph.outputs)]
+        buffers = ChainBuffers(self._io[logits][0], self._io[graph.outputs["sample"]][0], *features)
+        # Kernels count the experts' batches, and a count may be set only once in a run.
+        can_repeat = not (graph.mixtures or graph.entries)
+        return CpuChains(
+            self._step_tasks,
+            self._task_numbers[job],
+            self._tables,
+            buffers,
+            self._limits,
+            self._pool,
+            self._target,
+            can_repeat=can_repeat,
+        )
 
     def outputs(self) -> Mapping[str, Rows]:
         """The last step's outputs."""
@@ -309,6 +344,7 @@ class CpuProgram:
     def close(self) -> None:
         """Return its memory, except what another program shares. The thread pool lives on."""
         self._tasks.close()
+        self._step_tasks.clear()
         self.cache.close()
         self._loader.files.close()
         self.layers = []

@@ -6,14 +6,14 @@ found a prefix in its cache and so computed no features, they count as zeros.
 """
 
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from stretto.graph.cache_kinds import CacheKind
 from stretto.graph.ops import Rows
-from stretto.graph.program import Graph, Program
+from stretto.graph.program import Chaining, Graph, Program
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import PAGE, Limits, Span, tokens_before
 from stretto.memory.pool import PagePool
@@ -23,6 +23,7 @@ from stretto.speculation.controller import Controller, Forecast
 from stretto.speculation.costs import StepCosts
 from stretto.speculation.drafter import Drafter
 from stretto.speculation.networks.candidates import TOP_LOGPROBS, Calibration
+from stretto.speculation.networks.shortlist import FREQUENT_TOKENS, Shortlist
 from stretto.speculation.tree import Draft
 
 # A step that drafts leaves about so many rows of backlog, which are no reason to stop drafting.
@@ -43,6 +44,7 @@ class DraftState:
     skipped: int  # how many of the target's early tokens the copy leaves out
     features: dict[int, Rows] = field(default_factory=dict)  # by position, until they are used
     cached_draft: list[int] = field(default_factory=list)  # draft tokens that its KV cache holds
+    shortlist: Shortlist | None = None  # once it has drafted in a chain
     times_deferred: int = 0  # steps in a row in which only the backlog prevented a draft
 
     @property
@@ -64,6 +66,7 @@ class NetworkDrafter(Drafter):
         limits: Limits,
         pools: Mapping[CacheKind, PagePool],
         min_confidence: float,
+        open_chains: Callable[[], Chaining | None],
     ) -> None:
         self._network = network
         self._program = program
@@ -76,6 +79,9 @@ class NetworkDrafter(Drafter):
         self._states: dict[Sequence, DraftState] = {}
         self._costs = StepCosts()  # of the network's own passes
         self._calibration = Calibration(min_confidence)
+        is_large = self._vocab_size > FREQUENT_TOKENS
+        self._chains = open_chains() if is_large and not network.block else None
+        self._chain_costs = StepCosts()  # of one step within a chain
 
     def retain(self, sequences: Collection[Sequence]) -> None:
         for sequence in self._states.keys() - sequences:

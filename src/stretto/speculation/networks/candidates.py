@@ -125,6 +125,10 @@ class Calibration:
         children[0].rates.append(self._first_choice)
         return children[0]
 
+    @property
+    def first_choice_rate(self) -> float:
+        return self._first_choice.value
+
     def expected_chain(self, node: Node, length: int) -> list[float]:
         """Forecast the cumulative probabilities that a chain of first choices below a node adds.
 
