@@ -10,6 +10,7 @@ must unload one model and load another.
 import argparse
 import http.client
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -25,17 +26,21 @@ POLL_SECONDS = 0.01
 LOADING = 503  # llama-server's status until its model is ready
 
 
-def run_seconds(model, flags):
+def run_seconds(model, flags, open_output):
     """Time `stretto run` from its launch to the first byte of its answer."""
     command = [*STRETTO, "run", model, QUESTION, "--temp", "0", "-n", "2", *flags]
+    ours, theirs = open_output()
     start = time.perf_counter()
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        command, stdin=subprocess.DEVNULL, stdout=theirs, stderr=subprocess.PIPE
     ) as process:
-        has_answered = process.stdout.read(1)
+        os.close(theirs)
+        with suppress(OSError):  # A terminal whose program has failed cannot be read.
+            os.read(ours, 1)
         seconds = time.perf_counter() - start
         said = process.communicate()[1]
-    if not has_answered:
+    os.close(ours)
+    if process.returncode:
         sys.exit(said.decode())
     return seconds
 
@@ -118,7 +123,8 @@ def main():
     for model in arguments.models:
         times = defaultdict(list)
         for _ in range(arguments.rounds + 1):
-            times["stretto run"].append(run_seconds(model, flags))
+            times["stretto run, to a pipe"].append(run_seconds(model, flags, os.pipe))
+            times["stretto run, to a terminal"].append(run_seconds(model, flags, os.openpty))
             times["stretto serve"].append(server_seconds([*STRETTO, "serve", model, *flags]))
             if arguments.peer:
                 times["llama-server"].append(server_seconds([arguments.peer, "-m", model, *flags]))

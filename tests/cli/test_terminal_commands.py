@@ -101,6 +101,7 @@ def test_a_mistake_changes_nothing_and_sends_nothing(say, session):
         "/load": "name the file",
         "/save": "name the file",
         "/save a\nb": "one line",
+        f"/save {__file__}/a.json": "cannot write",
     }.items():
         with pytest.raises(StrettoError, match=message):
             say(line)

@@ -1,6 +1,7 @@
 """The chat in a terminal: a loop that reads a message or a command, and answers it."""
 
 import sys
+from contextlib import suppress
 
 import click
 from prompt_toolkit.application import create_app_session
@@ -20,28 +21,37 @@ def converse(session: Session, *, is_markdown: bool, keeps_history: bool) -> Non
     session.check_can_chat(session.chat)
     note(f"{session.chat.model.plan}\nType a message, or /help. Ctrl-D leaves.")
     commands = Commands(session, is_markdown=is_markdown)
-    with create_app_session(
-        output=create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
-    ):
+    screen = sys.stdout if sys.stdout.isatty() else sys.stderr
+    with create_app_session(output=create_output(screen)):
         history = History(history_path()) if keeps_history else InMemoryHistory()
         editor = Editor(history, is_command, complete)
         while not commands.has_ended:
-            try:
-                line = editor.read()
+            with suppress(KeyboardInterrupt):  # Ctrl-C may come again while it is being handled.
+                try:
+                    line = editor.read()
+                except EOFError:
+                    return
+                except KeyboardInterrupt:
+                    note("Ctrl-D or /exit leaves.")
+                    continue
                 with editor.waiting():
-                    commands.obey(line)
-            except EOFError:
-                return
-            except KeyboardInterrupt:
-                note("Ctrl-D or /exit leaves.")
-            except ContextError as error:
-                _complain(str(error))
-                if session.messages:
-                    note("/trim drops the oldest turns, and /retry then sends the message again.")
-            except BrokenPipeError:
-                raise
-            except (StrettoError, OSError) as error:
-                _complain(str(error))
+                    _obey(commands, session, line)
+
+
+def _obey(commands: Commands, session: Session, line: str) -> None:
+    """No mistake ends the chat, which would lose its conversation."""
+    try:
+        commands.obey(line)
+    except KeyboardInterrupt:
+        note("stopped")
+    except ContextError as error:
+        _complain(str(error))
+        if session.messages:
+            note("/trim drops the oldest turns, and /retry then sends the message again.")
+    except BrokenPipeError:
+        raise
+    except (StrettoError, OSError) as error:
+        _complain(str(error))
 
 
 def _complain(message: str) -> None:

@@ -13,6 +13,7 @@ from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.shortcuts import CompleteStyle
+from prompt_toolkit.utils import is_dumb_terminal
 
 from stretto.text.unicode import well_formed
 
@@ -93,7 +94,8 @@ class Editor:
     @contextmanager
     def waiting(self) -> Iterator[None]:
         """Keep what is typed or pasted for the next prompt, and off the answer on the screen."""
-        if sys.platform == "win32":  # Its console echoes only while a program reads.
+        # Windows's console echoes only while a program reads, and a dumb one knows no modes.
+        if sys.platform == "win32" or is_dumb_terminal():
             yield
             return
         import termios

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from markdown_it.tree import SyntaxTreeNode
 from rich import box
 from rich.console import Console
-from rich.syntax import Syntax
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -137,6 +136,8 @@ class _Drawing:
 
     def _code(self, node: SyntaxTreeNode) -> list[Text]:
         """Code has no margin and no background, so that it can be copied from the screen."""
+        from rich.syntax import Syntax  # It would delay the first token.
+
         code = node.content.removesuffix("\n")
         language = (node.info.split() or ["text"])[0]
         highlighted = Syntax("", language, theme="ansi_dark").highlight(code)

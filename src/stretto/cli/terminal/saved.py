@@ -70,7 +70,10 @@ def save(session: Session, path: Path, origin: Origin | None, *, force: bool) ->
         "settings": dict(session.overrides.typed),
         "messages": session.with_system(session.messages),
     }
-    documents.write_json(path, data)
+    try:
+        documents.write_json(path, data)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
     return Origin.of(path)
 
 

@@ -9,7 +9,6 @@ import re
 from itertools import pairwise
 from xml.etree.ElementTree import Element, tostring
 
-from latex2mathml.converter import convert_to_element
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 
@@ -126,6 +125,8 @@ def _mend(element: Element) -> None:
 
 
 def _mathml(latex: str, display: str) -> str | None:
+    from latex2mathml.converter import convert_to_element  # The terminal starts without it.
+
     if len(latex) > MAX_FORMULA or _MACRO.search(latex):  # Macros can expand exponentially.
         return None
     # The converter knows these environments only under other names.
