@@ -22,6 +22,7 @@ class StandIn(Backend):
     """A GPU back end that runs the CPU's kernels, except for some ops."""
 
     capabilities = Capabilities(is_gpu=True)
+    is_automatic = True
 
     def __init__(self, name, lacks=()):
         self.name = name
@@ -34,6 +35,9 @@ class StandIn(Backend):
 
     def devices(self):
         return [Device(name="gpu:0", backend=self, memory=1 << 30, memory_domain="gpu:0")]
+
+    def device_at(self, number):
+        return self.devices()[number]
 
     def supports(self, op):
         return not isinstance(op, self.lacks)
@@ -49,7 +53,7 @@ class StandIn(Backend):
 @pytest.fixture
 def install(monkeypatch):
     monkeypatch.setattr("stretto.base.machine.may_have_gpu", lambda: True)
-    monkeypatch.setattr("stretto.planning.devices._passes_check", lambda backend, index: True)
+    monkeypatch.setattr("stretto.planning.gpu_check.first_sound_gpu", lambda backend: 0)
     return lambda *backends: monkeypatch.setattr(registry, "GPU_BACKENDS", backends)
 
 

@@ -18,7 +18,7 @@ from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 
 NATIVE = choose_target("native")
-(WEBGPU,) = GPU_BACKENDS
+_, WEBGPU = GPU_BACKENDS
 
 
 def adapter():

@@ -55,6 +55,7 @@ class Device:
     is_emulated: bool = False  # for a GPU that is a software driver
     has_f16: bool = False  # whether its matmuls can take f16 activations
     max_buffer_bytes: int | None = None
+    page_format: str = ""  # sets its saved KV pages apart from another back end's on this product
 
     is_remote: bool = False
     node: str | None = None  # Ray's id of its node; None if Ray has yet to start

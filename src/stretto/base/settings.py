@@ -399,18 +399,25 @@ class SpeculationSettings(Group):
         return self.verify_width - 1 if self.verify_width else self.ddtree_budget
 
 
+def names_gpu(device: str | None) -> bool:
+    """Whether a device's name is a GPU's, in any back end."""
+    return (device or "").lower().startswith(("gpu", "cuda"))
+
+
 def _device(name: str, value: Any) -> str:
-    if not (isinstance(value, str) and re.fullmatch(r"auto|cpu|gpu(:[0-9]{1,3})?", value.lower())):
-        raise wrong_value(name, "auto, cpu, gpu or gpu:N", value)
+    if not (
+        isinstance(value, str) and re.fullmatch(r"auto|cpu|(gpu|cuda)(:[0-9]{1,3})?", value.lower())
+    ):
+        raise wrong_value(name, "auto, cpu, gpu[:N] or cuda[:N]", value)
     return value.lower()
 
 
 def _devices(name: str, value: Any, most: int = MAX_SHARDS) -> str:
-    """The result is a comma list of cpu, gpu:N and ray:N."""
-    devices = ["gpu:0" if word == "gpu" else word for word in _comma_list(value)]
+    """The result is a comma list of cpu, gpu:N, cuda:N and ray:N."""
+    devices = [f"{word}:0" if word in ("gpu", "cuda") else word for word in _comma_list(value)]
     for device in devices:
-        if not re.fullmatch(r"cpu|(gpu|ray):(0|[1-9][0-9]{0,2})", device):
-            raise InputError(f"{name} takes cpu, gpu:N and ray:N, not {device!r:.40}", name)
+        if not re.fullmatch(r"cpu|(gpu|cuda|ray):(0|[1-9][0-9]{0,2})", device):
+            raise InputError(f"{name} takes cpu, gpu:N, cuda:N and ray:N, not {device!r:.40}", name)
         if device.startswith("ray") and devices.count(device) > 1:
             raise InputError(f"{name} has {device} twice; give each actor its own number", name)
     if not 0 < len(devices) <= most:
@@ -458,7 +465,7 @@ class PlacementSettings(Group):
     )
     device: str = setting(
         "auto",
-        Parsed(_device, "auto|cpu|gpu[:N]"),
+        Parsed(_device, "auto|cpu|gpu[:N]|cuda[:N]"),
         "--device -dev",
         "The device that runs the model.",
         changes_kv=True,
@@ -510,7 +517,7 @@ class PlacementSettings(Group):
         None,
         Parsed(_devices, "LIST", "str | Sequence[str]"),
         "--target-devices",
-        "Split the model over these devices, each of which is cpu, gpu:N or ray:N.",
+        "Split the model over these devices, each of which is cpu, gpu:N, cuda:N or ray:N.",
         changes_kv=True,
     )
     target_layer_split: str | None = setting(
@@ -552,8 +559,9 @@ class PlacementSettings(Group):
         if self.shards and (self.device != "auto" or isinstance(self.n_gpu_layers, int)):
             message = "--target-devices places the layers itself; drop --device and -ngl N"
             raise InputError(message, "target_devices")
-        if self.device.startswith("gpu") and self.n_gpu_layers == 0:
-            raise InputError("--device gpu contradicts -ngl 0; drop one of them", "n_gpu_layers")
+        if names_gpu(self.device) and self.n_gpu_layers == 0:
+            message = f"--device {self.device} contradicts -ngl 0; drop one of them"
+            raise InputError(message, "n_gpu_layers")
 
     @property
     def shards(self) -> list[str]:

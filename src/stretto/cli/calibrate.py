@@ -10,6 +10,7 @@ import click
 from stretto.base.errors import ModelError
 from stretto.base.files import read_text
 from stretto.base.outputs import EXPERT_PROFILE, check_output
+from stretto.base.settings import names_gpu
 from stretto.cli.flags import EXISTING_FILE, engine_flags, model_flag, one_model
 from stretto.cli.outputs import command_inputs, force_flag
 from stretto.cli.sections import SectionedCommand
@@ -109,7 +110,7 @@ def _profile_experts(
 
     check_output(output, EXPERT_PROFILE, command_inputs(source, outputs=("output",)), force=force)
     texts = {str(path): read_text(path) for path in text_paths}
-    if (keywords["device"] or "").lower().startswith("gpu"):
+    if names_gpu(keywords["device"]):
         raise click.UsageError("experts are counted on the CPU; leave --device out")
     keywords["device"] = "cpu"
     keywords["ctx_size"] = keywords["ctx_size"] or DEFAULT_CONTEXT

@@ -3,7 +3,7 @@
 import logging
 
 from stretto.base.errors import InputError
-from stretto.base.settings import PlacementSettings, Settings
+from stretto.base.settings import PlacementSettings, Settings, names_gpu
 from stretto.compat.expert_profiles import fork_profile
 from stretto.compat.keywords import KV_STAYS_WITH_LAYER, ForeignValues
 from stretto.compat.rules import Rules
@@ -34,4 +34,4 @@ def prepare_for_loading(settings: Settings, foreign: ForeignValues) -> Settings:
 
 def _uses_gpu(placement: PlacementSettings) -> bool:
     named = [*placement.shards, placement.draft_device or ""]
-    return any(name.startswith("gpu") for name in named) or choose_gpu(placement) is not None
+    return any(map(names_gpu, named)) or choose_gpu(placement) is not None

@@ -91,6 +91,8 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
         add((plan.device, [[op.width for op in stage.graph.ops] for stage in plan.stages]))
     if plan.gpu:
         add((plan.gpu.product, plan.gpu_layers))
+    for page_format in sorted({stage.device.page_format for stage in plan.stages}):
+        digest.update(page_format.encode())
     if graph.mixtures:
         digest.update(_routing_text(graph.mixtures[0].route.routing).encode())
     if others := _other_kv_settings(settings):

@@ -21,11 +21,13 @@ from stretto.jit.values import (
     Var,
     coerce,
     emit,
+    f16,
     f32,
     i32,
     join,
     select,
     u32,
+    vector_ir,
 )
 
 WARP = 32
@@ -233,3 +235,10 @@ def finish_copies() -> None:
     if target() is not TURING:
         _call("nvvm.cp.async.commit.group", "void")
         _call("nvvm.cp.async.wait.group", "void", "i32 0")
+
+
+def round_to_halves(x: Value) -> Value:
+    """The nearest f16. It is cheaper than `to_half`, as it does not saturate."""
+    halves = vector_ir("half", x.lanes)
+    name = current().compute(f"fptrunc {x} to {halves}")
+    return emit(f16, x.lanes, f"bitcast {halves} {name} to {vector_ir('i16', x.lanes)}")

@@ -216,7 +216,7 @@ class ModelKeywords(SamplingKeywords, total=False):
     moe_gpu_miss_fraction: float | None
     """The share of expert cache misses to upload to the GPU. The CPU computes the rest."""
     target_devices: str | Sequence[str] | None
-    """Split the model over these devices, each of which is cpu, gpu:N or ray:N."""
+    """Split the model over these devices, each of which is cpu, gpu:N, cuda:N or ray:N."""
     target_layer_split: str | Sequence[float] | None
     """The proportions of that split, as in 3,1. By default they follow the free memory."""
     target_split_mode: str | None

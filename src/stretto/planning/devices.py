@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import dropwhile
 from typing import TYPE_CHECKING
 
@@ -13,8 +12,6 @@ from stretto.base import machine
 from stretto.base.errors import DeviceError
 from stretto.base.files import human_size
 from stretto.base.settings import PlacementSettings
-from stretto.formats.weights import FORMATS
-from stretto.jit.targets import choose_target
 from stretto.planning.ledger import MemoryLedger
 
 if TYPE_CHECKING:
@@ -43,6 +40,8 @@ def list_devices() -> list[str]:
     """The lines that `--list-devices` prints."""
     lines = [f"cpu ({machine.cpu_name()}): {human_size(machine.available_memory())} free"]
     for backend in _gpu_backends():
+        if not (backend.is_automatic or backend.is_installed()):
+            continue
         try:
             lines += [f"{gpu}: {human_size(gpu.memory)} free" for gpu in backend.devices()]
         except DeviceError as error:
@@ -51,33 +50,27 @@ def list_devices() -> list[str]:
 
 
 def hardware_gpu_count() -> int:
-    """How many GPUs are not software drivers. They are numbered from 0, as those come last."""
+    """How many of gpu:0, gpu:1 and so on are not software drivers, which come last."""
     if not machine.may_have_gpu():
         return 0
-    counts = [0]
-    for backend in _gpu_backends():
-        try:
-            counts.append(sum(not gpu.is_emulated for gpu in backend.devices()))
-        except DeviceError:
-            continue
-    return max(counts)  # Several back ends may list the same GPUs.
+    backend = next(each for each in _gpu_backends() if each.prefix == "gpu")
+    return len(_hardware_gpus(backend))
 
 
-@cache
-def _passes_check(backend: "GpuBackend", index: int) -> bool:
-    """Whether a GPU computes what the CPU does. Each is checked once in a process."""
-    from stretto.backends.gpu import diagnostics
-
-    gpu = backend.devices()[index]
+def _hardware_gpus(backend: "GpuBackend") -> list[Device]:
     try:
-        error = diagnostics.deviation(gpu, choose_target("native"), FORMATS["Q4_0"])
-    except DeviceError as failure:
-        log.warning("%s", failure)
-        return False
-    if error >= diagnostics.TOLERANCE:
-        log.warning("%s computes wrong results, so it is not used; run `stretto gpu`", gpu)
-        return False
-    return True
+        return [gpu for gpu in backend.devices() if not gpu.is_emulated]
+    except DeviceError:
+        return []
+
+
+def why_unusable(name: str) -> str | None:
+    """Why the GPU of a name such as "cuda:1" cannot be used, or None if it can."""
+    try:
+        _named_gpu(name, PlacementSettings(), ())
+    except DeviceError as error:
+        return str(error)
+    return None
 
 
 def _with_settings(gpu: Device, settings: PlacementSettings) -> Device:
@@ -95,13 +88,11 @@ def _named_gpu(name: str, settings: PlacementSettings, skip: Collection[Backend]
     for backend in dropwhile(lambda each: each.prefix != prefix, _gpu_backends()):
         if backend in skip:
             continue
-        gpus = backend.devices()
-        if not gpus:
-            raise DeviceError("no GPU was found; install its Vulkan driver, or use --device cpu")
-        if number >= len(gpus):
-            known = ", ".join(map(str, gpus))
-            raise DeviceError(f"there is no {backend.prefix}:{number}; there is {known}")
-        return _with_settings(gpus[number], settings)
+        if backend.prefix == prefix:
+            return _with_settings(backend.device_at(number), settings)
+        if stand_ins := _hardware_gpus(backend)[number:]:
+            return _with_settings(stand_ins[0], settings)
+        log.warning("the %s back end has no GPU for %s, so the CPU runs it", backend.name, name)
     return None
 
 
@@ -116,13 +107,14 @@ def choose_gpu(settings: PlacementSettings, skip: Collection[Backend] = ()) -> D
         return _named_gpu(settings.device, settings, skip)
     if settings.shards or settings.n_gpu_layers == 0 or not machine.may_have_gpu():
         return None
+    from stretto.planning import gpu_check
+
     for backend in _gpu_backends():
-        if backend in skip or not backend.is_installed():
+        if backend in skip or not (backend.is_automatic and backend.is_installed()):
             continue
         try:
-            for index, gpu in enumerate(backend.devices()):
-                if not gpu.is_emulated and _passes_check(backend, index):
-                    return _with_settings(gpu, settings)
+            if (index := gpu_check.first_sound_gpu(backend)) is not None:
+                return _with_settings(backend.device_at(index), settings)
         except DeviceError as error:
             log.warning("%s", error)
     return None

@@ -3,6 +3,7 @@
 import logging
 import math
 from bisect import bisect_left
+from collections.abc import Collection
 from dataclasses import replace
 
 from stretto.backends.footprint import Footprint
@@ -29,11 +30,17 @@ _USEFUL_CONTEXT = 4096
 _MIN_CONTEXT = 512
 
 
-def make_plan(file: ModelFile, settings: Settings, ledger: MemoryLedger | None = None) -> Plan:
+def make_plan(
+    file: ModelFile,
+    settings: Settings,
+    ledger: MemoryLedger | None = None,
+    failed: Collection[Backend] = (),
+) -> Plan:
     """The plan for a model, within the memory that the ledger's other models leave free.
 
     If nothing fits, it is the smallest plan that was tried, which `validate_plan` refuses. A back
-    end that lacks one of the model's ops hands its part to the next back end, with a notice.
+    end that lacks one of the model's ops hands its part to the next back end, with a notice. The
+    back ends that have `failed` are passed over.
     """
     ledger = ledger or MemoryLedger()
     _check_split(file, settings.placement)
@@ -41,11 +48,11 @@ def make_plan(file: ModelFile, settings: Settings, ledger: MemoryLedger | None =
     tower, notice = choose_tower(file, settings.pictures)
     if tower:
         tower_plan = plan_tower(tower, file, choose_target(settings.placement.cpu_target))
-        plan = _plan_on_some_backend(file, settings, ledger, network, tower_plan)
+        plan = _plan_on_some_backend(file, settings, ledger, network, tower_plan, failed)
         if plan.fits or settings.pictures.mmproj:
             return plan
         notice = "the model takes no pictures, because there is no memory for its vision tower"
-    plan = _plan_on_some_backend(file, settings, ledger, network, None)
+    plan = _plan_on_some_backend(file, settings, ledger, network, None, failed)
     return replace(plan, tower_notice=notice)
 
 
@@ -55,8 +62,9 @@ def _plan_on_some_backend(
     ledger: MemoryLedger,
     network: Network | None,
     tower: TowerPlan | None,
+    failed: Collection[Backend],
 ) -> Plan:
-    skip: set[Backend] = set()
+    skip = set(failed)
     while True:
         devices = choose_devices(
             settings.placement, ledger, has_drafter=network is not None, skip=skip

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stretto.backends.interface import Backend
 from stretto.base.errors import BusyError, ClusterError, DeviceError, ModelError
 from stretto.base.options import Options
 from stretto.base.settings import Settings
@@ -19,6 +20,7 @@ from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Rows
 from stretto.graph.program import Program
 from stretto.models.encoders.graphs import file_pooling, is_encoder
+from stretto.planning.devices import choose_gpu
 from stretto.planning.fitting import make_plan
 from stretto.planning.placement import shard_weights
 from stretto.runtime.decoder_embeddings import DecoderEmbeddings
@@ -73,6 +75,7 @@ class Model:
         self._embeddings: dict[str, DecoderEmbeddings] = {}  # by their pooling
         self._embeddings_lock = threading.Lock()
         self._is_closed = False
+        self._failed_backends: set[Backend] = set()  # that `--device auto` has given up
         self.plan = plan_with_room(self.file, settings, host)
         self.defaults = (
             recommended_options(self.file.metadata).changed(preset.options).changed(defaults)
@@ -89,7 +92,7 @@ class Model:
         try:
             self.programs = Programs(self.file, self.plan, settings, host)
         except DeviceError as error:
-            if not self._cpu_can_take_over(error):
+            if not self._another_can_take_over(error):
                 raise
             self._load_again(error)
         self.vision = self._make_vision()
@@ -119,7 +122,7 @@ class Model:
 
         return Vision(plan.tower, plan.target, plan.devices.cpu.threads, self.host)
 
-    def _cpu_can_take_over(self, error: DeviceError) -> bool:
+    def _another_can_take_over(self, error: DeviceError) -> bool:
         """Whether what failed is a GPU that `--device auto` chose, and not one that was named."""
         is_automatic = (
             self.plan.devices.gpu is not None and self.settings.placement.device == "auto"
@@ -138,17 +141,29 @@ class Model:
             weights = shard_weights(self.plan.devices.shards, placement)
             changes["target_layer_split"] = ",".join(map(str, weights))
         cause = str(error).partition(";")[0]
-        if self._cpu_can_take_over(error):
-            changes |= {"device": "cpu", "moe_expert_cache_size": 0, "moe_expert_cache_mib": 0}
-            log.warning("%s; the CPU takes over", cause)
+        successor = None
+        if self._another_can_take_over(error):
+            assert self.plan.devices.gpu
+            self._failed_backends.add(self.plan.devices.gpu.backend)
+            successor = choose_gpu(placement, self._failed_backends)
+            if not successor:
+                changes |= {"device": "cpu", "moe_expert_cache_size": 0, "moe_expert_cache_mib": 0}
+            log.warning("%s; %s takes over", cause, successor or "the CPU")
         else:
             log.warning("%s; loading it again", cause)
 
         settings = self.settings.changed(changes)
-        plan = make_plan(self.file, settings, self.host.ledger)
+        plan = make_plan(self.file, settings, self.host.ledger, self._failed_backends)
         if not plan.fits or (self.plan.tower and not plan.tower):
             raise error
-        self.programs = Programs(self.file, plan, settings, self.host)
+        try:
+            self.programs = Programs(self.file, plan, settings, self.host)
+        except DeviceError as next_error:
+            if not (successor and plan.devices.gpu):
+                raise
+            self.plan = plan
+            self._load_again(next_error)
+            return
         self.plan = plan
         self.settings = settings
 

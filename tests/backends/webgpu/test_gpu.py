@@ -23,7 +23,7 @@ from stretto.graph.cache_kinds import FULL
 from stretto.graph.sampling import SamplingParams
 from stretto.graph.step import Span
 from stretto.loading import load_model
-from stretto.planning import devices
+from stretto.planning import devices, gpu_check
 from stretto.planning.fitting import make_plan
 from stretto.store.resolve import resolve
 from tests.support import gpus, tiny
@@ -292,9 +292,9 @@ def as_hardware(monkeypatch):
     monkeypatch.setattr("stretto.base.machine.may_have_gpu", lambda: True)
     monkeypatch.setattr("stretto.backends.webgpu.backend.adapters", lambda: listed)
     monkeypatch.setattr("stretto.backends.webgpu.kernels.matmul.repeated", _rolled)
-    devices._passes_check.cache_clear()
+    gpu_check.first_sound_gpu.cache_clear()
     yield listed
-    devices._passes_check.cache_clear()
+    gpu_check.first_sound_gpu.cache_clear()
 
 
 def _rolled(adapter, *more):
@@ -303,7 +303,7 @@ def _rolled(adapter, *more):
 
 def test_auto_takes_hardware_that_passes_the_check(as_hardware, path, monkeypatch, caplog):
     def device():
-        devices._passes_check.cache_clear()
+        gpu_check.first_sound_gpu.cache_clear()
         return make_plan(open_model(path), Settings()).device
 
     assert device() == "gpu:0"

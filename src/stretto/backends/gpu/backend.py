@@ -19,6 +19,7 @@ from stretto.backends.interface import (
     Stage,
     StageFootprints,
 )
+from stretto.base.errors import DeviceError
 from stretto.base.settings import GpuSettings
 from stretto.jit.targets import Target
 
@@ -48,10 +49,22 @@ class GpuBackend(Backend):
     prefix: str  # of its devices' names, such as "gpu" in "gpu:0"
     matmul_type = "f32"  # what its matmuls with quantised weights multiply: "f32" or "int8"
     keeps_bits = False  # whether a row's results are the same in any batch, chunk or tree
+    is_automatic = True  # whether `--device auto` may take it
+    may_crash = False  # whether `auto` checks it in another process, lest its driver end this one
 
     @abstractmethod
     def is_installed(self) -> bool:
         """Whether its library is present. If it is not, `devices` raises a `DeviceError`."""
+
+    def device_at(self, number: int) -> Device:
+        """The device of this number. It raises `DeviceError` if that cannot be used."""
+        gpus = self.devices()
+        if not gpus:
+            raise DeviceError("no GPU was found; install its Vulkan driver, or use --device cpu")
+        if number >= len(gpus):
+            known = ", ".join(map(str, gpus))
+            raise DeviceError(f"there is no {self.prefix}:{number}; there is {known}")
+        return gpus[number]
 
     @abstractmethod
     def lower(self, stages: Sequence[Stage], target: Target) -> list[LoweredGraph]:

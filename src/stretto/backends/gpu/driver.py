@@ -26,6 +26,14 @@ class Region(NamedTuple):
     size: int
 
 
+class Upload(NamedTuple):
+    """Bytes in the host's memory, and their place in a buffer."""
+
+    buffer: Buffer
+    data: Bytes
+    offset: int
+
+
 class Dispatch(NamedTuple):
     """One launch of a kernel."""
 
@@ -71,6 +79,7 @@ class Driver(Protocol):
     """One GPU in use."""
 
     counts: Counts
+    overlaps_uploads: bool  # whether kernels can run during `upload`
 
     def guarded(self) -> AbstractContextManager[None]:
         """A context that turns the driver's own errors into `DeviceError`."""
@@ -84,6 +93,16 @@ class Driver(Protocol):
 
     def write(self, buffer: Buffer, data: NDArray[Any], offset: int = 0) -> None:
         """Upload data. It takes effect after earlier submissions and before later ones."""
+        ...
+
+    def pin(self, memory: Bytes) -> None:
+        """Prepare host memory as a source of `upload`. It must stay unchanged until `unpin`."""
+        ...
+
+    def unpin(self, memory: Bytes) -> None: ...
+
+    def upload(self, uploads: Sequence[Upload], meanwhile: Callable[[], object]) -> None:
+        """Like `write`, from pinned memory. What `meanwhile` submits need not wait for it."""
         ...
 
     def read(self, regions: Sequence[Region]) -> list[Bytes]:

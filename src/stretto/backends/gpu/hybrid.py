@@ -8,12 +8,13 @@ as many waves as the slots require.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from stretto.backends.cpu import program as cpu
 from stretto.backends.footprint import Footprint
-from stretto.backends.gpu.driver import Driver
+from stretto.backends.gpu.driver import Driver, Upload
 from stretto.backends.gpu.lowered import ABSENT, ON_HOST, Job, Mixture
 from stretto.backends.gpu.workspace import Workspace
 from stretto.backends.interface import LoadOptions
@@ -69,13 +70,15 @@ class HybridLayer:
         self._on_cpu = cpu.CpuProgram(
             _cpu_graph(mixture.op), _CPU_LIMITS, options.target, options.pool, residency.holding_all
         )
+        driver.pin(self._on_cpu.layers[0].memory)
 
     def preload(self, workspace: Workspace) -> None:
         """Fill the slots with the experts that the profile ranks highest."""
         if self._has_prior:
             # Reversing twice puts the most used first, and breaks ties by the lower index.
             best_first = self._slots.ranked(reversed(range(self._expert_count)))[::-1]
-            self._upload(workspace, best_first[: self.mixture.count])
+            _, uploads = self._admit(workspace, best_first[: self.mixture.count])
+            self._driver.upload(uploads, lambda: None)
 
     def run(
         self, workspace: Workspace, routes: Rows, x: Rows | None, run_wave: Callable[[], object]
@@ -123,26 +126,38 @@ class HybridLayer:
         on_cpu: list[int],
         run_wave: Callable[[], object],
     ) -> None:
-        """The first wave has the resident experts, and each has as many missing ones as fit."""
-        while True:
-            room = self.mixture.count - len(resident)
-            uploaded = self._upload(workspace, missing[:room], busy=resident)
-            wave = resident + uploaded
+        """The first wave has the resident experts, and each has as many missing ones as fit.
+
+        If the driver can, the resident experts run by themselves, during the first upload.
+        """
+
+        def run(wave: list[int]) -> None:
             slot_of = np.full(self._expert_count, ABSENT, np.int32)
             slot_of[on_cpu] = ON_HOST
             slot_of[wave] = [self._slots.slot_of[expert] for expert in wave]
             self._driver.write(workspace[self.mixture.slot_of], slot_of)
             if wave:
                 run_wave()
+
+        while True:
+            room = self.mixture.count - len(resident)
+            uploaded, uploads = self._admit(workspace, missing[:room], busy=resident)
+            if uploads and resident and self._driver.overlaps_uploads:
+                self._driver.upload(uploads, partial(run, resident))
+                resident = []
+            elif uploads:
+                self._driver.upload(uploads, lambda: None)
+            run(resident + uploaded)
             resident = []
             missing = missing[len(uploaded) :]
             if not missing:
                 return
 
-    def _upload(
+    def _admit(
         self, workspace: Workspace, experts: Sequence[int], busy: Sequence[int] = ()
-    ) -> list[int]:
-        """Upload as many of the experts as fit without evicting a busy one, and return those."""
+    ) -> tuple[list[int], list[Upload]]:
+        """Give slots to the experts that fit without evicting a busy one, with their uploads."""
+        uploads = []
         admitted = self._slots.admit(experts, set(busy))
         for expert in admitted:
             slot = self._slots.slot_of[expert]
@@ -151,9 +166,9 @@ class HybridLayer:
                 for piece, array in pieces:
                     if piece.first <= slot < piece.first + piece.count:
                         offset = (slot - piece.first) * len(panels)
-                        self._driver.write(workspace[array], panels, offset)
+                        uploads.append(Upload(workspace[array], panels, offset))
                 self._traffic.bytes_read += len(panels)
-        return admitted
+        return admitted, uploads
 
     def _run_on_cpu(self, workspace: Workspace, routes: Rows, x: Rows, experts: list[int]) -> None:
         """Compute these experts while the GPU runs the others, and upload their weighted sum."""
@@ -166,4 +181,5 @@ class HybridLayer:
         self._driver.write(workspace[self.mixture.from_host], outputs["y"])
 
     def close(self) -> None:
+        self._driver.unpin(self._on_cpu.layers[0].memory)
         self._on_cpu.close()

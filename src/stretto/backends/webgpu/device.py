@@ -9,7 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.backends.gpu.arrays import Array
-from stretto.backends.gpu.driver import Binder, Buffer, Bytes, Counts, Dispatch, Readback, Region
+from stretto.backends.gpu.driver import (
+    Binder,
+    Buffer,
+    Bytes,
+    Counts,
+    Dispatch,
+    Readback,
+    Region,
+    Upload,
+)
 from stretto.backends.gpu.tables import Shape
 from stretto.backends.webgpu.adapters import Adapter
 from stretto.backends.webgpu.shader import Job
@@ -28,6 +37,8 @@ _TIMESTAMP_BYTES = 8
 
 class GpuContext:
     """One GPU in use. `gpu.driver.Driver` documents the methods that it shares with all drivers."""
+
+    overlaps_uploads = False
 
     def __init__(self, adapter: Adapter) -> None:
         self.adapter = adapter
@@ -77,6 +88,17 @@ class GpuContext:
             self._queue.write_buffer(buffer, offset + first, piece)
             self._staged_bytes += len(piece)
         self.counts.bytes_written += len(flat)
+
+    def pin(self, memory: Bytes) -> None:
+        """wgpu stages every upload, so it has no use for pinned memory."""
+
+    def unpin(self, memory: Bytes) -> None:
+        """Nothing has been pinned."""
+
+    def upload(self, uploads: Sequence[Upload], meanwhile: Callable[[], object]) -> None:
+        meanwhile()
+        for each in uploads:
+            self.write(*each)
 
     def read(self, regions: Sequence[Region]) -> list[Bytes]:
         commands = self.record(sum(region.size for region in regions))

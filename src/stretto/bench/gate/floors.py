@@ -31,7 +31,7 @@ def backend_of(placement: PlacementSettings) -> str:
     gpu = choose_gpu(placement)
     if not gpu:
         return "cpu"
-    return "metal" if gpu.api == "metal" else "vulkan"
+    return gpu.api if gpu.api in ("cuda", "metal") else "vulkan"
 
 
 def lookup_keys(platform: str, architecture: str, backend: str) -> list[str]:

@@ -29,6 +29,13 @@ def hardware_gpus() -> int:
     return hardware_gpu_count()
 
 
+def cuda_fault(number: int) -> str | None:
+    """Why the CUDA back end cannot use this GPU, or None if it can."""
+    from stretto.planning.devices import why_unusable
+
+    return why_unusable(f"cuda:{number}")
+
+
 def translate_devices(translation: Translation) -> None:
     """Replace the flags that name devices or split the model with Stretto's own."""
     _DeviceTranslator(translation).translate()
@@ -86,7 +93,7 @@ class _DeviceTranslator:
         if device:
             names = device.text.split(",")
         elif split_flag and offloads:
-            names = [f"CUDA{number}" for number in range(self._gpu_count())]
+            names = [f"auto:{number}" for number in range(self._gpu_count())]
 
         proportions = self._proportions()
         if any(proportions[: len(names)]):  # A device whose proportion is 0 takes no part.
@@ -110,7 +117,7 @@ class _DeviceTranslator:
         elif offloads and self._visible == []:
             self._set("device", "cpu", cause)
         elif offloads and (main > 0 or (self._visible and self._visible[0] != 0)):
-            self._set("device", f"CUDA{max(main, 0)}", cause)  # `auto` would take gpu:0.
+            self._set("device", f"auto:{max(main, 0)}", cause)  # `auto` would take gpu:0.
 
     def _proportions(self) -> list[float]:
         """The numbers of --tensor-split, if it applies."""
@@ -157,10 +164,15 @@ class _DeviceTranslator:
         match = _GPU_NAME.fullmatch(name)
         if not match:
             return "cpu" if name.lower() == "none" else name
+        number = int(match[1] or 0)
+        if name.lower().startswith("cuda"):
+            # The driver applies CUDA_VISIBLE_DEVICES itself, so the number stays as it is.
+            if not (fault := cuda_fault(number)):
+                return f"cuda:{number}"
+            self._line.notices.append(f"the CUDA back end is not used: {fault}")
         if not self._gpu_count():
             self._line.notices.append(f"there is no hardware GPU, so the CPU stands in for {name}")
             return "cpu"
-        number = int(match[1] or 0)
         if self._visible is not None:
             if number >= len(self._visible):
                 raise click.UsageError(f"{name} is not among the visible devices; list it there")

@@ -56,10 +56,11 @@ and uses every physical core before the second hardware thread of any core.
 
 ## Device names
 
-You can name a GPU as the other servers do, as in `--device CUDA1`. The names `cuda:N`, `hip:N`,
-`auto:N`, `CUDA0`, `ROCm0`, `Vulkan0`, `SYCL0` and `Metal` all mean `gpu:N`. If there is no hardware
-GPU, the CPU runs the model and a notice says so. The GPUs of all vendors share one numbering, which
-`--list-devices` shows.
+You can name a GPU as the other servers do, as in `--device CUDA1`. The names `cuda:N` and `CUDA0`
+choose the [CUDA back end](cuda.md), if NVIDIA's driver and the card can run it. Otherwise they mean
+`gpu:N`, as `hip:N`, `auto:N`, `ROCm0`, `Vulkan0`, `SYCL0` and `Metal` always do. If there is no
+hardware GPU, the CPU runs the model and a notice says so. The GPUs of all vendors share the
+numbering of `gpu:N`, which `--list-devices` shows.
 
 The name `none` means `cpu`, and a list of names in `--device` means `--target-devices`. A model is
 split over several devices only when a flag asks for that. If you give `-ngl` with a split, it must

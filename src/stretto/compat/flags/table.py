@@ -216,7 +216,9 @@ _EXPERTS = (
         "`off` means `--moe-gpu-miss-fraction 1`",
     ),
     Alias("--ds4-expert-top-k N", "--expert-top-k"),
-    Ignored("--moe-expert-cache-host-pinned-mb N", "the GPU's driver stages uploads"),
+    Ignored(
+        "--moe-expert-cache-host-pinned-mb N", "CUDA pins all experts, and WebGPU stages uploads"
+    ),
     Ignored("--moe-source-graph-capacity", "every step already runs as one prepared program"),
     Ignored("--moe-early-router", "experts are always prefetched from a disk, and never to a GPU"),
     Ignored(

@@ -163,10 +163,10 @@ class Balance:
                 total += weight
             for result in steps(0, size):
                 matrix[result * size + part] = matrix[result * size + part] / total + self.epsilon
-        normalise_lines(1, size)
+        normalise_lines(size, 1)
         for _ in steps(1, self.rounds):
-            normalise_lines(size, 1)
             normalise_lines(1, size)
+            normalise_lines(size, 1)
         barrier()
         for column in shares(size * size):
             self.output.write(row, column, matrix[column])

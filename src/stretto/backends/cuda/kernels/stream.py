@@ -26,7 +26,7 @@ _FLOAT_CHUNK = 64  # Float weights are larger, so more threads share a row.
 _MAX_THREADS = 256
 _MAX_THREADS_FOR_ONE_ROW = 512
 # A loop over columns is unrolled so that a thread has several loads in flight.
-_UNROLLED_BLOCKS = 4
+_UNROLLED_BLOCKS = 8
 _UNROLLED_FLOATS = 4
 
 
@@ -130,7 +130,7 @@ class StreamMatmul:
         chunk: Value,
     ) -> None:
         count = self.matmul.x.columns // BLOCK
-        unrolled = math.gcd(count, max(_UNROLLED_BLOCKS // self.rows, 1))
+        unrolled = math.gcd(count, _UNROLLED_BLOCKS if self.rows == 1 else 1)
         first = chunk * (CHUNK // BLOCK)
         for start in steps(first, minimum(first + CHUNK // BLOCK, count), unrolled):
             # Either these sub-blocks lie in one block of the format, or they begin with one.

@@ -75,11 +75,14 @@ class Sliced:
     """The `size` values from `first` on of each head of `x`."""
 
     x: Term
-    head_size: int
     first: int
     size: int
+    heads: int = 1
+    head_size: int = 0  # in `x`, if there are several heads
 
     def at(self, row: Value, column: Value, known: Known = ()) -> Value:
+        if self.heads == 1:
+            return self.x.at(row, column + self.first)
         head = column // self.size
         return self.x.at(row, head * self.head_size + self.first + column % self.size)
 

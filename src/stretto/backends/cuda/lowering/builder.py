@@ -75,7 +75,7 @@ class Builder:
         self.pages: dict[CacheKind, list[PagedArray]] = {}
         self.commit_jobs: list[Job] = []  # the jobs that commit the accepted paths of draft trees
         self._constants: dict[bytes, Stored] = {}
-        for op in (*graph.inputs.values(), *graph.outputs.values()):
+        for op in (*graph.inputs.values(), *graph.host_rows, *graph.outputs.values()):
             self.results[op] = Scratch(4 * padded(op.width), self.max_rows(op), lasting=True)
 
     def max_rows(self, op: Op) -> int:
@@ -122,6 +122,10 @@ class Builder:
         array = Stored(page_bytes * self.limits.pages[kind] + extra_bytes)
         self.pages.setdefault(kind, []).append(PagedArray(array, page_bytes))
         return array
+
+
+def _sliced(x: Term, op: ops.Slice) -> Term:
+    return terms.Sliced(x, op.first, op.size, op.heads, op.x.width // op.heads)
 
 
 class JobBuilder:
@@ -202,6 +206,12 @@ class JobBuilder:
     def loaded(self, op: Op) -> terms.Load:
         return terms.Load(self.read(self.builder.result(op)), padded(op.width))
 
+    def without_arithmetic(self, op: Op) -> Term:
+        """The term of an input that is read many times. It only loads, if need be from a slice."""
+        if isinstance(op, ops.Slice) and op not in self.builder.graph.inputs.values():
+            return _sliced(self.loaded(op.x), op)
+        return self.loaded(op)
+
     def computed(self, op: Op) -> Term:
         """The term that computes the op from its inputs."""
         if op not in self._terms:
@@ -236,7 +246,7 @@ class JobBuilder:
                 operands = (self._operand(op, x) for x in (op.x, op.y) if x is not None)
                 return terms.Apply(op.function, tuple(operands))
             case ops.Slice():
-                return terms.Sliced(self.term(op.x), op.x.width // op.heads, op.first, op.size)
+                return _sliced(self.term(op.x), op)
             case ops.Concat():
                 sizes = op.x.width // op.heads, op.y.width // op.heads
                 return terms.Concatenated(self.term(op.x), self.term(op.y), *sizes)
