@@ -84,6 +84,14 @@ def url(tmp_path_factory):
         yield process.url
 
 
+@pytest.fixture(scope="module")
+def locked_url(model_path):
+    """A server that needs a key, and has a short context."""
+    flags = ["--alias", "locked", "--api-key", "sesame", "-c", 256, "-t", 1, "-n", 20, *IN_LETTERS]
+    with server(model_path, *flags) as process:
+        yield process.url
+
+
 def contents(body):
     return [message["content"] for message in body["messages"]]
 
@@ -372,7 +380,6 @@ def test_text_cannot_become_markup(page):
     text = f"{tags} {links} {maths} ![e](https://a.invalid/e.png)\n```{tags}\n{tags}"
     answer_with(page, text, reasoning=tags)
     converse(page, tags)
-    visit(page)
     page.click("summary")
     for place in (".question", ".reasoning", ".answer > p", "mtext", "pre", "#conversations"):
         expect(page.locator(place)).to_contain_text("<script>alert(1)")
@@ -416,56 +423,71 @@ def test_a_streaming_block_is_copied_and_scrolled_and_the_view_follows(page):
     expect(last).to_be_in_viewport()
 
 
-def test_a_full_context_offers_to_go_on(page, model_path):
+def test_a_full_context_offers_to_go_on(page, locked_url):
     notice, horizon = page.locator("#full"), page.locator(".horizon:visible")
-    with server(model_path, "-c", 256, "-t", 1, "-n", 20, *IN_LETTERS) as process:
-        visit(page, process.url)
-        converse(page, "x" * 300)
-        expect(page.get_by_role("alert")).to_contain_text("the context holds 256 tokens")
-        expect(notice).to_be_hidden()
-        for letter in "pq":
-            converse(page, letter * 30)
-        converse(page, "r" * 120)
-        expect(notice).to_contain_text("The context is full")
-        expect(page.locator("#message")).to_have_value("r" * 120)
-        answered(page, page.locator("#make-room").click)
-        expect(page.locator(".turn").last.locator(".answer")).to_have_text(re.compile("[a-h]{20}"))
-        expect(page.locator(".turn").last.locator(".horizon")).to_be_visible()
-        assert contents(converse(page, "s"))[0] == "r" * 120
+    page.add_init_script("localStorage.setItem('stretto.key', 'sesame')")
+    visit(page, locked_url)
+    converse(page, "x" * 300)
+    expect(page.get_by_role("alert")).to_contain_text("the context holds 256 tokens")
+    expect(notice).to_be_hidden()
+    for letter in "pq":
+        converse(page, letter * 30)
+    converse(page, "r" * 120)
+    expect(notice).to_contain_text("The context is full")
+    expect(page.locator("#message")).to_have_value("r" * 120)
+    answered(page, page.locator("#make-room").click)
+    expect(page.locator(".turn").last.locator(".answer")).to_have_text(re.compile("[a-h]{20}"))
+    expect(page.locator(".turn").last.locator(".horizon")).to_be_visible()
+    assert contents(converse(page, "s"))[0] == "r" * 120
 
-        # Now it is an answer that reaches the end of the context.
-        page.click("#new-chat")
-        converse(page, "p" * 60)
-        configure(page, max_tokens=1000)
-        converse(page, "q")
-        expect(notice).to_contain_text("the model holds 256 tokens")
-        expect(horizon).to_have_count(0)
-        so_far = page.locator(".answer").last.inner_text()
-        assert contents(answered(page, page.locator("#make-room").click)) == ["q", so_far]
-        expect(page.locator(".answer").last).to_have_text(re.compile(f"^{so_far}[a-h]+"))
-        expect(notice).to_contain_text("Start a new chat")
+    # Now it is an answer that reaches the end of the context.
+    page.click("#new-chat")
+    converse(page, "p" * 60)
+    configure(page, max_tokens=1000)
+    converse(page, "q")
+    expect(notice).to_contain_text("the model holds 256 tokens")
+    expect(horizon).to_have_count(0)
+    so_far = page.locator(".answer").last.inner_text()
+    assert contents(answered(page, page.locator("#make-room").click)) == ["q", so_far]
+    expect(page.locator(".answer").last).to_have_text(re.compile(f"^{so_far}[a-h]+"))
+    expect(notice).to_contain_text("Ask something else")
 
 
-def test_both_pages_ask_for_the_key_and_the_name_follows_a_restart(page, url, model_path):
+def test_making_room_keeps_the_system_prompt_and_the_newest_turns(locked_url):
+    def asked(messages, **more):
+        body = {"messages": messages, "max_tokens": 1, **more}
+        response = httpx.post(f"{locked_url}/ui/chat", json=body, headers={"x-api-key": "sesame"})
+        start, *_, end = (json.loads(line[6:]) for line in response.iter_lines() if "{" in line)
+        return start["dropped"], end["timings"]["prompt_n"] + end["timings"]["cache_n"]
+
+    system = [{"role": "system", "content": "Hm."}]
+    turn = [{"role": "user", "content": "p"}, {"role": "assistant", "content": "a"}]
+    dropped, tokens = asked(system + turn * 30 + turn[:1], make_room=True)
+    assert tokens == asked(system + turn * (30 - dropped) + turn[:1])[1] <= 128
+    dropped, tokens = asked(system + turn * (31 - dropped) + turn[:1], make_room=True)
+    assert (dropped, tokens > 128) == (0, True)
+
+
+def test_both_pages_ask_for_the_key_and_the_name_follows_a_restart(page, url, locked_url):
     key = page.get_by_label("API key")
-    with server(model_path, "--alias", "locked", "--api-key", "sesame", "-n", 2) as process:
-        page.goto(f"{process.url}/status")
-        for typed, message in (("guess", "needs an API key"), ("sesame", "key is wrong")):
-            expect(page.get_by_role("alert")).to_contain_text(message)
-            expect(key).to_be_focused()
-            key.fill(typed)
-            page.keyboard.press("Enter")
-        expect(page.locator("#model")).to_have_text("locked")
+    page.goto(f"{locked_url}/status")
+    for typed, message in (("guess", "needs an API key"), ("sesame", "key is wrong")):
+        expect(page.get_by_role("alert")).to_contain_text(message)
+        expect(key).to_be_focused()
+        key.fill(typed)
+        page.keyboard.press("Enter")
+    expect(page.locator("#model")).to_have_text("locked")
 
-        page.evaluate("localStorage.clear()")
-        visit(page, process.url)
-        for typed, message in (("guess", "needs an API key"), ("sesame", "key is wrong")):
-            expect(page.locator("#key-problem")).to_contain_text(message)
-            expect(key).to_be_focused()
-            page.keyboard.type(f"{typed}\n")
-        expect(page.locator("#model")).to_have_text("locked")
-        converse(page, "Hi")
-        expect(page.locator(".speed")).to_contain_text("locked")
+    page.evaluate("localStorage.clear()")
+    visit(page, locked_url)
+    for typed, message in (("guess", "needs an API key"), ("sesame", "key is wrong")):
+        expect(page.locator("#key-problem")).to_contain_text(message)
+        expect(key).to_be_focused()
+        page.keyboard.type(f"{typed}\n")
+    expect(page.locator("#model")).to_have_text("locked")
+    converse(page, "Hi")
+    expect(page.locator(".speed")).to_contain_text("locked")
+    page.route("**/ui/models", lambda route: route.abort())
     expect(page.locator("#open-models")).to_have_attribute("data-state", "away")
     restarted = httpx.get(f"{url}/ui/models").json()
     page.route("**/ui/models", lambda route: route.fulfill(json=restarted))

@@ -2,14 +2,14 @@
 
 import { postStream } from "./api.js";
 import { contentOf } from "./attachments.js";
-import { editConversation, readFiles } from "./conversations.js";
+import { conversations, editConversation, readFiles } from "./conversations.js";
 import { stateOf } from "./models.js";
 import { samplingFields, setting } from "./settings.js";
 import { turnOf } from "./tree.js";
 
 const SAVE_MS = 500; // A reload loses at most so much of an answer.
 // The server's limits on a request, the second with room for the rest of its body.
-const MAX_PICTURES = 32;
+const MAX_PICTURES = 100;
 const MAX_BYTES = 15 << 20;
 
 /** The conversation exceeds the model's context or a request. `summary` says so, with no remedy. */
@@ -143,8 +143,10 @@ export class Answering {
     this.#saveTimer = null;
     const { id, answer, reasoning, model, context, ending, timings, first } = this.turn;
     const written = { answer, reasoning, model, context, ending, timings, first };
-    return editConversation(this.#conversationId, (conversation) => {
-      Object.assign(turnOf(conversation, id) ?? {}, written);
+    const write = (conversation) => Object.assign(turnOf(conversation, id) ?? {}, written);
+    return editConversation(this.#conversationId, write).catch((error) => {
+      write(conversations.get(this.#conversationId)); // It can still be read, copied and exported.
+      throw error;
     });
   }
 }

@@ -17,7 +17,7 @@ import {
 } from "./conversations.js";
 import { isPersistent, newId } from "./database.js";
 import { byId, onActions, setChildren, setText, showError } from "./dom.js";
-import { readDraft } from "./drafts.js";
+import { placesWithDrafts, readDraft } from "./drafts.js";
 import { chooseModel, chosenModel, modelEvents, refreshModels, server } from "./models.js";
 import { openModels } from "./models-dialog.js";
 import { report, toast } from "./notices.js";
@@ -89,7 +89,7 @@ function drawFullContext(turns) {
   if (byId("full").hidden) return;
   const canDrop = Boolean(overflow) || (turns.length > 1 && last.first !== last.id);
   const size = last?.context.toLocaleString("en");
-  const remedy = canDrop ? "" : " Start a new chat, or give the server a larger --ctx-size.";
+  const remedy = canDrop ? "" : " Ask something else, or raise the server's --ctx-size.";
   const message = `The context is full: the model holds ${size} tokens.${remedy}`;
   setText(byId("full").querySelector("span"), overflow?.message ?? message);
   byId("make-room").hidden = !canDrop;
@@ -128,6 +128,7 @@ async function starting(steps) {
   if (!isReady()) return;
   isStarting = true;
   try {
+    if (!server.models) await refreshModels();
     await steps();
   } catch (error) {
     report(error);
@@ -334,6 +335,14 @@ function onConversationsChanged() {
   }
 }
 
+/** A deleted conversation's draft is kept until the next start, in case the deletion is undone. */
+async function discardOrphanedDrafts() {
+  if (!(await isPersistent())) return;
+  for (const place of placesWithDrafts()) {
+    if (place !== "new" && !conversations.has(place.split("/")[0])) composer.discardDraft(place);
+  }
+}
+
 /** The list of models is asked for again and again, so that the page follows a restart. */
 function poll() {
   const isIdle = !document.hidden && !answerings.size;
@@ -375,7 +384,7 @@ modelEvents.addEventListener("change", onModelsChanged);
 setInterval(poll, POLL_MS);
 refreshModels();
 
-await loadConversations().catch(report);
+await loadConversations().then(discardOrphanedDrafts).catch(report);
 conversationEvents.addEventListener("change", onConversationsChanged);
 route();
 byId("composer").inert = false;

@@ -59,6 +59,15 @@ export function clearDraft(place) {
   }
 }
 
+export function placesWithDrafts() {
+  try {
+    const keys = Object.keys(localStorage).filter((key) => key.startsWith(keyOf("")));
+    return keys.map((key) => key.slice(keyOf("").length));
+  } catch {
+    return [];
+  }
+}
+
 export const readDraftFiles = (attachments) => readFiles(OWNER, attachments);
 
 export function saveDraftFiles(contents) {

@@ -13,7 +13,8 @@ export const server = {
 };
 
 let chosenName = setting("model"); // Each tab keeps its own choice.
-let attempts = 0;
+let attempts = 0; // to list the models
+let newestAnswered = 0;
 
 const announce = () => modelEvents.dispatchEvent(new Event("change"));
 
@@ -43,7 +44,8 @@ export async function refreshModels() {
   } catch (error) {
     news = { error };
   }
-  if (attempt !== attempts) return; // A later one knows better.
+  if (attempt < newestAnswered) return;
+  newestAnswered = attempt;
   Object.assign(server, news);
   announce();
 }
