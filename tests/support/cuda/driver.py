@@ -345,7 +345,8 @@ class FakeCuda:
     def _cuMemHostAlloc(self, out, size, flags):
         _require(size, "an allocation of no bytes")
         data = memory.allocate(size)
-        data[: 1 << 20] = 0xFF
+        if self.interprets:  # Otherwise nothing arrives here, and zeros read as valid tokens.
+            data[: 1 << 20] = 0xFF
         out[0] = self.machine.pin(data).start
 
     def _cuMemHostRegister_v2(self, address, size, flags):

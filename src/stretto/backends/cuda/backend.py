@@ -99,7 +99,10 @@ class CudaBackend(GpuBackend):
         return CudaDriver(device.card, _target_of(device))
 
     def open_limits(self, device: Device) -> GpuLimits:
-        raise NotImplementedError
+        from stretto.backends.cuda.limits import CudaLimits
+        from stretto.backends.gpu.diagnostics import timed_bytes
+
+        return CudaLimits(self.open_driver(device), timed_bytes(device))
 
 
 def _target_of(device: Device) -> Target:
