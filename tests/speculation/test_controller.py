@@ -62,6 +62,22 @@ def test_it_nears_the_best_size_and_never_loses(machine, acceptance, monkeypatch
     assert best_fixed_seconds(answer, cost) / replay.seconds > 0.92
 
 
+class SlowGuesser(Guesser):
+    """Takes a tenth of a step, as Python does beside a very small model."""
+
+    def propose(self, controller):
+        self.replay.seconds += 0.1
+        super().propose(controller)
+
+
+@pytest.mark.parametrize(("acceptance", "least_speedup"), [(0.02, 0.98), (0.9, 1.3)])
+def test_a_drafter_rests_while_it_does_not_earn_its_time(acceptance, least_speedup, monkeypatch):
+    guesser = SlowGuesser()
+    guesser.replay = Replay(monkeypatch, MACHINES["experts"], noise=0.1, drafters=[guesser])
+    guesser.replay.answer([0], text(acceptance))
+    assert 1000 / guesser.replay.seconds > least_speedup
+
+
 def test_it_follows_a_change_of_text_and_of_the_machines_speed(monkeypatch):
     cost = MACHINES["experts"]
     replay = Replay(monkeypatch, cost, noise=0.1, drafters=[Guesser()])

@@ -79,6 +79,7 @@ def test_memory_is_bounded_over_tokens_and_over_salts(monkeypatch):
             for salt in (b"", b"%d" % number):
                 sequence = Sequence(novel(number, 21), {}, shares=False, cache_salt=salt)
                 drafter.observe(sequence, 20)
+                drafter.retain([])
         return tracemalloc.get_traced_memory()[1]
 
     tracemalloc.start()

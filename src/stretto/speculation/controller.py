@@ -20,6 +20,8 @@ A draft model's passes cost time too. Before each one, its drafter asks `is_wort
 the tokens that it expects to add would raise the ratio.
 
 Beside a prefill, the rule is the same, but each draft token costs as much as a row of that prefill.
+
+Even a draft that is thrown away takes time, which counts on a fast model. `Credit` bounds the loss.
 """
 
 import time
@@ -29,12 +31,37 @@ from typing import NamedTuple
 from stretto.speculation.costs import Costs
 from stretto.speculation.tree import Draft, Node
 
-# Speculation must be predicted to beat plain decoding by this factor, since predictions are noisy.
+# tests/speculation/test_controller.py simulates several machines, and holds these to their purpose.
+
+# Speculation must be predicted to beat plain decoding by this factor. The best of several noisy
+# predictions is too high on average, so a predicted tie would be a loss.
 _MIN_SPEEDUP = 1.02
-# Less likely tokens are not even ranked, however cheap a row seems. This bounds the trees' growth.
+# Less likely tokens are not even ranked, however cheap a row seems. Such a token gains less than
+# the noise in a step's time, and every ranked token costs time in Python.
 _MIN_PROBABILITY = 0.04
-# The cheapest extra row is looked for among so many more rows, since the cost rises in leaps.
+# The cheapest extra row is looked for among so many more rows, since kernels take rows in tiles of
+# up to four, and the cost rises in leaps.
 _PROBED_ROWS = (1, 2, 4)
+
+# These three are in units of a plain step.
+_ALLOWED_LOSS = 0.005  # for each step, to find out when drafts begin to pay
+_MAX_CREDIT = 0.5  # It bridges the gaps between good drafts, and is soon spent when they end.
+_MAX_DEBT = 8 * _ALLOWED_LOSS  # so that the start of a long copy is missed by at most eight tokens
+
+
+class Credit:
+    """The time that drafts have saved of late. While it is negative, steps draft nothing."""
+
+    def __init__(self) -> None:
+        self._steps = _MAX_CREDIT
+
+    def allows_draft(self) -> bool:
+        """Ask once for each step."""
+        self.add(_ALLOWED_LOSS)
+        return self._steps >= 0
+
+    def add(self, gain: float) -> None:
+        self._steps = min(max(self._steps + gain, -_MAX_DEBT), _MAX_CREDIT)
 
 
 class Forecast(NamedTuple):
@@ -77,6 +104,7 @@ class Controller:
         self._started = time.perf_counter()
         self._pass_seconds: list[float] = []  # predictions, by the number of draft tokens
         self._break_even: dict[int, float] = {}  # by the number of likelier draft tokens
+        self._chosen: list[float] = []  # the cumulative probabilities of the tokens to verify
         # A token whose cumulative probability is below this cannot pay for its row.
         self.min_probability = self._break_even_probability(0)
 
@@ -161,10 +189,20 @@ class Controller:
         if self._costs and ranking:
             plan = self._best_plan(self._costs, [each.probability for each in ranking])
             del ranking[plan.draft_tokens :]
+        self._chosen = [each.probability for each in ranking]
         chosen: dict[Draft, list[Node]] = {}
         for each in ranking:
             chosen.setdefault(each.draft, []).append(each.node)
         return chosen
+
+    def expected_gain(self) -> float:
+        """Return what the chosen draft should save after its drafting time, in plain steps."""
+        assert self._costs
+        plain_seconds = self._seconds(self._costs, 0)
+        seconds = (
+            time.perf_counter() - self._started + self._seconds(self._costs, len(self._chosen))
+        )
+        return 1 + sum(self._chosen) / self._batch_size - seconds / plain_seconds
 
     def _ranking(self) -> list[_Ranked]:
         """Return the likeliest nodes of all drafts, best first, as many as a step has room for."""

@@ -10,11 +10,13 @@ _MAX_SAMPLES = 5  # kept for each row count; their median ignores a stray slow s
 _MIN_SAMPLES = 2  # before a row count's cost is trusted
 
 # The controller avoids a row count that measured slow, and so would never measure it again. Its
-# cost therefore fades while it is unused, until it is tried once more. Ages are in steps.
-_STALE_AGE = 48  # when the fading starts, and when a new sample displaces the earlier ones
-_DISCOUNT_PER_STEP = 0.004
-_MAX_DISCOUNT = 0.2
-_MAX_AGE = 500  # when the samples are dropped altogether
+# cost therefore fades while it is unused, until it is tried once more. Ages are in steps. From
+# the stale age on, a new sample also displaces the earlier ones.
+_STALE_AGE = 48  # A retry loses about a third of a step, which is then under 1% of the time.
+_DISCOUNT_PER_STEP = 0.004  # so that the row counts that lost most narrowly are retried first
+_MAX_DISCOUNT = 0.2  # about the most by which a busy moment inflates a median
+_MAX_AGE = 500  # The samples are then dropped, since the context has grown and changed the shape.
+_FADING_PERIOD = 8  # While only the fading changes the shape, it is recomputed this rarely.
 
 # The level moves by the ratio of measured to predicted time, raised to one of these powers. With an
 # unchanged row count, a surprise must come from the machine. Otherwise the shape may be at fault.
@@ -89,7 +91,8 @@ class StepCosts:
         self._level *= surprise ** (_GAIN_SAME_ROWS if is_repeat else _GAIN_OTHER_ROWS)
         self._previous_rows = rows
         self._last_used[rows] = self._steps
-        self._update_shape()
+        if not (is_repeat and is_measured) or self._steps % _FADING_PERIOD == 0:
+            self._update_shape()
 
     def _age(self, rows: int) -> int:
         return self._steps - self._last_used.get(rows, 0)

@@ -32,6 +32,8 @@ _COPY_EVIDENCE = 0.4
 _MAX_CONTEXTS = 2**17  # under all salts together
 _MAX_OWN_CONTEXTS = 2**13
 _PROMPT_TOKENS = 1024  # Counting more of a prompt's end would delay the answer's second token.
+# Every step empties the CPU's caches, so an answer's tokens are counted several at a time.
+_COUNTING_BATCH = 32
 _MAX_CANDIDATES = 5  # that a node gets as its children
 
 
@@ -50,12 +52,15 @@ class NgramDrafter(Drafter):
         self._primed = primed
         self._by_salt: dict[bytes, NgramCounts] = {}
         self._young_contexts = 0  # under all salts together
+        self._uncounted: dict[Sequence, int] = {}  # how many of each answer's newest tokens
         self._own: dict[Sequence, _OwnText] = {}
         self._rates = AcceptanceRates()
 
     def retain(self, sequences: Collection[Sequence]) -> None:
         for sequence in self._own.keys() - sequences:
             del self._own[sequence]
+        for sequence in [each for each in self._uncounted if each not in sequences]:
+            self._count_answer(sequence)
 
     def _answers(self, salt: bytes) -> NgramCounts:
         if salt not in self._by_salt:
@@ -63,6 +68,12 @@ class NgramDrafter(Drafter):
         return self._by_salt[salt]
 
     def observe(self, sequence: Sequence, count: int) -> None:
+        self._uncounted[sequence] = self._uncounted.get(sequence, 0) + count
+        if self._uncounted[sequence] >= _COUNTING_BATCH:
+            self._count_answer(sequence)
+
+    def _count_answer(self, sequence: Sequence) -> None:
+        count = self._uncounted.pop(sequence)
         answers = self._answers(sequence.cache_salt)
         text = as_text(sequence.tokens[-count - _LONGEST :])
         self._young_contexts -= len(answers.young)

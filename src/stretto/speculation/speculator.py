@@ -13,7 +13,7 @@ from stretto.base.settings import SpeculationSettings
 from stretto.graph.ops import Rows
 from stretto.graph.step import Limits, Span, tokens_before
 from stretto.memory.sequence import Sequence
-from stretto.speculation.controller import Controller
+from stretto.speculation.controller import Controller, Credit
 from stretto.speculation.costs import Costs, CostsBesidePrefill, StepCosts
 from stretto.speculation.counts import Counts
 from stretto.speculation.drafter import Drafter
@@ -82,6 +82,7 @@ class Speculator:
         self._limits = limits
         self._settings = settings
         self._costs = StepCosts()  # of steps that only decode
+        self._credit = Credit()
         self._prefill_row_seconds: deque[float] = deque(maxlen=_PREFILL_SAMPLES)
         self._drafts: list[Draft] = []  # of the step under way
 
@@ -94,12 +95,12 @@ class Speculator:
         """Return a tree for each sequence where one pays. `prefill` is the rest of the step."""
         self._drafts = []
         max_draft_tokens = self._rows_for_trees(prefill) - len(batch)
-        if max_draft_tokens <= 0:
+        if not batch or max_draft_tokens <= 0:
             return {}
         costs: Costs | None = None
         if not self._settings.verify_width:
             costs = self._known_costs(len(batch), has_prefill=bool(prefill))
-            if not costs:
+            if not (costs and self._credit.allows_draft()):
                 return {}
         self._drafts = [draft for draft in map(self._empty_draft, batch) if draft.max_depth > 0]
         if not self._drafts:
@@ -112,11 +113,14 @@ class Speculator:
             drafter.propose(controller)
         for drafter in self._drafters:
             drafter.extend(controller)
+        chosen = controller.choose()
+        if costs:
+            self._credit.add(controller.expected_gain())
 
         return {
-            draft.sequence: _tree_span(draft, chosen)
-            for draft, chosen in controller.choose().items()
-            if draft.sequence.reserve(1 + len(chosen))
+            draft.sequence: _tree_span(draft, nodes)
+            for draft, nodes in chosen.items()
+            if draft.sequence.reserve(1 + len(nodes))
         }
 
     def _rows_for_trees(self, prefill: list[Span]) -> int:
