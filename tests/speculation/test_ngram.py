@@ -108,10 +108,10 @@ def test_every_token_is_observed_once_and_drafts_go_on_beside_a_prefill(name, mo
 
     monkeypatch.setattr(NgramDrafter, "observe", recording_observe)
     monkeypatch.setattr(Speculator, "draft", recording_draft)
-    prompts = [[5, 6, 7] * 3, list(range(3, 260)) * 2]
-    with LLM(model_path, ctx_size=1024, spec_type="none") as plain:
+    prompts = [list(range(269)), list(range(260, 3, -1)) * 3]  # The first has every token.
+    with LLM(model_path, ctx_size=1280, spec_type="none") as plain:
         expected = plain.batch(prompts, logprobs=2, **GREEDY)
-    with LLM(model_path, ctx_size=1024, verify_width=4) as llm:
+    with LLM(model_path, ctx_size=1280, verify_width=4) as llm:
         answers = llm.batch(prompts, logprobs=2, **GREEDY)
     assert [each.logprobs for each in answers] == [each.logprobs for each in expected]
     assert sorted(observed.values()) == sorted(each.tokens for each in expected)
