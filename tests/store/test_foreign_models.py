@@ -251,10 +251,9 @@ def test_what_a_manifest_has_beyond_that_is_named(home, model_path):
     assert [notice.split("'")[2] for notice in preset.notices] == ["mirostat", "temperature"]
     assert "Go template" in preset.template_notice
     assert preset.form == "llama2-sys"
-    for kind, cause in (("adapter", "LoRA adapter"), ("novelty", "unknown type 'novelty'")):
-        add_model(home.ollama, f"{kind}/latest", model_path, **{kind: "data"})
-        with pytest.raises(StrettoError, match=cause):
-            resolve(kind)
+    add_model(home.ollama, "novelty/latest", model_path, novelty="data")
+    with pytest.raises(StrettoError, match="unknown type 'novelty'"):
+        resolve("novelty")
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from stretto.base.declarations import (
 )
 from stretto.base.errors import InputError
 from stretto.base.files import read_text
+from stretto.base.lora import AdapterSettings
 
 CPU_TARGETS = ("native", "avx512", "avxvnni", "avx2", "neon", "generic")
 SPEC_TYPES = ("lookup", "ngram", "draft-simple", "draft-mtp", "draft-eagle3", "draft-dflash")
@@ -642,6 +643,7 @@ class Settings:
 
     source: SourceSettings
     pictures: PictureSettings
+    adapters: AdapterSettings
     scheduler: SchedulerSettings
     prefix_cache: PrefixCacheSettings
     memory: MemorySettings

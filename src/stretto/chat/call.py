@@ -13,7 +13,13 @@ from stretto.base.errors import InputError
 from stretto.chat.body import validate
 from stretto.chat.chat_model import ChatModel
 from stretto.chat.fields import ChatFields, Constrained, Salted
-from stretto.chat.prepared import MAX_CHOICES, Prepared, with_choices, with_salt
+from stretto.chat.prepared import (
+    MAX_CHOICES,
+    Prepared,
+    with_adapter_scales,
+    with_choices,
+    with_salt,
+)
 from stretto.chat.results import ParsedAs
 
 
@@ -83,7 +89,8 @@ def prepare_call(
     constraint = fields.constraint()
     if parsed_as is None and constraint and constraint.kind == "json_schema":
         parsed_as = dict
-    return Call(with_salt(with_choices([prepared], fields.n), fields.cache_salt), parsed_as)
+    adapted = with_adapter_scales([prepared], fields.adapter_scales(chat.model.adapters))
+    return Call(with_salt(with_choices(adapted, fields.n), fields.cache_salt), parsed_as)
 
 
 def _with_picture_paths(message: Any) -> Any:

@@ -11,11 +11,13 @@ from pydantic import AliasChoices, Field, field_validator
 
 from stretto.base.errors import InputError
 from stretto.base.logit_bias import parse_logit_bias
+from stretto.base.lora import SCALE
 from stretto.base.options import Options
 from stretto.chat.body import Body, Neutral, NeutralRange
 from stretto.chat.conversation import Conversation
 from stretto.chat.grammars import Constraint
 from stretto.chat.thinking import Thinking
+from stretto.engine.adapters import Adapters, Scales
 from stretto.text.messages import is_media, media_note
 from stretto.text.tools.tool import Tool
 
@@ -27,7 +29,7 @@ OTHER_SAMPLERS: dict[str, Neutral] = {
     "tfs_z": NeutralRange(lambda z: z >= 1, suggested=1),
     "min_tokens": (0,),
     "grammar_lazy": (False,),
-    **dict.fromkeys(("lora", "stop_token_ids"), ([],)),
+    "stop_token_ids": ([],),
     **dict.fromkeys(("guided_json", "guided_choice", "guided_grammar", "structured_outputs"), ()),
 }
 
@@ -208,10 +210,27 @@ class Reasoned(Body):
         return asked
 
 
+class AdapterScale(Body):
+    """One adapter and its scale. A client may send back all that `/lora-adapters` has listed."""
+
+    without_effect = frozenset({"name", "path", "task_name", "prompt_prefix"})
+    id: int
+    scale: float = Field(ge=SCALE.minimum, le=SCALE.maximum)
+
+
 class Salted(Body):
-    """A request that shares cached prefixes only with those of the same salt."""
+    """A request that shares cached prefixes only with those of the same salt and adapters."""
 
     cache_salt: str = Field(default="", max_length=1024)
+    lora: str | list[AdapterScale] = Field(default_factory=list)
+
+    def adapter_scales(self, adapters: Adapters) -> Scales:
+        """The scales that `lora` gives. As in llama.cpp, an empty list leaves the defaults."""
+        if not self.lora:
+            return ()
+        if isinstance(self.lora, str):
+            return adapters.alone(self.lora)
+        return adapters.scales((each.id, each.scale) for each in self.lora)
 
 
 class AllowedChoice(Body):

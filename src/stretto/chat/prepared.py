@@ -30,6 +30,10 @@ def with_salt(batch: Sequence[Prepared], salt: str, api_key: str | None = None) 
     return [replace(each, request=replace(each.request, cache_salt=joined)) for each in batch]
 
 
+def with_adapter_scales(batch: Sequence[Prepared], scales: tuple[float, ...]) -> list[Prepared]:
+    return [replace(each, request=replace(each.request, adapter_scales=scales)) for each in batch]
+
+
 def with_choices(batch: Sequence[Prepared], n: int) -> list[Prepared]:
     """`n` copies of each request, with consecutive seeds."""
     if len(batch) * n > MAX_CHOICES:

@@ -14,6 +14,7 @@ from stretto.base.settings import SpeculationSettings
 from stretto.bench.report import FORMATS, Result, markdown
 from stretto.cli.flags import (
     EXISTING_FILE,
+    adapter_flags,
     cluster_flags,
     device_flags,
     draft_flags,
@@ -55,6 +56,7 @@ log = logging.getLogger(__name__)
 )
 @click.option("-s", "--seed", type=int, metavar="N", help="The seed for --prompts.")
 @click.option("--profile", is_flag=True, help="Add the time of each kind of op, beside its limit.")
+@adapter_flags
 @draft_flags
 @memory_flags
 @lossy_flags

@@ -13,6 +13,7 @@ import click
 
 from stretto.base.errors import InputError
 from stretto.base.files import human_size, read_text
+from stretto.base.lora import AdapterSettings, split_commas
 from stretto.base.outputs import GGUF, check_output
 from stretto.cli.flags import EXISTING_FILE, offline_flag
 from stretto.cli.outputs import force_flag
@@ -60,6 +61,21 @@ _MAX_THREADS = 1024
     help="Weigh the columns by this importance matrix of llama-imatrix.",
 )
 @click.option(
+    "--lora",
+    multiple=True,
+    metavar="PATH",
+    help="Merge this LoRA adapter, a PEFT folder or a GGUF file, into the weights. It may be "
+    "repeated.",
+)
+@click.option(
+    "--lora-scaled", multiple=True, metavar="PATH:SCALE", help="Merge this adapter at a scale."
+)
+@click.option(
+    "--base",
+    metavar="MODEL",
+    help="If SOURCE is a PEFT adapter, the model that it is for. The default is in its config.",
+)
+@click.option(
     "-t",
     "--threads",
     type=click.IntRange(1, _MAX_THREADS),
@@ -75,30 +91,65 @@ def convert(
     calibration: Path | None,
     chunks: int | None,
     imatrix: Path | None,
+    lora: tuple[str, ...],
+    lora_scaled: tuple[str, ...],
+    base: str | None,
     threads: int | None,
     force: bool,
     offline: bool | None,
 ) -> None:
-    """Convert and quantise SOURCE: a GGUF file, or a folder or owner/repo with safetensors."""
+    """Convert and quantise SOURCE: a GGUF file, or a folder or owner/repo with safetensors.
+
+    SOURCE may also be a PEFT adapter, which becomes a GGUF adapter of the type F16 or F32.
+    """
     from stretto.calibration.text import DEFAULT_CHUNKS
     from stretto.calibration.writing import write_calibrated
     from stretto.quantisers.imatrix import read_imatrix
+    from stretto.store.adapters import peft_folder
     from stretto.store.convert import write
+    from stretto.store.convert_adapters import merged
 
+    given = {"lora": split_commas(lora), "lora_scaled": split_commas(lora_scaled)}
+    adapters = AdapterSettings().changed(given).choices
+    if folder := peft_folder(Path(source).expanduser()):
+        if adapters or calibration or chunks or imatrix:
+            raise InputError(f"{source} is an adapter, which is neither merged into nor calibrated")
+        _convert_adapter(folder, base, outfile, type, force=force, offline=bool(offline))
+        return
+    if base:
+        raise InputError(f"--base is for converting a PEFT adapter, and {source} is none", "base")
     type = _chosen_type(source, type)
     _check_weighing(type, calibration, chunks, imatrix)
     inputs = [*_files_of(source), *filter(None, (calibration, imatrix))]
+    for path in (Path(each.path) for each in adapters):
+        inputs += [path, *(peft_folder(path) or path).glob("adapter_*")]
     check_output(outfile, GGUF, inputs, force=force)
     text = read_text(calibration) if calibration else ""
     _exit_cleanly_on_signals()
     write_tower = partial(_write_tower, outfile=outfile, type=type, force=force)
-    with _opened(source, write_tower, offline=bool(offline)) as conversion:
+    with _opened(source, write_tower, offline=bool(offline)) as original:
+        conversion = merged(original, adapters)
         if calibration:
             chunks = chunks or DEFAULT_CHUNKS
             write_calibrated(conversion, outfile, type, text, chunks=chunks, threads=threads)
         else:
             importance = read_imatrix(imatrix, conversion.shapes) if imatrix else None
             write(conversion, outfile, type, threads=threads, importance=importance)
+    log.info("wrote %s (%s)", outfile, human_size(outfile.stat().st_size))
+
+
+def _convert_adapter(
+    folder: Path, base: str | None, outfile: Path, type: str | None, *, force: bool, offline: bool
+) -> None:
+    from stretto.store.convert_adapters import ADAPTER_TYPES, open_for_base, write_adapter
+
+    type = (type or "F16").upper()
+    if type not in ADAPTER_TYPES:
+        raise InputError(f"an adapter converts to F16 or F32, not to {type}", "type")
+    inputs = [*folder.glob("adapter_*"), *(_files_of(base) if base else ())]
+    check_output(outfile, GGUF, inputs, force=force)
+    _exit_cleanly_on_signals()
+    write_adapter(open_for_base(folder, base, offline=offline), outfile, type)
     log.info("wrote %s (%s)", outfile, human_size(outfile.stat().st_size))
 
 

@@ -10,6 +10,7 @@ import click
 
 from stretto.base.declarations import Group, Setting
 from stretto.base.errors import InputError
+from stretto.base.lora import AdapterSettings
 from stretto.base.options import Options
 from stretto.base.settings import (
     FOR_GPU,
@@ -155,6 +156,7 @@ cluster_flags = flags_of(PlacementSettings, without=("threads", *_DEVICE, *FOR_G
 memory_flags = flags_of(MemorySettings, without=FOR_GPU)
 lossy_flags = flags_of(LossySettings, without=(*_KV_FORMATS, *FOR_GPU))
 draft_flags = flags_of(SpeculationSettings, without=FOR_GPU)
+adapter_flags = flags_of(AdapterSettings)
 
 # What any command that loads a model takes.
 engine_flags = flag_group(
@@ -162,6 +164,7 @@ engine_flags = flag_group(
     flags_of(SourceSettings, without=("offline", *_TEMPLATE)),
     flags_of(PictureSettings),
     flags_of(SchedulerSettings, without=("max_queue", *FOR_GPU)),
+    adapter_flags,
     draft_flags,
     memory_flags,
     lossy_flags,

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from stretto.base.lora import AdapterSettings
 from stretto.base.options import Options
 from stretto.base.settings import (
     GpuSettings,
@@ -26,7 +27,12 @@ from stretto.server.settings import ServerSettings
 # The names of the parameters under each title.
 _SECTIONS = {
     "Server": ServerSettings.names(),
-    "Model and chat": SourceSettings.names() + PictureSettings.names() + ChatSettings.names(),
+    "Model and chat": [
+        *SourceSettings.names(),
+        *AdapterSettings.names(),
+        *PictureSettings.names(),
+        *ChatSettings.names(),
+    ],
     "Sampling": Options.names(),
     "Context, batching and prefix cache": SchedulerSettings.names() + PrefixCacheSettings.names(),
     "Speculative decoding": SpeculationSettings.names(),

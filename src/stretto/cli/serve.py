@@ -93,7 +93,6 @@ def serve(
     **keywords: Any,
 ) -> None:
     """Serve MODEL over HTTP, or several models, or all that `stretto list` shows.
-
     Other servers' flags are accepted too; docs/migrating.md lists them.
     """
     server = ServerSettings().changed({name: keywords.pop(name) for name in ServerSettings.names()})

@@ -19,6 +19,7 @@ from stretto.base.errors import (
 from stretto.base.pacing import Pause, never_pause
 from stretto.base.settings import SchedulerSettings
 from stretto.base.turns import Turns
+from stretto.engine.adapters import NO_ADAPTERS, Adapters
 from stretto.engine.generation import Generation, Shared
 from stretto.engine.loop import StepLoop
 from stretto.engine.request import Completion, Event, Request
@@ -49,6 +50,7 @@ class Engine:
         recover: Callable[[DeviceError], ModelRunner],
         turns: Turns,
         *,
+        adapters: Adapters = NO_ADAPTERS,
         pins_tokens: bool = False,
     ) -> None:
         """`recover` loads the model again after a device is lost, or raises if it cannot.
@@ -61,6 +63,7 @@ class Engine:
         self._settings = settings
         self._recover = recover
         self._turns = turns
+        self.adapters = adapters
         self._pins_tokens = pins_tokens
         self.totals = Totals()
         self.scheduler: Scheduler[Generation] = Scheduler(
@@ -183,13 +186,15 @@ class Engine:
         pinned = 0
         if self._pins_tokens:
             pinned = min(max(request.pinned, _SINK_TOKENS), self.limits.context)
+        scales = request.adapter_scales or self.adapters.defaults
         return sequence.Sequence(
             self.check(request),
             self.pools,
             shares=request.options.cache_prompt and not request.wants_all_rows,
             pinned=pinned,
-            cache_salt=request.cache_salt,
             pictures=tuple(each.placeholder for each in request.pictures),
+            cache_salt=request.cache_salt + self.adapters.key(scales),
+            adapter_scales=scales,
         )
 
     # On the engine's thread

@@ -127,6 +127,7 @@ class Generation:
             sequence.tables,
             logits_indices,
             pinned=sequence.pinned,
+            adapter_scales=sequence.adapter_scales,
             before=tokens_before(sequence.tokens, start),
             shows_logits=self.wants_all_logits,
             needs_only_hidden=self._request.needs_only_hidden,
@@ -155,6 +156,7 @@ class Generation:
             {0: Cursor(self._sampler, self._constraints).ahead(steps)},
             rope_lag=sequence.rope_lag,
             pinned=sequence.pinned,
+            adapter_scales=sequence.adapter_scales,
         )
 
     def decoding(self) -> Decoding:

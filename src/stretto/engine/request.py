@@ -29,6 +29,7 @@ class Request:
     # Requests reuse each other's KV cache and drafting history only if their salts are equal.
     cache_salt: bytes = field(default=b"", repr=False)
     pictures: Sequence[PromptPicture] = ()  # that take the place of some of the prompt's tokens
+    adapter_scales: tuple[float, ...] = ()  # of all of the model's adapters; none for the defaults
 
     @property
     def wants_all_rows(self) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,9 @@ from stretto.formats.header import Entry, Header, damaged, parse_header
 from stretto.formats.held_file import HeldFile
 from stretto.formats.metadata import Metadata
 from stretto.formats.weights import FORMATS
+
+if TYPE_CHECKING:
+    from stretto.formats.adapters import Adapter
 
 SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 INDICES = FloatFormat("I32", "f32", 4)  # Only its size counts: indices are never read as floats.
@@ -174,6 +178,7 @@ class ModelFile:
     # Those that a view has set aside, because they belong to an encoder of pictures or sound.
     other_tensors: dict[str, Tensor] = field(default_factory=dict)
     projector: Path | None = None  # its mmproj file, if its store says which that is
+    adapters: "tuple[Adapter, ...]" = ()  # that were opened for it, in the order of their ids
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stretto.base.errors import ModelError
 from stretto.formats.header import damaged
 from stretto.formats.held_file import CAN_READ_AT, FileChangedError, HeldFile
-from stretto.formats.model_file import Columns, Tensor, Transposed
+from stretto.formats.model_file import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ class OpenFiles:
 
     def read(self, tensor: Tensor, staging: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Read into a buffer from `staging_for`, and return its part that starts at the tensor."""
-        if isinstance(tensor, Transposed | Columns) or not CAN_READ_AT:
+        is_derived = type(tensor) is not Tensor  # Its bytes are not those of the file.
+        if is_derived or not CAN_READ_AT:
             tensor.read_into(staging)
             return staging
         try:

@@ -119,6 +119,8 @@ class Span:
     pictures: Sequence[Placeholder] = ()
     # The sum of `Placeholder.rope_lag` over the sequence's pictures before those.
     rope_lag: int = 0
+    # The scale of each of the model's LoRA adapters. Without any, no adapter applies.
+    adapter_scales: Sequence[float] = ()
 
     @property
     def has_branches(self) -> bool:

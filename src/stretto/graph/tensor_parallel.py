@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from stretto.formats.model_file import Columns
+from stretto.graph.adapters import LowRankLinear, Shrink
 from stretto.graph.attention import Attention, KeyValues, Rope
 from stretto.graph.ops import AllReduce, Elementwise, GatherRows, Linear, Norm, Op
 from stretto.graph.program import Graph
@@ -49,6 +50,8 @@ class _Shard:
             return self.part(x, start, stop)
 
         match op:
+            case LowRankLinear():
+                return op.with_inputs(self.replicas.__getitem__).outputs(first, end - first)
             case Linear():
                 return Linear(self.replicas[op.x], op.weight.slice(first, end - first))
             case Elementwise():
@@ -72,7 +75,11 @@ class _Shard:
         """The matmul's result, to which this shard adds the inputs from `first` to `end`."""
         if first < end:
             x = self.part(op.x, Fraction(first, op.x.width), Fraction(end, op.x.width))
-            return AllReduce(Linear(x, Columns.of(op.weight, first, end)))
+            weight = Columns.of(op.weight, first, end)
+            if isinstance(op, LowRankLinear):
+                shrunk = self._shrunk_part(op.shrunk, x, first, end)
+                return AllReduce(LowRankLinear(x, weight, shrunk, op.first, op.up))
+            return AllReduce(Linear(x, weight))
         # A shard without columns must still take part, so it sends zeros.
         first_matmul = op.x
         while not isinstance(first_matmul, Linear):
@@ -81,6 +88,11 @@ class _Shard:
         if zeros.only_logits_rows != op.only_logits_rows:
             zeros = GatherRows(zeros)
         return AllReduce(zeros)
+
+    def _shrunk_part(self, op: Op, x: Op, first: int, end: int) -> Op:
+        """What the inputs from `first` to `end`, which are `x`, add to an adapter's `Shrink`."""
+        assert isinstance(op, Shrink)
+        return Shrink(x, self.replicas[op.scales], Columns.of(op.down, first, end), op.owners)
 
 
 def _sharded_input(op: Linear) -> Attention | Elementwise | None:

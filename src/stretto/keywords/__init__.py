@@ -105,6 +105,12 @@ class ModelKeywords(SamplingKeywords, total=False):
     """Enlarge a picture to at least so many tokens. The default is the model's own."""
     image_max_tokens: int | None
     """Shrink a picture to at most so many tokens. Fewer are quicker, and show less detail."""
+    lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+    """Apply this LoRA adapter: a PEFT folder or a GGUF file. The flag may be repeated."""
+    lora_scaled: str | Sequence[str] | Mapping[Any, float] | None
+    """Apply this adapter, with its change to the weights multiplied by SCALE."""
+    lora_init_without_apply: bool | None
+    """Load the adapters, but apply one only when a request asks for it."""
     ctx_size: int | None
     """Context length in tokens. The default is the model's own, as far as memory allows."""
     batch_size: int | None
@@ -282,6 +288,7 @@ class GenerateKeywords(SamplingKeywords, total=False):
     """The keywords of a call with a raw prompt. These mean what the server's fields mean."""
 
     cache_salt: str | None
+    lora: str | Sequence[Mapping[str, Any]] | None
     response_format: Mapping[str, Any] | type | None
     json_schema: Mapping[str, Any] | type | None
     grammar: str | None

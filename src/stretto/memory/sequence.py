@@ -42,6 +42,7 @@ class Sequence:
         pinned: int = 0,
         cache_salt: bytes = b"",
         pictures: tuple[Placeholder, ...] = (),
+        adapter_scales: tuple[float, ...] = (),
     ) -> None:
         self.tokens = tokens  # the prompt, to which the owner appends each generated token
         self.num_computed_tokens = 0  # the leading tokens whose cache is in the pages
@@ -50,6 +51,7 @@ class Sequence:
         self.pinned = pinned  # leading tokens that stay visible under `--fa-window`
         self.cache_salt = cache_salt  # Only sequences with equal salts share anything.
         self.pictures = pictures  # of the prompt, in order
+        self.adapter_scales = adapter_scales  # The salt must differ where these do.
         self._pools = pools
 
         # The same prompt may come again, and then resumes before its last token. The next turn of

@@ -10,6 +10,7 @@ from stretto.formats.model_file import ModelFile
 from stretto.graph.ops import Concat, Linear, Op, Sample
 from stretto.graph.program import Graph, gather_logits_rows
 from stretto.graph.split import layer_inputs
+from stretto.models.adapters import adapted
 from stretto.models.config import Config
 from stretto.models.encoders import ENCODERS
 from stretto.models.family import DEFAULT_LONGEST_ANSWER, Family, families, find_family
@@ -111,12 +112,15 @@ def build_graph(
     lossy: Lossy = LOSSLESS,
     taps: Sequence[int] = (),
     tower: "Tower | None" = None,
+    *,
+    for_gpu: bool = False,
 ) -> Graph:
     """The whole model, with the outputs `hidden` (the output layer's input), `logits`, `sample`.
 
     With `taps`, the output `features` has the inputs of those layers side by side, for every row.
     The final norm counts as the layer after the last, and the output layer as the one after that.
     With a `tower`, its embeddings can take the place of tokens.
+    The file's adapters are applied, and `for_gpu` with ops that GPUs have.
     """
     config = read_config(file, context, lossy)
     weights = Weights(file)
@@ -129,6 +133,7 @@ def build_graph(
     weights.skip(*(f"blk.{block}." for block in mtp_blocks))
     weights.check_all_used()
     check_keys(file, config)
+    logits = adapted(logits, file, as_matmuls=for_gpu)
 
     features = {}
     if taps:

@@ -5,7 +5,9 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
+from stretto.formats.metadata import Metadata
 from stretto.graph.ops import Op
 from stretto.models import families as family_modules
 from stretto.models.conversion.recipe import CheckpointType
@@ -37,6 +39,10 @@ class Family:
     tensor_parallel: bool = False  # whether its dense models can be sharded among devices
     unquantised: tuple[str, ...] = ()  # patterns of the matrices that are F16 in place of blocks
     longest_answer: int = DEFAULT_LONGEST_ANSWER  # in tokens with reasoning, as its makers advise
+    # For adapters (`adapter_recipes.py`): other families' types of checkpoint that may become this
+    # architecture, and from a file's keys, those of config.json that only this family needs.
+    also_converted_from: tuple[str, ...] = ()
+    checkpoint_keys: Callable[[Metadata], Mapping[str, Any]] = lambda keys: {}
 
 
 @cache

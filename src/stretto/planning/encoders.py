@@ -63,6 +63,8 @@ def plan_encoder(
     if settings.placement.shards:
         message = f"{file.path} is an encoder, which runs whole on this machine's CPU"
         raise InputError(f"{message}; leave out --target-devices", "target_devices")
+    if settings.adapters.choices:
+        raise InputError(f"{file.path.name} is an encoder, which takes no --lora", "lora")
     encoder = build_encoder(file, context, pooling)
     limits = encoder_limits(context, settings)
     load_mode = settings.memory.load_mode

@@ -22,6 +22,7 @@ from stretto.planning.placement import layer_cuts
 from stretto.planning.plan import Plan
 from stretto.planning.planner import CACHE_SHARE, USABLE_SHARE, Planner, lookup_only_tables
 from stretto.planning.towers import TowerPlan, choose_tower, plan_tower
+from stretto.store.adapters import with_adapters
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ def make_plan(
     back ends that have `failed` are passed over.
     """
     ledger = ledger or MemoryLedger()
+    file = with_adapters(file, settings.adapters.choices)
     _check_split(file, settings.placement)
     network = choose_network(file, settings.speculation, offline=settings.source.offline)
     tower, notice = choose_tower(file, settings.pictures)

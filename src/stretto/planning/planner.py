@@ -83,6 +83,10 @@ class Planner:
             needed = tower.uncut_rows + settings.scheduler.parallel
             self._rows_per_step = max(self._rows_per_step, needed)
         self._target = choose_target(settings.placement.cpu_target)
+        self._has_gpu = any(each.is_gpu for each in (devices.gpu, *devices.shards) if each)
+        if file.adapters and self._has_gpu and settings.placement.divides_tensors:
+            message = "adapters run tensor parallel only on CPUs; use --target-split-mode layer"
+            raise InputError(message, "target_split_mode")
         lossy = settings.lossy
         self._lossy = Lossy(
             ExpertPruning(lossy.expert_top_k or MAX_USED, lossy.adaptive_experts or 1),
@@ -144,7 +148,7 @@ class Planner:
     def _plan(self, context: int, residency: Residency) -> Plan:
         taps = self._network.taps if self._network else ()
         tower = self._tower.tower if self._tower else None
-        graph = build_graph(self._file, context, self._lossy, taps, tower)
+        graph = build_graph(self._file, context, self._lossy, taps, tower, for_gpu=self._has_gpu)
         limits = self._limits(graph, context)
         plan = self._place(graph, limits, residency)
         # Some pools are sized in bytes, and a page's size is known only from a first plan.

@@ -47,7 +47,7 @@ class DecoderEmbeddings:
         """The second program, if the model can have one and its workspace fits."""
         model = self._model
         plan = model.plan
-        if not isinstance(model.program, CpuProgram):
+        if not isinstance(model.program, CpuProgram) or model.file.adapters:
             return None
         encoder = decoder_as_encoder(model.file, plan.limits.context, self._pooling)
         if encoder is None:

@@ -13,6 +13,7 @@ from stretto.backends.interface import Backend
 from stretto.base.errors import BusyError, ClusterError, DeviceError, ModelError
 from stretto.base.options import Options
 from stretto.base.settings import Settings
+from stretto.engine.adapters import Adapters
 from stretto.engine.engine import Engine
 from stretto.engine.request import Request
 from stretto.engine.runner import ModelRunner
@@ -30,6 +31,7 @@ from stretto.runtime.programs import Programs
 from stretto.runtime.room import plan_with_room
 from stretto.runtime.runner import make_runner
 from stretto.runtime.sampling_defaults import recommended_options
+from stretto.store.adapters import with_adapters
 from stretto.store.presets import NO_PRESET, Preset
 from stretto.text.chat_format import ChatFormat
 from stretto.text.grammar import Grammars
@@ -69,6 +71,8 @@ class Model:
             log.warning("%s", notice)
         if preset.template_notice and not settings.source.chat_template:
             log.warning("%s", preset.template_notice)
+        self.file = with_adapters(self.file, settings.adapters.choices)
+        self.adapters = Adapters(settings.adapters, [each.digest for each in self.file.adapters])
         self.preset = preset
         self.settings = settings
         self.host = host
@@ -102,6 +106,7 @@ class Model:
             settings.scheduler,
             self._recover,
             host.turns,
+            adapters=self.adapters,
             pins_tokens=bool(settings.lossy.fa_window),
         )
         atexit.register(self.close)  # The engine must stop before the interpreter unloads kernels.

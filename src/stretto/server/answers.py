@@ -9,7 +9,8 @@ from starlette.requests import Request
 from stretto.base.errors import ClientLeftError, StrettoError
 from stretto.chat.answers import Update
 from stretto.chat.async_answers import AsyncAnswers
-from stretto.chat.prepared import Prepared, with_salt
+from stretto.chat.fields import Salted
+from stretto.chat.prepared import Prepared, with_adapter_scales, with_salt
 from stretto.server.guard import API_KEY
 from stretto.server.request_log import record_of
 from stretto.server.wire import service_of, status_of
@@ -51,14 +52,15 @@ class HttpAnswers(AsyncAnswers):
 async def start_answers(
     http: Request,
     batch: Sequence[Prepared],
-    cache_salt: str = "",
+    fields: Salted,
     *,
     streams: bool = False,
     n: int = 1,
 ) -> HttpAnswers:
     """Submit the requests, `n` for each prompt. An error is raised before a response begins."""
+    adapted = with_adapter_scales(batch, service_of(http).adapter_scales(fields))
     answers = HttpAnswers(http, streams=streams, n=n)
-    salted = with_salt(batch, cache_salt, http.scope.get(API_KEY))
+    salted = with_salt(adapted, fields.cache_salt, http.scope.get(API_KEY))
     try:
         await in_worker(http, lambda pause: answers.submit(salted, pause))
     except BaseException:

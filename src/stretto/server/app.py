@@ -12,7 +12,16 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from stretto.base.errors import StrettoError
-from stretto.server import connections, embedding, management, page_api, pages, pulling, status
+from stretto.server import (
+    adapters,
+    connections,
+    embedding,
+    management,
+    page_api,
+    pages,
+    pulling,
+    status,
+)
 from stretto.server.dialects import anthropic, llamacpp, ollama, openai, responses
 from stretto.server.guard import Access, Guard
 from stretto.server.models import Models, releasing_models
@@ -33,6 +42,7 @@ _API_MODULES = (
     ollama,
     embedding,
     management,
+    adapters,
     pulling,
     status,
 )

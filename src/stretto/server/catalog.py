@@ -9,10 +9,12 @@ import stat
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from stretto.base.errors import InputError, ModelError, StrettoError
+from stretto.base.lora import AdapterSettings
 from stretto.formats.model_file import SHARD
 from stretto.store import checkpoint, gguf_names, library
 from stretto.store.listing import all_models
@@ -41,6 +43,17 @@ class Offer:
     pooling: str | None = None
     keep_alive: float = math.inf
     is_default: bool = False  # whether its name without the :QUANT means it
+
+    @cached_property
+    def adapter_names(self) -> list[str]:
+        """The names of its LoRA adapters, which requests can give in place of its own."""
+        given = {name: self.keywords.get(name) for name in AdapterSettings.names()}
+        names = AdapterSettings().changed(given).adapter_names
+        return [name for name in names if canonical(name) != canonical(self.name)]
+
+    def adapter_called(self, name: str | None) -> str | None:
+        wanted = canonical(name or "")
+        return next((each for each in self.adapter_names if canonical(each) == wanted), None)
 
     def file_version(self) -> tuple[int, ...] | None:
         """A value that changes when its file is replaced or written to. None if that is gone."""
@@ -157,6 +170,13 @@ class Catalog:
             if len(found) == 1:
                 return found[0]
         return None
+
+    def with_adapter(self, name: str | None) -> tuple[Offer, str] | None:
+        """The one offer with an adapter of this name, and that adapter. A model's name wins."""
+        if not self.answers_any_name and self.known(name):
+            return None
+        found = [(offer, own) for offer in self.last_scanned if (own := offer.adapter_called(name))]
+        return found[0] if len(found) == 1 else None
 
     def find(self, name: str | None, *, fresh: bool = False) -> Offer:
         """The offer of this name, or an error that lists the known names."""

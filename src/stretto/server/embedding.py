@@ -110,6 +110,9 @@ def _embedder(service: Service, named: str | None) -> Embedder:
     """
     if service.encoder:
         return service.encoder.embedder
+    if service.adapter:
+        message = f"embeddings use the default adapters; name {service.offer.name}, not an adapter"
+        raise InputError(message, "model")
     if not (service.pooling or file_pooling(service.model.file) or service.is_named(named)):
         asked = f"names {named!r:.80}" if named else "names no model"
         raise InputError(

@@ -10,9 +10,9 @@ from typing import cast
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
-from stretto.base.errors import BusyError, ClusterError, StrettoError
+from stretto.base.errors import BusyError, ClusterError, InputError, StrettoError
 from stretto.cluster.replicas import Replicas
-from stretto.server import status
+from stretto.server import adapters, status
 from stretto.server.body import read_bytes
 from stretto.server.guard import API_KEY
 from stretto.server.metrics import as_metrics
@@ -47,6 +47,10 @@ class Front:
                 response = as_metrics(now) if scope["path"] == "/metrics" else json_response(now)
                 await response(scope, receive, send)
                 return
+            if scope["path"] == adapters.PATH and scope["method"] == "POST":
+                raise InputError(
+                    "replicas keep the scales of their flags; give lora in each request"
+                )
             passing = asyncio.create_task(self._pass_on(scope, await read_bytes(request), send))
             leaving = asyncio.ensure_future(receive())
             leaving.add_done_callback(lambda _: passing.cancel())

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import time
+from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -26,7 +27,7 @@ from stretto.models.encoders.graphs import RANK, file_pooling
 from stretto.planning.towers import choose_tower
 from stretto.server.body import read_body
 from stretto.server.catalog import Offer
-from stretto.server.models import Models, models_of, offer_for, service_for
+from stretto.server.models import Models, models_of, offer_for, offer_or_adapter, service_for
 from stretto.server.router import Router
 from stretto.server.wire import Json, json_response, timestamp
 from stretto.store.checkpoint import Checkpoint
@@ -173,7 +174,15 @@ def _finds_tower(
     return tower is not None
 
 
-def _openai_entry(models: Models, offer: Offer) -> Json:
+def _with_adapters(offers: Iterable[Offer]) -> list[tuple[Offer, str | None]]:
+    """Each model by itself, and then with each of its adapters."""
+    return [(offer, adapter) for offer in offers for adapter in (None, *offer.adapter_names)]
+
+
+def _openai_entry(models: Models, offer: Offer, adapter: str | None = None) -> Json:
+    if adapter:  # `parent` is vLLM's field.
+        names = {"id": adapter, "display_name": adapter, "parent": offer.name}
+        return _openai_entry(models, offer) | names
     inputs = ["text", "image"] if _sees_pictures(models, offer) else ["text"]
     return {
         "id": offer.name,
@@ -196,7 +205,7 @@ def _openai_entry(models: Models, offer: Offer) -> Json:
 async def list_models(http: Request) -> Response:
     models = models_of(http)
     entries = await asyncio.to_thread(
-        lambda: [_openai_entry(models, offer) for offer in models.catalog.offers()]
+        lambda: [_openai_entry(models, *each) for each in _with_adapters(models.catalog.offers())]
     )
     # Codex reads `models`, and falls back to its own defaults for one that is not listed there.
     return json_response({"object": "list", "data": entries, "models": [], "has_more": False})
@@ -207,8 +216,8 @@ async def one_model(http: Request) -> Response:
     name = http.path_params["name"]
     if not name:
         return await list_models(http)
-    offer = await offer_for(http, name)
-    return json_response(await asyncio.to_thread(_openai_entry, models_of(http), offer))
+    named = await offer_or_adapter(http, name)
+    return json_response(await asyncio.to_thread(_openai_entry, models_of(http), *named))
 
 
 @router.post("/models/load")
@@ -231,12 +240,13 @@ async def unload_model(http: Request, offer: Offer) -> None:
         await asyncio.wrap_future(unloaded)
 
 
-def _ollama_entry(offer: Offer) -> Json:
+def _ollama_entry(offer: Offer, adapter: str | None = None) -> Json:
     header = _header(offer.path)
-    identity = f"{offer.name} {header.size} {header.modified}"
+    name = adapter or offer.name
+    identity = f"{name} {header.size} {header.modified}"
     return {
-        "name": offer.name,
-        "model": offer.name,
+        "name": name,
+        "model": name,
         "modified_at": timestamp(header.modified),
         "size": header.size,
         "digest": hashlib.sha256(identity.encode(errors="replace")).hexdigest(),
@@ -247,7 +257,9 @@ def _ollama_entry(offer: Offer) -> Json:
 @router.get("/api/tags")
 async def tags(http: Request) -> Response:
     catalog = models_of(http).catalog
-    entries = await asyncio.to_thread(lambda: list(map(_ollama_entry, catalog.offers())))
+    entries = await asyncio.to_thread(
+        lambda: [_ollama_entry(*each) for each in _with_adapters(catalog.offers())]
+    )
     return json_response({"models": entries})
 
 
@@ -321,7 +333,7 @@ def _described(models: Models, offer: Offer) -> Json:
 @router.post("/api/show")
 async def show(http: Request) -> Response:
     """Chat apps ask this of every listed model, so it loads none."""
-    offer = await offer_for(http, (await read_body(http, Chosen)).model)
+    offer, _ = await offer_or_adapter(http, (await read_body(http, Chosen)).model)
     return json_response(await asyncio.to_thread(_described, models_of(http), offer))
 
 

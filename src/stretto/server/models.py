@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,16 @@ class Models:
         self.started = int(time.time())
         self.residents: Residents[Service] = Residents(host, max_models)
         self.being_deleted: set[Path] = set()  # Only the event loop uses it.
-        self._load = load
+        # What `POST /lora-adapters` has set, by the model's name. It outlasts an unloading.
+        self.adapter_scales: dict[str, tuple[float, ...]] = {}
+        self._load_service = load
+
+    def _load(self, offer: Offer, host: Host) -> Service:
+        service = self._load_service(offer, host)
+        scales = self.adapter_scales.get(offer.name)
+        if scales and not service.encoder and len(scales) == len(service.model.adapters.names):
+            service.model.adapters.defaults = scales
+        return service
 
     def load_now(self, offer: Offer) -> Service:
         """Load a model on the caller's thread, before the server takes requests."""
@@ -127,6 +137,12 @@ async def offer_for(http: Request, name: str | None) -> Offer:
         models.unload_withdrawn()
 
 
+async def offer_or_adapter(http: Request, name: str | None) -> tuple[Offer, str | None]:
+    """The named model, or else the model that has an adapter of this name, with that adapter."""
+    offer, adapter = models_of(http).catalog.with_adapter(name) or (None, None)
+    return await offer_for(http, offer.name if offer else name), adapter
+
+
 async def service_for(http: Request, name: str | None, keep_alive: Any = None) -> Service:
     """The named model, once it is loaded. From here on, `service_of` gives it too.
 
@@ -134,7 +150,7 @@ async def service_for(http: Request, name: str | None, keep_alive: Any = None) -
     """
     models = models_of(http)
     idle_seconds = None if keep_alive is None else keep_alive_seconds(keep_alive)
-    offer = await offer_for(http, name)
+    offer, adapter = await offer_or_adapter(http, name)
     resident = models.lease(offer)
     http.scope[_RELEASE] = partial(models.residents.release, resident, idle_seconds)
     if not resident.loaded.done():
@@ -150,6 +166,8 @@ async def service_for(http: Request, name: str | None, keep_alive: Any = None) -
         service = resident.loaded.result()
     except StrettoError as error:
         raise offer.without_folders(error) from None
+    if adapter:
+        service = replace(service, adapter=adapter)
     http.scope[SERVICE] = service
     return service
 

@@ -156,7 +156,7 @@ async def chat(http: Request) -> Response:
     is_continued = len(body.messages) > 1 and _has_role(body.messages[-1], "assistant")
     answer_start = text_of(body.messages[-1].get("content"), "messages") if is_continued else ""
     renderer = _Renderer(answer_start)
-    answers = await start_answers(http, [prepared], body.cache_salt, streams=True)
+    answers = await start_answers(http, [prepared], body, streams=True)
     http.scope[BODY_BYTES] = 0  # From here on, its jobs are small ones.
 
     async def events() -> AsyncIterator[str]:

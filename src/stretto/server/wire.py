@@ -16,6 +16,8 @@ from starlette.responses import Response, StreamingResponse
 from stretto.base.errors import BusyError, ClientLeftError, DeviceError, InputError, StrettoError
 from stretto.base.pacing import Pause
 from stretto.chat.chat_model import ChatModel
+from stretto.chat.fields import Salted
+from stretto.engine.adapters import Scales
 from stretto.engine.request import Completion, Piece
 from stretto.runtime.encoder import Encoder
 from stretto.runtime.model import Model
@@ -40,6 +42,7 @@ class Service:
 
     loaded: ChatModel | Encoder
     offer: Offer
+    adapter: str | None = None  # the adapter that the request has named in place of the model
 
     @property
     def encoder(self) -> Encoder | None:
@@ -58,7 +61,15 @@ class Service:
 
     @property
     def name(self) -> str:
-        return self.offer.name
+        return self.adapter or self.offer.name
+
+    def adapter_scales(self, fields: Salted) -> Scales:
+        """The scales that a request asks for, by its `model` or its `lora`."""
+        if self.adapter and fields.lora:
+            message = f"model names the adapter {self.adapter}; with lora, name {self.offer.name}"
+            raise InputError(message, "lora")
+        adapters = self.model.adapters
+        return adapters.alone(self.adapter) if self.adapter else fields.adapter_scales(adapters)
 
     @property
     def pooling(self) -> str | None:

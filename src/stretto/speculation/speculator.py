@@ -190,5 +190,6 @@ def _tree_span(draft: Draft, chosen: list[Node]) -> Span:
         parents=parents,
         pinned=sequence.pinned,
         rope_lag=sequence.rope_lag,
+        adapter_scales=sequence.adapter_scales,
         before=tokens_before(sequence.tokens, sequence.num_computed_tokens),
     )

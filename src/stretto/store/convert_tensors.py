@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
@@ -48,7 +48,7 @@ def outputs_of(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Output]:
         name: Output([values], values.shape, "F32") for name, values in recipe.extra_tensors.items()
     }
     for name, source in _sources(checkpoint, recipe).items():
-        for output_name, transform in _transforms(recipe, name).items():
+        for output_name, transform in transforms_of(recipe, name).items():
             try:
                 outputs[output_name] = _output(source, transform)
             except (ValueError, IndexError):
@@ -69,7 +69,7 @@ def _filled_up(table: Output, rows: int) -> Output:
     return replace(table, pieces=[*table.pieces, *copies], shape=(rows, table.shape[1]))
 
 
-def _transforms(recipe: Recipe, name: str) -> dict[str, Transform | None]:
+def transforms_of(recipe: Recipe, name: str) -> dict[str, Transform | None]:
     """The GGUF tensors that one source becomes, each with its transform."""
     for ending, parts in recipe.splits.items():
         if name.endswith(ending):
@@ -88,12 +88,33 @@ def constants_of(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, NDArray[np
     }
 
 
-def _renamed(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piece]]:
-    """Each tensor of the text model under its GGUF name. "#" and a number mark one part."""
+def gguf_namer(recipe: Recipe) -> Callable[[str], str | None]:
+    """A function from a checkpoint's name for a tensor to its GGUF name.
+
+    "#" and a number mark one part. It gives "" for a tensor that is left out, and None for one
+    that the text model lacks.
+    """
     architectures = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
     architecture = architectures[recipe.named_like or recipe.architecture]
     blocks = recipe.metadata["block_count"] + 1  # The last may be an MTP block.
     usual_names = gguf.get_tensor_name_map(architecture, blocks)
+
+    def gguf_name(stored_name: str) -> str | None:
+        if _NOT_TEXT_MODEL.match(stored_name):
+            return None
+        name = stored_name.replace("language_model.", "").replace("model.text_model.", "model.")
+        for pattern, replacement in recipe.renames.items():
+            name = re.sub(pattern, replacement, name)
+        if not name or name.startswith(("blk.", "=")):
+            return name.removeprefix("=")
+        return usual_names.get_name(name, (".weight", ".bias"))
+
+    return gguf_name
+
+
+def _renamed(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piece]]:
+    """Each tensor of the text model under its GGUF name."""
+    gguf_name = gguf_namer(recipe)
     skipped_endings = ("rotary_emb.inv_freq", *recipe.constants)
     stored = checkpoint.tensors()
     stored = {name: tensor for name, tensor in stored.items() if not _NOT_TEXT_MODEL.match(name)}
@@ -101,13 +122,9 @@ def _renamed(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piec
     for stored_name, tensor in with_mxfp4(stored).items():
         if stored_name.endswith(skipped_endings):
             continue
-        name = stored_name.replace("language_model.", "").replace("model.text_model.", "model.")
-        for pattern, replacement in recipe.renames.items():
-            name = re.sub(pattern, replacement, name)
-        if not name:
+        name = gguf_name(stored_name)
+        if name == "":
             continue
-        if not name.startswith(("blk.", "=")):
-            name = usual_names.get_name(name, (".weight", ".bias")) or ""
         if not name or 0 in tensor.shape:
             raise ModelError(
                 f"{checkpoint.name} has the tensor {stored_name!r:.80}, which its family lacks"
@@ -121,7 +138,7 @@ def _renamed(checkpoint: Checkpoint, recipe: Recipe) -> Iterator[tuple[str, Piec
                     f"not {' or '.join(types)}"
                 )
             piece = Indices(tensor) if "I32" in types else tensor
-        yield name.removeprefix("="), piece
+        yield name, piece
 
 
 def _sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:

@@ -8,7 +8,10 @@ from stretto.store.ollama_store import Manifest
 from stretto.store.presets import Preset
 from stretto.text.messages import plain_messages
 
-_FOLLOWED_LAYERS = ("model", "system", "params", "messages", "template", "prompt", "projector")
+_FOLLOWED_LAYERS = (
+    *("model", "adapter", "projector"),
+    *("system", "params", "messages", "template", "prompt"),
+)
 # No answer to a text depends on these. Ollama itself ignores the last.
 _UNUSED_LAYERS = ("license", "draft", "embed")
 
@@ -54,11 +57,6 @@ _BARE_TEMPLATE = "{{.Prompt}}"
 def preset_of(manifest: Manifest) -> Preset:
     name = f"Ollama's {manifest.name}"
     for kind, _ in manifest.layers:
-        if kind == "adapter":
-            raise ModelError(
-                f"{name} has a LoRA adapter, which Stretto does not apply; "
-                f"for the model without it, name the file {manifest.model}"
-            )
         if kind not in (*_FOLLOWED_LAYERS, *_UNUSED_LAYERS):
             raise ModelError(
                 f"{name} has a layer of the unknown type {kind!r:.80}; "
@@ -79,6 +77,7 @@ def preset_of(manifest: Manifest) -> Preset:
         messages=_messages(name, manifest.json("messages")),
         form=form,
         projector=dict(manifest.layers).get("projector"),
+        adapters=[path for kind, path in manifest.layers if kind == "adapter"],
         notices=notices,
         template_notice=template_notice,
     )

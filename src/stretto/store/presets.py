@@ -22,6 +22,7 @@ class Preset:
     messages: Sequence[Mapping[str, Any]] = ()  # that come before those of every conversation
     form: str | None = None  # the built-in chat template, if the file has no template of its own
     projector: Path | None = None  # the mmproj file
+    adapters: Sequence[Path] = ()  # LoRA adapters, which come before those of any flags
     notices: Sequence[str] = ()  # about what the manifest has and Stretto does not follow
     template_notice: str | None = None  # the same, unless the user gives a chat template
 
@@ -34,6 +35,8 @@ class Preset:
 
     def applied_to_settings(self, settings: Settings, file: ModelFile) -> Settings:
         """As in Ollama, a manifest's context is cut to the model's own."""
+        if self.adapters:
+            settings = settings.changed({"lora": [*self.adapters, *settings.adapters.lora]})
         if not self.context or settings.scheduler.ctx_size:
             return settings
         return settings.changed({"ctx_size": min(self.context, trained_context(file))})

@@ -186,6 +186,23 @@ def open_checkpoint(source: str, *, offline: bool = False) -> Iterator[Checkpoin
         downloads.discard_downloads(repository, checkpoint.weight_files(repository.files))
 
 
+def small_files(model: str, *, offline: bool = False) -> Checkpoint | None:
+    """The config and tokenizer of a folder or repository with safetensors. Any other has None."""
+    source, quant = parse(model)
+    if quant or find_foreign(model):
+        return None
+    if not _is_repository(source):
+        has_config = (Path(source) / "config.json").is_file()
+        return Checkpoint.in_folder(Path(source)) if has_config else None
+    if library.find(source, quant):
+        return None
+    from stretto.store import downloads
+
+    repository = downloads.look_up(source, offline=offline)
+    has_weights = checkpoint.weight_files(repository.files)
+    return downloads.download_small_files(repository) if has_weights else None
+
+
 def _exists(path: str) -> bool:
     # Unlike pathlib, these functions raise for no text, however long or odd.
     return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111

@@ -47,9 +47,10 @@ _MODELS = (
     Refused("-mu --model-url -dr --docker-repo URL", "download the file and name it with -m"),
     Refused("-hft --hf-token TOKEN", "set HF_TOKEN in the environment"),
     Refused("--ple --shard FILE", "put the shards in one folder and name any of them"),
+    Native("--lora --lora-init-without-apply", "see [LoRA adapters](adapters.md)"),
+    Alias("--lora-scaled PATH:SCALE", "--lora-scaled", "", values.scaled_adapters),
     Refused(
-        "--lora --lora-scaled --control-vector --control-vector-scaled FILE",
-        "merge the adapter or vector into the model's file",
+        "--control-vector --control-vector-scaled FILE", "merge the vector into the model's file"
     ),
     Refused(
         "--gpt-oss-20b-default --gpt-oss-120b-default --fim-qwen-1.5b-default "

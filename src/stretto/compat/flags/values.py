@@ -3,6 +3,7 @@
 import re
 from pathlib import PurePath
 
+from stretto.base.lora import AdapterSettings, split_commas
 from stretto.compat.flags.rows import OwnFlags
 
 ALL_LAYERS = "999"  # more than any model has
@@ -27,6 +28,12 @@ def spec_type(value: str) -> OwnFlags:
     """Two of llama-server's n-gram drafters also learn from other requests."""
     value = re.sub(r"(?i)ngram-(simple|map-k4v|map-k)", "lookup", value)
     return {"--spec-type": re.sub(r"(?i)ngram-(mod|cache)", "lookup,ngram", value)}
+
+
+def scaled_adapters(value: str) -> OwnFlags:
+    """`--lora` takes a scale too. With both in one list, ids follow the order of the flags."""
+    AdapterSettings().changed({"lora_scaled": split_commas([value])})
+    return {"--lora": value}
 
 
 def parallel(value: str) -> OwnFlags:

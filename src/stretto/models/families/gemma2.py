@@ -24,6 +24,7 @@ _LAYERS_OF_27B = 46
 _WINDOW = 4096
 _ATTENTION_SOFTCAP = 50.0
 _FINAL_SOFTCAP = 30.0
+_FOLDED_SCALE = "attention.folded_query_scale"  # what conversion has multiplied the queries by
 
 
 def _attention_scale(layers: int, hidden_size: int, heads: int, head_size: int) -> float:
@@ -68,11 +69,18 @@ def recipe(architecture: str, config: Metadata) -> Recipe:
     )
     ratio = np.float32(config.number("query_pre_attn_scalar") ** -0.5 / implied_scale)
     if ratio != 1:
+        metadata[_FOLDED_SCALE] = float(ratio)
         for name in ("attn_q.weight", "attn_q.bias"):
             recipe.transforms[name] = lambda values: values * ratio
     # A checkpoint's norms add 1 to their weights, and GGUF's do not.
     recipe.transforms["norm.weight"] = lambda weight: weight + 1
     return recipe
+
+
+def _checkpoint_keys(keys: Metadata) -> dict[str, float]:
+    sizes = ("block_count", "embedding_length", "attention.head_count", "attention.key_length")
+    scale = _attention_scale(*map(keys.integer, sizes)) * keys.number(_FOLDED_SCALE, 1.0)
+    return {"query_pre_attn_scalar": scale**-2}
 
 
 _DEFAULTS = {
@@ -94,5 +102,7 @@ GEMMA2 = Family(
     architecture="gemma2",
     forward=forward,
     checkpoints={"gemma2": CheckpointType(recipe, _DEFAULTS, _CONFIG_KEYS)},
+    keys=KnownKeys(harmless=(_FOLDED_SCALE,)),
     tensor_parallel=True,
+    checkpoint_keys=_checkpoint_keys,
 )

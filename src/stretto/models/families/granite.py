@@ -126,11 +126,19 @@ _HYBRID_KEYS = KnownKeys(
     neutral={"normalization_function": ("rmsnorm",)},
 )
 
+
+def _checkpoint_keys(keys: Metadata) -> dict[str, int]:
+    """The hybrid checkpoints have experts unless they say otherwise."""
+    return {"num_experts": keys.integer("expert_count", 0, least=0)}
+
+
 GRANITE = Family(
     architecture="granite",
     forward=forward,
     checkpoints={"granite": CheckpointType(dense_recipe, llama.DEFAULTS)},
     tensor_parallel=True,
+    also_converted_from=("granitemoehybrid",),
+    checkpoint_keys=_checkpoint_keys,
 )
 GRANITE_MOE = Family(
     architecture="granitemoe",
@@ -143,4 +151,5 @@ GRANITE_HYBRID = Family(
     checkpoints={
         "granitemoehybrid": CheckpointType(_hybrid_recipe, _HYBRID_DEFAULTS, _HYBRID_KEYS)
     },
+    checkpoint_keys=_checkpoint_keys,
 )

@@ -190,4 +190,5 @@ NEMOTRON_H_MOE = Family(
     checkpoints={},
     keys=_GGUF_KEYS,
     mtp=MtpBlock(_mtp_forward),
+    also_converted_from=("nemotron_h",),
 )

@@ -195,7 +195,7 @@ async def messages(http: Request) -> Response:
     body = await read_body(http, Messages)
     service = await service_for(http, body.model)
     prepared = await in_worker(http, lambda pause: service.chat.prepare(body.conversation(), pause))
-    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
+    answers = await start_answers(http, [prepared], body, streams=body.stream)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": service.name}
 
     async def events() -> AsyncIterator[str]:

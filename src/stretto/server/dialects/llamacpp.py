@@ -249,7 +249,7 @@ async def _respond(
         return replace(raw, request=request)
 
     prepared = await in_worker(http, prepare)
-    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
+    answers = await start_answers(http, [prepared], body, streams=body.stream)
 
     def result(update: Update) -> Json:
         piece = update.piece

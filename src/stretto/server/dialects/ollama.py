@@ -50,6 +50,7 @@ class ModelOptions(Sampling):
     without_effect = frozenset(
         {"num_ctx", "num_keep", "num_batch", "num_thread", "num_gpu", "use_mmap"}
     )
+    only_neutral: ClassVar = Sampling.only_neutral | {"lora": ([],)}  # It stands beside `options`.
 
 
 class KeptAlive(Named):
@@ -281,7 +282,7 @@ async def _respond(
 
     if prepared is None:  # An empty request only asks that the model be loaded.
         return json_response(result(None) | {"done": True, "done_reason": "load"})
-    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
+    answers = await start_answers(http, [prepared], body, streams=body.stream)
     if not body.stream:
         (whole,) = await answers.whole()
         return await large_response(http, result(whole))

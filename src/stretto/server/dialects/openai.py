@@ -309,7 +309,7 @@ async def _respond(
 ) -> Response:
     """Answer with one object or a stream of chunks. `choice` describes an update of one choice."""
     choices = await in_worker(http, lambda _: with_choices(batch, body.n))
-    answers = await start_answers(http, choices, body.cache_salt, streams=body.stream, n=body.n)
+    answers = await start_answers(http, choices, body, streams=body.stream, n=body.n)
     head = {
         "id": new_id(id_prefix),
         "object": kind,

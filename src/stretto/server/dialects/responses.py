@@ -282,7 +282,7 @@ async def create(http: Request) -> Response:
         return service.chat.prepare(body.conversation(), pause), OutputItems(origins)
 
     prepared, output = await in_worker(http, prepare)
-    answers = await start_answers(http, [prepared], body.cache_salt, streams=body.stream)
+    answers = await start_answers(http, [prepared], body, streams=body.stream)
     response = {
         "id": new_id("resp_"),
         "object": "response",

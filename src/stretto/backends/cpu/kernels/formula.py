@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import TypeAlias
 
+from stretto.backends.cpu.kernels.adapters import Expansion
 from stretto.backends.cpu.kernels.functions import FUNCTIONS
 from stretto.backends.cpu.kernels.matmul import MatmulShape, matmul_panel
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout
@@ -41,6 +42,7 @@ class Matmul:
     name: str
     shape: MatmulShape
     panels_per_head: int = 0  # if not 0, each head of x has so many panels of its own
+    has_adapters: bool = False  # whether an `Expansion` of the same name adds to it
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,10 @@ class Formula:
                 case Apply(function, operands):
                     return FUNCTIONS[function](*(evaluate(each, row) for each in operands))
                 case Matmul():
-                    return results[term].load(row * PANEL, PANEL)
+                    result = results[term].load(row * PANEL, PANEL)
+                    if term.has_adapters:
+                        return Expansion(frame, term.name, block).added_to(result, first_row + row)
+                    return result
                 case Load():
                     return address(term, first_row + row).load(0, 1 if term.is_scalar else BLOCK)
             return constant(term, f32)
@@ -123,6 +128,8 @@ class Formula:
             prefetch_loads(row)
 
         for matmul in (leaf for leaf in _leaves(self.term) if isinstance(leaf, Matmul)):
+            if matmul.has_adapters:
+                Expansion(frame, matmul.name, block).prefetch(first_row)
             shape = matmul.shape
             x = frame.pointer(f"x{matmul.name}") + first_row * shape.x_stride
             if matmul.panels_per_head:

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from stretto.backends.cpu.jobs import Buffer, Job
 from stretto.backends.cpu.lowering import rows
+from stretto.backends.cpu.lowering.adapters import lower_shrink
 from stretto.backends.cpu.lowering.attention import KVCaches, lower_rope
 from stretto.backends.cpu.lowering.builder import Arguments, Builder, load_term
 from stretto.backends.cpu.lowering.encoding import (
@@ -22,6 +23,7 @@ from stretto.backends.cpu.tables import StepTables
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout
 from stretto.backends.residency import RESIDENT, Residency
 from stretto.graph import ops
+from stretto.graph.adapters import Shrink
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.encoding import MeanPool, MergeRows, SpanAttention
@@ -43,6 +45,7 @@ _WRITE_ONLY_FLOATS = (
     Recurrent,
     Rotations,
     Route,
+    Shrink,
     SparseAttention,
     TopKIndexer,
 )
@@ -131,6 +134,8 @@ class Lowering:
                 return [lower_mean_pool(self._builder, op, layout)]
             case MergeRows():
                 return [lower_merge_rows(self._builder, op, layout)]
+            case Shrink():
+                return [lower_shrink(self._builder, op)]
             case Rope():
                 return [lower_rope(self._builder, op, layout)]
             case TopKIndexer():

@@ -17,6 +17,7 @@ from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout, blocks
 from stretto.backends.layout.panels import panels_for
 from stretto.formats.model_file import Tensor
 from stretto.graph import ops
+from stretto.graph.adapters import LowRankLinear
 from stretto.graph.encoding import ColumnLinear
 from stretto.graph.ops import Op
 from stretto.graph.program import Graph
@@ -146,12 +147,28 @@ class Builder:
         if isinstance(op, ops.Linear):
             shape = self.matmul_shape(op.weight)
             x = self.buffer(op.x, shape.panels.activations)
-            return matmul_term(x, op.weight, shape, arguments)
+            matmul = matmul_term(x, op.weight, shape, arguments)
+            if isinstance(op, LowRankLinear):
+                return self._with_adapters(op, matmul, arguments)
+            return matmul
         if isinstance(op, ColumnLinear):
             return self._column_terms(op, arguments)
         assert isinstance(op, ops.Elementwise)
         operands = (self._operand(op, each, arguments) for each in (op.x, op.y) if each is not None)
         return formula.Apply(op.function, tuple(operands))
+
+    def _with_adapters(
+        self, op: LowRankLinear, matmul: formula.Matmul, arguments: Arguments
+    ) -> formula.Term:
+        name = matmul.name
+        arguments |= {
+            f"shrunk{name}": self.buffer(op.shrunk),
+            f"shrunk{name}_stride": FLOATS.stride(op.shrunk.width),
+            f"first{name}": op.first,
+            f"rank{name}": op.up.columns,
+            f"up{name}": op.up,
+        }
+        return replace(matmul, has_adapters=True)
 
     def _column_terms(self, op: ColumnLinear, arguments: Arguments) -> formula.Term:
         x = load_term(self.buffer(op.x), FLOATS.stride(op.x.width), arguments, is_scalar=True)
