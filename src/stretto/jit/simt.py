@@ -113,6 +113,8 @@ def count_bits(word: Value) -> Value:
 
 
 def _shuffle(mode: str, value: Value, operand: Index) -> Value:
+    if value.lanes > 1:
+        return join([_shuffle(mode, each, operand) for each in value.split(1)])
     arguments = (_ALL_LANES, value.view(i32), coerce(operand, i32), f"i32 {WARP - 1}")
     return Value(i32, 1, _call(f"nvvm.shfl.sync.{mode}.i32", "i32", *arguments)).view(value.type)
 

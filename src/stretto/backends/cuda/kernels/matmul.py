@@ -18,7 +18,7 @@ from stretto.jit.flow import when
 from stretto.jit.maths import minimum
 from stretto.jit.nvptx import Parameter, current_ptx
 from stretto.jit.simt import WARP, block_index, lane_index, steps, warp_index
-from stretto.jit.values import Index, Pointer, Value, constant, i32, i64, select
+from stretto.jit.values import Index, Pointer, Value, constant, i32, i64, join, select
 
 
 class Batch(NamedTuple):
@@ -156,15 +156,33 @@ class Work:
         """The epilogue. `sums_at(index, panel)` gives each matrix's 32 sums for a row."""
         x = self.matmul.x
         for index in steps(warp_index(), self.batch.count, current_ptx().threads // WARP):
-            row = self.batch.row(index)
             factor = None
             if x.epsilon is not None:
                 factor = norm_factor(self.input_row(index), x.columns, x.epsilon)
-            for panel in steps(0, self._panels):
-                sums = [at[lane_index()] for at in sums_at(index, panel)]
-                known = sums if factor is None else [each * factor for each in sums]
-                output = (self._first_panel + panel) * PANEL + lane_index()
-                for number, section in enumerate(self.matmul.sections):
-                    with when(self._section.equals(number) & (output < section.outputs)):
-                        column = block_index(2) * section.outputs + output
-                        section.output.write(row, column, section.value.at(row, column, known))
+            for number, section in enumerate(self.matmul.sections):
+                is_inside = self._first_panel * PANEL + lane_index() < section.outputs
+                with when(self._section.equals(number) & is_inside):
+                    self._finish_row(section, index, sums_at, factor)
+
+    def _finish_row(
+        self,
+        section: Section,
+        index: Value,
+        sums_at: Callable[[Value, Value], Sequence[Pointer]],
+        factor: Value | None,
+    ) -> None:
+        """A thread takes its lane of all panels at once, so that their loads overlap.
+
+        Where a panel lies past the section's end, the thread repeats its lane of the first one.
+        """
+        row = self.batch.row(index)
+        first = self._first_panel * PANEL + lane_index()
+        columns = []
+        values = []
+        for number in range(self._panels):
+            panel = select(first + number * PANEL < section.outputs, constant(number, i32), 0)
+            sums = [at[lane_index()] for at in sums_at(index, panel)]
+            known = sums if factor is None else [each * factor for each in sums]
+            columns.append(block_index(2) * section.outputs + first + panel * PANEL)
+            values.append(section.value.at(row, columns[-1], known))
+        section.output.write(row, join(columns), join(values))

@@ -20,11 +20,11 @@ from typing import NamedTuple
 
 from stretto.backends.layout.activations import BLOCK
 from stretto.jit.flow import when
-from stretto.jit.maths import maximum, nearest
+from stretto.jit.maths import maximum, minimum, nearest
 from stretto.jit.nvptx import Parameter
 from stretto.jit.primitives import absolute, sqrt
-from stretto.jit.simt import WARP, exchange, lane_index, steps, warp_reduce
-from stretto.jit.values import Pointer, Value, Var, constant, f32, i8, i32, i64, join, select
+from stretto.jit.simt import WARP, exchange, lane_index, warp_reduce
+from stretto.jit.values import Pointer, Value, constant, f32, i8, i32, i64, join, select
 
 RECORD_BYTES = 48
 
@@ -58,10 +58,13 @@ class BlockFacts(NamedTuple):
 
 def norm_factor(records: Pointer, width: int, epsilon: float) -> Value:
     """1 / sqrt(mean(x**2) + epsilon) for a row of records. It needs a whole warp."""
-    squares = Var(constant(0, f32))
-    for block in steps(lane_index(), width // BLOCK, WARP):
-        squares += (records + block * RECORD_BYTES).cast(f32)[_SQUARES_WORD]
-    return 1.0 / sqrt(warp_reduce(squares.get()) / width + epsilon)
+    blocks = width // BLOCK
+    squares = constant(0, f32)
+    for first in range(0, blocks, WARP):  # unrolled, so that all loads are in flight at once
+        block = lane_index() + first
+        stored = (records + minimum(block, blocks - 1) * RECORD_BYTES).cast(f32)[_SQUARES_WORD]
+        squares += select(block < blocks, stored, 0.0)
+    return 1.0 / sqrt(warp_reduce(squares) / width + epsilon)
 
 
 @dataclass(frozen=True)
@@ -71,24 +74,26 @@ class Int8Output:
     array: Parameter
     weight: Parameter | None = None
 
-    def write(self, width: int, row: Value, column: Value, value: Value) -> None:
-        squares = constant(0, f32)
+    def write(self, width: int, row: Value, columns: Value, values: Value) -> None:
+        squares = constant(0, f32, values.lanes)
         if self.weight:
-            squares = warp_reduce(value * value)
-            value *= self.weight.pointer(f32)[column]
+            squares = warp_reduce(values * values)
+            values *= join([self.weight.pointer(f32)[column] for column in columns.split(1)])
         # As integers, NaN is the largest magnitude, so it reaches the scale and then the results.
-        largest = warp_reduce(absolute(value).view(i32), maximum).view(f32)
-        code = nearest(value * select(largest > _TINY, _MAX_CODE / largest, 0.0))
-        half_sum = warp_reduce(code, lanes=BLOCK // 2)
-        total = half_sum + exchange(half_sum, BLOCK // 2)
-        # `weights.add_group` needs the scale's last two bits to be zero.
-        scale = (largest * (1 / _MAX_CODE)).view(i32) & ~3
+        largest = warp_reduce(absolute(values).view(i32), maximum).view(f32)
+        codes = nearest(values * select(largest > _TINY, _MAX_CODE / largest, 0.0))
+        half_sums = warp_reduce(codes, lanes=BLOCK // 2)
+        sums = half_sums + exchange(half_sums, BLOCK // 2)
+        # `weights.add_group` needs a scale's last two bits to be zero.
+        scales = (largest * (1 / _MAX_CODE)).view(i32) & ~3
 
         records = self.array.pointer() + row.to(i64) * int8_row_bytes(width)
-        record = records + column // BLOCK * RECORD_BYTES
-        record.cast(i8)[lane_index()] = code.to(i8)
-        with when(lane_index().equals(0)):
-            (record + BLOCK).cast(i32)[0] = join([scale, total, half_sum, squares.view(i32)])
+        for n in range(values.lanes):
+            record = records + columns[n] // BLOCK * RECORD_BYTES
+            record.cast(i8)[lane_index()] = codes[n].to(i8)
+            with when(lane_index().equals(0)):
+                facts = [scales[n], sums[n], half_sums[n], squares[n].view(i32)]
+                (record + BLOCK).cast(i32)[0] = join(facts)
 
 
 @dataclass(frozen=True)
@@ -100,9 +105,14 @@ class Output:
     stride: int  # of the f32 rows, in values
     int8: tuple[Int8Output, ...] = ()
 
-    def write(self, row: Value, column: Value, value: Value) -> None:
-        """Store one value. If there is an int8 form, a warp's lanes must hold one whole block."""
+    def write(self, row: Value, columns: Value, values: Value) -> None:
+        """Store one value, or a vector of them, whose reductions then overlap.
+
+        If there is an int8 form, a warp's lanes must hold one whole block for each.
+        """
         if self.floats:
-            (self.floats.pointer(f32) + row.to(i64) * self.stride)[column] = value
+            out = self.floats.pointer(f32) + row.to(i64) * self.stride
+            for column, value in zip(columns.split(1), values.split(1), strict=True):
+                out[column] = value
         for form in self.int8:
-            form.write(self.width, row, column, value)
+            form.write(self.width, row, columns, values)
