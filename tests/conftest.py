@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from stretto import LLM
 from stretto.jit import memory
-from stretto.jit.targets import TARGETS, supported_targets
+from stretto.jit.targets import TARGETS, choose_target, supported_targets
 from tests.support import emulator, tiny, wider
 from tests.support.system import require
 from tests.support.tiers import target_names
@@ -60,6 +60,7 @@ def private_folders(tmp_path_factory, pytestconfig):
     (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"), target_is_directory=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STRETTO_CACHE", str(cache))
+        patch.setenv("STRETTO_TUNE", "0")
         patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("hub")))
         patch.setenv("HF_HUB_OFFLINE", "1")
         # No test sees the models that other programs keep in the real home folder.
@@ -81,16 +82,16 @@ def target(request, monkeypatch):
     """Each target: on this processor if it can, and otherwise under emulation."""
     chosen = TARGETS[request.param]
     if chosen in supported_targets():
-        return chosen
+        return choose_target(chosen.name)
     if chosen.name in wider.STAND_INS and wider.AVX2 in supported_targets():
         return wider.stand_in(chosen.name, monkeypatch)
-    if chosen.name != "neon":
+    if chosen.name not in emulator.ARM_TARGETS:
         pytest.skip(f"this processor lacks {chosen.name}")
     qemu = request.getfixturevalue("qemu")
     monkeypatch.setattr("stretto.jit.kernel.compile_kernel", qemu.compile_kernel)
     monkeypatch.setattr("stretto.backends.cpu.weights.compile_kernel", qemu.compile_kernel)
     monkeypatch.setattr("stretto.backends.cpu.program.TaskList", qemu.task_list)
-    return emulator.NEON
+    return emulator.ARM_TARGETS[chosen.name]
 
 
 @pytest.fixture

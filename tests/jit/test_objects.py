@@ -1,5 +1,6 @@
 """Objects for every system must import nothing: the loader has no C library to offer."""
 
+import re
 import struct
 from dataclasses import replace
 
@@ -105,3 +106,25 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
         assert undefined_symbols(compile_object(trace(kernel, target)[0].text(), target)) == [], (
             kernel
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "triple", "instruction"),
+    [
+        ("amx", LINUX, rb"\xc4\xe2[\x02-\x7a]\x5e"),  # tdpbsud
+        ("amx", WINDOWS, rb"\xc4\xe2[\x02-\x7a]\x5e"),
+        ("avx512bw", LINUX, rb"\x62..[\x40\x48]\x04"),  # vpmaddubsw on 512 bits
+        ("i8mm", ARM, rb"[\xa4-\xa7][\x80-\x9f]\x4e"),  # smmla
+        ("i8mm", MAC, rb"[\xa4-\xa7][\x80-\x9f]\x4e"),
+    ],
+)
+@pytest.mark.slow
+def test_the_real_instructions_of_a_matmul_compile(name, triple, instruction):
+    if triple == WINDOWS and not TARGETS["generic"].is_x86:
+        pytest.skip("its stack probe needs the x86 assembler")
+    target = replace(TARGETS[name], triple=triple)
+    for format in ("Q8_0", "Q3_K"):
+        shape = MatmulShape(panels_for(FORMATS[format], target), 512)
+        code = compile_object(trace(Formula(Matmul("", shape), FLOATS), target)[0].text(), target)
+        assert undefined_symbols(code) == []
+        assert re.search(instruction, code, re.DOTALL)

@@ -11,7 +11,10 @@ from stretto.jit.kernel import trace
 from stretto.jit.targets import TARGETS
 
 PROGRAMS = ("qemu-aarch64", "aarch64-linux-gnu-ld", "aarch64-linux-gnu-as")
-NEON = replace(TARGETS["neon"], triple="aarch64-unknown-linux-gnu")
+ARM_TARGETS = {
+    name: replace(TARGETS[name], triple="aarch64-unknown-linux-gnu") for name in ("neon", "i8mm")
+}
+_PROCESSORS = {"neon": "cortex-a76", "i8mm": "max"}
 _BASE = 1 << 36
 
 # Maps the file on standard input at _BASE and runs the tiles that its first words name:
@@ -30,12 +33,13 @@ _start:
 
 
 class Emulated:
-    def __init__(self, kernel, folder):
-        module, self.frame = trace(kernel, NEON)
+    def __init__(self, kernel, target, folder):
+        module, self.frame = trace(kernel, target)
+        self.processor = _PROCESSORS[target.name]
         self.program = folder / f"kernel{len(list(folder.iterdir()))}"
         objects = [self.program.with_suffix(suffix) for suffix in (".start.o", ".o")]
         subprocess.run([PROGRAMS[2], "-o", objects[0]], input=_START.encode(), check=True)
-        objects[1].write_bytes(compiler.compile_object(module.text(), NEON))
+        objects[1].write_bytes(compiler.compile_object(module.text(), target))
         subprocess.run([PROGRAMS[1], "-static", "-o", self.program, *objects], check=True)
 
     def run(self, first, end, arguments):
@@ -52,7 +56,7 @@ class Emulated:
             image[offset : offset + len(array)] = array
         with path.open("r+b") as file:
             subprocess.run(
-                [PROGRAMS[0], "-cpu", "cortex-a76", self.program], stdin=file, check=True
+                [PROGRAMS[0], "-cpu", self.processor, self.program], stdin=file, check=True
             )
         changed = [(a, image[at : at + len(a)]) for at, a in places]
         for array, result in [(a, r) for a, r in changed if not np.array_equal(a, r)]:
@@ -65,7 +69,7 @@ class Emulated:
 
 class Emulator:
     def __init__(self, folder):
-        self.compile_kernel = cache(lambda kernel, target: Emulated(kernel, folder))
+        self.compile_kernel = cache(lambda kernel, target: Emulated(kernel, target, folder))
 
     def task_list(self, pool, tasks, target):
         emulator = self

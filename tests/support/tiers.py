@@ -2,6 +2,7 @@
 
 import pytest
 
+from stretto.base.tuning import Tuning
 from stretto.jit.targets import TARGETS, choose_target, supported_targets
 
 
@@ -13,9 +14,15 @@ def slow_except(cases, *by_default):
     ]
 
 
+# These differ from another target only in how they multiply bytes.
+MATMUL_TARGETS = ("amx", "avx512bw", "i8mm")
+
+
 def target_names(*, emulated):
     """The CPU targets as parameters. Only the one that this processor uses runs by default."""
-    supported = [each.name for each in supported_targets()]
-    names = slow_except(supported, choose_target("native").name)
-    others = [name for name in TARGETS if emulated and name not in supported]
-    return names + [pytest.param(name, marks=pytest.mark.emulator) for name in others]
+    native = choose_target("native", Tuning()).name
+    listed = [name for name in TARGETS if name == native or name not in MATMUL_TARGETS]
+    supported = [each.name for each in supported_targets() if each.name in listed]
+    others = [name for name in listed if emulated and name not in supported]
+    emulations = [pytest.param(name, marks=pytest.mark.emulator) for name in others]
+    return slow_except(supported, native) + emulations

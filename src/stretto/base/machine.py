@@ -7,6 +7,7 @@ import platform
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 
@@ -25,6 +26,12 @@ _CGROUP_MEMORY_FILES = (
 # for cards and for Tegra, Windows's for WSL, Qualcomm's, Arm's and Imagination's.
 _GPU_DEVICE_FILES = ("dri/*", "nvidia*", "nvhost*", "nvgpu", "dxg", "kgsl*", "mali*", "pvr*")
 
+_IDENTITY_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+# Linux's system call on x86-64, its request for a kind of registers, and the number of AMX's.
+_ARCH_PRCTL = 158
+_ARCH_REQ_XCOMP_PERM = 0x1023
+_XFEATURE_XTILEDATA = 18
+
 _memory_limit: list[int] = []  # empty, or the one size that `limit_memory` has set
 
 
@@ -35,6 +42,11 @@ def default_threads() -> int:
     """
     cores = _apple_performance_cores() or physical_cores()
     return max(1, int(min(cores, _cpu_quota())))
+
+
+def max_threads() -> int:
+    """Return one thread for each logical CPU that affinity allows, within the CPU quota."""
+    return max(1, int(min(len(allowed_cpus()) or os.cpu_count() or 1, _cpu_quota())))
 
 
 def allowed_cpus() -> list[int]:
@@ -94,11 +106,32 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def has_arm_dot_product() -> bool:
-    """Whether this is a 64-bit ARM processor with the int8 dot product instructions."""
+@cache
+def cpu_identity() -> str:
+    """What tells one kind of processor from another. Virtual machines give many the same name."""
+    first_cpu = read_text(ROOT / "proc/cpuinfo").partition("\n\n")[0]
+    facts = [line for line in first_cpu.splitlines() if line.startswith(_IDENTITY_FIELDS)]
+    return "\n".join(facts) or platform.machine()
+
+
+def arm_features() -> set[str]:
+    """Which of the int8 extensions a 64-bit ARM processor has, as LLVM names them."""
     if platform.machine().lower() not in ("aarch64", "arm64"):
-        return False
-    return platform.system() == "Darwin" or "asimddp" in read_text(ROOT / "proc/cpuinfo").split()
+        return set()
+    if platform.system() == "Darwin":
+        found = {"dotprod": True, "i8mm": _apple_setting("hw.optional.arm.FEAT_I8MM") > 0}
+    else:
+        listed = read_text(ROOT / "proc/cpuinfo").split()
+        found = {"dotprod": "asimddp" in listed, "i8mm": "i8mm" in listed}
+    return {name for name, is_there in found.items() if is_there}
+
+
+def request_amx() -> bool:
+    """Ask Linux to save AMX's registers for this process. Returns whether they may be used."""
+    if sys.platform != "linux":
+        return True
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return not ctypes.CDLL(None).syscall(*arguments)
 
 
 def physical_cores() -> int:
@@ -107,13 +140,15 @@ def physical_cores() -> int:
 
 def _apple_performance_cores() -> int:
     """Count the cores of the fastest kind in a Mac. Any other machine has 0."""
-    if platform.system() != "Darwin":
-        return 0
-    count = ctypes.c_int32(0)
-    size = ctypes.c_size_t(ctypes.sizeof(count))
-    name = b"hw.perflevel0.physicalcpu"
-    arguments = (name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
-    return 0 if ctypes.CDLL(None).sysctlbyname(*arguments) else count.value
+    return _apple_setting("hw.perflevel0.physicalcpu") if platform.system() == "Darwin" else 0
+
+
+def _apple_setting(name: str) -> int:
+    """Read one of macOS's numbers about the hardware, or 0 if it has none of that name."""
+    number = ctypes.c_int32(0)
+    size = ctypes.c_size_t(ctypes.sizeof(number))
+    arguments = (name.encode(), ctypes.byref(number), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return 0 if ctypes.CDLL(None).sysctlbyname(*arguments) else number.value
 
 
 def _cores() -> list[list[int]]:

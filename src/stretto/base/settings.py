@@ -31,9 +31,10 @@ from stretto.base.declarations import (
 from stretto.base.errors import InputError
 from stretto.base.files import read_text
 from stretto.base.lora import AdapterSettings
+from stretto.base.tuning import Tuning, stored_tuning
 
-CPU_TARGETS = ("native", "avx512", "avxvnni", "avx2", "neon", "generic")
 SPEC_TYPES = ("lookup", "ngram", "draft-simple", "draft-mtp", "draft-eagle3", "draft-dflash")
+CPU_TARGETS = ("native", "amx", "avx512", "avxvnni", "avx512bw", "avx2", "i8mm", "neon", "generic")
 VALUE_CACHE_TYPES = ("f16", "q8_0", "q4_0", "turbo4", "turbo3", "tcq3")
 CACHE_TYPES = (*VALUE_CACHE_TYPES, "qjl")  # qjl can hold only keys
 MAX_CONTEXT = 2**24
@@ -577,7 +578,10 @@ class PlacementSettings(Group):
     @property
     def workers(self) -> int:
         """The number of CPU threads, with the default resolved for this machine."""
-        return self.threads if self.threads > 0 else machine.default_threads()
+        if self.threads > 0:
+            return self.threads
+        tuning = stored_tuning(self.cpu_target) or Tuning()
+        return tuning.threads or machine.default_threads()
 
     def workers_among(self, sharers: int, cores: int) -> int:
         """The number of threads for each of `sharers` shards or actors that share `cores`."""

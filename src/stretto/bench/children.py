@@ -34,6 +34,7 @@ def as_arguments(flags: Mapping[str, Any]) -> list[str]:
 def started(arguments: Sequence[str], output: IO[bytes] | int) -> Iterator[subprocess.Popen[str]]:
     """Start a command. It and its own children are killed when the block ends."""
     environment = os.environ | {_PARENT_VARIABLE: str(os.getpid()), "PYTHONIOENCODING": "utf-8"}
+    environment["STRETTO_TUNE"] = "0"  # A choice must not change between runs that are compared.
     environment.pop("STRETTO_API_KEY", None)
     with subprocess.Popen(
         [*PROGRAM, *arguments],

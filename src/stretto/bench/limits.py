@@ -14,7 +14,8 @@ from stretto.jit.targets import Target
 from stretto.jit.values import Value, Var, constant, i32
 
 _REGION_BYTES = 1 << 30  # far more than any cache holds
-_TILE_BYTES = 1 << 20
+_STREAMS = 4
+_TILE_BYTES = _STREAMS * (257 << 10)  # not a power of two, so that streams use different cache sets
 _DEPTH = 8  # dot instructions for each accumulator in a round
 _ROUNDS = 10_000  # in one tile of `_Multiply`
 _TILES_PER_THREAD = 64
@@ -24,16 +25,16 @@ _MEASURED_SECONDS = 0.15
 
 @dataclass(frozen=True)
 class _Read:
-    """A kernel that sums a tile of memory, in two streams: a core reads two faster than one."""
+    """A kernel that sums a tile of memory, in several streams: a core reads those faster."""
 
     def trace(self, tile: Value, frame: Frame) -> None:
         start = frame.pointer("region") + tile * _TILE_BYTES
         step = 2 * CACHE_LINE
-        half = _TILE_BYTES // 2
+        stream_bytes = _TILE_BYTES // _STREAMS
         total = Var(constant(0, i32, step // 4))
-        for offset in loop(0, half, step):
-            for address in (start + offset, start + half + offset):
-                prefetch(address + target().prefetch_distance // 2, step)
+        for offset in loop(0, stream_bytes, step):
+            for address in (start + (offset + n * stream_bytes) for n in range(_STREAMS)):
+                prefetch(address + target().prefetch_distance // _STREAMS, step)
                 total += address.cast(i32).load(0, total.lanes)
         frame.scratch(i32, total.lanes)[0] = total
 

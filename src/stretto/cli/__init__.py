@@ -32,6 +32,7 @@ _COMMANDS = {
     "gate": "gate.gate",
     "quality": "quality.quality",
     "calibrate": "calibrate.calibrate",
+    "tune": "tune.tune",
     "gpu": "gpu.gpu",
 }
 

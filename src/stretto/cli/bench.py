@@ -24,6 +24,7 @@ from stretto.cli.flags import (
 )
 from stretto.cli.grid_flags import grid_flags, is_given
 from stretto.cli.sections import SectionedCommand
+from stretto.cli.tune import tune_once
 
 log = logging.getLogger(__name__)
 
@@ -100,13 +101,14 @@ def _without_speculation(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _combinations(keywords: dict[str, Any]) -> list[dict[str, Any]]:
-    """Expand the keywords that are lists. All are checked before any time is spent on one."""
+    """Expand the keywords that are lists. All are checked, and tuned for, before any is timed."""
     from stretto.config import Config
 
     lists = [value if isinstance(value, list) else [value] for value in keywords.values()]
     cells = [dict(zip(keywords, values, strict=True)) for values in itertools.product(*lists)]
-    for cell in cells:
-        Config.from_keywords(cell)
+    placements = [Config.from_keywords(cell).settings.placement for cell in cells]
+    for cpu_target in {placement.cpu_target for placement in placements}:
+        tune_once(cpu_target)
     return cells
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from stretto.backends.layout.integer_pages import stores_integers
 from stretto.base.settings import SETTINGS, Settings
+from stretto.formats.blocks import BlockFormat
 from stretto.formats.model_file import ModelFile
 from stretto.graph.attention import Attention, Rotations
 from stretto.graph.cache_kinds import CacheKind
@@ -87,6 +88,9 @@ def fingerprint(file: ModelFile, plan: Plan, settings: Settings) -> str:
     integer_layers = [stores_integers(op, plan.target) for op in graph.caches]
     if any(integer_layers):
         add(("integer pages", integer_layers))
+    formats = (tensor.format for tensor in file.tensors.values())
+    if any(isinstance(each, BlockFormat) and each.small_subscales for each in formats):
+        add("integer subscales")  # Pages from matmuls that applied them in f32 have other bits.
     if len(plan.devices.shards) > 1:
         add((plan.device, [[op.width for op in stage.graph.ops] for stage in plan.stages]))
     if plan.gpu:

@@ -103,6 +103,8 @@ class BlockFormat:
     table: tuple[int, ...] = ()  # Without a table, each code stands for itself.
     group: int = 32  # values that share a subscale
     subscale_bits: int = 0  # bits in a subscale and in a subminimum, or 0 if there are none
+    # The least and greatest subscale, if any subscale times any code minus `zero` fits in a byte.
+    small_subscales: tuple[int, int] | None = None
     has_minimum: bool = False
     scale_kind: FloatKind = "f16"
     factor: float = 1.0

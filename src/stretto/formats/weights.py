@@ -211,8 +211,20 @@ _FORMATS: tuple[WeightFormat, ...] = (
     BlockFormat("Q4_1", 32, 20, q4_1, bits=4, has_minimum=True),
     BlockFormat("Q5_0", 32, 22, q5_0, bits=5, zero=16),
     BlockFormat("Q5_1", 32, 24, q5_1, bits=5, has_minimum=True),
-    BlockFormat("Q2_K", 256, 84, q2_k, bits=2, group=16, subscale_bits=4, has_minimum=True),
-    BlockFormat("Q3_K", 256, 110, q3_k, bits=3, zero=4, group=16, subscale_bits=8),
+    BlockFormat(
+        "Q2_K",
+        256,
+        84,
+        q2_k,
+        bits=2,
+        group=16,
+        subscale_bits=4,
+        small_subscales=(0, 15),
+        has_minimum=True,
+    ),
+    BlockFormat(
+        "Q3_K", 256, 110, q3_k, bits=3, zero=4, group=16, subscale_bits=8, small_subscales=(-32, 31)
+    ),
     BlockFormat("Q4_K", 256, 144, q4_k, bits=4, subscale_bits=8, has_minimum=True),
     BlockFormat("Q5_K", 256, 176, q5_k, bits=5, subscale_bits=8, has_minimum=True),
     BlockFormat("Q6_K", 256, 210, q6_k, bits=6, zero=32, group=16, subscale_bits=8),

@@ -42,6 +42,8 @@ _BYTE_SHUFFLES = {
     32: "x86.avx2.pshuf.b",
     64: "x86.avx512.pshuf.b.512",
 }
+# Likewise, those that multiply bytes or 16-bit words, and add neighbouring products.
+_BYTE_MULTIPLY_ADDS = {32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}
 _WORD_MULTIPLY_ADDS = {32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}
 
 
@@ -152,7 +154,8 @@ class ByteDot:
             dot = _vnni if target().dot is Dot.VNNI else _sdot
             self._set(_by_register(dot, self._total().broadcast(codes.lanes), codes, activations))
             return
-        pairs = _by_register(self._multiply_pairs, codes, activations)
+        # All multiplications come before their additions. In turns, Zen 3 takes 8% longer.
+        pairs = _by_register(_pin, _by_register(self._multiply_pairs, codes, activations))
         if self._pairs is not None:
             pairs = _by_register(_pin, (self._pairs.view(i16) + pairs.view(i16)).view(i32))
         self._pairs = pairs
@@ -163,10 +166,19 @@ class ByteDot:
     def total(self) -> Value:
         """The sums so far, as i32."""
         if self._pairs is not None:
-            self._set(_by_register(_pin, _by_register(_add_pairs, self._pairs) + self._total()))
+            widened = _by_register(_pin, _by_register(_add_pairs, self._pairs))
+            self._set(_by_register(_pin, widened + self._total()))
             self._pairs = None
             self._pending = 0
         return self._total()
+
+    def total_times(self, factor: Value) -> Value:
+        """The sums so far, each times its lane of `factor`, which must fit in 16 bits."""
+        if self._pairs is None or target().dot is not Dot.PAIRS:
+            return self.total() * factor
+        in_both_halves = factor & 0xFFFF | factor << 16  # Widening the pairs multiplies for free.
+        widened = _by_register(_pin, _by_register(_multiply_words, self._pairs, in_both_halves))
+        return widened + self._total() * factor
 
     def _set(self, total: Value) -> None:
         self._total = lambda: total
@@ -181,10 +193,16 @@ class ByteDot:
         w = codes.view(i8)
         x = activations.view(i8)
         if self._bits == 8:  # Offset codes would saturate: move their signs to the activations.
-            magnitudes = select(w < 0, -w, w)
-            x = _intrinsic("x86.avx2.psign.b", i8, 32, x, w)
-            w = magnitudes
-        return _intrinsic("x86.avx2.pmadd.ub.sw", i16, 16, w, x).view(i32)
+            x = _with_sign(x, w)
+            w = select(w < 0, -w, w)
+        return _intrinsic(_BYTE_MULTIPLY_ADDS[w.lanes], i16, w.lanes // 2, w, x).view(i32)
+
+
+def _with_sign(x: Value, sign: Value) -> Value:
+    """Each byte of `x`, negated where `sign` is negative. Where that is 0, it may be anything."""
+    if x.lanes == 32:
+        return _intrinsic("x86.avx2.psign.b", i8, 32, x, sign)
+    return select(sign < 0, -x, x)  # AVX-512 has a masked subtraction instead.
 
 
 def _by_register(operation: Callable[..., Value], *operands: Value) -> Value:
@@ -195,14 +213,14 @@ def _by_register(operation: Callable[..., Value], *operands: Value) -> Value:
 
 def _pin(register: Value) -> Value:
     """Have this sum computed here. Left alone, LLVM defers the additions and spills the terms."""
-    constraint = "x" if target().is_x86 else "w"
+    constraint = "v" if target().is_x86 else "w"
     call = f'call {register.ir} asm sideeffect "", "={constraint},0"({register})'
     return emit(register.type, register.lanes, call)
 
 
 def _vnni(total: Value, codes: Value, activations: Value) -> Value:
     name = f"x86.avx512.vpdpbusd.{32 * total.lanes}"
-    return _intrinsic(name, i32, total.lanes, total, codes.view(i8), activations.view(i8))
+    return _pin(_intrinsic(name, i32, total.lanes, total, codes.view(i8), activations.view(i8)))
 
 
 def _sdot(total: Value, codes: Value, activations: Value) -> Value:
@@ -214,7 +232,12 @@ def _add_pairs(pairs: Value) -> Value:
     """The sum of the two 16-bit halves of each 32-bit lane."""
     if target().dot is Dot.PLAIN:
         return (pairs << 16 >> 16) + (pairs >> 16)
-    return _intrinsic("x86.avx2.pmadd.wd", i32, 8, pairs.view(i16), constant(1, i16, 16))
+    return _multiply_words(pairs, constant(0x10001, i32, pairs.lanes))
+
+
+def _multiply_words(a: Value, b: Value) -> Value:
+    """In each 32-bit lane, the sum of the products of the 16-bit halves. Only x86 has it."""
+    return _intrinsic(_WORD_MULTIPLY_ADDS[4 * a.lanes], i32, a.lanes, a.view(i16), b.view(i16))
 
 
 def has_word_dot(target: Target) -> bool:

@@ -204,7 +204,8 @@ class ModelKeywords(SamplingKeywords, total=False):
     device: str | None
     """The device that runs the model."""
     cpu_target: str | None
-    """The instruction set of the CPU kernels: native, avx512, avxvnni, avx2, neon, generic."""
+    """The instruction set of the CPU kernels: native, amx, avx512, avxvnni, avx512bw, avx2, i8mm,
+    neon, generic."""
     n_gpu_layers: int | str | None
     """Offload the last N layers to the GPU."""
     gpu_layers: int | str | None

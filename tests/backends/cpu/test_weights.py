@@ -8,13 +8,16 @@ import pytest
 
 from stretto.backends.cpu.program import CpuProgram
 from stretto.backends.layout.panels import packed_size
+from stretto.base.tuning import Tuning
+from stretto.bench.tuner import candidates
 from stretto.formats.blocks import FloatFormat
 from stretto.formats.weights import FORMATS
 from stretto.graph.ops import Embed, Input, Linear
 from stretto.graph.program import Graph
 from stretto.jit.pool import ThreadPool
-from stretto.jit.targets import TARGETS
+from stretto.jit.targets import TARGETS, choose_target
 from tests.support.programs import limits_for, run, span
+from tests.support.tiers import MATMUL_TARGETS, slow_except
 from tests.support.tiny import random_tensor
 
 ROUNDING = 2.0**-24  # the largest relative error of one operation in f32
@@ -95,6 +98,36 @@ def test_a_deep_panel_is_read_in_chunks(name, columns, target, tmp_path, rng, gu
     check_matmul(name, columns, target, tmp_path, rng)
 
 
+@pytest.mark.emulator
+@pytest.mark.parametrize("target", MATMUL_TARGETS, indirect=True)
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL"])
+def test_other_ways_to_multiply_bytes(name, target, tmp_path, rng, guard_pages):
+    """Few rows use the vector instructions, so a matrix unit must give their very bits."""
+    check_matmul(name, 2816 if name == "Q5_K" else 512, target, tmp_path, rng)
+
+
+@pytest.mark.parametrize("name", slow_except(["Q4_K", "Q8_0", "F16"], "Q4_K"))
+def test_no_tuning_changes_a_bit(name, tmp_path, rng, guard_pages):
+    tensor, _ = random_tensor(tmp_path, rng, name, 32 * 21 + 5, 512)
+    given = Input(512)
+    graph = Graph({"y": Linear(given, tensor)}, {"x": given})
+    limits = limits_for(graph, 110)
+    x = rng.standard_normal((110, 512)).astype(np.float32)
+    steps = [([span(limits, np.zeros(n, int))], {"x": x[:n]}) for n in (110, 1, 7, 15, 16)]
+    default = choose_target("native", Tuning())
+    expected = run(CpuProgram(graph, limits, default, ThreadPool(1)), steps[:1])[0]["y"]
+
+    tile_rows = [value for choice, value, _ in candidates(default) if choice == "tile_rows"]
+    tunings = [
+        Tuning(streams=8, prefetch_level=4, tile_rows=tile_rows[0], threads=1),
+        Tuning(streams=2, prefetch_distance=9216, tile_rows=tile_rows[-1], threads=5),
+    ]
+    for tuning in tunings:
+        target = choose_target("native", tuning)
+        for result in run(CpuProgram(graph, limits, target, ThreadPool(tuning.threads)), steps):
+            np.testing.assert_array_equal(result["y"], expected[: len(result["y"])])
+
+
 def check_matmul(name, columns, target, tmp_path, rng):
     rows, is_float = 67, isinstance(FORMATS[name], FloatFormat)
     tensor, weights = random_tensor(tmp_path, rng, name, rows, columns)
@@ -103,7 +136,7 @@ def check_matmul(name, columns, target, tmp_path, rng):
     limits = limits_for(graph, 205)
     x = rng.standard_normal((205, columns)).astype(np.float32)
     x[0], x[1], x[2] = 1, -1, 0  # the extremes of every integer sum
-    counts = [205, *range(1, 14), 29, 43]
+    counts = [205, *range(1, 14), 15, 16, 29, 43]
     steps = [([span(limits, np.arange(n) % rows)], {"x": x[:n]}) for n in counts]
     whole, *parts = run(CpuProgram(graph, limits, target, ThreadPool(2)), steps)
 

@@ -107,7 +107,9 @@ class CpuProgram:
         shared_lowering = shared_with._lowered if shared_with else None
         shared_panels = shared_with._panels if shared_with else {}
         shared_arrays = shared_with._arrays if shared_with else {}
-        lowered = Lowering(graph, limits, self._tables, target, residency, shared_lowering)
+        lowered = Lowering(
+            graph, limits, self._tables, target, residency, shared_lowering, pool.threads
+        )
         self._lowered: Lowering = lowered
         self._task_numbers = {job: number for number, job in enumerate(lowered.jobs)}
         self._output_layer_task = self._find_output_layer()

@@ -27,7 +27,6 @@ from stretto.formats.blocks import (
 from stretto.formats.model_file import Stack, Tensor
 from stretto.jit.primitives import (
     CACHE_LINE,
-    ByteDot,
     load_widened,
     look_up_bytes,
     wants_signed_bytes,
@@ -226,42 +225,34 @@ class Strip:
         zero = layout.activations.zero
         return look_up_bytes([level + zero for level in layout.format.table], codes)
 
-    def dot(self, subblock: Index, group: int, record: Pointer) -> ByteDot:
-        """A new dot product of one group with the block of activations at `record`."""
-        layout = self.layout
-        return ByteDot(layout.dot_bits, lambda: layout.activations.zero_term(record, group))
-
-    def flips(self, subblock: Index, quad: int) -> int:
-        """The bits to flip in the activations. Only an unpacked strip has any."""
-        return 0
+    def block_factors(self) -> list[Value]:
+        """The scale of the whole block, and its minimum if it has one."""
+        format = self.layout.format
+        stored = self._block_factors(FLOAT_TYPES[format.scale_kind])
+        count = self.layout.factor_count
+        both = [widen(stored.load(n * PANEL, self.lanes)) for n in range(count)]
+        if format.factor != 1:
+            both[0] *= format.factor
+        return both
 
     def factors(self) -> Factors:
         """Call it before a loop over the sub-blocks, which then share the block's own factors."""
-        layout = self.layout
-        format = layout.format
-
-        def of_block() -> list[Value]:
-            stored = self._block_factors(FLOAT_TYPES[format.scale_kind])
-            both = [widen(stored.load(n * PANEL, self.lanes)) for n in range(layout.factor_count)]
-            if format.factor != 1:
-                both[0] *= format.factor
-            return both
-
+        format = self.layout.format
         if not format.subscale_bits:
-            return lambda group: of_block()
-        shared = of_block()
+            return lambda group: self.block_factors()
+        shared = self.block_factors()
         if format.has_float_subscales:
             return lambda group: [shared[0] * self._float_subscale(group)]
         return lambda group: [
             factor * small.to(f32)
-            for factor, small in zip(shared, self._subscales(group), strict=True)
+            for factor, small in zip(shared, self.subscales(group), strict=True)
         ]
 
     def _float_subscale(self, group: Index) -> Value:
         stored = load_widened(self._group_factors(group), self.lanes)
         return ((stored + SUBSCALE_BIAS) << SUBSCALE_SHIFT).view(f32)
 
-    def _subscales(self, group: Index) -> list[Value]:
+    def subscales(self, group: Index) -> list[Value]:
         """A group's integer subscale, and its subminimum if it has one."""
         stored = self._group_factors(group)
         count = self.layout.factor_count

@@ -12,16 +12,24 @@ from typing import TypeAlias
 
 from stretto.backends.cpu.kernels.adapters import Expansion
 from stretto.backends.cpu.kernels.functions import FUNCTIONS
-from stretto.backends.cpu.kernels.matmul import MatmulShape, matmul_panel
+from stretto.backends.cpu.kernels.matmul import (
+    MAX_STREAMED_ROWS,
+    MatmulShape,
+    Streams,
+    matmul_panels,
+)
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout
 from stretto.backends.layout.panels import PANEL
-from stretto.jit.flow import loop
+from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame
-from stretto.jit.maths import minimum
+from stretto.jit.maths import ceil_divide, minimum
 from stretto.jit.primitives import prefetch
-from stretto.jit.values import Index, Pointer, Value, constant, f32, i32, i64
+from stretto.jit.targets import Target
+from stretto.jit.values import Index, Pointer, Value, constant, f32, i32, i64, select
 
 ROWS_PER_TILE = 192  # whose activations stay in the L2 cache while panels stream by
+# On more threads than this, each gets as many tiles, so that a slow core can be relieved of some.
+_SPARE_TILES = 4
 _ROWS_AHEAD = 8  # The epilogue touches a little of each row, so it prefetches the rows to come.
 
 
@@ -75,9 +83,36 @@ def _leaves(term: Term) -> Iterator[Term]:
         yield term
 
 
+def streamed_tiles(term: Term, blocks: int, threads: int, target: Target) -> int:
+    """The argument of that name: among how many tiles a few rows' blocks of columns are dealt."""
+    matmuls = [leaf for leaf in _leaves(term) if isinstance(leaf, Matmul)]
+    if not matmuls or any(matmul.panels_per_head for matmul in matmuls):
+        return blocks
+    streams = min(target.streams, ROWS_PER_TILE // MAX_STREAMED_ROWS)  # The scratch holds those.
+    tiles_per_thread = -(-blocks // (streams * threads))
+    if threads > _SPARE_TILES:
+        tiles_per_thread = max(tiles_per_thread, _SPARE_TILES)
+    return min(tiles_per_thread * threads, blocks)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The rows of a tile."""
+
+    first: Value
+    count: Value
+    expert: Index = 0
+    weights_offset: Index = 0  # of that expert's slot
+
+
 @dataclass(frozen=True)
 class Formula:
-    """A tile computes one block of 32 output columns for up to `ROWS_PER_TILE` rows."""
+    """A tile computes one block of 32 output columns for up to `ROWS_PER_TILE` rows.
+
+    With few rows, only `streamed_tiles` of the tiles do any work, evenly spaced among the others.
+    The n-th of those computes the blocks n, n + streamed_tiles, and so on, all at once. So a worker
+    that takes consecutive tiles goes straight on in each of its streams of weights.
+    """
 
     term: Term
     out_layout: RowLayout
@@ -85,25 +120,45 @@ class Formula:
 
     def trace(self, tile: Value, frame: Frame) -> None:
         blocks = frame.integer("blocks")
-        block = tile % blocks
-        weights_offset: Index = 0
-        if self.is_batched:
-            batch = frame.pointer("batches", i32) + tile // blocks * BatchField.SIZE
-            first_row = batch[BatchField.FIRST_ROW].to(i64)
-            rows = batch[BatchField.ROWS].to(i64)
-            expert = batch[BatchField.EXPERT].to(i64)
-            weights_offset = batch[BatchField.SLOT].to(i64) * frame.integer("slot_bytes")
-        else:
-            first_row = tile // blocks * ROWS_PER_TILE
-            rows = minimum(frame.count("rows") - first_row, ROWS_PER_TILE)
-        out = frame.pointer("out")
-        out_stride = frame.integer("stride")
-        results: dict[Matmul, Pointer] = {}
+        rows = self._rows(frame, tile // blocks)
+        tiles = select(rows.count > MAX_STREAMED_ROWS, blocks, frame.integer("streamed_tiles"))
+        spread = tile % blocks * tiles
+        with when(spread % blocks < tiles):
+            first_block = spread // blocks
+            count = ceil_divide(blocks - first_block, tiles)
+            for number in loop(count):
+                for row in loop(minimum(rows.count, _ROWS_AHEAD)):
+                    self._prefetch_loads(frame, rows, row, first_block + number * tiles)
+            results = {
+                leaf: _multiply(leaf, frame, rows, first_block, count, tiles)
+                for leaf in _leaves(self.term)
+                if isinstance(leaf, Matmul)
+            }
+            for number in loop(count):
+                own = {leaf: at + number * rows.count * PANEL for leaf, at in results.items()}
+                self._epilogue(frame, rows, first_block + number * tiles, own)
 
-        def address(load: Load, row: Value) -> Pointer:
-            offset = (expert if load.by_expert else row) * frame.integer(f"stride{load.name}")
-            start = (frame.pointer(load.name) + offset).cast(f32)
-            return start + load.column if load.is_scalar else start + block * BLOCK
+    def _rows(self, frame: Frame, unit: Value) -> _Rows:
+        if not self.is_batched:
+            first = unit * ROWS_PER_TILE
+            return _Rows(first, minimum(frame.count("rows") - first, ROWS_PER_TILE))
+        batch = frame.pointer("batches", i32) + unit * BatchField.SIZE
+        return _Rows(
+            first=batch[BatchField.FIRST_ROW].to(i64),
+            count=batch[BatchField.ROWS].to(i64),
+            expert=batch[BatchField.EXPERT].to(i64),
+            weights_offset=batch[BatchField.SLOT].to(i64) * frame.integer("slot_bytes"),
+        )
+
+    def _prefetch_loads(self, frame: Frame, rows: _Rows, row: Value, block: Value) -> None:
+        for leaf in _leaves(self.term):
+            if isinstance(leaf, Load) and not leaf.is_cached:
+                prefetch(_address(leaf, frame, rows, row, block), FLOATS.block_bytes)
+
+    def _epilogue(
+        self, frame: Frame, rows: _Rows, block: Value, results: dict[Matmul, Pointer]
+    ) -> None:
+        """Evaluate and write one block of each row. `results` has each matmul's [row][lane]."""
 
         def evaluate(term: Term, row: Value) -> Value:
             """The term's 32 values for a row of the tile."""
@@ -113,35 +168,44 @@ class Formula:
                 case Matmul():
                     result = results[term].load(row * PANEL, PANEL)
                     if term.has_adapters:
-                        return Expansion(frame, term.name, block).added_to(result, first_row + row)
+                        return Expansion(frame, term.name, block).added_to(result, rows.first + row)
                     return result
                 case Load():
-                    return address(term, first_row + row).load(0, 1 if term.is_scalar else BLOCK)
+                    lanes = 1 if term.is_scalar else BLOCK
+                    return _address(term, frame, rows, row, block).load(0, lanes)
             return constant(term, f32)
 
-        def prefetch_loads(row: Value) -> None:
-            for leaf in _leaves(self.term):
-                if isinstance(leaf, Load) and not leaf.is_cached:
-                    prefetch(address(leaf, first_row + row), FLOATS.block_bytes)
-
-        for row in loop(minimum(rows, _ROWS_AHEAD)):
-            prefetch_loads(row)
-
-        for matmul in (leaf for leaf in _leaves(self.term) if isinstance(leaf, Matmul)):
-            if matmul.has_adapters:
-                Expansion(frame, matmul.name, block).prefetch(first_row)
-            shape = matmul.shape
-            x = frame.pointer(f"x{matmul.name}") + first_row * shape.x_stride
-            if matmul.panels_per_head:
-                x += block // matmul.panels_per_head * (shape.blocks * shape.x_block_bytes)
-            panel = frame.pointer(f"w{matmul.name}") + weights_offset + block * shape.panel_bytes
-            results[matmul] = frame.scratch(f32, ROWS_PER_TILE * PANEL)
-            matmul_panel(shape, frame, x, panel, rows, results[matmul])
-
+        out_stride = frame.integer("stride")
+        out = frame.pointer("out") + rows.first * out_stride
         block_bytes = self.out_layout.block_bytes
-        for row in loop(rows):
-            prefetch_loads(row + _ROWS_AHEAD)
-            later_row = out + (first_row + row + _ROWS_AHEAD) * out_stride
-            prefetch(later_row + block * block_bytes, block_bytes)
-            out_row = out + (first_row + row) * out_stride
-            self.out_layout.write(out_row, block, evaluate(self.term, row))
+        for row in loop(rows.count):
+            later = row + _ROWS_AHEAD
+            with when(later < rows.count):
+                self._prefetch_loads(frame, rows, later, block)
+                prefetch(out + (later * out_stride + block * block_bytes), block_bytes)
+            self.out_layout.write(out + row * out_stride, block, evaluate(self.term, row))
+
+
+def _address(load: Load, frame: Frame, rows: _Rows, row: Value, block: Value) -> Pointer:
+    """Where a row of the tile has its values of a block."""
+    number = rows.expert if load.by_expert else rows.first + row
+    start = (frame.pointer(load.name) + frame.integer(f"stride{load.name}") * number).cast(f32)
+    return start + load.column if load.is_scalar else start + block * BLOCK
+
+
+def _multiply(
+    matmul: Matmul, frame: Frame, rows: _Rows, first_block: Value, count: Value, spacing: Value
+) -> Pointer:
+    """Run a matmul for `count` blocks that lie `spacing` apart, into scratch memory."""
+    shape = matmul.shape
+    x = frame.pointer(f"x{matmul.name}") + rows.first * shape.x_stride
+    if matmul.panels_per_head:
+        x += first_block // matmul.panels_per_head * (shape.blocks * shape.x_block_bytes)
+    first = frame.pointer(f"w{matmul.name}") + rows.weights_offset + first_block * shape.panel_bytes
+    if matmul.has_adapters:
+        for number in loop(count):
+            Expansion(frame, matmul.name, first_block + number * spacing).prefetch(rows.first)
+    result = frame.scratch(f32, ROWS_PER_TILE * PANEL)
+    panels = Streams(first, count, spacing * shape.panel_bytes)
+    matmul_panels(shape, frame, x, panels, rows.count, result)
+    return result

@@ -17,8 +17,8 @@ from functools import reduce
 from typing import TypeAlias
 
 from stretto.backends.cpu.kernels.integer_heads import round_to_length
-from stretto.backends.cpu.kernels.matmul import strip_width
 from stretto.backends.cpu.kernels.segments import LOWEST_SCORE, SCORES, HeadPages, RowMask
+from stretto.backends.cpu.kernels.strips import strip_width
 from stretto.backends.layout.integer_pages import (
     LENGTH,
     PAIRS,

@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from stretto.backends.cpu.kernels.matmul import add_outer_product, strips
+from stretto.backends.cpu.kernels.strips import add_outer_product, strips
 from stretto.backends.layout.pages import KVPanel, PageLayout
 from stretto.formats.caches import F32, RUN
 from stretto.graph.step import MAX_TREE_ROWS, PAGE

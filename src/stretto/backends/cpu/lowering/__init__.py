@@ -68,8 +68,9 @@ class Lowering:
         target: Target,
         residency: Residency = RESIDENT,
         shared_with: "Lowering | None" = None,  # which has the KV caches that the graph borrows
+        threads: int = 1,  # that will run the jobs; no buffer depends on it
     ) -> None:
-        builder = Builder(graph, limits, tables, target)
+        builder = Builder(graph, limits, tables, target, threads)
         self._builder = builder
         self._residency = residency
         self._next_mixture = dict(pairwise(graph.mixtures))

@@ -77,10 +77,13 @@ def matmul_term(
 class Builder:
     """The state of one graph's lowering, and the ways to make its commonest jobs."""
 
-    def __init__(self, graph: Graph, limits: Limits, tables: StepTables, target: Target) -> None:
+    def __init__(
+        self, graph: Graph, limits: Limits, tables: StepTables, target: Target, threads: int
+    ) -> None:
         self.limits = limits
         self.tables = tables
         self.target = target
+        self.threads = threads
         # For each op, the layouts in which its consumers have requested it, with their buffers.
         self.requested: dict[Op, dict[RowLayout, Buffer]] = defaultdict(dict)
         self.consumers = Counter(each for op in graph.ops for each in op.inputs)
@@ -137,6 +140,7 @@ class Builder:
             "out": out,
             "stride": layout.stride(width),
             "blocks": blocks,
+            "streamed_tiles": formula.streamed_tiles(term, blocks, self.threads, self.target),
             "rows": self.row_count(op),
         }
         units = self.row_count(op, formula.ROWS_PER_TILE)

@@ -133,11 +133,13 @@ def lower_experts(
         ups = [formula.Apply(clamp, (up, op.limit)) for clamp, up in zip(LIMITS, ups, strict=False)]
     activated = formula.Apply(op.function, tuple(ups))
     body.append(
-        _batched_job(slots, activated, hidden, op.intermediate_size, down_layout, arguments)
+        _batched_job(
+            builder, slots, activated, hidden, op.intermediate_size, down_layout, arguments
+        )
     )
     arguments = {}
     down = project(-1, op.down, hidden, arguments)
-    body.append(_batched_job(slots, down, results, op.width, FLOATS, arguments))
+    body.append(_batched_job(builder, slots, down, results, op.width, FLOATS, arguments))
 
     kernel = CombineRow(op.width, routing.ranks, layout)
     arguments = {"routes": routes, "sorted_rows": sorted_rows, "results": results}
@@ -147,6 +149,7 @@ def lower_experts(
 
 
 def _batched_job(
+    builder: Builder,
     slots: Slots,
     term: formula.Term,
     out: Buffer,
@@ -155,16 +158,18 @@ def _batched_job(
     arguments: Arguments,
 ) -> Job:
     """A grouped matmul: the formula for each batch of rows, with the weights of its expert."""
+    blocks = blocks_in(width)
     arguments = {
         **arguments,
         "out": out,
         "stride": layout.stride(width),
-        "blocks": blocks_in(width),
+        "blocks": blocks,
+        "streamed_tiles": formula.streamed_tiles(term, blocks, builder.threads, builder.target),
         "batches": slots.batches,
         "slot_bytes": slots.slot_bytes,
     }
     kernel = formula.Formula(term, layout, is_batched=True)
-    return Job(kernel, arguments, out, slots.batch_count, blocks_in(width))
+    return Job(kernel, arguments, out, slots.batch_count, blocks)
 
 
 def _fetch_jobs(op: Experts, slots: Slots, shapes: list[MatmulShape]) -> list[Job]:
