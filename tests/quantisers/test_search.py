@@ -77,9 +77,25 @@ def test_important_columns_err_less(name, rng):
     importance[:300] *= rng.integers(0, 2, 300)
     plain, weighed = (
         (errors(rows.quantise(values, FORMATS[name], given), name, values) ** 2 * importance).sum()
-        for given in (None, importance)
+        for given in (np.ones_like(importance), importance)
     )
     assert weighed < 0.7 * plain
+
+
+def test_rounding_does_not_shrink_the_weights():
+    values = weights()
+    rounded = oracle_values(rows.quantise(values, FORMATS["Q2_K"]), "Q2_K")
+    assert (rounded * values).sum() / (values**2).sum() == pytest.approx(1, abs=0.005)
+
+
+def test_without_an_importance_unusually_small_columns_are_spared():
+    values = weights(300)
+    values[:, ::32] *= 0.1
+    guessed, even = (
+        (errors(rows.quantise(values, FORMATS["Q4_K"], given), "Q4_K", values)[:, ::32] ** 2).sum()
+        for given in (None, np.ones(512, np.float32))
+    )
+    assert guessed < 0.7 * even
 
 
 @pytest.mark.parametrize("name", slow_except(SEARCHES, "Q2_K", "Q6_K", "Q4_0"))
@@ -100,7 +116,7 @@ def test_feedback_beats_importance_on_other_rows_of_correlated_inputs(name, rng,
     assert ours < 0.5 * plain
 
 
-@pytest.mark.parametrize("name", slow_except(["Q4_K", "IQ4_XS"], "Q4_K"))
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])
 def test_a_row_gets_the_same_blocks_anywhere_and_no_buffer_is_overrun(name, target, guard_pages):
     format = FORMATS[name]
     values = memory.allocate((19, 512), np.float32)
@@ -110,7 +126,7 @@ def test_a_row_gets_the_same_blocks_anywhere_and_no_buffer_is_overrun(name, targ
     out = memory.allocate((19, 2 * format.size))
     compiled = kernel.compile_kernel(QuantiseBlocks(format, SEARCHES[name]), target)
     compiled.bind(values=values, importance=importance, out=out, rows=19, columns=512, blocks=2)(0)
-    alone = np.vstack([rows.quantise(row[None], format) for row in values])
+    alone = np.vstack([rows.quantise(row[None], format, importance) for row in values])
     if target.fused_multiply_add:
         np.testing.assert_array_equal(out, alone)
     else:

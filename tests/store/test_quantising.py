@@ -261,7 +261,8 @@ def test_flags_that_cannot_be_obeyed(flags, message, floats, convert, tmp_path, 
 
 
 def test_an_edit_sees_every_row_before_it_is_quantised(floats, tmp_path, monkeypatch):
-    monkeypatch.setattr("stretto.store.conversion.row_slices.__defaults__", (4096,))
+    monkeypatch.setattr("stretto.store.conversion.ROWS_PER_GUESS", 16)
+    monkeypatch.setattr("stretto.store.conversion._VALUES_PER_PIECE", 1)
 
     def scaled(first, rows):
         return rows * np.arange(first, first + len(rows), dtype=np.float32)[:, None] / 96

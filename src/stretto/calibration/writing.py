@@ -42,7 +42,6 @@ from stretto.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_ROWS_PER_JOB = 256  # Fewer would slow the matmuls between blocks.
 # A tied output layer is the embedding table too, where every column counts alike.
 _TIED_FLOOR = 1.0
 
@@ -159,6 +158,6 @@ def _jobs_of(
     def encode(piece: Tensor) -> NDArray[np.uint8]:
         return quantise_with_feedback(piece.values(), format, spans)
 
-    for piece in row_slices(matrix, _ROWS_PER_JOB * matrix.columns):
+    for piece in row_slices(matrix):
         yield Job(name, range(first_row, first_row + piece.rows), partial(encode, piece))
         first_row += piece.rows

@@ -23,7 +23,7 @@ Floats: TypeAlias = NDArray[np.float32]
 
 # Errors are fed back within spans of at most this many columns. That keeps the time and the memory
 # proportional to a matrix's width.
-MAX_SPAN = 4096
+MAX_SPAN = 2048
 _LONGEST_BLOCK = 256
 
 

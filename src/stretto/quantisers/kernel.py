@@ -2,17 +2,19 @@
 
 A format stores each group of 16 or 32 values as `step * level - minimum`. In the K formats, the
 step and the minimum are small integers (the subscale and subminimum) times an f16 of the block.
-The search minimises the weighted squared error of a block in four stages:
+The search minimises the weighted squared error of a block in five stages:
 
 1. Fit each group. Each candidate stretches the group over the levels and rounds it, and least
    squares gives the best step and minimum for those levels.
 2. Choose the block's f16 factors, so that the largest step and minimum just fit their integers.
 3. For each group, try the integers around its fit, and keep those with the least error.
-4. Refit the f16 factors to all the block's levels, and round the values a last time.
+4. Refit the f16 factors to all the block's levels.
+5. Round the values a last time, and enlarge the block to undo its bias. A least-squares fit shrinks
+   the weights, and a matmul's terms all shrink together, while their other errors partly cancel.
 
 With error feedback, stage 3 rounds one column at a time, and moves the block's later columns to
 make up for its error. That changes the later groups, so each is fitted again when its turn comes,
-and stage 4 is left out.
+and stages 4 and 5 are left out.
 
 Each vector lane holds another row of the matrix, so the search needs no horizontal operation.
 """
@@ -28,7 +30,7 @@ from stretto.formats.packing import pack, quads_of
 from stretto.jit.flow import loop
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import maximum, minimum, nearest, polynomial
-from stretto.jit.primitives import absolute, fma, look_up_bytes, sqrt, table, to_half, widen
+from stretto.jit.primitives import absolute, fma, look_up_bytes, table, to_half, widen
 from stretto.jit.values import (
     Index,
     Operand,
@@ -50,6 +52,7 @@ ROWS = 16  # that are searched side by side
 _UNROLL = 4
 _ROUNDER = 1.5 * 2**23  # Adding and subtracting this rounds a small f32 to an integer.
 _SMALLEST_HALF = 2.0**-24
+_LARGEST_GAIN = 1.5  # of stage 5; a block that needs more is too small for its f16 factors
 _TINY = 1e-30  # A smaller divisor counts as zero.
 _CANCELLED = 1e-6  # A difference that is this small beside its terms is only their rounding.
 
@@ -64,8 +67,6 @@ class Search:
     # Stage 3: what is added to the nearest subscale and subminimum.
     nudges: tuple[tuple[int, int], ...]
     subscales: tuple[int, int] | None = None  # the least and the greatest, if the format has any
-    emphasis: float = 0.0  # how much more a large value's error counts
-    unbias: float = 0.0
 
 
 class _Vectors:
@@ -186,7 +187,7 @@ class _BlockSearch:
         self._groups = format.length // format.group
 
         self._values = _Vectors.reserve(frame, format.length)
-        self._weights = _Vectors.reserve(frame, format.length)
+        self._weights = frame.pointer("importance", f32)  # from the block's first column on
         self._codes = _Vectors.reserve(frame, format.length, u32)  # in their stored order
         self._words = _Vectors.reserve(frame, -(-format.size // 4), u32)
         self._work = _Vectors.reserve(frame, format.group)
@@ -195,9 +196,8 @@ class _BlockSearch:
         self._minima = _Vectors.reserve(frame, self._groups)
         self._subscales = _Vectors.reserve(frame, self._groups)
         self._subminima = _Vectors.reserve(frame, self._groups)
-        # A format without subscales has factors of 1, and stores its one group's multiples as f16.
-        self._scale = _variable(1.0)
-        self._minimum = _variable(1.0)
+        self._scale = _variable()
+        self._minimum = _variable()
 
     def _rows(self, first_row: Value) -> Iterator[tuple[Value, Value]]:
         """Each lane with its row. Lanes past the end of the matrix repeat its last row."""
@@ -213,22 +213,13 @@ class _BlockSearch:
         return self._frame.pointer("order", i32)[column].to(i64) if self._has_feedback else column
 
     def load(self, first_row: Value, block: Value) -> None:
-        """Transpose the block's values into lanes, and give each its weight."""
+        """Transpose the block's values into lanes."""
         length = self._format.length
         for lane, row in self._rows(first_row):
             source = self._source(row, block)
             for column in _each(length):
                 self._values.at[column * ROWS + lane] = source[column]
-
-        importance = self._frame.pointer("importance", f32) + block * length
-        emphasis = self._search.emphasis
-        energy = _variable()
-        for column in _each(length):
-            energy.set(fma(self._values[column], self._values[column], energy))
-        per_magnitude = _ratio(emphasis, sqrt(energy / length))
-        for column in _each(length):
-            weight = fma(absolute(self._values[column]), per_magnitude, 1.0)
-            self._weights[column] = weight * importance[column]
+        self._weights = self._frame.pointer("importance", f32) + block * length
 
     def _level(self, x: Value, *, is_exact: bool = False) -> Value:
         """The format's nearest level. In a table, it may be a close second unless `is_exact`."""
@@ -261,7 +252,7 @@ class _BlockSearch:
         self._steps[group] = best.step
         self._minima[group] = best.minimum
 
-    def _fit_around_zero(self, x: _Vectors, w: _Vectors) -> _Best:
+    def _fit_around_zero(self, x: _Vectors, w: Pointer) -> _Best:
         peak = _variable()
         for i in _each(self._format.group):
             peak.set(select(absolute(x[i]) > absolute(peak), x[i], peak))
@@ -282,10 +273,10 @@ class _BlockSearch:
             best.offer(-(step * wxq), step, constant(0.0, f32, ROWS))
         return best
 
-    def _fit_with_minimum(self, x: _Vectors, w: _Vectors) -> _Best:
+    def _fit_with_minimum(self, x: _Vectors, w: Pointer) -> _Best:
         least = _variable()
         greatest = _variable()
-        total = _variable()
+        total = Var(constant(0.0, f32))
         wx = _variable()
         for i in _each(self._format.group):
             least.set(minimum(x[i], least))
@@ -340,6 +331,9 @@ class _BlockSearch:
             extreme = max(self._search.subscales, key=abs)
             self._scale.set(_as_factor(largest_step / extreme))
             self._minimum.set(_as_factor(largest_minimum / extreme))
+        else:  # Such a format stores the product of the factor and its one group's multiple.
+            self._scale.set(1.0)
+            self._minimum.set(1.0)
 
     def _candidates(self, group: Value) -> Iterator[tuple[Value, Value]]:
         """A loop at run time over the subscales and subminima near a group's fit."""
@@ -369,7 +363,7 @@ class _BlockSearch:
         return _Rounding(self, step, inverse, -offset, offset * inverse)
 
     def round_to_nearest(self) -> None:
-        """Stages 3 and 4."""
+        """Stages 3 to 5."""
         size = self._format.group
         for group in loop(self._groups):
             x = self._values + group * size
@@ -386,21 +380,26 @@ class _BlockSearch:
             self._subminima[group] = best.minimum
         if self._search.subscales:
             self._refit_factors()
-        xx = _variable()
-        xy = _variable()
+        self._round_without_bias()
+
+    def _round_without_bias(self) -> None:
+        """Stage 5."""
+        size = self._format.group
+        wxx = _variable()
+        wxy = _variable()
         for group in loop(self._groups):
             rounding = self._rounding(self._subscales[group], self._subminima[group])
             for i in _each(size):
                 column = group * size + i
-                x_ = self._values[column]
-                level = rounding.level(x_, is_exact=True)
+                x = self._values[column]
+                level = rounding.level(x, is_exact=True)
                 self._codes[column] = self._code(level)
-                xx += x_ * x_
-                xy += x_ * rounding.value(level)
-        if self._search.unbias and self._search.subscales:
-            gain = select(xy > xx * 0.5, fma(_ratio(xx, xy) - 1.0, self._search.unbias, 1.0), 1.0)
-            self._scale.set(self._scale * gain)
-            self._minimum.set(self._minimum * gain)
+                weighted = self._weights[column] * x
+                wxx.set(fma(weighted, x, wxx))
+                wxy.set(fma(weighted, rounding.value(level), wxy))
+        gain = select(wxy * _LARGEST_GAIN > wxx, wxx / wxy, 1.0)
+        self._scale.set(self._scale * gain)
+        self._minimum.set(self._minimum * gain)
 
     def _refit_factors(self) -> None:
         """Correct the factors by least squares. A value is scale * a - minimum * b."""
@@ -496,7 +495,8 @@ class _BlockSearch:
 
         quads = quads_of([self._codes[column] for column in range(self._format.length)])
         if not self._search.subscales:
-            return Block(quads, bits(self._subscales[0]), minimum=bits(self._subminima[0]))
+            scale = bits(self._scale * self._subscales[0])
+            return Block(quads, scale, minimum=bits(self._minimum * self._subminima[0]))
         subscales = integers(self._subscales)
         subminima = integers(self._subminima)
         return Block(quads, bits(self._scale), subscales, bits(self._minimum), subminima)

@@ -15,6 +15,9 @@ from stretto.quantisers.searches import SEARCHES
 
 # A column weighs at least this share of its group's heaviest, or else the fit's sums would cancel.
 _LEAST_SHARE = 1e-4
+ROWS_PER_GUESS = 256
+_GUESS_POWER = 3.0
+_LARGEST_GUESS = 100.0
 
 _compiling = threading.Lock()
 
@@ -22,11 +25,15 @@ _compiling = threading.Lock()
 def quantise(
     values: Floats, format: BlockFormat, importance: Floats | None = None
 ) -> NDArray[np.uint8]:
-    """The blocks of a matrix of finite values. `importance` weighs each column's squared error."""
+    """The blocks of a matrix of finite values. `importance` weighs each column's squared error.
+
+    Without it, the importance is guessed for each `ROWS_PER_GUESS` rows.
+    """
+    if importance is None:
+        parts = np.split(values, range(ROWS_PER_GUESS, len(values), ROWS_PER_GUESS))
+        return np.vstack([quantise(part, format, guessed_importance(part)) for part in parts])
     rows, columns = values.shape
     out = _blocks_for(values, format)
-    if importance is None:
-        importance = np.ones(columns, np.float32)
     if importance.shape != (columns,):
         raise ValueError(f"{columns} columns cannot have an importance of shape {importance.shape}")
     _kernel(format, has_feedback=False).bind(
@@ -38,6 +45,19 @@ def quantise(
         blocks=columns // format.length,
     )(0)
     return out
+
+
+def guessed_importance(values: Floats) -> Floats:
+    """A guess from the weights alone: a column matters if its weights are unusually large or small.
+
+    A trained model has a few input channels with huge activations. Some matrices read them with
+    large weights, and others keep them out with tiny ones. An error in either does much harm.
+    """
+    energy = np.einsum("ij,ij->j", values, values) + np.finfo(np.float32).tiny
+    logarithms = np.log(energy)
+    chance = np.sqrt(2 / len(values))  # the logarithm's deviation, for normal weights
+    unusual = np.abs(logarithms - np.median(logarithms)) - chance
+    return np.exp(np.clip(_GUESS_POWER * unusual, 0, np.log(_LARGEST_GUESS)), dtype=np.float32)
 
 
 def quantise_with_feedback(

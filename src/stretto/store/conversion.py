@@ -16,6 +16,7 @@ from stretto.compat.ollama import plain_view
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile, Tensor
 from stretto.models.conversion.recipe import Transform, Values
+from stretto.quantisers.rows import ROWS_PER_GUESS
 from stretto.store.stored_forms import Indices, Joined, Mxfp4
 
 Piece: TypeAlias = Tensor | Mxfp4 | Indices | Joined | Values
@@ -24,7 +25,6 @@ Piece: TypeAlias = Tensor | Mxfp4 | Indices | Joined | Values
 Edit: TypeAlias = Callable[[int, Values], Values]
 
 _VALUES_PER_PIECE = 1 << 19  # So many floats stay in the cache.
-_ROWS_TOGETHER = 16  # The search takes so many rows at a time.
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,8 @@ class Conversion:
         return replace(self, outputs={**self.outputs, name: changed})
 
 
-def row_slices(tensor: Tensor, values: int = _VALUES_PER_PIECE) -> list[Tensor]:
-    """Cut a matrix into pieces of about so many values."""
-    rows = -(-values // (tensor.columns * _ROWS_TOGETHER)) * _ROWS_TOGETHER
+def row_slices(tensor: Tensor) -> list[Tensor]:
+    """Cut a matrix into pieces, at rows where a cut does not change how it is quantised."""
+    rows = max(1, _VALUES_PER_PIECE // (tensor.columns * ROWS_PER_GUESS)) * ROWS_PER_GUESS
     starts = range(0, tensor.rows, rows)
     return [tensor.slice(start, min(rows, tensor.rows - start)) for start in starts]

@@ -70,7 +70,7 @@ class GridModel:
     """A model of the grid. One that cannot be opened has an `error`, which its cells record."""
 
     path: str
-    repo: str | None  # the repository or folder that it came from
+    repo: str | None  # the repository, folder or float file that it came from
     quant: str | None
     size: int = 0
     error: str = ""
@@ -199,7 +199,7 @@ def _is_ollamas(name: str) -> bool:
 
 def _prepare(name: str, offline: bool) -> GridModel:
     source, quant = (name, None) if _is_ollamas(name) else resolve.parse(name)
-    repo = None if _is_file(source) else source
+    repo = None if _is_file(source) and not quant else source
     try:
         file = open_text_model(resolve.resolve(name, offline=offline))
     except (StrettoError, OSError) as error:
