@@ -123,12 +123,15 @@ def test_a_row_gets_the_same_blocks_anywhere_and_no_buffer_is_overrun(name, targ
     values[:] = weights(19)
     importance = memory.allocate(512, np.float32)
     importance[:] = 1
-    out = memory.allocate((19, 2 * format.size))
+    blocks = 512 // format.length
+    out = memory.allocate((19, blocks * format.size))
     compiled = kernel.compile_kernel(QuantiseBlocks(format, SEARCHES[name]), target)
-    compiled.bind(values=values, importance=importance, out=out, rows=19, columns=512, blocks=2)(0)
+    compiled.bind(
+        values=values, importance=importance, out=out, rows=19, columns=512, blocks=blocks
+    )(0)
     alone = np.vstack([rows.quantise(row[None], format, importance) for row in values])
     if target.fused_multiply_add:
         np.testing.assert_array_equal(out, alone)
     else:
-        ours, usual = ((errors(blocks, name, values) ** 2).sum() for blocks in (out, alone))
+        ours, usual = ((errors(each, name, values) ** 2).sum() for each in (out, alone))
         assert ours == pytest.approx(usual, rel=0.01)
