@@ -138,7 +138,7 @@ class _Search:
                 continue
             self._disturbed_rounds += 1
             if self._disturbed_rounds > _MAX_DISTURBED_ROUNDS:
-                raise BusyError("the processor is too busy to be tuned; try again when it is idle")
+                raise BusyError("the processor is too busy to be tuned now")
         return speedups
 
     def _seconds(self, workload: Workload, target: Target, threads: int) -> float | None:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,11 @@ def run(
         _, answer = print_answer(session, prepared, is_markdown=is_markdown)
         if answer is None:
             raise click.Abort
+    if sys.stdout.isatty():  # A script never waits for it.
+        from stretto.cli.tune import cpu_target_in, tune_once
+
+        with suppress(KeyboardInterrupt):
+            tune_once(cpu_target_in(keywords))
 
 
 def _piped_text() -> str:

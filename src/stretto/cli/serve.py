@@ -162,10 +162,10 @@ def _run(launch: Launch, listener: socket.socket, api_keys: list[str]) -> None:
 def _local_app(launch: Launch) -> Iterator["ASGIApp"]:
     """The application of models that are loaded in this process."""
     from stretto.cli.served_models import served_models
-    from stretto.cli.tune import tuning_when_idle
+    from stretto.cli.tune import cpu_target_in, tuning_when_idle
     from stretto.server.app import create_app
 
-    cpu_target = launch.keywords.get("cpu_target") or "native"
+    cpu_target = cpu_target_in(launch.keywords)
     with served_models(launch) as models, tuning_when_idle(cpu_target, lambda: models.is_busy):
         yield create_app(models, has_pages=launch.server.ui)
 

@@ -4,14 +4,14 @@ import logging
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from stretto.base.settings import PlacementSettings
-from stretto.base.tuning import forget_tuning, should_tune
+from stretto.base.tuning import Tuning, forget_tuning, should_tune, store_tuning
 from stretto.bench import children
 from stretto.cli.flags import flags_named
 
@@ -29,7 +29,7 @@ _TIMEOUT_SECONDS = 120
 @click.command()
 @click.option("--forget", is_flag=True, help="Delete the stored choices, and measure nothing.")
 @flags_named("cpu_target")
-def tune(forget: bool, cpu_target: str | None) -> None:
+def tune(forget: bool, **keywords: Any) -> None:
     """Find the fastest settings of the kernels for this processor, in a few seconds.
 
     Models that are loaded afterwards use them. No answer changes.
@@ -37,7 +37,7 @@ def tune(forget: bool, cpu_target: str | None) -> None:
     from stretto.bench import tuner
     from stretto.jit.targets import choose_target
 
-    name = PlacementSettings().changed({"cpu_target": cpu_target}).cpu_target
+    name = cpu_target_in(keywords)
     if forget:
         forget_tuning(name)
         return
@@ -57,6 +57,11 @@ def _line(finding: "Finding") -> str:
     return f"{candidate:<24} {speedups}{'  chosen' if finding.is_chosen else ''}"
 
 
+def cpu_target_in(keywords: Mapping[str, Any]) -> str:
+    """The value of --cpu-target among a command's flags, where None is a flag not given."""
+    return PlacementSettings().changed({"cpu_target": keywords.get("cpu_target")}).cpu_target
+
+
 def _arguments(cpu_target: str) -> list[str]:
     return ["tune", "--cpu-target", cpu_target]
 
@@ -67,8 +72,10 @@ def tune_once(cpu_target: str) -> None:
         return
     log.info("tuning the kernels for this processor, once; it takes a few seconds")
     child = children.run(_arguments(cpu_target), _TIMEOUT_SECONDS)
-    if child.returncode:
-        log.info("not tuned: %s", children.last_line(child.stderr))
+    if child.returncode and should_tune(cpu_target):
+        log.info("%s; run `stretto tune` to try again", children.last_line(child.stderr))
+        with suppress(OSError):
+            store_tuning(cpu_target, Tuning())  # On a busy machine, every command would try.
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The chat in a terminal: a loop that reads a message or a command, and answers it."""
 
 import sys
+import threading
 from contextlib import suppress
 
 import click
@@ -14,6 +15,7 @@ from stretto.cli.terminal.editor import Editor
 from stretto.cli.terminal.history import History, history_path
 from stretto.cli.terminal.printing import harmless, note
 from stretto.cli.terminal.session import Session
+from stretto.cli.tune import cpu_target_in, tuning_when_idle
 
 
 def converse(session: Session, *, is_markdown: bool, keeps_history: bool) -> None:
@@ -22,11 +24,16 @@ def converse(session: Session, *, is_markdown: bool, keeps_history: bool) -> Non
     note(f"{session.chat.model.plan}\nType a message, or /help. Ctrl-D leaves.")
     commands = Commands(session, is_markdown=is_markdown)
     screen = sys.stdout if sys.stdout.isatty() else sys.stderr
-    with create_app_session(output=create_output(screen)):
+    is_answering = threading.Event()
+    with (
+        create_app_session(output=create_output(screen)),
+        tuning_when_idle(cpu_target_in(session.keywords), is_answering.is_set),
+    ):
         history = History(history_path()) if keeps_history else InMemoryHistory()
         editor = Editor(history, is_command, complete)
         while not commands.has_ended:
             with suppress(KeyboardInterrupt):  # Ctrl-C may come again while it is being handled.
+                is_answering.clear()
                 try:
                     line = editor.read()
                 except EOFError:
@@ -34,6 +41,7 @@ def converse(session: Session, *, is_markdown: bool, keeps_history: bool) -> Non
                 except KeyboardInterrupt:
                     note("Ctrl-D or /exit leaves.")
                     continue
+                is_answering.set()
                 with editor.waiting():
                     _obey(commands, session, line)
 
