@@ -2,7 +2,8 @@
 
 python benchmarks/peers.py CHART.png --peer "NAME=PATH [ARGUMENTS]"... MODEL...   (needs matplotlib)
 
-Each round runs every engine once. A name that is given twice counts with its better median.
+Each round runs every engine once. A name that is given twice counts with its better median. With
+`--cpu-target avx2`, give peers that were built for AVX2. Stretto is tuned first if need be.
 """
 
 import argparse
@@ -17,17 +18,17 @@ import matplotlib.pyplot as plt
 
 from stretto.bench.peer import Peer
 from stretto.bench.speed import Test, measure_limit, roofline_of, share_of_limit, tokens_per_second
+from stretto.cli.tune import tune_once
 from stretto.loading import load_model
 
 TITLES = {"pp": "Prefill", "tg": "Decode"}
-TESTS = (Test(n_prompt=512), Test(n_gen=128))
 COLOURS = ("#1f6feb", "#8c959f", "#c9d1d9")  # for Stretto, the first peer, and any others
 
 
 def compare(model, roofline, test, peers, rounds):
     """Return each engine's median speed, and Stretto's share of the machine's limit."""
     rng = random.Random(0)
-    tokens_per_second(model, Test(test.n_prompt, min(test.n_gen, 8)), rng)  # to warm up
+    tokens_per_second(model, Test(min(test.n_prompt, 512), min(test.n_gen, 8)), rng)  # to warm up
     ours = []
     theirs = defaultdict(list)
     ceilings = []
@@ -56,9 +57,12 @@ def parse_peer(text):
 
 def draw(results, chart):
     """Draw `results[test][model][engine]`. Each model's bars are scaled to its fastest engine."""
-    num_models = len(results[TESTS[0].name])
+    num_models = len(next(iter(results.values())))
     height = 0.9 + 0.62 * num_models
-    figure, panels = plt.subplots(1, 2, figsize=(9, height), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(
+        1, len(results), figsize=(9, height), sharey=True, squeeze=False, layout="constrained"
+    )
+    panels = panels[0]
     for axes, (test, models) in zip(panels, results.items(), strict=True):
         names = list(next(iter(models.values())))
         for number, name in enumerate(names):
@@ -84,15 +88,23 @@ def main():
     parser.add_argument("chart")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--peer", action="append", type=parse_peer, required=True)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu-target", default="native")
+    parser.add_argument("-p", "--n-prompt", type=int, default=512, help="0 leaves prefill out")
+    parser.add_argument("-n", "--n-gen", type=int, default=128, help="0 leaves decode out")
     given = parser.parse_args()
+    tests = [Test(n_prompt=given.n_prompt)] if given.n_prompt else []
+    tests += [Test(n_gen=given.n_gen)] if given.n_gen else []
+    context = max(test.context for test in tests)
+    keywords = {"ctx_size": context, "spec_type": "none", "cpu_target": given.cpu_target}
+    tune_once(given.cpu_target)
     results = defaultdict(dict)
     for path in map(Path, given.models):
         with (
-            closing(load_model(path, {"ctx_size": 544, "spec_type": "none"})) as model,
+            closing(load_model(path, keywords)) as model,
             closing(roofline_of(model)) as roofline,
         ):
-            for test in TESTS:
+            for test in tests:
                 speeds, share = compare(model, roofline, test, given.peer, given.rounds)
                 results[test.name][path.stem] = speeds
                 ours, *theirs = speeds.values()

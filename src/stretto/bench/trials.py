@@ -8,7 +8,7 @@ from functools import cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, Formula, Matmul, streamed_tiles
+from stretto.backends.cpu.kernels.formula import ROWS_PER_TILE, Formula, Matmul, Workers, tiling
 from stretto.backends.cpu.kernels.matmul import MatmulShape
 from stretto.backends.layout.activations import BLOCK, FLOATS, blocks_in
 from stretto.backends.layout.panels import panels_for
@@ -89,8 +89,7 @@ class Trials:
             "x": _random_activations(shape),
             "out": self._out,
             "stride": FLOATS.stride(_OUT_FEATURES),
-            "blocks": blocks,
-            "streamed_tiles": streamed_tiles(term, blocks, threads, target),
+            **tiling(term, blocks, Workers.of(self._pool(threads)), target),
             "rows": np.array([workload.rows], np.int64),
         }
         starts = range(0, _REGION_BYTES - matrix_bytes, matrix_bytes)

@@ -117,8 +117,7 @@ class CpuChains:
 
     def _over_listed_panels(self, task: Task) -> Task:
         arguments = {**task.arguments, "listed_tiles": self._panels}
-        if "streamed_tiles" in arguments:
-            arguments["streamed_tiles"] = arguments["blocks"]  # One tile is then one panel.
+        arguments["streamed_tiles"] = arguments["blocks"]  # One tile is then one panel.
         return Task(ListedTiles(task.kernel), arguments, 1, self._panel_count, task.waits)
 
     def _feed(self, previous: int, step: _LaterStep, units: NDArray[np.int64]) -> Task:

@@ -15,7 +15,7 @@ from stretto.backends.cpu import jobs
 from stretto.backends.cpu.chains import ChainBuffers, CpuChains
 from stretto.backends.cpu.expert_cache import ExpertCache, ExpertLayer
 from stretto.backends.cpu.kernels.attention import PagedAttention
-from stretto.backends.cpu.kernels.formula import Formula
+from stretto.backends.cpu.kernels.formula import Formula, Workers
 from stretto.backends.cpu.lowering import Lowering
 from stretto.backends.cpu.lowering.experts import Mixture
 from stretto.backends.cpu.tables import StepTables
@@ -108,7 +108,7 @@ class CpuProgram:
         shared_panels = shared_with._panels if shared_with else {}
         shared_arrays = shared_with._arrays if shared_with else {}
         lowered = Lowering(
-            graph, limits, self._tables, target, residency, shared_lowering, pool.threads
+            graph, limits, self._tables, target, residency, shared_lowering, Workers.of(pool)
         )
         self._lowered: Lowering = lowered
         self._task_numbers = {job: number for number, job in enumerate(lowered.jobs)}

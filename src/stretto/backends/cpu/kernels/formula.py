@@ -23,6 +23,7 @@ from stretto.backends.layout.panels import PANEL
 from stretto.jit.flow import loop, when
 from stretto.jit.kernel import Frame
 from stretto.jit.maths import ceil_divide, minimum
+from stretto.jit.pool import ThreadPool
 from stretto.jit.primitives import prefetch
 from stretto.jit.targets import Target
 from stretto.jit.values import Index, Pointer, Value, constant, f32, i32, i64, select
@@ -83,16 +84,33 @@ def _leaves(term: Term) -> Iterator[Term]:
         yield term
 
 
-def streamed_tiles(term: Term, blocks: int, threads: int, target: Target) -> int:
-    """The argument of that name: among how many tiles a few rows' blocks of columns are dealt."""
+@dataclass(frozen=True)
+class Workers:
+    """Who will run a job."""
+
+    threads: int
+    shares: int  # into which tiles are dealt; a thread on an efficiency core gets none
+
+    @staticmethod
+    def of(pool: ThreadPool) -> "Workers":
+        return Workers(pool.threads, len(pool.owners))
+
+
+ONE_WORKER = Workers(threads=1, shares=1)
+
+
+def tiling(term: Term, blocks: int, workers: Workers, target: Target) -> dict[str, int]:
+    """The arguments that tell a `Formula` how its blocks of columns are dealt to tiles."""
     matmuls = [leaf for leaf in _leaves(term) if isinstance(leaf, Matmul)]
-    if not matmuls or any(matmul.panels_per_head for matmul in matmuls):
-        return blocks
+    # An efficiency core that took a tile of several panels would hold up the others.
+    can_stream = matmuls and workers.threads == workers.shares
     streams = min(target.streams, ROWS_PER_TILE // MAX_STREAMED_ROWS)  # The scratch holds those.
-    tiles_per_thread = -(-blocks // (streams * threads))
-    if threads > _SPARE_TILES:
-        tiles_per_thread = max(tiles_per_thread, _SPARE_TILES)
-    return min(tiles_per_thread * threads, blocks)
+    if not can_stream or any(matmul.panels_per_head for matmul in matmuls):
+        streams = 1
+    tiles = -(-blocks // (streams * workers.shares))
+    if workers.threads > _SPARE_TILES:
+        tiles = max(tiles, _SPARE_TILES)
+    return {"blocks": blocks, "shares": workers.shares, "streamed_tiles": tiles}
 
 
 @dataclass(frozen=True)
@@ -109,9 +127,9 @@ class _Rows:
 class Formula:
     """A tile computes one block of 32 output columns for up to `ROWS_PER_TILE` rows.
 
-    With few rows, only `streamed_tiles` of the tiles do any work, evenly spaced among the others.
-    The n-th of those computes the blocks n, n + streamed_tiles, and so on, all at once. So a worker
-    that takes consecutive tiles goes straight on in each of its streams of weights.
+    With few rows, only `streamed_tiles` of the tiles in each worker's share do any work, evenly
+    spaced among the others. The n-th of those computes the share's blocks n, n + streamed_tiles,
+    and so on, all at once. So the worker goes straight on in each of its streams of weights.
     """
 
     term: Term
@@ -121,11 +139,17 @@ class Formula:
     def trace(self, tile: Value, frame: Frame) -> None:
         blocks = frame.integer("blocks")
         rows = self._rows(frame, tile // blocks)
-        tiles = select(rows.count > MAX_STREAMED_ROWS, blocks, frame.integer("streamed_tiles"))
-        spread = tile % blocks * tiles
-        with when(spread % blocks < tiles):
-            first_block = spread // blocks
-            count = ceil_divide(blocks - first_block, tiles)
+        shares = frame.integer("shares")
+        block = tile % blocks
+        share = block * shares // blocks
+        low, high = (ceil_divide(blocks * n, shares) for n in (share, share + 1))
+        size = high - low
+        tiles = minimum(frame.integer("streamed_tiles"), size)
+        tiles = select(rows.count > MAX_STREAMED_ROWS, size, tiles)
+        spread = (block - low) * tiles
+        with when(spread % size < tiles):
+            first_block = low + spread // size
+            count = ceil_divide(high - first_block, tiles)
             for number in loop(count):
                 for row in loop(minimum(rows.count, _ROWS_AHEAD)):
                     self._prefetch_loads(frame, rows, row, first_block + number * tiles)

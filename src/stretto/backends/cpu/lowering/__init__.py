@@ -7,6 +7,7 @@ computes that input itself. An op that nobody has requested has been fused away.
 from itertools import pairwise
 
 from stretto.backends.cpu.jobs import Buffer, Job
+from stretto.backends.cpu.kernels.formula import ONE_WORKER, Workers
 from stretto.backends.cpu.lowering import rows
 from stretto.backends.cpu.lowering.adapters import lower_shrink
 from stretto.backends.cpu.lowering.attention import KVCaches, lower_rope
@@ -68,9 +69,9 @@ class Lowering:
         target: Target,
         residency: Residency = RESIDENT,
         shared_with: "Lowering | None" = None,  # which has the KV caches that the graph borrows
-        threads: int = 1,  # that will run the jobs; no buffer depends on it
+        workers: Workers = ONE_WORKER,  # No buffer depends on them.
     ) -> None:
-        builder = Builder(graph, limits, tables, target, threads)
+        builder = Builder(graph, limits, tables, target, workers)
         self._builder = builder
         self._residency = residency
         self._next_mixture = dict(pairwise(graph.mixtures))

@@ -78,12 +78,17 @@ class Builder:
     """The state of one graph's lowering, and the ways to make its commonest jobs."""
 
     def __init__(
-        self, graph: Graph, limits: Limits, tables: StepTables, target: Target, threads: int
+        self,
+        graph: Graph,
+        limits: Limits,
+        tables: StepTables,
+        target: Target,
+        workers: formula.Workers,
     ) -> None:
         self.limits = limits
         self.tables = tables
         self.target = target
-        self.threads = threads
+        self.workers = workers
         # For each op, the layouts in which its consumers have requested it, with their buffers.
         self.requested: dict[Op, dict[RowLayout, Buffer]] = defaultdict(dict)
         self.consumers = Counter(each for op in graph.ops for each in op.inputs)
@@ -139,8 +144,7 @@ class Builder:
             **arguments,
             "out": out,
             "stride": layout.stride(width),
-            "blocks": blocks,
-            "streamed_tiles": formula.streamed_tiles(term, blocks, self.threads, self.target),
+            **formula.tiling(term, blocks, self.workers, self.target),
             "rows": self.row_count(op),
         }
         units = self.row_count(op, formula.ROWS_PER_TILE)

@@ -163,8 +163,7 @@ def _batched_job(
         **arguments,
         "out": out,
         "stride": layout.stride(width),
-        "blocks": blocks,
-        "streamed_tiles": formula.streamed_tiles(term, blocks, builder.threads, builder.target),
+        **formula.tiling(term, blocks, builder.workers, builder.target),
         "batches": slots.batches,
         "slot_bytes": slots.slot_bytes,
     }
