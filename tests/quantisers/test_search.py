@@ -84,7 +84,8 @@ def test_important_columns_err_less(name, rng):
 
 def test_rounding_does_not_shrink_the_weights():
     values = weights()
-    rounded = oracle_values(rows.quantise(values, FORMATS["Q2_K"]), "Q2_K")
+    even = np.ones(values.shape[1], np.float32)
+    rounded = oracle_values(rows.quantise(values, FORMATS["Q2_K"], even), "Q2_K")
     assert (rounded * values).sum() / (values**2).sum() == pytest.approx(1, abs=0.005)
 
 
