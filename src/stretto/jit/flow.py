@@ -27,14 +27,22 @@ def when(condition: Value) -> Iterator[None]:
 
 
 @contextmanager
-def while_(condition: Callable[[], Value]) -> Iterator[None]:
-    """A `while` at run time. `condition` is called once, to emit the test."""
+def while_(condition: Callable[[], Value], *, may_unroll: bool = True) -> Iterator[None]:
+    """A `while` at run time. `condition` is called once, to emit the test.
+
+    LLVM unrolls no loop, but NVIDIA's assembler does unless `may_unroll` is off.
+    """
     test = current().name("test")
     after = current().name("after")
     current().do(f"br label %{test}\n{test}:")
     _branch(condition(), after)
     yield
-    current().do(f"br label %{test}\n{after}:")
+    hint = ""
+    if not may_unroll:
+        node = current().name("!")
+        current().declare(f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.disable"}}}}')
+        hint = f", !llvm.loop {node}"
+    current().do(f"br label %{test}{hint}\n{after}:")
 
 
 def loop(first: Index, stop: Index | None = None, step: int = 1) -> Iterator[Value]:

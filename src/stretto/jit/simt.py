@@ -75,10 +75,12 @@ def grid_size(axis: int) -> Value:
     return Value(i32, 1, _call(f"nvvm.read.ptx.sreg.nctaid.{'xyz'[axis]}", "i32"))
 
 
-def steps(first: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+def steps(
+    first: Index, stop: Index, step: Index = 1, *, may_unroll: bool = True
+) -> Iterator[Value]:
     """Like `flow.loop`, with an i32 counter."""
     counter = Var(coerce(first, i32))
-    with while_(lambda: counter < stop):
+    with while_(lambda: counter < stop, may_unroll=may_unroll):
         yield counter.get()
         counter += step
 

@@ -1,4 +1,4 @@
-"""Paged attention. Each warp works alone, with no shared memory and no barrier.
+"""Paged attention. Each warp works alone, with no barrier.
 
 A row's bits must not depend on its batch, so the order of its sums is fixed by absolute positions.
 The pages of a sequence are dealt in turn to 32 classes. Each class takes an online softmax over its
@@ -192,7 +192,7 @@ class Attend:
         self, warp: "_Warp", own_rows: Sequence[Value], first_row: Value, end_row: Value
     ) -> Softmax:
         """Consecutive rows that read the same pages walk them together. The others are masked."""
-        total = Softmax(self._channels)
+        total = Softmax(self._channels, in_shared_memory=True)
         begin = Var(first_row)
         with while_(lambda: begin < end_row):
             leader = self.masking.of(begin.get())

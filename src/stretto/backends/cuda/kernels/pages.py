@@ -89,6 +89,10 @@ class PageTile:
     slot: Value  # In a quantised page, all slots are in their order.
     head: Value
 
+    @property
+    def is_quantised(self) -> bool:
+        return not all(panel.format.is_float for panel in self.pages.panels)
+
     def key(self, position: Value) -> KeyReader:
         return self._channels(self.pages.layout.keys, position)
 

@@ -14,9 +14,19 @@ from typing import Protocol
 from stretto.backends.cuda.kernels.pages import OCTET, KeyReader, ValueReader
 from stretto.formats.caches import RUN
 from stretto.jit.maths import exp, lane_max, lane_sum, maximum
+from stretto.jit.nvptx import current_ptx
 from stretto.jit.primitives import fma, widen
-from stretto.jit.simt import Fragments, lane_index, mma_halves, round_to_halves, steps, warp_reduce
-from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, join
+from stretto.jit.simt import (
+    Fragments,
+    lane_index,
+    mma_halves,
+    round_to_halves,
+    shared,
+    steps,
+    thread_index,
+    warp_reduce,
+)
+from stretto.jit.values import Pointer, Stored, Value, Var, constant, f32, i32, join, select, vector
 
 QUERIES = 16
 CHANNEL_GROUP = 64  # the channels of the values that one round of loads covers
@@ -29,6 +39,9 @@ _UNROLLED_RUNS = 4
 
 class Tile(Protocol):
     """The keys and values of 32 positions. A whole warp calls each method."""
+
+    @property
+    def is_quantised(self) -> bool: ...
 
     def key(self, position: Value) -> KeyReader: ...
 
@@ -46,7 +59,7 @@ def tile_scores(queries: Sequence[Pointer], size: int, tile: Tile) -> list[Value
     keys = [tile.key(column // 2 * OCTET + column % 2 + 2 * n) for n in range(4)]
     sums = [Var(constant(0, f32, 4)) for _ in keys]
     unrolled = math.gcd(size // RUN, _UNROLLED_RUNS)
-    for first in steps(0, size, unrolled * RUN):
+    for first in steps(0, size, unrolled * RUN, may_unroll=False):
         for run in range(unrolled):
             channel = first + lane_index() % 4 * OCTET + run * RUN
             upper, lower = (query.load(channel, OCTET).view(i32).split(1) for query in queries)
@@ -64,14 +77,22 @@ def merge_factors(top: Value, other_top: Value) -> tuple[Value, Callable[[Value,
     return new_top, lambda own, other: fma(other, other_factor, own * factor)
 
 
+def _shared_sums() -> Var:
+    """Four sums of the thread's own, which take no registers between their uses."""
+    sums = Stored(shared(f32, 4 * current_ptx().threads) + 4 * thread_index(), 4)
+    sums.set(0.0)
+    return sums
+
+
 class Softmax:
     """The partial results of the thread's two queries, for `channels` channels of the values."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, *, in_shared_memory: bool = False) -> None:
         self._channels = channels
         self._tops = Var(constant(NO_SCORE, f32, 2))
         self._weights = Var(constant(0, f32, 2))  # of the thread's own positions, until `finish`
-        self._sums = [Var(constant(0, f32, 4)) for _ in range(channels // OCTET)]
+        new_sums = _shared_sums if in_shared_memory else lambda: Var(constant(0, f32, 4))
+        self._sums = [new_sums() for _ in range(channels // OCTET)]
 
     def add(self, scores: Sequence[Value], tile: Tile, first_channel: Value) -> None:
         """Add a tile. `scores` are from `tile_scores`, with -inf for each key that is masked."""
@@ -85,17 +106,16 @@ class Softmax:
         for total in self._sums:
             total.set(total * _for_sums(rescale))
 
-        upper, lower = (each.view(i32).split(1) for each in weights)
-        for quad in range(2):
+        # Unpacking both quads of positions at once would spill registers.
+        quads = steps(0, 2, may_unroll=False) if tile.is_quantised else vector([0, 1], i32).split(1)
+        for quad in quads:
+            upper, lower = (select(quad.equals(0), *each.view(i32).split(2)) for each in weights)
             read = tile.values(first_own_position() + 4 * quad)
             for group in range(self._channels // CHANNEL_GROUP):
                 a, b, c, d = read(first_channel + lane_index() // 4 * OCTET + group * CHANNEL_GROUP)
                 pairs = a.interleave(b).view(i32), c.interleave(d).view(i32)
                 for channel, total in enumerate(self._sums[group * OCTET :][:OCTET]):
-                    parts = (
-                        Fragments(upper[2 * quad + n], lower[2 * quad + n], pairs[n][channel])
-                        for n in range(2)
-                    )
+                    parts = (Fragments(upper[n], lower[n], pairs[n][channel]) for n in range(2))
                     total.set(mma_halves(total.get(), *parts))
 
     def finish(self) -> None:

@@ -37,6 +37,7 @@ from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, join, u8
 
 _WARPS = 4
 _MMA_ROWS = 8  # of activations, which are the columns of its B
+_BRANCH_ROWS = {1: 32, 2: 8}  # by the groups of weights in a sub-block
 _STAGE_BLOCKS = 4  # the records of a row that one stage holds
 _STAGES_PER_CHUNK = CHUNK // BLOCK // _STAGE_BLOCKS
 # Rows are padded, so that the lanes of a warp meet different banks of shared memory.
@@ -121,7 +122,7 @@ class TileMatmul:
                 for block in steps(first, minimum(first + _STAGE_BLOCKS, self._blocks)):
                     upcoming = _load_subblock(layout, panel, minimum(block + 1, self._blocks - 1))
                     records = buffer_of(stage) + (block - first) * RECORD_BYTES
-                    _add_subblock(sums, records, layout, [each.get() for each in weights])
+                    _add_to_rows(sums, records, layout, weights, work.batch.count)
                     for variable, value in zip(weights, upcoming, strict=True):
                         variable.set(value)
             for total, of_chunk in zip(totals, sums, strict=True):
@@ -145,6 +146,24 @@ def _load_subblock(layout: IntegerPanels, panel: Pointer, number: Value) -> list
     for group in range(groups):
         loaded += strip.factors()(subblock * groups + group)
     return loaded
+
+
+def _add_to_rows(
+    sums: Sequence[Var],
+    records: Pointer,
+    layout: IntegerPanels,
+    weights: Sequence[Var],
+    rows: Value,
+) -> None:
+    """Skip the rows that the batch lacks. The branches also keep ptxas from spilling registers."""
+    branch_rows = _BRANCH_ROWS[layout.activations.groups]
+    count = 2 * branch_rows // _MMA_ROWS
+    for number, first in enumerate(range(0, len(sums), count)):
+        first_row = number * branch_rows
+        with when(rows > first_row):
+            own_records = records + first_row * _STAGE_ROW_BYTES
+            loaded = [each.get() for each in weights]
+            _add_subblock(sums[first : first + count], own_records, layout, loaded)
 
 
 def _add_subblock(
