@@ -36,6 +36,7 @@ TIERS = {
     "ray": "shards and replicas on a real Ray",
     "llama_cpp": "real vocabularies and chat templates, from the folder LLAMA_CPP_SOURCE",
     "slow": "long tests of whole commands, and the full lists of which a part runs by default",
+    "exhaustive": "the rest of lists that are too long for CI, which runs a part of each",
 }
 
 

@@ -34,7 +34,9 @@ NO_SCORE = -1e30  # the top score before the first key. Unlike a mask's, it is f
 STATISTICS = 4  # the floats behind a stored partial result: top score, total weight, and padding
 
 _LANES_PER_QUERY = 4
-_UNROLLED_RUNS = 4
+# The loads of a run take 24 registers, and a loop needs some more for its addresses.
+_MAX_UNROLLED_RUNS = 4
+_RUNS_IN_A_LOOP = 2
 
 
 class Tile(Protocol):
@@ -58,7 +60,8 @@ def tile_scores(queries: Sequence[Pointer], size: int, tile: Tile) -> list[Value
     column = lane_index() // 4
     keys = [tile.key(column // 2 * OCTET + column % 2 + 2 * n) for n in range(4)]
     sums = [Var(constant(0, f32, 4)) for _ in keys]
-    unrolled = math.gcd(size // RUN, _UNROLLED_RUNS)
+    runs = size // RUN
+    unrolled = runs if runs <= _MAX_UNROLLED_RUNS else math.gcd(runs, _RUNS_IN_A_LOOP)
     for first in steps(0, size, unrolled * RUN, may_unroll=False):
         for run in range(unrolled):
             channel = first + lane_index() % 4 * OCTET + run * RUN
