@@ -1,10 +1,11 @@
 """The time from launch to the first token, beside llama-server.
 
 python benchmarks/start.py MODEL.gguf... [--peer LLAMA_SERVER] [--threads 2] [--rounds 5]
+python benchmarks/start.py MODEL.gguf MODEL.gguf... --switch
 
 Every program answers the same question with its default settings. A round that is not counted
-fills the page cache and the kernel cache. With several models, it also times a running server that
-must unload one model and load another.
+fills the page cache and the kernel cache. With --switch, it times a running server that must
+unload one model and load another.
 """
 
 import argparse
@@ -117,9 +118,14 @@ def main():
     parser.add_argument("--peer", help="the path of llama-server")
     parser.add_argument("--threads", default="2")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--switch", action="store_true")
     arguments = parser.parse_args()
     flags = ["-t", arguments.threads]
 
+    if arguments.switch:
+        for model, measured in switch_seconds(arguments.models, flags, arguments.rounds).items():
+            print(f"{Path(model).name}, switching to it: {summary(measured)}")
+        return
     for model in arguments.models:
         times = defaultdict(list)
         for _ in range(arguments.rounds + 1):
@@ -130,9 +136,6 @@ def main():
                 times["llama-server"].append(server_seconds([arguments.peer, "-m", model, *flags]))
         for program, measured in times.items():
             print(f"{Path(model).name}, {program}: {summary(measured)}", flush=True)
-    if len(arguments.models) > 1:
-        for model, measured in switch_seconds(arguments.models, flags, arguments.rounds).items():
-            print(f"{Path(model).name}, switching to it: {summary(measured)}")
 
 
 if __name__ == "__main__":
