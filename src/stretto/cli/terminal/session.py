@@ -20,7 +20,7 @@ Message = dict[str, Any]
 _OF_ONE_MODEL = frozenset(
     {
         *("chat_template", "chat_template_file", "model_card", "moe_expert_profile"),
-        *("model_draft", "mmproj", "lora", "lora_scaled"),
+        *("model_draft", "mmproj", "lora", "lora_scaled", "lora_init_without_apply"),
     }
 )
 
