@@ -74,11 +74,13 @@ def _source_digest(own_file: str, generators: tuple[str, ...]) -> str:
 
     This file is among them, so a new layout of the cache never meets an old one.
     """
-    shared = sorted(path for pattern in generators for path in _PACKAGE.glob(pattern))
-    return hashlib.sha256(b"".join(map(_source, [Path(own_file), *shared]))).hexdigest()
+    return hashlib.sha256(Path(own_file).read_bytes() + _shared_digest(generators)).hexdigest()
 
 
-_source = cache(Path.read_bytes)
+@cache
+def _shared_digest(generators: tuple[str, ...]) -> bytes:
+    paths = sorted(path for pattern in generators for path in _PACKAGE.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 @cache
