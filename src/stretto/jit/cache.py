@@ -28,7 +28,8 @@ _GENERATORS = (
     "backends/layout/*.py",
     "backends/cpu/**/*.py",
 )
-_PTX_GENERATORS = (*_GENERATORS, "backends/gpu/*.py", "backends/cuda/kernels/*.py")
+_CUDA_KERNELS = _PACKAGE / "backends/cuda/kernels"
+_CUDA_GENERATORS = (*_GENERATORS, "backends/gpu/*.py", "backends/cuda/kernels/*.py")
 
 
 def cached_object(
@@ -38,9 +39,11 @@ def cached_object(
 
     A damaged file is built anew.
     """
-    generators = _PTX_GENERATORS if target.is_ptx else _GENERATORS
+    own_file = inspect.getfile(type(kernel))
+    is_for_cuda = target.is_ptx or own_file.startswith(str(_CUDA_KERNELS))
+    generators = _CUDA_GENERATORS if is_for_cuda else _GENERATORS
     identity = (
-        _source_digest(inspect.getfile(type(kernel)), generators),
+        _source_digest(own_file, generators),
         kernel,
         target,
         LLVM_VERSION,

@@ -115,6 +115,9 @@ def test_hybrid_experts_come_from_pinned_memory_on_a_second_stream():
         loaded(MOE, moe_expert_cache_size=3, moe_gpu_miss_fraction=0.5) as model,
     ):
         check_like_the_cpu(model, MOE)
+        with loaded(MOE) as resident:
+            ours, expected = (generate(each, TOKENS[:40], logprobs=1) for each in (model, resident))
+        assert ours.logprobs == expected.logprobs
         assert model.program.traffic.misses > 0
         assert fake.calls["cuMemHostRegister_v2"] == len(model.plan.graph.mixtures)
         assert fake.calls["cuStreamWaitEvent"] > 0

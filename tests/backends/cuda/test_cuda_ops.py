@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stretto.backends.reference import ReferenceProgram
+from stretto.backends.residency import Residency
 from stretto.formats.model_file import Stack
 from stretto.formats.weights import FORMATS
 from stretto.graph import ops
@@ -245,16 +246,49 @@ def test_logits_that_are_not_numbers_choose_experts_that_exist(rng):
     assert set(outputs["route"][0, :4]) <= set(range(-1, 36))
 
 
-def test_experts_of_several_formats(tmp_path, rng):
-    route, x = route_of("groups", rng), Input(64)
+def experts_of(x, route, formats, intermediate_size, folder, rng):
+    count = route.routing.experts
 
     def projection(name, rows, columns):
-        tensor = tiny.random_tensor(tmp_path, rng, name, 36 * rows, columns)[0]
-        return Projection(Stack(tensor, 36, 0, rows), normal(rng, 36, rows))
+        tensor = tiny.random_tensor(folder, rng, name, count * rows, columns)[0]
+        return Projection(Stack(tensor, count, 0, rows), normal(rng, count, rows))
 
-    ups = projection("F32", 40, 64), projection("Q8_0", 40, 64)
-    y = Experts(x, route, "swiglu", ups, projection("F16", 70, 40), limit=3.0)
+    ups = tuple(projection(name, intermediate_size, x.width) for name in formats[:2])
+    return Experts(x, route, "swiglu", ups, projection(formats[2], 70, intermediate_size), 3.0)
+
+
+def test_experts_of_several_formats(tmp_path, rng):
+    route, x = route_of("groups", rng), Input(64)
+    y = experts_of(x, route, ("F32", "Q8_0", "F16"), 40, tmp_path, rng)
     by_rows(Graph({"y": y}, {"x": x, "logits": route.logits}), rng, (5, 250), 4 * F32)
+
+
+@pytest.mark.parametrize(
+    ("formats", "intermediate_size"),
+    [
+        (("Q2_K", "Q2_K", "Q8_0"), 96),
+        pytest.param(("BF16", "IQ4_XS", "F16"), 70, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_experts_on_the_cpu_give_the_gpus_bits(formats, intermediate_size, tmp_path, rng):
+    route, x = route_of("hashed", rng), Input(1280)
+    y = experts_of(
+        ops.Norm(x, normal(rng, 1280) / 99, 0.1), route, formats, intermediate_size, tmp_path, rng
+    )
+    graph = Graph({"y": y}, {"x": x, "logits": route.logits})
+    limits = limits_for(graph, 3)
+    inputs = {"x": normal(rng, 3, 1280), "logits": normal(rng, 3, 9)}
+    steps = [([span(limits, range(first, first + 3))], inputs) for first in (0, 3)]
+    resident = run(program(graph, limits), steps)
+    hybrid = program(graph, limits, Residency(slots=3))
+    assert [each["y"].tobytes() for each in run(hybrid, steps)] == [
+        each["y"].tobytes() for each in resident
+    ]
+    assert (
+        hybrid.traffic.misses
+        > 2 * hybrid.traffic.bytes_read / hybrid._lowered.mixtures[0].slot_bytes
+    )
 
 
 @pytest.mark.parametrize(("is_delta", "key_size"), [(True, 37), (False, 128)])

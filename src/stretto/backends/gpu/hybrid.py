@@ -14,7 +14,7 @@ import numpy as np
 
 from stretto.backends.cpu import program as cpu
 from stretto.backends.footprint import Footprint
-from stretto.backends.gpu.driver import Driver, Upload
+from stretto.backends.gpu.driver import Bytes, Driver, Upload
 from stretto.backends.gpu.lowered import ABSENT, ON_HOST, Job, Mixture
 from stretto.backends.gpu.workspace import Workspace
 from stretto.backends.interface import LoadOptions
@@ -70,7 +70,10 @@ class HybridLayer:
         self._on_cpu = cpu.CpuProgram(
             _cpu_graph(mixture.op), _CPU_LIMITS, options.target, options.pool, residency.holding_all
         )
-        driver.pin(self._on_cpu.layers[0].memory)
+        (in_ram,) = self._on_cpu.layers
+        load = mixture.load_host_experts
+        self._host_experts = load(in_ram, options) if load else None
+        driver.pin(in_ram.memory)
 
     def preload(self, workspace: Workspace) -> None:
         """Fill the slots with the experts that the profile ranks highest."""
@@ -81,12 +84,17 @@ class HybridLayer:
             self._driver.upload(uploads, lambda: None)
 
     def run(
-        self, workspace: Workspace, routes: Rows, x: Rows | None, run_wave: Callable[[], object]
+        self,
+        workspace: Workspace,
+        routes: Rows,
+        inputs: Sequence[Bytes],
+        run_wave: Callable[[], object],
     ) -> None:
         """Run every expert that the routes choose, which leaves only their weighted sum to do.
 
-        A row of `routes` holds its experts and then their weights. `x` is the layer's input if the
-        CPU may take part. `run_wave` submits the matmuls of the experts that have a slot.
+        A row of `routes` holds its experts and then their weights. If the CPU may take part,
+        `inputs` has the bytes of the mixture's `host_inputs`. `run_wave` submits the matmuls of
+        the experts that have a slot.
         """
         ranks = routes.shape[1] // 2
         uses = Counter(routes[:, :ranks].astype(int).ravel().tolist())
@@ -99,13 +107,13 @@ class HybridLayer:
         self._traffic.misses += len(missing)
 
         on_cpu: list[int] = []
-        if x is not None:
+        if inputs:
             cpu_count = len(missing) - self._upload_count(len(resident), len(missing))
             on_cpu = missing[:cpu_count]
             missing = missing[cpu_count:]
         self._run_waves(workspace, resident, missing, on_cpu, run_wave)
-        if x is not None and on_cpu:
-            self._run_on_cpu(workspace, routes, x, on_cpu)
+        if on_cpu:
+            self._run_on_cpu(workspace, routes, inputs, on_cpu)
 
     def _upload_count(self, resident: int, missing: int) -> int:
         """How many of a small step's missing experts to upload."""
@@ -170,9 +178,16 @@ class HybridLayer:
                 self._traffic.bytes_read += len(panels)
         return admitted, uploads
 
-    def _run_on_cpu(self, workspace: Workspace, routes: Rows, x: Rows, experts: list[int]) -> None:
-        """Compute these experts while the GPU runs the others, and upload their weighted sum."""
+    def _run_on_cpu(
+        self, workspace: Workspace, routes: Rows, inputs: Sequence[Bytes], experts: list[int]
+    ) -> None:
+        """Compute these experts while the GPU runs the others, and upload their results."""
         assert self.mixture.from_host
+        if self._host_experts:
+            for data, offset in self._host_experts.run(routes, inputs, experts):
+                self._driver.write(workspace[self.mixture.from_host], data, offset)
+            return
+        x = inputs[0].view(np.float32).reshape(len(routes), -1)[:, : self.mixture.op.x.width]
         cpu_routes = routes.copy()
         chosen = cpu_routes[:, : routes.shape[1] // 2]
         chosen[~np.isin(chosen, experts)] = SKIPPED
@@ -182,4 +197,6 @@ class HybridLayer:
 
     def close(self) -> None:
         self._driver.unpin(self._on_cpu.layers[0].memory)
+        if self._host_experts:
+            self._host_experts.close()
         self._on_cpu.close()

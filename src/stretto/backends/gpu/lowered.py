@@ -1,16 +1,19 @@
 """A graph after a GPU back end has lowered it to jobs, and the memory that those jobs need."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from stretto.backends.cpu.expert_cache import ExpertLayer
 from stretto.backends.footprint import Footprint
 from stretto.backends.gpu.arrays import Array, Scratch, Stored, Weights
+from stretto.backends.gpu.driver import Bytes
+from stretto.backends.interface import LoadOptions
 from stretto.backends.layout.buffers import reuse_buffers
 from stretto.graph.cache_kinds import STATE, CacheKind
 from stretto.graph.experts import Experts
-from stretto.graph.ops import Op
+from stretto.graph.ops import Op, Rows
 from stretto.graph.program import Graph
 from stretto.graph.step import Limits
 
@@ -29,7 +32,19 @@ class Job(Protocol):
 JobT = TypeVar("JobT", bound=Job, covariant=True)
 
 
-@dataclass(frozen=True)
+class HostExperts(Protocol):
+    """A back end's own way to compute a hybrid layer's missing experts on the CPU."""
+
+    def run(
+        self, routes: Rows, inputs: Sequence[Bytes], experts: Sequence[int]
+    ) -> list[tuple[Bytes, int]]:
+        """From the bytes of `Mixture.host_inputs` to parts of `from_host`, with their offsets."""
+        ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mixture(Generic[JobT]):
     """The jobs and arrays of one mixture-of-experts layer.
 
@@ -41,7 +56,10 @@ class Mixture(Generic[JobT]):
     count: int  # of slots
     slot_of: Stored  # each expert's slot, `ABSENT` or `ON_HOST`
     slots: list[list[tuple[Weights, Array]]]  # for each of an expert's matrices, its buffers
-    from_host: Scratch | None  # the weighted sum of the experts that ran on the CPU
+    from_host: Scratch | None  # receives the results of the experts that ran on the CPU
+    host_inputs: Sequence[Scratch]  # the layer's input, in the forms that the CPU reads
+    # Without it, the CPU back end's kernels go from the f32 input to the experts' weighted sum.
+    load_host_experts: Callable[[ExpertLayer, LoadOptions], HostExperts] | None = None
     sorting: JobT  # groups the rows by expert
     body: Sequence[JobT]  # the experts' matmuls
     weighing: JobT  # adds up each row's experts

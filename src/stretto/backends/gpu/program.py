@@ -289,23 +289,22 @@ class GpuProgram:
             commands = StepCommands(table if index == 0 else None, dispatches, fetched)
             return self._submitter.submit_in_chunks(commands, chunk_size)()
 
-        def run_up_to(*ops: Op) -> list[Rows]:
-            results = run_next_segment([self._result_region(op, shape) for op in ops])
-            return [_as_rows(data, op.width) for data, op in zip(results, ops, strict=True)]
+        def run_up_to(op: Op, more: Sequence[Region] = ()) -> tuple[Rows, list[Bytes]]:
+            data, *others = run_next_segment([self._result_region(op, shape), *more])
+            return _as_rows(data, op.width), others
 
         for layer in self._hybrid_layers:
             op = layer.mixture.op
-            x = None
-            if shape.count(op.only_logits_rows) <= MAX_CPU_ROWS:
-                routes, x = run_up_to(op.route, op.x)
-            else:
-                (routes,) = run_up_to(op.route)
+            rows = shape.count(op.only_logits_rows)
+            arrays = layer.mixture.host_inputs if rows <= MAX_CPU_ROWS else ()
+            for_cpu = [Region(workspace[each], 0, rows * each.row_bytes) for each in arrays]
+            routes, inputs = run_up_to(op.route, for_cpu)
             if len(routes):
                 body = StepCommands(None, workspace.dispatches(layer.mixture.body, shape))
                 run_wave = partial(self._submitter.submit_in_chunks, body, chunk_size)
-                layer.run(workspace, routes, x, run_wave)
+                layer.run(workspace, routes, inputs, run_wave)
         for all_reduce in self._all_reduces:
-            (partial_sum,) = run_up_to(all_reduce)
+            partial_sum, _ = run_up_to(all_reduce)
             self._write_rows(all_reduce, shape, self.exchange(partial_sum))
         return run_next_segment(regions)
 

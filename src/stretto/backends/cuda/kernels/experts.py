@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from stretto.backends.cuda.kernels.matmul import Batch
 from stretto.backends.cuda.kernels.step import row_count
 from stretto.backends.cuda.kernels.terms import Known, Term
-from stretto.backends.gpu.lowered import ON_HOST
 from stretto.jit.flow import when
 from stretto.jit.maths import maximum, minimum
 from stretto.jit.nvptx import Parameter
@@ -138,26 +137,16 @@ class ByExpert:
 
 @dataclass(frozen=True)
 class WeightedSum:
-    """The term that adds a row's results in the order of their ranks, and then the CPU's share."""
+    """The term that adds a row's results in the order of their ranks."""
 
     choices: Choices
-    slot_of: Parameter
     results: Term  # with a row for each choice
-    from_host: Term | None
 
     def at(self, row: Value, column: Value, known: Known = ()) -> Value:
         ranks = self.choices.ranks
         total = Var(constant(0, f32))
-        on_host = Var(constant(0, i32))
         for rank in steps(0, ranks):
-            expert = self.choices.expert(row * ranks + rank)
-            slot = self.slot_of.pointer(i32)[maximum(expert, 0)]
-            is_on_host = (expert >= 0) & slot.equals(ON_HOST)
             weight = self.choices.routes.at(row, rank + ranks)
             added = fma(weight, self.results.at(row * ranks + rank, column), total)
-            total.set(select((expert < 0) | is_on_host, total, added))
-            on_host += is_on_host.to(i32)
-        if self.from_host:
-            with when(on_host > 0):
-                total += self.from_host.at(row, column)
+            total.set(select(self.choices.expert(row * ranks + rank) < 0, total, added))
         return total.get()

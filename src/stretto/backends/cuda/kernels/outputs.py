@@ -30,7 +30,7 @@ RECORD_BYTES = 48
 
 _MAX_CODE = 127
 _TINY = 1e-30  # A block with no larger value gets codes of 0, since 127 / it could overflow.
-_SQUARES_WORD = 11
+SQUARES_WORD = 11
 
 
 def int8_row_bytes(width: int) -> int:
@@ -62,9 +62,20 @@ def norm_factor(records: Pointer, width: int, epsilon: float) -> Value:
     squares = constant(0, f32)
     for first in range(0, blocks, WARP):  # unrolled, so that all loads are in flight at once
         block = lane_index() + first
-        stored = (records + minimum(block, blocks - 1) * RECORD_BYTES).cast(f32)[_SQUARES_WORD]
+        stored = (records + minimum(block, blocks - 1) * RECORD_BYTES).cast(f32)[SQUARES_WORD]
         squares += select(block < blocks, stored, 0.0)
-    return 1.0 / sqrt(warp_reduce(squares) / width + epsilon)
+    return inverse_rms(warp_reduce(squares), width, epsilon)
+
+
+def inverse_rms(squares: Value, width: int, epsilon: float) -> Value:
+    return 1.0 / sqrt(squares / width + epsilon)
+
+
+def quantised(values: Value, largest: Value) -> tuple[Value, Value]:
+    """The codes of a block's values, and the bits of its scale, from its largest magnitude."""
+    codes = nearest(values * select(largest > _TINY, _MAX_CODE / largest, 0.0))
+    # `weights.add_group` needs the scale's last two bits to be zero.
+    return codes, (largest * (1 / _MAX_CODE)).view(i32) & ~3
 
 
 @dataclass(frozen=True)
@@ -81,11 +92,9 @@ class Int8Output:
             values *= join([self.weight.pointer(f32)[column] for column in columns.split(1)])
         # As integers, NaN is the largest magnitude, so it reaches the scale and then the results.
         largest = warp_reduce(absolute(values).view(i32), maximum).view(f32)
-        codes = nearest(values * select(largest > _TINY, _MAX_CODE / largest, 0.0))
+        codes, scales = quantised(values, largest)
         half_sums = warp_reduce(codes, lanes=BLOCK // 2)
         sums = half_sums + exchange(half_sums, BLOCK // 2)
-        # `weights.add_group` needs a scale's last two bits to be zero.
-        scales = (largest * (1 / _MAX_CODE)).view(i32) & ~3
 
         records = self.array.pointer() + row.to(i64) * int8_row_bytes(width)
         for n in range(values.lanes):

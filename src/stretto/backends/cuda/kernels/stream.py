@@ -12,7 +12,14 @@ from dataclasses import dataclass
 
 from stretto.backends.cuda.kernels.matmul import Matmul, Work
 from stretto.backends.cuda.kernels.outputs import RECORD_BYTES, BlockFacts
-from stretto.backends.cuda.kernels.weights import CHUNK, STRIP, SignedStrip, add_group, dot_start
+from stretto.backends.cuda.kernels.weights import (
+    CHUNK,
+    FLOAT_CHUNK,
+    STRIP,
+    SignedStrip,
+    add_group,
+    dot_start,
+)
 from stretto.backends.layout.activations import BLOCK
 from stretto.backends.layout.panels import PANEL, FloatPanels, IntegerPanels
 from stretto.jit.flow import when
@@ -22,7 +29,6 @@ from stretto.jit.primitives import fma, widen
 from stretto.jit.simt import WARP, barrier, dot_bytes, shared, shares, steps, thread_index
 from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, i64, join
 
-_FLOAT_CHUNK = 64  # Float weights are larger, so more threads share a row.
 _MAX_THREADS = 256
 _MAX_THREADS_FOR_ONE_ROW = 512
 # A loop over columns is unrolled so that a thread has several loads in flight.
@@ -48,7 +54,7 @@ class StreamMatmul:
     @property
     def _chunks(self) -> int:
         is_float = isinstance(self.matmul.sections[0].panels, FloatPanels)
-        return -(-self.matmul.x.columns // (_FLOAT_CHUNK if is_float else CHUNK))
+        return -(-self.matmul.x.columns // (FLOAT_CHUNK if is_float else CHUNK))
 
     @property
     def _slots(self) -> int:
@@ -111,8 +117,8 @@ class StreamMatmul:
     ) -> None:
         columns = self.matmul.x.columns
         unrolled = math.gcd(columns, _UNROLLED_FLOATS)
-        first = chunk * _FLOAT_CHUNK
-        for column in steps(first, minimum(first + _FLOAT_CHUNK, columns), unrolled):
+        first = chunk * FLOAT_CHUNK
+        for column in steps(first, minimum(first + FLOAT_CHUNK, columns), unrolled):
             at = strip + column * PANEL
             weights = [widen(at.load(n * PANEL, self._strip)) for n in range(unrolled)]
             for total, row in zip(sums, inputs, strict=True):

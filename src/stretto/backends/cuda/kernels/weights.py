@@ -31,6 +31,7 @@ STRIP = 4  # the rows of a panel that a thread takes
 # A result is a chain of fused multiply-adds over each chunk of so many columns, and then the sum of
 # the chunks in their order. Threads can share a row by chunks, and still get one thread's bits.
 CHUNK = 256
+FLOAT_CHUNK = 64  # Float weights are larger, so more threads share a row.
 
 # A dot product starts from the bits of this float. They then read as the float plus the product.
 _BIAS = 1.5 * 2**23
@@ -100,6 +101,17 @@ def add_group(
     # The bias times the scale is exact, so this rounds the dot product times the scale just once.
     # It saves a conversion, which most GPUs do at a fraction of the rate.
     scaled = fma(dots.view(f32), facts.scale, facts.scale * -_BIAS)
+    return add_scaled_group(layout, sums, scaled, factors, facts, group)
+
+
+def add_scaled_group(
+    layout: IntegerPanels,
+    sums: Value,
+    scaled: Value,  # the dot products times the activations' scale
+    factors: Sequence[Value],
+    facts: BlockFacts,
+    group: int,
+) -> Value:
     sums = fma(scaled, factors[0], sums)
     if layout.format.has_minimum:
         scaled_sum = facts.sum_of(group, layout.format.group).to(f32) * facts.scale

@@ -146,6 +146,12 @@ class JobBuilder:
         assert parameter.is_written, "an array is first declared as written, and then read"
         return parameter
 
+    def scratch_of(self, parameter: Parameter) -> Scratch:
+        """The scratch array that one of this job's parameters names."""
+        array = list(self._parameters)[parameter.number]
+        assert isinstance(array, Scratch)
+        return array
+
     def constant(self, data: NDArray[Any], type: Any = np.float32) -> Parameter:
         return self.read(self.builder.constant(np.ascontiguousarray(data, type)))
 

@@ -1,6 +1,7 @@
 """Lowering a mixture of experts: its router, and the jobs that `gpu/hybrid.py` may run in waves."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +23,10 @@ from stretto.backends.cuda.kernels.stream import StreamMatmul
 from stretto.backends.cuda.kernels.terms import Apply, Given, Load, Number, Term
 from stretto.backends.cuda.kernels.tiles import TileMatmul
 from stretto.backends.cuda.lowering.builder import Builder, Job, JobBuilder
+from stretto.backends.cuda.lowering.host_experts import HostExperts, UpInput
 from stretto.backends.cuda.lowering.matmuls import STREAM_ROWS, activations, grid_of
 from stretto.backends.gpu.arrays import Array, Scratch, Stored, Weights, padded
 from stretto.backends.gpu.driver import Grid
-from stretto.backends.gpu.hybrid import MAX_CPU_ROWS
 from stretto.backends.gpu.lowered import Mixture
 from stretto.backends.gpu.tables import FEW_ROWS, Shape
 from stretto.backends.layout.panels import packed_size, panels_for
@@ -92,6 +93,7 @@ class MixtureLowering:
         self._order = Scratch(order_bytes, 1, 1)  # Its size is that of one row, in every step.
         self._slot_of = Stored(4 * self._experts, np.arange(self._experts, dtype=np.int32))
         self._slots: list[list[tuple[Weights, Array]]] = []
+        self._up_inputs: list[UpInput] = []  # for each of the gate and up projections
 
     def mixture(self, result: Op) -> Mixture[Job]:
         """The layer's jobs. The last computes `result`: the op, or a pointwise function of it."""
@@ -103,28 +105,22 @@ class MixtureLowering:
         x = hidden.activations(job)
         body.append(self._project(job, x, [op.down], lambda values: values[0], results, 1))
 
-        from_host = None
-        holds = [array for each in body for array in each.arrays]  # for every wave
-        if self._slot_count < self._experts:
-            from_host = Scratch(4 * op.width, MAX_CPU_ROWS, lasting=True)
-            holds.append(self._builder.result(op.x))  # which the host reads
         job = JobBuilder(self._builder)
-        host_term = Load(job.read(from_host), op.width) if from_host else None
-        job.define(
-            op,
-            WeightedSum(self._choices(job), job.read(self._slot_of), results.term(job), host_term),
-        )
+        job.define(op, WeightedSum(self._choices(job), results.term(job)))
         value = job.computed_around(result, [op])
-        scratch = [array for array in holds if isinstance(array, Scratch)]
+        # What the body reads must last through every wave.
+        holds = [array for each in body for array in each.arrays if isinstance(array, Scratch)]
         return Mixture(
             op=op,
             count=self._slot_count,
             slot_of=self._slot_of,
             slots=self._slots,
-            from_host=from_host,
+            from_host=results.array if self._slot_count < self._experts else None,
+            host_inputs=list(dict.fromkeys(each.array for each in self._up_inputs)),
+            load_host_experts=partial(HostExperts, self._up_inputs, hidden.array, results.array),
             sorting=self._sort(),
             body=body,
-            weighing=job.pointwise_job(result, value, job.output(result), scratch),
+            weighing=job.pointwise_job(result, value, job.output(result), holds),
         )
 
     def _max_batches(self, rows: int) -> int:
@@ -160,6 +156,7 @@ class MixtureLowering:
             out: _ByChoice,
         ) -> Job:
             x = activations(job, op.x, op, projections[0].weights[0].format)
+            self._up_inputs += [UpInput(job.scratch_of(x.array), x.epsilon)] * len(projections)
             return self._project(job, x, projections, combine, out, self._ranks)
 
         jobs = []

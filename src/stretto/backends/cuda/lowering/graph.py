@@ -16,6 +16,7 @@ from stretto.backends.gpu.arrays import Scratch, Stored
 from stretto.backends.gpu.lowered import LoweredGraph, Mixture
 from stretto.backends.layout.activations import BLOCK
 from stretto.graph import ops
+from stretto.graph.adapters import LowRankLinear
 from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.experts import Experts, Route
 from stretto.graph.ops import Op
@@ -46,7 +47,8 @@ def has_kernel(op: Op) -> bool:
         return op.function in FUNCTIONS
     if isinstance(op, SparseAttention):
         return op.size <= sparse.MAX_HEAD_SIZE
-    return isinstance(op, _SUPPORTED_OPS)
+    # Adapters reach a GPU as plain matmuls, and never as a `LowRankLinear`.
+    return isinstance(op, _SUPPORTED_OPS) and not isinstance(op, LowRankLinear)
 
 
 class Lowering:

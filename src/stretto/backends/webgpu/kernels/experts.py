@@ -262,6 +262,7 @@ def mixture(builder: Builder, op: Experts, slot_count: int, host_rows: int) -> M
         slot_of=layer.slot_of,
         slots=layer.slots,
         from_host=from_host,
+        host_inputs=[x],
         sorting=layer.sort(),
         body=body,
         weighing=weighing,
