@@ -31,7 +31,7 @@ from tests.support.tiers import slow_except
 
 TURING = Card(capability=(7, 5))
 F32 = 64 * ULP
-F16 = 2 * HALF_ULP  # Attention rounds its queries and its weights to f16.
+F16 = HALF_ULP  # Attention rounds its weights to f16.
 
 
 @pytest.fixture(autouse=True)

@@ -16,14 +16,17 @@ from stretto.formats.caches import RUN, Basis
 from stretto.jit.flow import when
 from stretto.jit.maths import minimum
 from stretto.jit.nvptx import Parameter
-from stretto.jit.primitives import table, to_half
+from stretto.jit.primitives import table, to_half, widen
 from stretto.jit.simt import WARP, barrier, block_index, shared, shares
 from stretto.jit.values import Pointer, Value, f16, f32, i64, select
 
 
 @dataclass(frozen=True)
 class Queries:
-    """The queries as attention reads them: f16 [row][head][channel], with zeros up to a run."""
+    """The queries as attention reads them: f16 [row][head][part][channel], with zeros up to a run.
+
+    The second part is what rounding took from the first. Together they have about 22 bits.
+    """
 
     array: Parameter
     heads: int
@@ -34,7 +37,12 @@ class Queries:
         return self.size + -self.size % RUN
 
     def halves(self, row: Value, head: Value) -> Pointer:
-        return self.array.pointer(f16) + (row * self.heads + head).to(i64) * self.stride
+        return self.array.pointer(f16) + (row * self.heads + head).to(i64) * (2 * self.stride)
+
+    def store(self, halves: Pointer, channel: Value, value: Value) -> None:
+        rounded = to_half(value)
+        halves[channel] = rounded
+        halves[channel + self.stride] = to_half(value - widen(rounded))
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,9 @@ class CacheSlots:
         span = row_field(row, Row.SPAN)
         index = word(span + SpanField.START) + row_field(row, Row.INDEX)
         return self.pages.halves(self.panel, self.pages.slot(span, index), head)
+
+    def store(self, halves: Pointer, channel: Value, value: Value) -> None:
+        halves[channel] = to_half(value)
 
 
 @dataclass(frozen=True)
@@ -80,14 +91,14 @@ class Heads:
         basis = self.basis
         if not basis:
             for channel in shares(self.destination.stride):
-                out[channel] = to_half(padded_value(channel))
+                self.destination.store(out, channel, padded_value(channel))
             return
         rotated = shared(f32, basis.width)
         for channel in shares(basis.width):
             rotated[channel] = padded_value(channel % basis.padded) * _factors(basis)[channel]
         _hadamard(rotated, basis)
         for channel in shares(basis.width):
-            out[channel] = to_half(rotated[channel])
+            self.destination.store(out, channel, rotated[channel])
 
 
 @dataclass(frozen=True)

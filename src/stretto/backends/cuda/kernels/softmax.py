@@ -65,10 +65,12 @@ def tile_scores(queries: Sequence[Pointer], size: int, tile: Tile) -> list[Value
     for first in steps(0, size, unrolled * RUN, may_unroll=False):
         for run in range(unrolled):
             channel = first + lane_index() % 4 * OCTET + run * RUN
-            upper, lower = (query.load(channel, OCTET).view(i32).split(1) for query in queries)
-            for total, key in zip(sums, keys, strict=True):
-                parts = list(map(Fragments, upper, lower, key(channel).view(i32).split(1)))
-                total.set(mma_halves(mma_halves(total.get(), *parts[:2]), *parts[2:]))
+            key_words = [key(channel).view(i32).split(1) for key in keys]
+            for at in (channel, channel + size):  # the two parts of `heads.Queries`
+                upper, lower = (query.load(at, OCTET).view(i32).split(1) for query in queries)
+                for total, words in zip(sums, key_words, strict=True):
+                    parts = list(map(Fragments, upper, lower, words))
+                    total.set(mma_halves(mma_halves(total.get(), *parts[:2]), *parts[2:]))
     return [join([total.get()[half : half + 2] for total in sums]) for half in (0, 2)]
 
 

@@ -115,7 +115,7 @@ class AttentionLowering:
         )
         max_rows = builder.max_rows(op)
         self._key_size, self._value_size = op.cache.stored_sizes
-        self._queries = Scratch(2 * op.heads * padded(self._key_size), max_rows)
+        self._queries = Scratch(4 * op.heads * padded(self._key_size), max_rows)
 
         self._lead = value_lead(page_layout(op.cache, is_packed=False))
         self._channels = -(-(self._lead + self._value_size) // CHANNEL_GROUP) * CHANNEL_GROUP
