@@ -2,10 +2,12 @@
 
     python benchmarks/adapters.py make OWNER/REPO FOLDER     # needs torch, transformers and peft
     python benchmarks/adapters.py compare MODEL.gguf FOLDER  # needs Stretto
+    python benchmarks/adapters.py time MODEL.gguf FOLDER
 
 `make` adapts every linear layer at rank 16, and keeps peft's float32 logits for some text in the
 folder. `--mixed` uses rsLoRA, and other ranks and alphas in some layers. `compare` prints the KL
 divergence from those logits without the adapter, with it, and for any `--merged` file.
+`time` alternates short answers of the model without and with the adapter, and prints the medians.
 """
 
 import argparse
@@ -63,12 +65,30 @@ def compare(options):
         print(f"{label}: KL {(np.exp(expected) * (expected - actual)).sum(axis=1).mean():.2g}")
 
 
+def time(options):
+    from stretto import LLM
+
+    settings = {"ctx_size": 512, "spec_type": "none", "device": "cpu"}
+    asked = {"max_tokens": 17, "ignore_eos": True, "cache_prompt": False}
+    with (
+        LLM(options.model, **settings) as plain,
+        LLM(options.model, lora=options.folder, **settings) as adapted,
+    ):
+        runs = [
+            [llm.generate(range(100, 164), **asked).timings for llm in (plain, adapted)]
+            for _ in range(9)
+        ]
+    for field in ("prompt_per_second", "predicted_per_second"):
+        before, after = np.median([[each[field] for each in pair] for pair in runs], axis=0)
+        print(f"{field}: {before:.1f} without, {after:.1f} with, cost {1 - after / before:.1%}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("command", choices=["make", "compare"])
+    parser.add_argument("command", choices=["make", "compare", "time"])
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--mixed", action="store_true")
     parser.add_argument("--merged")
     options = parser.parse_args()
-    {"make": make, "compare": compare}[options.command](options)
+    {"make": make, "compare": compare, "time": time}[options.command](options)
