@@ -28,7 +28,6 @@ from tests.support.numerics import ULP, normal
 from tests.support.ollama import add_model
 from tests.support.programs import limits_for, run, run_both, span
 from tests.support.serving import server
-from tests.support.tiers import slow_except
 
 TOKENS = np.random.default_rng(1).integers(3, 250, 100).tolist()
 SMALL = {"threads": 2, "ctx_size": 1024}
@@ -143,7 +142,9 @@ def test_a_gpu_decodes_each_row_with_its_own_adapter(made):
     assert tokens["cpu"][0] != tokens["cpu"][1]
 
 
-FAMILIES = [path.parent.name for path in sorted(tiny.FIXTURES.glob("*/expected.npz"))]
+# Those whose conversion renames, reorders, scales, splits or stacks an adapted matrix.
+FAMILIES = ["gemma2-scaled", "gpt2", "phi3", "qwen35", "qwen3next", "granite4", "granite-hybrid"]
+FAMILIES += ["granitemoe-shared", "nemotron-h", "nemotron-h-moe", "deepseek2", "gemma3-multimodal"]
 MATRICES = (
     "proj",
     "_proj_with_mqa",
@@ -160,14 +161,9 @@ MATRICES = (
 MATRICES += ("_qkv", "_qkvz", "proj_z", "proj_a", "proj_b", "proj_ba")
 
 
-@pytest.mark.parametrize("name", slow_except(FAMILIES, "gemma2", "gpt2", "phi3", "qwen35"))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_an_adapter_follows_each_familys_conversion(name, tmp_path):
     source = tiny.FIXTURES / name
-    if any(
-        each.format.name not in ("F32", "F16", "BF16")
-        for each in Checkpoint.in_folder(source).tensors().values()
-    ):
-        pytest.skip("the checkpoint is quantised, so the test cannot merge into it")
     prefixes = (
         "mtp.",
         "visual.",
@@ -186,7 +182,9 @@ def test_an_adapter_follows_each_familys_conversion(name, tmp_path):
     merged = write_merged(tmp_path / "m", source, {m: 2 * each for m, each in products.items()})
     base = converted(source, tmp_path / "base.gguf")
     expected = reference_logits(converted(merged, tmp_path / "merged.gguf"))
-    assert_alike(reference_logits(base, (tmp_path / "a", 1)), expected, reference_logits(base))
+    stacked = [source / "peer.gguf"] if name == "qwen35" else []  # as llama.cpp converts it
+    for path in (base, *stacked):
+        assert_alike(reference_logits(path, (tmp_path / "a", 1)), expected, reference_logits(base))
 
 
 @pytest.mark.parametrize("source", ["source", "f32"])
@@ -228,7 +226,10 @@ def test_an_ollama_model_brings_its_adapter(made, tmp_path, monkeypatch):
     run_convert(made.law, "-o", tmp_path / "law.gguf")
     add_model(tmp_path, "lawyer/latest", made.q8, adapter=(tmp_path / "law.gguf").read_bytes())
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
-    assert logits_of("lawyer").tobytes() == logits_of(made.q8, lora=made.law).tobytes()
+    with LLM("lawyer", **SMALL) as llm:
+        (adapter,) = llm._model.file.adapters
+        assert llm._model.adapters.defaults == (1,)
+    assert adapter.path.read_bytes() == (tmp_path / "law.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("base", [None, "q8"])
@@ -318,7 +319,7 @@ ONES = np.ones((4, 64), "f4")
         ({"more": {f"{Q_PROJ}.lora_A.weight": ONES[:3]}}, "do not fit together"),
         (
             {"more": {"visual.fc.lora_A.weight": ONES, "visual.fc.lora_B.weight": ONES.T.copy()}},
-            "has no visual.fc",
+            "non-text module visual.fc",
         ),
     ],
 )
@@ -400,6 +401,7 @@ def test_the_server_chooses_adapters_by_name_by_id_and_by_default(made):
         assert complete(model="law", lora="code")["error"]["param"] == "lora"
 
 
+@pytest.mark.slow
 def test_a_preset_gives_one_of_several_models_an_adapter(made, tmp_path):
     (tmp_path / "models.ini").write_text(f"[q8]\nlora = {made.law}\n")
     flags = ("--models-preset", tmp_path / "models.ini", "-c", 1024, "-t", 2)

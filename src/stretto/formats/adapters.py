@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,14 @@ from stretto.formats.model_file import Tensor
 from stretto.formats.weights import FORMATS
 
 _LARGEST_WEIGHT = float(np.finfo(np.float16).max)
+
+
+class StackedIn(NamedTuple):
+    """A matrix that holds an adapted one between other rows."""
+
+    name: str
+    rows_before: int
+    rows_after: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +38,7 @@ class Update:
     # Which of the stored outputs and inputs the model's file has, in its order, if that differs.
     outputs: NDArray[np.intp] | None = None
     inputs: NDArray[np.intp] | None = None
+    stack: StackedIn | None = None  # if the model's file has the matrix as part of another
 
     @property
     def rank(self) -> int:
@@ -38,6 +48,8 @@ class Update:
     def shape(self) -> tuple[int, int]:
         """That of the matrix which it updates."""
         rows = self.b.rows if self.outputs is None else len(self.outputs)
+        if self.stack:
+            rows += self.stack.rows_before + self.stack.rows_after
         return rows, self.a.columns if self.inputs is None else len(self.inputs)
 
     def down(self) -> NDArray[np.float32]:
@@ -48,7 +60,8 @@ class Update:
         """B times the gain."""
         with np.errstate(all="ignore"):
             values = self.b.values() * np.float32(self.gain)
-        return _checked(self.b, values if self.outputs is None else values[self.outputs])
+        values = _checked(self.b, values if self.outputs is None else values[self.outputs])
+        return np.pad(values, (self.stack[1:], (0, 0))) if self.stack else values
 
 
 def _checked(tensor: Tensor, values: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -67,6 +80,11 @@ class Adapter:
     architecture: str
     updates: Mapping[str, Update]
     head: Tensor | None = None  # a copy of the LM head that it was trained with, if it has one
+
+    def by_matrix(self) -> list[tuple[str, Update]]:
+        """Each update with the name of the tensor that it adds to."""
+        items = self.updates.items()
+        return [(update.stack.name if update.stack else name, update) for name, update in items]
 
     @cached_property
     def digest(self) -> bytes:

@@ -27,6 +27,7 @@ _SIZES = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+    "indexer_budget": "attention.indexer.top_k",
     "indexer_n_heads": "attention.indexer.head_count",
     "indexer_head_dim": "attention.indexer.key_length",
 }

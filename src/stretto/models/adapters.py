@@ -58,7 +58,7 @@ def _adapted_name(matrix: str) -> str:
 def _updates_by_matrix(file: ModelFile) -> dict[str, list[_Owned]]:
     found = defaultdict(list)
     for owner, adapter in enumerate(file.adapters):
-        for name, update in adapter.updates.items():
+        for name, update in adapter.by_matrix():
             is_tied = name == "output.weight" and name not in file.tensors
             found["token_embd.weight" if is_tied else name].append(_Owned(owner, update))
     return found
@@ -66,8 +66,8 @@ def _updates_by_matrix(file: ModelFile) -> dict[str, list[_Owned]]:
 
 def _check_all_used(file: ModelFile, used: set[str]) -> None:
     for adapter in file.adapters:
-        for name in sorted(adapter.updates.keys() - used):
-            if adapter.updates[name].up().any():
+        for name, update in adapter.by_matrix():
+            if name not in used and update.up().any():
                 raise ModelError(
                     f"{adapter.path} changes {name[:80]}, which this model does not read in a "
                     "plain matmul; merge the adapter with `stretto convert MODEL --lora ADAPTER`"

@@ -9,7 +9,7 @@ import numpy as np
 
 from stretto.base.errors import ModelError
 from stretto.base.lora import AdapterChoice
-from stretto.formats.adapters import Adapter, Update
+from stretto.formats.adapters import Adapter, StackedIn, Update
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import INDICES, ModelFile, Tensor, open_model
 from stretto.models.conversion.recipe import Values
@@ -18,6 +18,8 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # of a model's tensors, by th
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
+# Matrices that some converters write in place of two others.
+_STACKS = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 _MAX_RANK = 4096
 _ROWS_AT_A_TIME = 1024
 # A row of the LM head that is further than this share of its length from an adapter's copy has been
@@ -125,8 +127,10 @@ def _fitted(adapter: Adapter, base: Base) -> Adapter:
     An update of zeros may lack its matrix: training leaves those in modules that it never ran.
     """
     kept = {}
-    for name, update in adapter.updates.items():
-        shape = base.shapes.get(base.head if name == "output.weight" else name)
+    for name, given in adapter.updates.items():
+        update = given if name in base.shapes else _stacked(name, given, base.shapes)
+        matrix = update.stack.name if update.stack else name
+        shape = base.shapes.get(base.head if name == "output.weight" else matrix)
         if shape is None and not update.up().any():
             continue
         if shape is None:
@@ -138,6 +142,18 @@ def _fitted(adapter: Adapter, base: Base) -> Adapter:
     if not kept:
         raise for_another_model(adapter.path, "it changes none of this model's matrices")
     return replace(adapter, updates=kept)
+
+
+def _stacked(name: str, update: Update, shapes: Shapes) -> Update:
+    """The update of a matrix that the model may hold above or below another."""
+    block, _, own = name.removesuffix(".weight").rpartition(".")
+    for stack, parts in _STACKS.items():
+        matrix = f"{block}.{stack}.weight"
+        if own in parts and matrix in shapes:
+            others = max(shapes[matrix][0] - update.shape[0], 0)
+            margins = (0, others) if own == parts[0] else (others, 0)
+            return replace(update, stack=StackedIn(matrix, *margins))
+    return update
 
 
 def _read_gguf(path: Path) -> Adapter:

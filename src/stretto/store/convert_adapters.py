@@ -40,7 +40,7 @@ def merged(conversion: Conversion, choices: Sequence[AdapterChoice]) -> Conversi
     for choice in choices:
         adapter = open_adapter(Path(choice.path), base)
         _ = adapter.digest  # A damaged adapter is refused before the long work.
-        for name, update in adapter.updates.items():
+        for name, update in adapter.by_matrix():
             conversion = _with_tensor(conversion, name)
             conversion = conversion.edited(name, partial(add, update, choice.scale))
     return conversion
@@ -107,7 +107,8 @@ def write_adapter(adapter: Adapter, path: Path, type: str) -> None:
             writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
             writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)
             for name, update in adapter.updates.items():
-                for ending, values in (("lora_a", update.down()), ("lora_b", update.up())):
+                up = replace(update, stack=None).up()
+                for ending, values in (("lora_a", update.down()), ("lora_b", up)):
                     stored = np.ascontiguousarray(values, ADAPTER_TYPES[type])
                     writer.add_tensor(f"{name}.{ending}", stored)
             writer.write_header_to_file()

@@ -194,7 +194,7 @@ def _converted(
     for module, update in by_module.items():
         name = gguf_name(f"{module}.weight")
         if name is None and update.up().any():
-            raise for_another_model(folder, f"this language model has no {module[:120]}")
+            raise unsupported(folder, f"adapts the unknown or non-text module {module[:120]}")
         if not name:
             continue
         if "#" in name or "_exps." in name:

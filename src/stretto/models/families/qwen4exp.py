@@ -309,4 +309,5 @@ QWEN4EXP = Family(
     keys=_GGUF_KEYS,
     mtp=MtpBlock(_mtp_forward, reads_normed_features=False),
     longest_answer=LONGEST_ANSWER,
+    checkpoint_keys=lambda keys: {"indexer_compress_ratio": _USUAL_COMPRESS_RATIO},
 )
