@@ -29,6 +29,8 @@ from stretto.jit.kernel import trace
 from stretto.jit.targets import TARGETS, object_triple
 from stretto.models import build_graph
 from stretto.models.lossy import Lossy
+from stretto.quantisers.kernel import QuantiseBlocks
+from stretto.quantisers.searches import SEARCHES
 from tests.support import tiny
 from tests.support.programs import limits_for
 
@@ -102,6 +104,10 @@ def test_no_kernel_has_an_undefined_symbol(name, triple, tmp_path):
             EmbedRow(layout, 512),
             Formula(Matmul("", MatmulShape(layout, 512)), FLOATS),
         }
+    kernels |= {
+        QuantiseBlocks(FORMATS[name], SEARCHES[name], has_feedback)
+        for name, has_feedback in (("IQ4_NL", False), ("Q5_1", True))
+    }
     for kernel in kernels:
         assert undefined_symbols(compile_object(trace(kernel, target)[0].text(), target)) == [], (
             kernel

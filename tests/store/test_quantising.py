@@ -25,10 +25,12 @@ from stretto.store import library
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import from_checkpoint, write
 from stretto.store.convert_gguf import from_gguf
+from stretto.store.projectors import projectors_beside
 from stretto.store.resolve import resolve
 from stretto.text.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.faults import after, posix
+from tests.support.hub import pull
 from tests.support.programs import limits_for, span
 from tests.support.tiers import slow_except
 
@@ -127,7 +129,9 @@ def test_a_checkpoint_and_a_split_file_quantise_as_the_whole_file_does(floats, c
 def test_a_name_with_a_quant_makes_one_copy_of_a_float_file(floats, tmp_path):
     path = tmp_path / "Tiny-F16.gguf"
     path.write_bytes(floats.read_bytes())
+    (tmp_path / "mmproj-Tiny-F16.gguf").write_bytes(b"a projector")
     copy = resolve(f"{path}:Q4_K_M")
+    assert [each.read_bytes() for each in projectors_beside(copy)] == [b"a projector"]
     stamp = copy.stat().st_mtime_ns
     assert resolve(f"{path}:F16") == path
     assert resolve(f"{tmp_path}:Q4_K_M").read_bytes() == copy.read_bytes()
@@ -138,6 +142,13 @@ def test_a_name_with_a_quant_makes_one_copy_of_a_float_file(floats, tmp_path):
     assert resolve(f"{path}:Q4_K_M").stat().st_mtime_ns != stamp
     library.remove(str(path), None)
     assert path.exists() and not copy.exists()
+
+
+def test_a_repository_that_lacks_a_quant_gives_it_from_its_float_file(floats, hub):
+    hub.repos["some/Floats-GGUF"] = {"Tiny-F16.gguf": floats.read_bytes()}
+    for quant in ("Q4_K_M", "Q2_K"):
+        assert open_model(pull(f"some/Floats-GGUF:{quant}")).quantisation == quant
+    assert [name for name, _ in hub.transfers] == ["Tiny-F16.gguf"]
 
 
 def test_requantising_says_what_it_costs(floats, convert, caplog):
@@ -190,7 +201,7 @@ def write_imatrix(path, sums, *, is_gguf=True):
     return path
 
 
-def test_both_forms_of_an_imatrix_spare_its_heavy_columns(floats, convert, tmp_path):
+def test_both_forms_of_an_imatrix_spare_its_heavy_columns(floats, convert, tmp_path, caplog):
     sums = np.ones(256, np.float32)
     sums[::16] = 1000
     plain = convert(floats, "--type", "Q2_K")
@@ -202,6 +213,7 @@ def test_both_forms_of_an_imatrix_spare_its_heavy_columns(floats, convert, tmp_p
         )
     )
     assert new.read_bytes() == old.read_bytes()
+    assert "quantised without it: 13 in all" in caplog.text
     heavy = [
         relative_error(values(p, UP)[:, ::16], values(floats, UP)[:, ::16]) for p in (new, plain)
     ]

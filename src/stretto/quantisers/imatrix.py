@@ -5,6 +5,7 @@ has those sums for each expert in turn. Only the ratios within one matrix matter
 """
 
 import io
+import logging
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,9 @@ from stretto.base.errors import InputError
 from stretto.formats.header import MAGIC, MAX_ENTRIES
 from stretto.formats.model_file import open_model
 from stretto.quantisers.feedback import Floats
-from stretto.quantisers.mixes import Shape
+from stretto.quantisers.mixes import Shape, is_quantisable
+
+log = logging.getLogger(__name__)
 
 _SUMS = ".in_sum2"
 _MAX_NAME_BYTES = 1024
@@ -29,10 +32,22 @@ def read_imatrix(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Floats]:
     if not sums:
         raise _error(path, "is no importance matrix; make one with llama-imatrix")
 
+    # Converters differ in which matrices they fuse, but not in a model's layers.
+    unknown = [name for name in sums if name not in shapes]
+    layers = set(map(_layer_of, shapes))
+    for name in unknown:
+        if _layer_of(name) not in layers or len(unknown) == len(sums):
+            raise _error(path, f"is for another model: this one has no tensor {name!r:.80}")
+    _warn_of(path, "has entries for tensors that this model lacks", unknown)
+    matrices_of_layers = (
+        name for name, shape in shapes.items() if _layer_of(name) and is_quantisable(name, shape)
+    )
+    uncovered = [name for name in matrices_of_layers if name not in sums]
+
     importance = {}
     for name, values in sums.items():
         if name not in shapes:
-            raise _error(path, f"is for another model: this one has no tensor {name!r:.80}")
+            continue
         *outer, columns = shapes[name]
         matrices = int(np.prod(outer[:-1]))
         if values.size != matrices * columns:
@@ -44,7 +59,18 @@ def read_imatrix(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Floats]:
         if not (np.isfinite(values) & (values >= 0)).all():
             raise _error(path, f"has a negative or non-finite value for {name}; make it again")
         importance[name] = values.reshape(matrices, columns)
+    _warn_of(path, "lacks some matrices, which are quantised without it", uncovered)
     return importance
+
+
+def _layer_of(name: str) -> str:
+    """A tensor's layer number, which is empty outside the layers."""
+    return name.split(".")[1] if name.startswith("blk.") else ""
+
+
+def _warn_of(path: Path, problem: str, names: list[str]) -> None:
+    if names:
+        log.warning("%s %s: %d in all, such as %.80r", path, problem, len(names), names[0])
 
 
 def _error(path: Path, problem: str) -> InputError:

@@ -221,7 +221,7 @@ class _BlockSearch:
                 self._values.at[column * ROWS + lane] = source[column]
         self._weights = self._frame.pointer("importance", f32) + block * length
 
-    def _level(self, x: Value, *, is_exact: bool = False) -> Value:
+    def level(self, x: Value, *, is_exact: bool = False) -> Value:
         """The format's nearest level. In a table, it may be a close second unless `is_exact`."""
         format = self._format
         if not format.table:
@@ -264,7 +264,7 @@ class _BlockSearch:
             wxq = _variable()
             wqq = _variable()
             for i in _each(self._format.group):
-                level = self._level(x[i] * inverse)
+                level = self.level(x[i] * inverse)
                 weighted = w[i] * level
                 wxq.set(fma(weighted, x[i], wxq))
                 wqq.set(fma(weighted, level, wqq))
@@ -298,7 +298,7 @@ class _BlockSearch:
             wqq = _variable()
             covariance = _variable()
             for i in _each(self._format.group):
-                level = self._level(fma(centred[i], inverse, shift))
+                level = self.level(fma(centred[i], inverse, shift))
                 weighted = w[i] * level
                 wq += weighted
                 wqq.set(fma(weighted, level, wqq))
@@ -513,7 +513,7 @@ class _Rounding:
     shift: Value
 
     def level(self, x: Value, *, is_exact: bool = False) -> Value:
-        return self.search._level(fma(x, self.inverse, self.shift), is_exact=is_exact)
+        return self.search.level(fma(x, self.inverse, self.shift), is_exact=is_exact)
 
     def value(self, level: Value) -> Value:
         return fma(level, self.step, self.offset)

@@ -7,7 +7,7 @@ from stretto.base.errors import ModelError
 from stretto.compat.ollama import plain_view
 from stretto.formats.blocks import FloatFormat
 from stretto.formats.model_file import INDICES, Stack, Tensor, open_model
-from stretto.models import ASSISTANT, architecture
+from stretto.models import architecture, is_drafter_architecture
 from stretto.quantisers.mixes import is_quantisable
 from stretto.store.conversion import Conversion, Output, row_slices
 
@@ -19,8 +19,7 @@ def from_gguf(path: Path, name: str | None = None) -> Conversion:
     if kind != "model":
         raise ModelError(f"{path} is no model, but a file of the type {kind!r:.40}")
     view = plain_view(file)
-    declared = view.metadata.text("general.architecture")
-    is_drafter = declared == ASSISTANT or "dflash" in declared
+    is_drafter = is_drafter_architecture(view.metadata.text("general.architecture"))
     if not is_drafter:
         architecture(view)
     in_text_model = {(tensor.file, tensor.offset) for tensor in view.tensors.values()}

@@ -46,10 +46,15 @@ def copy_in_type(source: str, path: Path, quant: str) -> Path:
 
 
 def write_copy(path: Path, entry: Entry) -> None:
+    """Write the entry's file. It gets the original's projector, so that it sees pictures too."""
     from stretto.store.convert import check_type, write
     from stretto.store.convert_gguf import from_gguf
 
     write(from_gguf(path), entry.path, check_type(entry.quant))
+    place = entry.path.with_name(projectors.CONVERTED)
+    place.unlink(missing_ok=True)
+    for projector in projectors.projectors_beside(path)[:1]:
+        library.link(projector, place)
     for projector in projectors.projectors_beside(path)[:1]:
         library.link(projector, entry.path.with_name(projectors.CONVERTED))
 
