@@ -44,6 +44,13 @@ def test_quant_picks_a_gguf_with_all_its_shards(hub):
     assert "one of MTP-Q4_K_M, Q4_K_M, Q6_K" in failure("some/Model-GGUF:Q2_K")
 
 
+def test_a_head_beside_the_model_is_named_but_not_downloaded(hub, caplog):
+    with caplog.at_level("INFO", "stretto"):
+        resolve("some/Model-GGUF")
+    assert len(hub.transfers) == 1
+    assert caplog.text.count("add `-md some/Model-GGUF:MTP-Q4_K_M`") == 1
+
+
 def test_a_download_resumes_in_a_later_run(hub, model_path):
     hub.cut_at = 50_000
     with pytest.raises(StrettoError, match="a download resumes"):

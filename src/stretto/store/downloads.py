@@ -26,11 +26,13 @@ from stretto.store.convert_tokenizer import tokenizer_metadata
 from stretto.store.convert_tower import convert_tower, has_tower
 from stretto.store.gguf_names import (
     DEFAULT_QUANT,
+    accompanying_head,
     announce_choice,
     choose_gguf,
     default_quant,
     gguf_files,
     matching_quant,
+    model_files,
     quant_of,
 )
 from stretto.store.hub import Repository, UnreachableError, local_name
@@ -70,6 +72,9 @@ def pull(source: str, quant: str | None, *, offline: bool, must_run: bool = True
                 announce_choice(source, label)
             entry = _download_gguf(repository, label, first, must_run)
             used = [shard.name for shard in shard_paths(entry.path)]
+            is_model = first in model_files(repository.files)
+            if is_model and (head := accompanying_head(repository.files)):
+                log.info("the repository also has a draft head: add `-md %s:%s`", source, head)
         entry.save()
         discard_downloads(repository, used)
         return entry

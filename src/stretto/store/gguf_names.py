@@ -25,6 +25,7 @@ _BY_NEARNESS = (
     *("TQ2_0", "TQ1_0"),
 )
 _QUANT = re.compile(r"(?<![A-Z0-9])((UD-)?[IT]?Q\d(_[A-Z0-9]+)*|B?F16|F32|NVFP4|MXFP4(_MOE)?)$")
+_RUNNABLE_HEADS = ("MTP", "NEXTN", "EAGLE3", "DFLASH", "ASSISTANT")
 _DRAFTER_WORD = re.compile(r"MTP|NEXTN|DFLASH\d?|DSPARK|EAGLE\d?|DRAFT(ER)?|ASSISTANT")
 
 
@@ -44,6 +45,13 @@ def gguf_files(files: Sequence[str]) -> dict[str, str]:
     """
     models, drafters = _split_off_drafters(files)
     return drafters | models
+
+
+def accompanying_head(files: Sequence[str]) -> str | None:
+    """The QUANT of a head that lies beside a repository's models, if Stretto runs its kind."""
+    _, drafters = _split_off_drafters(files)
+    heads = (label for label in drafters if label.partition("-")[0] in _RUNNABLE_HEADS)
+    return min(heads, key=lambda label: (not label.endswith("Q8_0"), label), default=None)
 
 
 def model_files(files: Sequence[str]) -> list[str]:
