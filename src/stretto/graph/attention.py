@@ -87,6 +87,8 @@ class KeyValues(Op):
     # Whether a back end may hold 16-bit integers in place of f16, and round queries and attention
     # weights likewise. Quantised matmuls round their activations to int8, which is far coarser.
     allows_integers: bool = False
+    # Whether only its own layer reads it, and only in the step that fills it, as in a vision tower.
+    is_transient: bool = False
 
     @property
     def key_size(self) -> int:

@@ -13,7 +13,7 @@ from stretto.base.errors import ModelError
 from stretto.base.settings import PictureSettings
 from stretto.compat.ollama.towers import holds_tower, tower_view
 from stretto.formats.model_file import ModelFile
-from stretto.graph.step import Limits
+from stretto.graph.step import Limits, pages_for
 from stretto.jit.targets import Target
 from stretto.models import architecture, model_metadata, read_config
 from stretto.store.opening import open_text_model
@@ -60,7 +60,8 @@ def choose_tower(file: ModelFile, settings: PictureSettings) -> tuple["Tower | N
 def plan_tower(tower: "Tower", file: ModelFile, target: Target) -> TowerPlan:
     tokens = tower.most_tile_tokens
     patches = tokens * tower.merge**2
-    limits = Limits(rows=patches, logits_rows=tokens, context=patches, pages={})
+    pages = dict.fromkeys(tower.graph.cache_kinds, pages_for(patches))
+    limits = Limits(rows=patches, logits_rows=tokens, context=patches, pages=pages)
     (size,) = footprint([(tower.graph, limits, RESIDENT)], target)
     is_bidirectional = any(tower.bidirectional_layers(read_config(file, 1)))
     return TowerPlan(tower, limits, size, tokens if is_bidirectional else 0)

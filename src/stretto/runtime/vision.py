@@ -74,7 +74,9 @@ class Vision:
         patches = len(inputs["patches"])
         merged = self.tower.merge**2
         token_ends = dict.fromkeys(range(merged - 1, patches, merged), _NO_SAMPLING)
-        yield from program.run_in_pieces([Span([0] * patches, 0, {}, token_ends)], inputs, tasks=1)
+        pages = {kind: range(count) for kind, count in self._plan.limits.pages.items()}
+        span = Span([0] * patches, 0, pages, token_ends)
+        yield from program.run_in_pieces([span], inputs, tasks=1)
         embeddings = program.outputs()["embeddings"].copy()
         if not np.isfinite(embeddings).all():
             raise ModelError("the vision tower gave values that are not finite; it may be damaged")

@@ -7,9 +7,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stretto.formats.model_file import Tensor
-from stretto.graph.encoding import SpanAttention
+from stretto.graph.attention import Attention, KeyValues
 from stretto.graph.ops import Elementwise, Linear, Norm, Op
+from stretto.graph.step import AttentionMask
 from stretto.models.weights import Weights
+
+
+def matmul(x: Op, weight: Tensor) -> Op:
+    return Linear(x, weight, allows_integers=True)
+
+
+def attend(q: Op, k: Op, v: Op, kv_heads: int, scale: float) -> Op:
+    """Attention among all patches of a tile. It uses the decoder's kernels, and so its pages."""
+    cache = KeyValues(k, v, kv_heads, allows_integers=True, is_transient=True)
+    return Attention(q, cache, scale, mask=AttentionMask.BLOCK)
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,7 @@ class Block:
         return y + self.weights.vector(f"{name}.bias", y.width) if has_bias else y
 
     def linear(self, name: str, x: Op) -> Op:
-        return self.with_bias(name, Linear(x, self.weights.matrix(f"{name}.weight", x.width)))
+        return self.with_bias(name, matmul(x, self.weights.matrix(f"{name}.weight", x.width)))
 
     def layer_norm(self, name: str, x: Op) -> Op:
         weight = self.weights.vector(f"{name}.weight", x.width)
@@ -58,7 +69,7 @@ def _project_qkv(block: Block, x: Op) -> list[Op]:
         return [block.linear(name, x) for name in ("attn_q", "attn_k", "attn_v")]
     matrix = weights.tensor("attn_qkv.weight", 3 * x.width, x.width)
     biases = np.split(weights.vector("attn_qkv.bias", 3 * x.width), 3)
-    return [Linear(x, matrix.slice(n * x.width, x.width)) + bias for n, bias in enumerate(biases)]
+    return [matmul(x, matrix.slice(n * x.width, x.width)) + bias for n, bias in enumerate(biases)]
 
 
 def transformer_layer(
@@ -69,7 +80,7 @@ def transformer_layer(
     if rotate:
         q = rotate(q)
         k = rotate(k)
-    x += block.linear("attn_out", SpanAttention(q, k, v, heads, (k.width / heads) ** -0.5))
+    x += block.linear("attn_out", attend(q, k, v, heads, (k.width / heads) ** -0.5))
     up, down = "ffn_up", "ffn_down"
     if block.weights.any_shape("ffn_up.weight").columns != x.width:
         up, down = down, up  # llama.cpp's earlier converters swapped the two names.

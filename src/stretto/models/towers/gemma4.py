@@ -13,7 +13,7 @@ import numpy as np
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile, Tensor
 from stretto.graph.attention import Rope
-from stretto.graph.encoding import MergeRows, SpanAttention
+from stretto.graph.encoding import MergeRows
 from stretto.graph.ops import Concat, Elementwise, Linear, Op, Rows, Slice
 from stretto.images.patches import patch_coordinates
 from stretto.images.sizes import Size, largest_grid
@@ -23,7 +23,7 @@ from stretto.models.conversion.steps import require
 from stretto.models.conversion.towers import TowerRecipe, rope_base, tower_recipe
 from stretto.models.families.gemma3 import WINDOW_PERIOD
 from stretto.models.rope import plain_frequencies
-from stretto.models.towers.blocks import Block
+from stretto.models.towers.blocks import Block, attend
 from stretto.models.towers.tower import CHANNELS, Layout, Tile, TokenLimits, Tower
 
 _USUAL_TOKENS = 280
@@ -233,7 +233,7 @@ class Gemma4Tower(_Gemma4Layout):
         q = rotated("attn_q")
         k = rotated("attn_k")
         v = block.unweighted_norm(_clipped_linear(block, "attn_v", x), size)
-        return _clipped_linear(block, "attn_out", SpanAttention(q, k, v, k.width // size, 1.0))
+        return _clipped_linear(block, "attn_out", attend(q, k, v, k.width // size, 1.0))
 
 
 class Gemma4UnifiedTower(_Gemma4Layout):

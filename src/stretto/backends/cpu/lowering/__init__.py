@@ -20,6 +20,7 @@ from stretto.backends.cpu.lowering.encoding import (
 from stretto.backends.cpu.lowering.experts import Mixture, lower_experts, lower_route
 from stretto.backends.cpu.lowering.recurrent import RecurrentStates
 from stretto.backends.cpu.lowering.sparse import EntryCaches
+from stretto.backends.cpu.lowering.word_matmul import lower_word_matmul
 from stretto.backends.cpu.tables import StepTables
 from stretto.backends.layout.activations import BLOCK, FLOATS, RowLayout
 from stretto.backends.residency import RESIDENT, Residency
@@ -132,6 +133,8 @@ class Lowering:
                 return self._kv_caches.attend(op, layout)
             case SpanAttention():
                 return [lower_span_attention(self._builder, op, layout)]
+            case ops.Linear() if self._builder.multiplies_words(op):
+                return lower_word_matmul(self._builder, op, layout)
             case MeanPool():
                 return [lower_mean_pool(self._builder, op, layout)]
             case MergeRows():

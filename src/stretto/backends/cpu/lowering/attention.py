@@ -79,7 +79,12 @@ class KVCaches:
                 op: self._layout(op, kind) for op in caches if kind in (op.kind, op.f16_kind)
             }
             count = builder.tables.caches[kind].pages
-            pool, parts = lay_out_pages([layout.layer_bytes for layout in layouts.values()], count)
+            sizes = [layout.layer_bytes for layout in layouts.values()]
+            if all(op.is_transient for op in layouts):  # The layers take turns in one place.
+                pool, parts = lay_out_pages([max(sizes)], count)
+                parts *= len(sizes)
+            else:
+                pool, parts = lay_out_pages(sizes, count)
             self.pages[kind] = pool
             for (op, layout), part in zip(layouts.items(), parts, strict=True):
                 strided = replace(layout, page_stride=pool.size // count)

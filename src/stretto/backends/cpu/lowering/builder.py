@@ -23,7 +23,7 @@ from stretto.graph.ops import Op
 from stretto.graph.program import Graph
 from stretto.graph.step import Limits
 from stretto.jit.kernel import Kernel
-from stretto.jit.primitives import CACHE_LINE
+from stretto.jit.primitives import CACHE_LINE, has_word_dot
 from stretto.jit.targets import Target
 
 Arguments: TypeAlias = dict[str, Operand]
@@ -118,6 +118,12 @@ class Builder:
     def matmul_shape(self, weights: Tensor, heads: int = 1) -> MatmulShape:
         return MatmulShape(panels_for(weights.format, self.target), weights.columns, heads)
 
+    def multiplies_words(self, op: Op) -> bool:
+        """Whether the op is a matmul for `kernels/word_matmul.py`, which no formula can fuse."""
+        if not (isinstance(op, ops.Linear) and op.allows_integers):
+            return False
+        return op.weight.format.name in ("F16", "BF16") and has_word_dot(self.target)
+
     def row_job(self, op: Op, layout: RowLayout, kernel: Kernel, **arguments: Operand) -> Job:
         """A job with a tile for each row, which writes the op's result to its argument `out`."""
         out = self.buffer(op, layout)
@@ -196,6 +202,7 @@ class Builder:
             return value
         is_private = self.consumers[value] == 1 and value not in self.io_buffers
         is_fusable = isinstance(value, ops.Linear | ops.Elementwise | ColumnLinear)
+        is_fusable &= not self.multiplies_words(value)
         if is_private and is_fusable and value.width == consumer.width:
             return self.term(value, arguments)
         is_scalar = value.width < consumer.width
