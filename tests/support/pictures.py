@@ -7,6 +7,7 @@ import math
 import numpy as np
 from PIL import Image
 
+from stretto import LLM
 from tests.support.tiny import FIXTURES, SPECIAL, TOKENS
 
 TOWERS = FIXTURES / "towers"
@@ -63,6 +64,12 @@ def peer_keywords(name):
     if name.startswith("qwen"):
         return {"image_min_tokens": 4, "image_max_tokens": 48}
     return {"image_max_tokens": 70} if name.startswith("gemma4") else {}
+
+
+def load(name, **keywords):
+    """The files that llama.cpp's converter made of a fixture."""
+    keywords = {"threads": 1, **peer_keywords(name), **keywords}
+    return LLM(TOWERS / name / "peer" / "model.gguf", **keywords)
 
 
 def ask(llm, messages=None, **options):

@@ -184,7 +184,7 @@ class Linear(Op):
     weight: Tensor
     # Whether a back end may round 16-bit float weights, and `x`, to 16-bit integers. That is about
     # as fine as rounding `x` to f16, and pays only for steps of many rows.
-    allows_integers: bool = False
+    allows_integers: bool = field(default=False, kw_only=True)
 
     @cached_property
     def width(self) -> int:
