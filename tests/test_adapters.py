@@ -182,9 +182,18 @@ def test_an_adapter_follows_each_familys_conversion(name, tmp_path):
     merged = write_merged(tmp_path / "m", source, {m: 2 * each for m, each in products.items()})
     base = converted(source, tmp_path / "base.gguf")
     expected = reference_logits(converted(merged, tmp_path / "merged.gguf"))
-    stacked = [source / "peer.gguf"] if name == "qwen35" else []  # as llama.cpp converts it
-    for path in (base, *stacked):
+    for path in (base, *source.glob("peer.gguf")):  # llama.cpp's converter may stack matrices.
         assert_alike(reference_logits(path, (tmp_path / "a", 1)), expected, reference_logits(base))
+
+
+def test_a_file_that_may_order_its_heads_differently_is_refused(tmp_path):
+    source = tiny.FIXTURES / "nemotron-h"
+    write_adapter(tmp_path / "a", source, targets=("q_proj",))
+    unmarked = {"nemotron_h_moe.rope.scaling.finetuned": None}
+    with pytest.raises(StrettoError, match="how its queries and keys are ordered"):
+        LLM(
+            tiny.rewrite(source / "peer.gguf", tmp_path / "old.gguf", unmarked), lora=tmp_path / "a"
+        )
 
 
 @pytest.mark.parametrize("source", ["source", "f32"])

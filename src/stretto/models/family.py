@@ -43,6 +43,8 @@ class Family:
     # architecture, and from a file's keys, those of config.json that only this family needs.
     also_converted_from: tuple[str, ...] = ()
     checkpoint_keys: Callable[[Metadata], Mapping[str, Any]] = lambda keys: {}
+    # A key without which a file's queries and keys may have another order than an adapter's.
+    head_order_mark: str | None = None
 
 
 @cache

@@ -13,6 +13,7 @@ from stretto.formats.adapters import Adapter, StackedIn, Update
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import INDICES, ModelFile, Tensor, open_model
 from stretto.models.conversion.recipe import Values
+from stretto.models.family import find_family
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # of a model's tensors, by their GGUF names
 
@@ -81,6 +82,7 @@ def open_adapter(path: Path, base: Base) -> Adapter:
         cause = f"its architecture is {adapter.architecture[:40]!r}, not {architecture!r}"
         raise for_another_model(path, cause)
     fitted = _fitted(adapter, base)
+    _check_head_order(fitted, base.keys)
     if adapter.head and not _is_head_of(base, adapter.head):
         raise unsupported(path, "changes the LM head or the vocabulary")
     return fitted
@@ -107,6 +109,19 @@ def check_factors(path: Path, name: str, update: Update) -> None:
         raise ModelError(f"{path}: A {a.shape} and B {b.shape} of {name[:80]} do not fit together")
     if update.rank > _MAX_RANK:
         raise ModelError(f"{path}: {name[:80]} has a rank above the limit of {_MAX_RANK}")
+
+
+def _check_head_order(adapter: Adapter, keys: Metadata) -> None:
+    family = find_family(adapter.architecture)
+    mark = family and family.head_order_mark
+    adapts_heads = any(
+        name.endswith((".attn_q.weight", ".attn_k.weight")) for name in adapter.updates
+    )
+    if mark and adapts_heads and mark not in keys.under(adapter.architecture):
+        raise ModelError(
+            f"{keys.source} does not show how its queries and keys are ordered, which "
+            f"{adapter.path} depends on; convert the model from its checkpoint again"
+        )
 
 
 def _is_head_of(base: Base, copy: Tensor) -> bool:

@@ -5,7 +5,8 @@ from stretto.graph.ops import Norm, Op
 from stretto.graph.program import gather_logits_rows
 from stretto.models.conversion.mamba import add_mamba2
 from stretto.models.conversion.recipe import CheckpointType, Recipe, default_sizes
-from stretto.models.conversion.steps import add_experts, base_recipe, require
+from stretto.models.conversion.rope import rope_parameters
+from stretto.models.conversion.steps import add_experts, interleaved_recipe, require
 from stretto.models.family import Family, MtpBlock
 from stretto.models.known_keys import KnownKeys
 from stretto.models.layers import attention, embed, feed_forward, linear, logits, norm
@@ -13,6 +14,9 @@ from stretto.models.mixture import Gating, experts, has_experts, route
 from stretto.models.module import Layer, Model
 from stretto.models.mtp import mtp_input
 from stretto.models.recurrent import is_recurrent, mamba2
+
+# Files with this key have llama.cpp's order of rows in queries and keys. Others may not.
+_ORDER_MARK = "rope.scaling.finetuned"
 
 
 def forward(model: Model) -> Op:
@@ -84,7 +88,10 @@ def recipe(architecture: str, config: Metadata) -> Recipe:
     usual_names = {"num_hidden_layers": layers, "rms_norm_eps": epsilon, "hidden_act": None}
     if _EXPERTS in letters:
         architecture = NEMOTRON_H_MOE.architecture
-    recipe = base_recipe(architecture, config.with_values(usual_names))
+    # Without RoPE, the order within a head matters only to adapters. This is llama.cpp's.
+    whole_heads = rope_parameters(config).with_values({"partial_rotary_factor": 1.0})
+    recipe = interleaved_recipe(architecture, config.with_values(usual_names), whole_heads)
+    recipe.metadata[_ORDER_MARK] = False
     recipe.renames = {
         r"^model\.layers": "backbone.layers",
         r"^(model|backbone)\.embeddings?\.": "backbone.embeddings.",
@@ -183,12 +190,14 @@ NEMOTRON_H = Family(
     forward=forward,
     checkpoints={"nemotron_h": CheckpointType(recipe, _DEFAULTS, _CONFIG_KEYS)},
     keys=_GGUF_KEYS,
+    head_order_mark=_ORDER_MARK,
 )
 NEMOTRON_H_MOE = Family(
     architecture="nemotron_h_moe",
     forward=forward,
     checkpoints={},
     keys=_GGUF_KEYS,
+    head_order_mark=_ORDER_MARK,
     mtp=MtpBlock(_mtp_forward),
     also_converted_from=("nemotron_h",),
 )
