@@ -78,6 +78,12 @@ def test_a_drafter_rests_while_it_does_not_earn_its_time(acceptance, least_speed
     assert 1000 / guesser.replay.seconds > least_speedup
 
 
+def test_draft_sizes_grow_step_by_step_to_the_largest(monkeypatch):
+    replay = Replay(monkeypatch, MACHINES["GPU"], drafters=[Guesser()])
+    replay.drafters[0].rate.value = 0.95
+    assert replay.answer([0], [1] * 60)[:5] == [0, 0, 3, 9, DEPTH]
+
+
 def test_it_follows_a_change_of_text_and_of_the_machines_speed(monkeypatch):
     cost = MACHINES["experts"]
     replay = Replay(monkeypatch, cost, noise=0.1, drafters=[Guesser()])

@@ -222,7 +222,9 @@ class Controller:
         drafting_seconds = time.perf_counter() - self._started + more_drafting_seconds
 
         expected_tokens = float(self._batch_size)
-        best = _Plan(_MIN_SPEEDUP * expected_tokens / (drafting_seconds + self._pass_seconds[0]), 0)
+        # The margin grows while plain decoding is not timed, so that a narrow win is checked again.
+        margin = _MIN_SPEEDUP + costs.discount(self._batch_size)
+        best = _Plan(margin * expected_tokens / (drafting_seconds + self._pass_seconds[0]), 0)
         for count, probability in enumerate(probabilities, 1):
             expected_tokens += probability
             rate = expected_tokens / (drafting_seconds + self._pass_seconds[count])

@@ -25,11 +25,18 @@ _GAIN_OTHER_ROWS = 0.2
 _MAX_SURPRISE = 2  # bounds that ratio in both directions, so one outlier moves the level little
 
 _MIN_ROW_COST = 0.02  # assumed of each row beyond those measured, as a share of the smallest step
+# That hope extends only to about this many times the most rows measured, and further rows count in
+# full. Otherwise the first long draft could cost a CPU five steps.
+_MAX_GROWTH = 2
 
 
 class Costs(Protocol):
     def seconds(self, rows: int) -> float:
         """Predict the time that the decoding requests owe for so many rows in a step."""
+        ...
+
+    def discount(self, rows: int) -> float:
+        """Return the share by which so many rows may be cheaper than when they were last timed."""
         ...
 
 
@@ -47,6 +54,9 @@ class CostsBesidePrefill:
 
     def seconds(self, rows: int) -> float:
         return self.plain_seconds + (rows - self.batch_size) * self.row_seconds
+
+    def discount(self, rows: int) -> float:
+        return 0.0
 
 
 class StepCosts:
@@ -97,6 +107,10 @@ class StepCosts:
     def _age(self, rows: int) -> int:
         return self._steps - self._last_used.get(rows, 0)
 
+    def discount(self, rows: int) -> float:
+        staleness = max(self._age(rows) - _STALE_AGE, 0)
+        return min(staleness * _DISCOUNT_PER_STEP, _MAX_DISCOUNT)
+
     def _update_shape(self) -> None:
         for rows in [rows for rows in self._last_used if self._age(rows) > _MAX_AGE]:
             del self._samples[rows]
@@ -106,8 +120,7 @@ class StepCosts:
         for i in reversed(range(len(shape) - 1)):  # Fewer rows never take longer.
             shape[i] = min(shape[i], shape[i + 1])
         for i in range(1, len(shape)):
-            staleness = max(self._age(self._row_counts[i]) - _STALE_AGE, 0)
-            discount = min(staleness * _DISCOUNT_PER_STEP, _MAX_DISCOUNT)
+            discount = self.discount(self._row_counts[i])
             shape[i] = max(shape[i] * (1 - discount), shape[i - 1])
         self._shape = shape
 
@@ -124,4 +137,6 @@ class StepCosts:
             return self._level * max(pro_rata, shape[above - 1] if above else 0)
         slope = (shape[-1] - shape[0]) / max(counts[-1] - counts[0], 1)
         row_cost = max(slope, _MIN_ROW_COST * shape[0])
-        return self._level * (shape[-1] + (rows - counts[-1]) * row_cost)
+        hopeful_rows = min(rows, _MAX_GROWTH * (counts[-1] + 1))
+        hopeful = shape[-1] + (hopeful_rows - counts[-1]) * row_cost
+        return self._level * hopeful * rows / hopeful_rows
