@@ -14,6 +14,13 @@ def slow_except(cases, *by_default):
     ]
 
 
+def exhaustive_except(cases, *by_default):
+    """Parameters of which only the named ones run by default, and in CI."""
+    assert set(by_default) <= set(cases)
+    marks = {each: () if each in by_default else pytest.mark.exhaustive for each in cases}
+    return [pytest.param(each, marks=marks[each]) for each in cases]
+
+
 # These differ from another target only in how they multiply bytes.
 MATMUL_TARGETS = ("amx", "avx512bw", "i8mm")
 

@@ -36,7 +36,7 @@ from tests.support.cuda.programs import CUDA, program
 from tests.support.families import OURS, check, on_back_end
 from tests.support.numerics import HALF_ULP, NATIVE
 from tests.support.programs import limits_for, run, run_both, span
-from tests.support.tiers import slow_except
+from tests.support.tiers import exhaustive_except
 
 TOKENS = np.random.default_rng(2).integers(3, 269, 200).tolist()
 MOE = tiny.FIXTURES / "granitemoe:F32"
@@ -84,7 +84,7 @@ def test_it_supports_the_ops_of_every_family():
         CUDA.require_support(build_graph(open_model(path), 64))
 
 
-@pytest.mark.parametrize("name", slow_except(OURS, "nemotron-h-moe:BF16"))
+@pytest.mark.parametrize("name", exhaustive_except(OURS))
 def test_every_family(name, fake):
     check(name, on_back_end(name, program))
 
@@ -130,7 +130,9 @@ def test_experts_that_cannot_be_pinned_are_still_uploaded(fake):
         check_like_the_cpu(model, MOE)
 
 
-@pytest.mark.parametrize("name", slow_except(["dense", "qwen35:F32", "granitemoe:Q8_0"], "dense"))
+@pytest.mark.parametrize(
+    "name", exhaustive_except(["dense", "qwen35:F32", "granitemoe:Q8_0"], "dense")
+)
 def test_the_same_bits_in_any_batch_chunk_or_tree(name, fake, model_path):
     path = model_path if name == "dense" else resolve(tiny.FIXTURES / name)
     graph = build_graph(open_model(path), 128)
@@ -182,7 +184,7 @@ def test_batches_bursts_saved_pages_and_drafts_change_no_bit(name, fake, model_p
     assert answers[0].timings.draft_n_accepted > 4
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["gemma4", "qwen3"])
 def test_drafters_that_read_the_target(name, fake):
     target, drafter = (tiny.FIXTURES / folder / name / "peer.gguf" for folder in ("", "drafters"))
@@ -335,10 +337,12 @@ gpu_check.main(sys.argv[1])
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "index", "said"),
-    [("fake", 1, "compute capability 6.1"), ("os.abort()", None, "crashed with status")],
+    [
+        pytest.param("fake", 1, "compute capability 6.1", marks=pytest.mark.exhaustive),
+        ("os.abort()", None, "crashed with status"),
+    ],
 )
 def test_the_quick_check_runs_in_another_process(
     library, index, said, monkeypatch, caplog, pytestconfig

@@ -14,10 +14,11 @@ from stretto.graph import ops
 from stretto.graph.attention import Attention, KeyValues, Rope, Rotations
 from stretto.graph.experts import ExpertPruning, Experts, Projection, Route, Routing
 from stretto.graph.ops import Input
+from stretto.graph.pictures import IsText
 from stretto.graph.program import Graph
 from stretto.graph.recurrent import Convolution, Recurrence
 from stretto.graph.sampling import SamplingParams
-from stretto.graph.step import AttentionMask, Limits, Span
+from stretto.graph.step import AttentionMask, Limits, Placeholder, Span
 from stretto.jit.targets import TARGETS
 from tests.support import tiny
 from tests.support.cuda.driver import Card
@@ -27,7 +28,7 @@ from tests.support.numerics import HALF_ULP, ULP, normal
 from tests.support.programs import limits_for, run, span
 from tests.support.quantised_attention import PAIRS, attention, check_against_the_reference
 from tests.support.sparse_attention import check_against_the_definition, row_ops
-from tests.support.tiers import slow_except
+from tests.support.tiers import exhaustive_except
 
 TURING = Card(capability=(7, 5))
 F32 = 64 * ULP
@@ -82,7 +83,7 @@ def check_format(name, folder, rng, **more):
     by_rows(graph, rng, (3, 70), **more)
 
 
-@pytest.mark.parametrize("name", slow_except(FORMATS, "Q3_K", "IQ4_XS", "Q5_1", "BF16"))
+@pytest.mark.parametrize("name", exhaustive_except(FORMATS, "Q3_K", "IQ4_XS", "BF16"))
 def test_every_weight_format(name, tmp_path, rng):
     check_format(name, tmp_path, rng)
 
@@ -181,9 +182,7 @@ def test_attention(shape, rng):
     compare(graph, limits, steps, rng, F16)
 
 
-@pytest.mark.parametrize(
-    "mask", slow_except(list(AttentionMask), AttentionMask.BLOCK, AttentionMask.PAST)
-)
+@pytest.mark.parametrize("mask", exhaustive_except(list(AttentionMask), AttentionMask.BLOCK))
 def test_what_logits_rows_see_of_a_latent_cache(mask, rng):
     q, k, block = Input(3 * 44, is_gathered=True), Input(44), Input(44, is_gathered=True)
     y = Attention(q, KeyValues(ops.Overlay(k, block), 37, 1, 21), 0.2, None, mask)
@@ -197,6 +196,15 @@ def test_what_logits_rows_see_of_a_latent_cache(mask, rng):
     compare(graph, limits, steps, rng, F16)
 
 
+def test_a_pictures_rows_see_each_other(rng):
+    q, k = Input(16), Input(16)
+    y = Attention(q * IsText() + q, KeyValues(k, 16, 1), 0.2, sees_whole_pictures=True)
+    graph = Graph({"y": y}, {"q": q, "k": k})
+    limits = limits_for(graph, 50)
+    picture = Placeholder(20, 4, 5, b"", is_bidirectional=True)
+    compare(graph, limits, [[replace(span(limits, [0] * 50), pictures=[picture])]], rng, F16)
+
+
 QUANTISED_CACHES = {
     **{" ".join(names): (names, (64, 64), {}) for names in PAIRS},
     "trellis and sketches": (("qjl", "tcq3"), (40, 32), {}),
@@ -207,7 +215,7 @@ QUANTISED_CACHES = {
 }
 
 
-@pytest.mark.parametrize("name", slow_except(QUANTISED_CACHES, "pinned"))
+@pytest.mark.parametrize("name", exhaustive_except(QUANTISED_CACHES, "pinned"))
 def test_quantised_caches(name, rng):
     names, sizes, more = QUANTISED_CACHES[name]
     check_against_the_reference(attention(names, 2, 1, sizes, **more), program, rng, pinned=45)
@@ -267,7 +275,7 @@ def test_experts_of_several_formats(tmp_path, rng):
     ("formats", "intermediate_size"),
     [
         (("Q2_K", "Q2_K", "Q8_0"), 96),
-        pytest.param(("BF16", "IQ4_XS", "F16"), 70, marks=pytest.mark.slow),
+        pytest.param(("BF16", "IQ4_XS", "F16"), 70, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
