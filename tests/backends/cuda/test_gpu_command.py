@@ -13,11 +13,13 @@ from stretto.backends.gpu import checks
 from stretto.bench import gpu_report
 from stretto.bench.random_llama import LLAMA_2_7B, MINIATURE, random_llama
 from stretto.cli.gpu import gpu
+from stretto.formats.weights import FORMATS
 from tests.support.commands import gpu_command, stretto
 from tests.support.cuda.driver import Card
 from tests.support.cuda.installing import installed
 from tests.support.cuda.programs import CUDA
 from tests.support.cuda.toolkit import ptxas
+from tests.support.numerics import NATIVE
 
 
 @pytest.fixture
@@ -97,3 +99,14 @@ def test_emitted_ptx_is_what_the_model_runs(model_path, tmp_path):
 )
 def test_flags_that_contradict_each_other(arguments, complaint):
     assert complaint in CliRunner().invoke(gpu, arguments).stderr
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)], ids=str)
+def test_every_check_passes(capability, tmp_path):
+    formats = (checks.format_case(tmp_path, format) for format in FORMATS.values())
+    with installed(Card(capability=capability)):
+        (device,) = CUDA.devices()
+        cases = [*checks.op_cases(tmp_path), *formats]
+        errors = [(case, checks.error_of(case, device, NATIVE)) for case in cases]
+    assert not {case.name: error for case, error in errors if error > case.tolerance}

@@ -370,7 +370,7 @@ class FakeCuda:
             for node in nodes:
                 stream.enqueue(partial(self._run, stream, node()), self._host_seen)
         else:
-            stream.seconds += _SECONDS_PER_LAUNCH
+            stream.enqueue(partial(self._run, stream, lambda order: 0), self._host_seen)
 
     def _run(self, stream, work, order):
         context = self._contexts[stream.device]

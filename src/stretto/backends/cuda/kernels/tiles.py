@@ -37,7 +37,8 @@ from stretto.jit.values import Pointer, Value, Var, constant, f32, i32, join, u8
 
 _WARPS = 4
 _MMA_ROWS = 8  # of activations, which are the columns of its B
-_BRANCH_ROWS = {1: 32, 2: 8}  # by the groups of weights in a sub-block
+# The rows behind one branch, by a sub-block's groups of weights and whether they have minima.
+_BRANCH_ROWS = {(1, False): 32, (1, True): 16, (2, False): 8, (2, True): 8}
 _STAGE_BLOCKS = 4  # the records of a row that one stage holds
 _STAGES_PER_CHUNK = CHUNK // BLOCK // _STAGE_BLOCKS
 # Rows are padded, so that the lanes of a warp meet different banks of shared memory.
@@ -156,7 +157,7 @@ def _add_to_rows(
     rows: Value,
 ) -> None:
     """Skip the rows that the batch lacks. The branches also keep ptxas from spilling registers."""
-    branch_rows = _BRANCH_ROWS[layout.activations.groups]
+    branch_rows = _BRANCH_ROWS[layout.activations.groups, layout.format.has_minimum]
     count = 2 * branch_rows // _MMA_ROWS
     for number, first in enumerate(range(0, len(sums), count)):
         first_row = number * branch_rows
