@@ -196,6 +196,26 @@ def test_a_file_that_may_order_its_heads_differently_is_refused(tmp_path):
         )
 
 
+def test_an_adapted_router_works_with_the_expert_cache(tmp_path):
+    source = tiny.FIXTURES / "qwen3moe"
+    write_adapter(tmp_path / "a", source, targets=("mlp.gate",))
+    path = source / "peer.gguf"
+    cached = logits_of(path, lora=tmp_path / "a", moe_expert_cache_size=3)
+    assert cached.tobytes() == logits_of(path, lora=tmp_path / "a").tobytes()
+    graph = build_graph(with_adapters(open_model(path), [AdapterChoice(str(tmp_path / "a"))]), 64)
+    first, second = (op.route for op in graph.mixtures[:2])
+    assert isinstance(second.router, LowRankLinear)
+    assert second.router.weight in [
+        getattr(op, "weight", None) for op in second.forecast(first)[1:]
+    ]
+
+
+def test_an_adapter_that_is_named_as_a_model_says_so(made, tmp_path):
+    for path in (made.law, write_gguf_adapter(tmp_path / "a.gguf", factors("blk.0.attn_q.weight"))):
+        with pytest.raises(StrettoError, match="name it with --lora"):
+            LLM(path)
+
+
 @pytest.mark.parametrize("source", ["source", "f32"])
 def test_convert_merges(made, source, tmp_path):
     out = tmp_path / "out.gguf"

@@ -151,20 +151,29 @@ class Route(Op):
     def chain(self) -> list[Op]:
         """The ops that lead from the residual stream to this one, with any norm first."""
         chain: list[Op] = [self]
-        while not isinstance(chain[0], Norm) and len(chain[0].inputs[0].inputs) == 1:
-            chain.insert(0, chain[0].inputs[0])
+        while not isinstance(chain[0], Norm):
+            before = chain[0].inputs[0]
+            if len(before.inputs) != 1 and not isinstance(before, Linear):
+                break
+            chain.insert(0, before)
         return chain
 
     @property
     def router(self) -> Linear:
         """The matmul that gives the router's logits."""
-        return next(op for op in self.chain if isinstance(op, Linear))
+        op = self.logits
+        while not isinstance(op, Linear):
+            op = op.inputs[0]
+        return op
 
     def forecast(self, earlier: "Route") -> list[Op]:
         """This chain on an earlier layer's input, which predicts the experts to prefetch."""
         ops = earlier.chain[0].inputs[:1]
         for op in self.chain:
-            ops.append(op.with_inputs(lambda _: ops[-1]))
+            if isinstance(op, Linear):  # A guess does without any adapter.
+                ops.append(Linear(ops[-1], op.weight))
+            else:
+                ops.append(op.with_inputs(lambda _: ops[-1]))
         return ops[1:]
 
 

@@ -39,6 +39,8 @@ def is_drafter_architecture(name: str) -> bool:
 def architecture(file: ModelFile) -> str:
     """The file's architecture, which must be that of a family of decoders or encoders."""
     name = file.metadata.text("general.architecture")
+    if file.metadata.get("general.type") == "adapter":
+        raise ModelError(f"{file.path} is an adapter; name it with --lora, beside its model")
     if is_drafter_architecture(name):
         raise ModelError(f"{file.path} is a drafter; name it with -md, beside the model it serves")
     if name not in ENCODERS and find_family(name) is None:

@@ -51,6 +51,8 @@ def check_type(type: str) -> str:
 
 def inspect_checkpoint(checkpoint: Checkpoint) -> Recipe:
     """The checkpoint's recipe. It needs only the small files, so it can precede a download."""
+    if "adapter_config.json" in checkpoint.files and "config.json" not in checkpoint.files:
+        raise ModelError(f"{checkpoint.name} is an adapter; name it with --lora, beside its model")
     recipe = recipe_for(checkpoint.json("config.json", required=True), checkpoint.name)
     scheme_of(checkpoint)  # It refuses a quantisation that cannot be read.
     if not recipe.is_drafter and not checkpoint.has_tokenizer:
