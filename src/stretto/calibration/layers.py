@@ -3,7 +3,7 @@
 Between layers, the hidden states of all the text's tokens are kept.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ class LayerRunner:
         # For each batch, the results of earlier stages that later ones need.
         self._states: list[dict[str, Rows]] = [{} for _ in self._batches]
 
-    def run(self, number: int, watched: Sequence[Op]) -> Iterator[Mapping[Op, Rows]]:
+    def run(self, number: int, watched: Sequence[Op]) -> Generator[Mapping[Op, Rows], None, None]:
         """Run a stage. For each batch it yields the watched ops' rows, valid until the next."""
         stage = self.stages[number]
         needed_later = {name for later in self.stages[number + 1 :] for name in later.inputs}

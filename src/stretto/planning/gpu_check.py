@@ -35,7 +35,7 @@ def first_sound_gpu(backend: GpuBackend) -> int | None:
 
 def _check(backend: GpuBackend) -> tuple[int | None, list[str]]:
     """The index of the first GPU that passes, and what is wrong with those before it."""
-    complaints = []
+    complaints: list[str] = []
     try:
         for index, gpu in enumerate(backend.devices()):
             if gpu.is_emulated:

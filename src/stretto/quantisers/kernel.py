@@ -477,8 +477,8 @@ class _BlockSearch:
         for lane, row in self._rows(first_row):
             out = self._frame.pointer("out") + (row * row_bytes + stored_block * format.size)
             words = self._words.at + lane
-            for number in loop(whole_words):
-                out.cast(u32)[number] = words[number * ROWS]
+            for index in loop(whole_words):
+                out.cast(u32)[index] = words[index * ROWS]
             if format.size % 4:
                 out.cast(u16)[2 * whole_words] = words[whole_words * ROWS].to(u16)
             if self._has_feedback:

@@ -57,7 +57,9 @@ def guessed_importance(values: Floats) -> Floats:
     logarithms = np.log(energy)
     chance = np.sqrt(2 / len(values))  # the logarithm's deviation, for normal weights
     unusual = np.abs(logarithms - np.median(logarithms)) - chance
-    return np.exp(np.clip(_GUESS_POWER * unusual, 0, np.log(_LARGEST_GUESS)), dtype=np.float32)
+    exponent = np.clip(_GUESS_POWER * unusual, 0, np.log(_LARGEST_GUESS))
+    importance: Floats = np.exp(exponent, dtype=np.float32)
+    return importance
 
 
 def quantise_with_feedback(

@@ -144,11 +144,11 @@ class Writer:
     ) -> NDArray[Any]:
         output = self.conversion.outputs[name]
         format = self.formats[name]
-        is_unchanged = isinstance(piece, Tensor) and not (output.transform or output.edits)
+        is_unchanged = not (output.transform or output.edits)
         if isinstance(piece, Mxfp4 | Indices):  # These are in their stored form already.
             return output.read(rows.start, piece)
         values = self._checked(name, rows, piece)
-        if is_unchanged and piece.format == format:
+        if is_unchanged and isinstance(piece, Tensor) and piece.format == format:
             return read_bytes(piece)
         if not (searches and isinstance(format, BlockFormat)):
             with np.errstate(all="ignore"):

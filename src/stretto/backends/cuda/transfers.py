@@ -41,7 +41,7 @@ class Transfers:
         event = self._cuda.get("cuEventCreate", Constant.CU_EVENT_DISABLE_TIMING)
         if is_pinned:
             address = self._cuda.get("cuMemHostAlloc", size, 0)
-            memory = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
         else:
             memory = np.empty(size, np.uint8)
         self._buffers.append(HostBuffer(memory, memory.ctypes.data, event, is_pinned))

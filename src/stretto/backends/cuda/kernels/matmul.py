@@ -24,9 +24,9 @@ from stretto.jit.values import Index, Pointer, Value, constant, i32, i64, join, 
 class Batch(NamedTuple):
     """The rows that one block multiplies with one matrix."""
 
-    count: Value  # The block is idle unless this is positive.
+    rows: Value  # The block is idle unless this is positive.
     matrix: Value  # its index in a stack
-    row: Callable[[Value], Value]  # from an index below `count` to the row of the result
+    row: Callable[[Value], Value]  # from an index below `rows` to the row of the result
 
 
 class Batching(Protocol):
@@ -123,7 +123,7 @@ class Work:
 
     def input_row(self, index: Index) -> Pointer:
         """The activations of the batch's row `index`. Its last row stands in for any later one."""
-        row = self.batch.row(minimum(self.batch.count - 1, index))
+        row = self.batch.row(minimum(self.batch.rows - 1, index))
         return self.matmul.x.of(self.matmul.batching, row)
 
     def each_layout(self, matrix: Value, panel: Index = 0) -> Iterator[tuple[Panels, Pointer]]:
@@ -155,7 +155,7 @@ class Work:
     def finish(self, sums_at: Callable[[Value, Value], Sequence[Pointer]]) -> None:
         """The epilogue. `sums_at(index, panel)` gives each matrix's 32 sums for a row."""
         x = self.matmul.x
-        for index in steps(warp_index(), self.batch.count, current_ptx().threads // WARP):
+        for index in steps(warp_index(), self.batch.rows, current_ptx().threads // WARP):
             factor = None
             if x.epsilon is not None:
                 factor = norm_factor(self.input_row(index), x.columns, x.epsilon)

@@ -73,7 +73,7 @@ class StreamMatmul:
     def trace(self) -> None:
         work = Work(self.matmul, self.rows, self.panels)
         matrices = range(self.matmul.matrices)
-        with when(work.batch.count > 0):
+        with when(work.batch.rows > 0):
             totals = self._multiply(work)
             work.finish(lambda row, _: [totals + (n * self.rows + row) * PANEL for n in matrices])
 

@@ -74,7 +74,7 @@ class TileMatmul:
         def results(warp: Value, row: Value) -> Pointer:
             return memory.cast(f32) + (warp * self.rows + row) * _RESULT_STRIDE
 
-        with when(work.batch.count > 0):
+        with when(work.batch.rows > 0):
             warp = warp_index()
             for layout, panel in work.each_layout(warp % matrices, warp // matrices):
                 assert isinstance(layout, IntegerPanels)
@@ -123,7 +123,7 @@ class TileMatmul:
                 for block in steps(first, minimum(first + _STAGE_BLOCKS, self._blocks)):
                     upcoming = _load_subblock(layout, panel, minimum(block + 1, self._blocks - 1))
                     records = buffer_of(stage) + (block - first) * RECORD_BYTES
-                    _add_to_rows(sums, records, layout, weights, work.batch.count)
+                    _add_to_rows(sums, records, layout, weights, work.batch.rows)
                     for variable, value in zip(weights, upcoming, strict=True):
                         variable.set(value)
             for total, of_chunk in zip(totals, sums, strict=True):
@@ -189,7 +189,8 @@ def _add_subblock(
             starts = join([dot_start(layout, each, group) for each in facts] * 2)
             upper, lower = (
                 mma_bytes(
-                    starts, [Fragments(*quads[n][row : row + 2], activations[n]) for n in parts]
+                    starts,
+                    [Fragments(quads[n][row], quads[n][row + 1], activations[n]) for n in parts],
                 )
                 for row in (0, 2)
             )

@@ -164,7 +164,7 @@ class JobBuilder:
         builder = self.builder
         requests = builder.int8_requests.get(op, {}) if has_whole_blocks else {}
         forms = tuple(
-            Int8Output(self.write(request.array), norm and self.constant(norm.weight))
+            Int8Output(self.write(request.array), self.constant(norm.weight) if norm else None)
             for norm, request in requests.items()
         )
         floats = self.write(builder.result(op)) if op in builder.results or not forms else None

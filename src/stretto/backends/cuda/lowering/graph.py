@@ -105,7 +105,7 @@ class Lowering:
         if missing := {norm: each for norm, each in requests.items() if each.array not in arrays}:
             job = JobBuilder(builder)
             forms = tuple(
-                Int8Output(job.write(each.array), norm and job.constant(norm.weight))
+                Int8Output(job.write(each.array), job.constant(norm.weight) if norm else None)
                 for norm, each in missing.items()
             )
             quantising = job.pointwise_job(op, job.loaded(op), Output(op.width, None, 0, forms))
