@@ -75,6 +75,8 @@ def drawn(text, width=40):
         ("```nosuch\n\n  **a**\n\n```", "```nosuch\n\n  **a**\n\n```"),
         ("word " * 9, "word " * 7 + "word\nword"),
         ("&#27;[2J &#x9b;", "\ufffd[2J \ufffd"),
+        ("http://a.example/%1bc", "http://a.example/c\n(http://a.example/%1bc)"),
+        ("<http://a.b/%C2%9B2J>", "http://a.b/2J (http://a.b/%C2%9B2J)"),
     ],
 )
 def test_what_is_drawn(source, expected):

@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from stretto.base.pacing import never_pause
+from stretto.cli.terminal.printing import harmless
 from stretto.server.markdown.budget import Budget, OverBudgetError
 from stretto.server.markdown.parser import BUDGET, new_parser
 
@@ -64,7 +65,7 @@ def _inline(node: SyntaxTreeNode) -> Text:
     for child in node.children:
         text += _inline(child)
     if not node.children and not node.is_nested:
-        text.append(node.content)
+        text.append(harmless(node.content))  # The parser decodes a bare link's %1b to an escape.
     text.stylize(_INLINE_STYLES.get(node.type, ""))
     address = str(node.attrs.get("href") or node.attrs.get("src") or "")
     if address and text.plain not in (address, address.partition(":")[2].lstrip("/")):
