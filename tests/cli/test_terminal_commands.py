@@ -176,6 +176,8 @@ def test_save_replaces_only_its_own_file(say, model_path):
     say("Hi", "/save chat.json", "More", "/save chat.json", "/clear")
     with pytest.raises(InputError, match="holds another conversation"):
         say("/save chat.json")
+    say("/save chat.json--force")
+    assert Path("chat.json--force").exists()
     say("/load chat.json")
     shutil.copy(FIXTURES / "conversation-v1.json", "chat.json")  # as another chat may
     with pytest.raises(InputError, match="holds another conversation"):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _COMMAND = re.compile(r"/([\w?-]*)(?:\s+|$)(.*)", re.DOTALL)
 _ALIASES = {"quit": "exit", "bye": "exit", "?": "help"}
 _OFF = "off"  # the argument that removes the system prompt or the pictures
-_FORCE = "--force"
+_FORCE = re.compile(r"^--force(?:\s+|$)|\s+--force$")  # before or after the name of a file
 _KEYS = """\
 Enter sends. Alt-Enter, or \\ and Enter, starts a new line. A pasted block is one message.
 Up and Ctrl-R find earlier messages. Tab completes a command. Ctrl-C stops an answer.
@@ -193,7 +193,7 @@ class Commands:
     def save(self, argument: str) -> None:
         from stretto.cli.terminal import saved
 
-        name = argument.removeprefix(_FORCE).removesuffix(_FORCE).strip()
+        name = _FORCE.sub("", argument)
         if name:
             path = Path(_as_typed(name))
         elif self._origin:
