@@ -144,8 +144,25 @@ def test_limits_are_checked_before_any_pixel_is_decoded(monkeypatch):
     assert "65,535 on a side" in refusal(png_header(1, 70_000))
     assert "pixels together" in refusal(*[png_header(8192, 8192)] * 9)
     assert "has 101 pictures" in refusal(*[sound] * 101)
-    progressive = encoded(Image.new("L", (1024, 1024)), "JPEG", progressive=True)
-    assert "too many scans" in refusal(progressive + b"\xff\xda" * 5000)
+
+
+@pytest.mark.parametrize("is_progressive", [False, True])
+def test_a_jpeg_may_not_repeat_its_scans_at_will(is_progressive):
+    file = encoded(PICTURE, "JPEG", progressive=is_progressive)
+    header = file[: file.index(b"\xff\xda")]
+    empty_scan = b"\xff\xda\0\x08\x01\x01\0\0\x3f\0"
+    assert "too many scans" in refusal(header + empty_scan * 101 + b"\xff\xd9")
+    # A phone appends a video to a photo, and any two bytes occur often in that.
+    assert np.array_equal(pixels_of(file + b"\xff\xda" * 5000), pixels_of(file))
+
+
+def test_a_file_may_not_repeat_its_metadata_at_will():
+    jpeg = encoded(PICTURE, "JPEG")
+    segment = b"\xff\xe1\0\x10Exif\0\0" + bytes(8)
+    assert "too many EXIF segments" in refusal(jpeg[:2] + segment * 257 + jpeg[2:])
+    png = encoded(PICTURE, icc_profile=bytes(1000))
+    start, end = png.index(b"iCCP") - 4, png.index(b"IDAT") - 4
+    assert "too many chunks" in refusal(png[:start] + png[start:end] * 257 + png[end:])
 
 
 @given(st.builds(Size, st.integers(1, 65_535), st.integers(1, 1024)), st.integers(1, 5000))

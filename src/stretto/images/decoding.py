@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,10 +30,28 @@ MAX_FILE_BYTES = 256 << 20
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n")
-# Each scan of a progressive JPEG is a pass over all of its pixels. Encoders write about ten.
-_JPEG_SCAN = b"\xff\xda"
-_MAX_SCANNED_PIXELS = 64 * MAX_PIXELS
 _NEARLY_WHITE = 240
+
+
+class _CostlyPart(NamedTuple):
+    """A part of a file that takes few bytes and much time, so a file may not repeat it at will."""
+
+    signature: bytes  # with which the files of its format start
+    name: str
+    headers: tuple[bytes, ...]  # Each occurrence of one of these counts as such a part.
+    most: int
+
+
+# A scan's marker, the length of its header, and its number of components.
+_SCAN_HEADERS = tuple(b"\xff\xda" + bytes([0, 6 + 2 * count, count]) for count in range(1, 5))
+_COSTLY_PARTS = (
+    # Each scan is a pass over all pixels, progressive or not. Encoders write up to about twenty.
+    _CostlyPart(b"\xff\xd8", "scans", _SCAN_HEADERS, 100),
+    # Pillow joins these segments in quadratic time.
+    _CostlyPart(b"\xff\xd8", "EXIF segments", (b"Exif\0\0",), 256),
+    # Each of these chunks may inflate to 1 MiB.
+    _CostlyPart(b"\x89PNG", "chunks of metadata", (b"iCCP", b"zTXt", b"iTXt"), 256),
+)
 
 # A picture is decoded only under this lock, so that many requests cannot multiply its memory.
 _decoding = threading.Lock()
@@ -143,8 +162,8 @@ def _opened(file: bytes | Image.Image, field: str) -> Iterator[Image.Image]:
     with _decoding, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Pillow warns of large sizes and of damaged EXIF data.
         try:
-            image = Image.open(io.BytesIO(file), "r", _FORMATS) if isinstance(file, bytes) else file
-            _check_header(image, file, field)
+            image = _open_file(file, field) if isinstance(file, bytes) else file
+            _check_size(image, field)
             yield image
         except (InputError, MemoryError):
             raise
@@ -157,7 +176,14 @@ def _opened(file: bytes | Image.Image, field: str) -> Iterator[Image.Image]:
             raise InputError(f"{field} is a damaged picture: {error!s:.100}", field) from None
 
 
-def _check_header(image: Image.Image, file: bytes | Image.Image, field: str) -> None:
+def _open_file(file: bytes, field: str) -> Image.Image:
+    for part in _COSTLY_PARTS:
+        if file.startswith(part.signature) and sum(map(file.count, part.headers)) > part.most:
+            raise InputError(f"{field} has too many {part.name}; save the picture again", field)
+    return Image.open(io.BytesIO(file), "r", _FORMATS)
+
+
+def _check_size(image: Image.Image, field: str) -> None:
     pixels = image.width * image.height
     if not 0 < pixels <= MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise InputError(
@@ -165,9 +191,6 @@ def _check_header(image: Image.Image, file: bytes | Image.Image, field: str) -> 
             f"{MAX_PIXELS:,} in all and {MAX_SIDE:,} on a side; resize it",
             field,
         )
-    is_progressive = isinstance(file, bytes) and image.info.get("progressive")
-    if is_progressive and file.count(_JPEG_SCAN) * pixels > _MAX_SCANNED_PIXELS:  # type: ignore[union-attr]
-        raise InputError(f"{field} is a JPEG with too many scans; save it again", field)
 
 
 def _decoded(file: bytes | Image.Image, field: str) -> Picture:
