@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -163,6 +164,21 @@ def test_a_file_may_not_repeat_its_metadata_at_will():
     png = encoded(PICTURE, icc_profile=bytes(1000))
     start, end = png.index(b"iCCP") - 4, png.index(b"IDAT") - 4
     assert "too many chunks" in refusal(png[:start] + png[start:end] * 257 + png[end:])
+
+
+def test_exif_tags_that_share_their_data_take_little_memory():
+    """Pillow 12 copies the data for each tag, which takes 100 MB here."""
+    tags = b"".join(struct.pack("<HHII", 1000 + number, 7, 100_000, 8) for number in range(1000))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 1000) + tags + bytes(100_000)
+    file = encoded(PICTURE, exif=exif)
+    pixels_of(encoded(PICTURE, exif=Image.Exif().tobytes()))  # It imports what Pillow needs.
+    tracemalloc.start()
+    try:
+        pixels_of(file)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 10 << 20
 
 
 @given(st.builds(Size, st.integers(1, 65_535), st.integers(1, 1024)), st.integers(1, 5000))
