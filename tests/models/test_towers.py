@@ -1,6 +1,7 @@
 """Each vision tower against transformers' answer, from every kind of file that can hold one."""
 
 import re
+import tracemalloc
 from contextlib import closing
 from functools import reduce
 from itertools import product
@@ -14,6 +15,7 @@ from stretto.base.errors import ModelError
 from stretto.chat.conversation import Conversation
 from stretto.formats.model_file import open_model
 from stretto.loading import load_chat_model
+from stretto.models.towers import qwen3vl
 from tests.support import pictures, tiny
 from tests.support.pictures import TOWERS, ask, check_answer, peer_keywords
 from tests.support.tiers import slow_except
@@ -48,6 +50,21 @@ def test_the_prompt_is_that_of_transformers(name):
         assert len(set(expected[rows])) == 1
         prompt[rows] = expected[rows]
     assert prompt.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(("height", "width"), [(4096, 2), (2, 4096)])
+def test_the_learned_positions_of_a_narrow_picture_take_little_memory(height, width):
+    table = np.indices((48, 48), np.float32).transpose(1, 2, 0).repeat(16, axis=2)  # y, and then x
+    tracemalloc.start()
+    try:
+        learned = qwen3vl._stretched(table, height, width)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * learned.nbytes
+    y, x = np.meshgrid(np.linspace(0, 47, height), np.linspace(0, 47, width), indexing="ij")
+    assert np.allclose(learned[..., 0], y)
+    assert np.allclose(learned[..., -1], x)
 
 
 # Ollama's names for llama.cpp's, where they differ.

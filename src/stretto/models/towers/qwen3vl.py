@@ -57,6 +57,14 @@ def _interpolated(table: Rows, count: int) -> Rows:
     return np.asarray(table[before] * (1 - share) + table[after] * share)
 
 
+def _stretched(table: Rows, height: int, width: int) -> Rows:
+    """A table of [y][x][value], interpolated bilinearly to this height and width."""
+    if height > width:  # The shorter side goes first, so that the table in between stays small.
+        return _stretched(table.swapaxes(0, 1), width, height).swapaxes(0, 1)
+    by_y = _interpolated(table, height)
+    return _interpolated(by_y.swapaxes(0, 1), width).swapaxes(0, 1)
+
+
 class Qwen3VlTower(Tower):
     projector_type = "qwen3vl_merger"
     architectures = ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe")
@@ -151,11 +159,11 @@ class Qwen3VlTower(Tower):
     def position_inputs(self, grid: Size) -> dict[str, Rows]:
         table = self._position_table
         square = table.values().reshape(math.isqrt(table.rows), -1, table.columns)
-        by_y = _interpolated(square, grid.height * self.merge)
-        by_x = _interpolated(by_y.swapaxes(0, 1), grid.width * self.merge)
+        learned = _stretched(square, grid.height * self.merge, grid.width * self.merge)
         x, y = patch_coordinates(grid, self.merge)
         angles = np.hstack([np.outer(y, self._frequencies), np.outer(x, self._frequencies)])
-        return {"positions": by_x[x, y], "rotations": np.hstack([np.cos(angles), np.sin(angles)])}
+        rotations = np.hstack([np.cos(angles), np.sin(angles)])
+        return {"positions": learned[y, x], "rotations": rotations}
 
     def forward(self, patches: Op) -> Op:
         self.require_gelu()
