@@ -1,5 +1,6 @@
 """Pictures in the engine: cached pages, steps that cannot cut them, and every kind of device."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from stretto import StrettoError
 from stretto.engine import pictures as engine_pictures
 from stretto.graph.step import PAGE
+from stretto.images.decoding import Picture
 from stretto.runtime.vision import Vision
 from tests.support import gpus
 from tests.support.cuda.installing import installed
@@ -107,6 +109,25 @@ def test_a_tower_changes_no_bit_of_text(name):
         assert bits(ask(seeing, "Hello")) == bits(ask(blind, "Hello"))
         with pytest.raises(StrettoError, match="reads only text"):
             ask(blind)
+
+
+def test_text_is_answered_while_a_picture_is_being_resized(monkeypatch):
+    has_begun = threading.Event()
+    may_end = threading.Event()
+    resized = Picture.resized
+
+    def slowly(*arguments):
+        has_begun.set()
+        assert may_end.wait(60)
+        return resized(*arguments)
+
+    monkeypatch.setattr(Picture, "resized", slowly)
+    with load("gemma3") as llm, ThreadPoolExecutor(1) as thread:
+        seeing = thread.submit(ask, llm, about(drawn(30, 30)))
+        assert has_begun.wait(60)
+        assert ask(llm, "Hello").tokens
+        may_end.set()
+        assert seeing.result().tokens
 
 
 def test_a_failure_of_the_tower_fails_only_its_request(monkeypatch):

@@ -1,6 +1,8 @@
 """A model's vision tower at run time. Its weights are loaded at the first picture."""
 
 import hashlib
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from stretto.images.decoding import Picture
 
 _NO_SAMPLING = SamplingParams()
+_RESIZE_POLL_SECONDS = 0.01
 
 
 class Vision:
@@ -34,6 +37,7 @@ class Vision:
         self._threads = threads
         self._host = host
         self._resources = ExitStack()
+        self._resizer = self._resources.enter_context(ThreadPoolExecutor(1, "stretto-picture"))
         # The picture whose tiles are being encoded, with its pixels at each size of its layout.
         self._resized: tuple[Picture, list[NDArray[np.uint8]]] | None = None
 
@@ -66,10 +70,26 @@ class Vision:
             self._resources.push(resources.pop_all())
         return program
 
+    def _resize(
+        self, picture: "Picture", layout: Layout
+    ) -> Generator[None, None, list[NDArray[np.uint8]]]:
+        """Decode and resize on another thread, and yield until that is done.
+
+        It can take seconds, with the wait for any other picture that is being decoded.
+        """
+        resizing = self._resizer.submit(picture.resized, layout.sizes, self.tower.resampling)
+        try:
+            while wait([resizing], _RESIZE_POLL_SECONDS).not_done:
+                yield
+        finally:
+            resizing.cancel()  # Its request may have ended before it began.
+        return resizing.result()
+
     def _encode(self, picture: "Picture", layout: Layout, tile: Tile) -> Encoding:
         program = self._program
         if self._resized is None or self._resized[0] is not picture:
-            self._resized = (picture, picture.resized(layout.sizes, self.tower.resampling))
+            pixels = yield from self._resize(picture, layout)
+            self._resized = (picture, pixels)
         inputs = self.tower.tile_inputs(self._resized[1][tile.size_index], tile)
         patches = len(inputs["patches"])
         merged = self.tower.merge**2
