@@ -453,6 +453,16 @@ def test_a_full_context_offers_to_go_on(page, locked_url):
     expect(notice).to_contain_text("Ask something else")
 
 
+def test_reasoning_that_fills_the_context_is_retried_without_the_oldest_turn(page):
+    start = event({"model": "tiny", "context": 256, "dropped": 0})
+    stream = start + Script().event("context", reasoning="Hm.")
+    converse(page, "p")
+    page.route(CHAT, lambda route: route.fulfill(content_type="text/event-stream", body=stream))
+    converse(page, "q")
+    assert contents(answered(page, page.locator("#make-room").click)) == ["q"]
+    expect(page.locator("#full")).to_contain_text("Ask something else")
+
+
 def test_making_room_keeps_the_system_prompt_and_the_newest_turns(locked_url):
     def asked(messages, **more):
         body = {"messages": messages, "max_tokens": 1, **more}

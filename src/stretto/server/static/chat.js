@@ -227,7 +227,8 @@ function send(makeRoom = false) {
 function regenerate(old, first) {
   return starting(() => {
     const turn = tree.newTurn(old.parent, old.question, old.attachments);
-    turn.first = first ?? inheritedFirst(old);
+    const oldest = first ?? inheritedFirst(old);
+    turn.first = oldest === old.id ? turn.id : oldest; // The new version takes the old one's place.
     return addTurn(turn, { retry: () => regenerate(old, nextFirst(old)) });
   });
 }
