@@ -114,6 +114,7 @@ def test_files_carry_the_policy(url, path):
     assert {"default-src 'self'", "frame-ancestors 'none'"} <= set(policy.split("; "))
     assert "unsafe" not in policy
     assert got.headers["x-content-type-options"] == "nosniff"
+    assert got.headers["x-dns-prefetch-control"] == "off"
 
 
 @pytest.mark.parametrize("name", ["absent.js", "..%2Fpages.py", "..%5Cpages.py", "%2E%2E", "%00"])

@@ -27,6 +27,7 @@ POLICY = (
 HEADERS = {
     "Content-Security-Policy": "; ".join(POLICY),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # A browser may look up the host of a link that a model wrote.
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
