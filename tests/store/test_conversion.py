@@ -49,6 +49,16 @@ def test_a_sharded_folder_is_converted_once_and_again_when_it_changes(tmp_path, 
         resolve(folder)
 
 
+@pytest.mark.parametrize("name", ["tiktoken.model", "2_Dense/model.safetensors"])
+def test_every_file_that_conversion_may_read_renews_the_cached_model(name, tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "source")
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text("old")
+    stamp = resolve(folder).stat().st_mtime_ns
+    (folder / name).write_text("newer")
+    assert resolve(folder).stat().st_mtime_ns != stamp
+
+
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [

@@ -144,6 +144,18 @@ def test_a_name_with_a_quant_makes_one_copy_of_a_float_file(floats, tmp_path):
     assert path.exists() and not copy.exists()
 
 
+def test_a_copy_follows_the_projector_of_its_original(floats, tmp_path):
+    path = tmp_path / "Tiny-F16.gguf"
+    path.write_bytes(floats.read_bytes())
+    assert not projectors_beside(resolve(f"{path}:Q8_0"))
+    projector = tmp_path / "mmproj-Tiny-F16.gguf"
+    for contents in (b"a projector", b"a newer projector"):
+        projector.unlink(missing_ok=True)
+        projector.write_bytes(contents)
+        (copied,) = projectors_beside(resolve(f"{path}:Q8_0"))
+        assert copied.read_bytes() == contents
+
+
 def test_a_repository_that_lacks_a_quant_gives_it_from_its_float_file(floats, hub):
     hub.repos["some/Floats-GGUF"] = {"Tiny-F16.gguf": floats.read_bytes()}
     for quant in ("Q4_K_M", "Q2_K"):

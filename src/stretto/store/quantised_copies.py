@@ -36,7 +36,8 @@ def copy_in_type(source: str, path: Path, quant: str) -> Path:
     """The model at `path` in the type `quant`. The cache lists a copy as `source:quant`."""
     if open_model(path).quantisation == quant:
         return path
-    entry = Entry(source, quant, "model.gguf", fingerprint(shard_paths(path)), is_default=False)
+    used = [*shard_paths(path), *projectors.projectors_beside(path)[:1]]
+    entry = Entry(source, quant, "model.gguf", fingerprint(used), is_default=False)
     if library.find(source, quant) != entry:
         with library.locked(source):
             if library.find(source, quant) != entry:  # Another process may have been quicker.
@@ -55,8 +56,6 @@ def write_copy(path: Path, entry: Entry) -> None:
     place.unlink(missing_ok=True)
     for projector in projectors.projectors_beside(path)[:1]:
         library.link(projector, place)
-    for projector in projectors.projectors_beside(path)[:1]:
-        library.link(projector, entry.path.with_name(projectors.CONVERTED))
 
 
 def fingerprint(files: Iterable[Path]) -> str:

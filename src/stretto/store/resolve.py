@@ -272,7 +272,9 @@ def _resolve_folder(folder: Path, quant: str | None) -> Path:
     from stretto.store.convert_tower import convert_tower, has_tower
 
     quant = check_type(quant or DEFAULT_TYPE)
-    used = (path for path in files if path.suffix in (".safetensors", ".json", ".jinja"))
+    used = [path for path in files if path.suffix in (".safetensors", ".json", ".jinja")]
+    small = (folder / name for name in checkpoint.SMALL_FILES)  # Some lie in subfolders.
+    used += [path for path in small if path not in used and path.is_file()]
     entry = Entry(source, quant, "model.gguf", fingerprint(used), quant == DEFAULT_TYPE)
     original = Checkpoint.in_folder(folder)
     projector = entry.path.with_name(projectors.CONVERTED)
