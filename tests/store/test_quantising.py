@@ -232,6 +232,20 @@ def test_both_forms_of_an_imatrix_spare_its_heavy_columns(floats, convert, tmp_p
     assert heavy[0] < 0.2 * heavy[1]
 
 
+def test_weighing_is_not_silently_lost_on_tensors_that_are_copied(
+    floats, convert, tmp_path, caplog
+):
+    source = convert(floats, "--type", "Q4_0", name="q4.gguf")
+    (text := tmp_path / "text").write_text(TEXT)
+    imatrix = write_imatrix(tmp_path / "imatrix", {UP: np.ones(256, np.float32)})
+    for flags in (("--calibration", text), ("--imatrix", imatrix)):
+        with pytest.raises(StrettoError, match=r"q4\.gguf is Q4_0 already"):
+            convert(source, "--type", "Q4_0", *flags)
+    assert set(tmp_path.iterdir()) == {source, text, imatrix}
+    convert(source, "--type", "Q8_0", "--imatrix", imatrix)
+    assert "2 of the 16 quantised tensors" in caplog.text
+
+
 def test_each_expert_has_its_own_importance(convert, tmp_path):
     source = tiny.FIXTURES / "qwen3moe"
     name = "blk.0.ffn_up_exps.weight"

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base import machine
-from stretto.base.errors import ModelError
+from stretto.base.errors import InputError, ModelError
 from stretto.formats.blocks import BlockFormat, WeightFormat
 from stretto.formats.header import parse_header, read_header
 from stretto.formats.model_file import INDICES, ModelFile, Tensor
@@ -199,6 +199,8 @@ def writing(
     With an `importance`, even an empty one, Q8_0 and Q4_0 are searched too.
     """
     formats = _formats(conversion, type, is_weighted=importance is not None)
+    if importance is not None:
+        _check_weighing_has_effect(conversion, formats, type)
     _write_header(conversion, formats, type, path)
     shapes = conversion.shapes
     total = sum(_stored_bytes(shapes[name], format) for name, format in formats.items())
@@ -236,6 +238,40 @@ def _formats(conversion: Conversion, type: str, *, is_weighted: bool) -> dict[st
         name: FORMATS.get(output.fixed_format or chosen[name], INDICES)
         for name, output in conversion.outputs.items()
     }
+
+
+def _check_weighing_has_effect(
+    conversion: Conversion, formats: Mapping[str, WeightFormat], type: str
+) -> None:
+    """A tensor that has its format already is copied, whatever its columns' importance is."""
+    if not conversion.source:
+        return
+    outputs = conversion.outputs
+    quantised = [
+        name
+        for name, format in formats.items()
+        if isinstance(format, BlockFormat) and not outputs[name].fixed_format
+    ]
+    stored = conversion.source.tensors
+    copied = sum(
+        not outputs[name].edits and stored[name].format == formats[name] for name in quantised
+    )
+    if not copied:
+        return
+    remedy = "convert from the safetensors, or from an F16 or BF16 file"
+    if copied == len(quantised):
+        raise InputError(
+            f"{conversion.name} is {type} already, so --calibration and --imatrix cannot improve "
+            f"it; {remedy}"
+        )
+    log.warning(
+        "%d of the %d quantised tensors of %s have their format already, so --calibration and "
+        "--imatrix do not improve them. If you can, %s",
+        copied,
+        len(quantised),
+        conversion.name,
+        remedy,
+    )
 
 
 def warn_of_requantising(conversion: Conversion, type: str) -> None:
