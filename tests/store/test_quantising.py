@@ -1,6 +1,7 @@
 """Writing mixes of K formats from checkpoints and GGUF files, with and without calibration."""
 
 import os
+import shutil
 import signal
 import struct
 from contextlib import closing
@@ -29,6 +30,7 @@ from stretto.store.projectors import projectors_beside
 from stretto.store.resolve import resolve
 from stretto.text.tokenizer import Tokenizer
 from tests.support import tiny
+from tests.support.adapters import write_adapter
 from tests.support.faults import after, posix
 from tests.support.hub import pull
 from tests.support.programs import limits_for, span
@@ -296,6 +298,21 @@ def test_flags_that_cannot_be_obeyed(flags, message, floats, convert, tmp_path, 
     with pytest.raises(StrettoError, match=message):
         convert(floats, *flags.split())
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_model_with_an_adapter_left_in_its_folder_converts_as_a_model(floats, convert, tmp_path):
+    folder = tmp_path / "both"
+    write_adapter(folder, floats.parent / "source")
+    shutil.copytree(floats.parent / "source", folder, dirs_exist_ok=True)
+    assert UP in open_model(convert(folder)).tensors
+    assert f"{UP}.lora_a" in open_model(convert(folder / "adapter_config.json")).tensors
+
+
+def test_an_adapter_never_replaces_the_model_that_its_config_names(floats, convert, tmp_path):
+    model = convert(floats)
+    write_adapter(tmp_path / "a", floats.parent / "source", base_model_name_or_path=str(model))
+    with pytest.raises(StrettoError, match="is an input"):
+        convert(tmp_path / "a", name=model.name)
 
 
 def test_an_edit_sees_every_row_before_it_is_quantised(floats, tmp_path, monkeypatch):

@@ -111,7 +111,7 @@ def convert(
 
     given = {"lora": split_commas(lora), "lora_scaled": split_commas(lora_scaled)}
     adapters = AdapterSettings().changed(given).choices
-    if folder := peft_folder(Path(source).expanduser()):
+    if folder := _adapter_folder(source):
         if adapters or calibration or chunks or imatrix:
             raise InputError(f"{source} is an adapter, which is neither merged into nor calibrated")
         _convert_adapter(folder, base, outfile, type, force=force, offline=bool(offline))
@@ -138,15 +138,30 @@ def convert(
     log.info("wrote %s (%s)", outfile, human_size(outfile.stat().st_size))
 
 
+def _adapter_folder(source: str) -> Path | None:
+    """The PEFT folder that SOURCE is. A folder that also has a whole model means that model."""
+    from stretto.store.adapters import peft_folder
+
+    path = Path(source).expanduser()
+    folder = peft_folder(path)
+    return None if folder and any(path.glob("model*.safetensors")) else folder
+
+
 def _convert_adapter(
     folder: Path, base: str | None, outfile: Path, type: str | None, *, force: bool, offline: bool
 ) -> None:
-    from stretto.store.convert_adapters import ADAPTER_TYPES, open_for_base, write_adapter
+    from stretto.store.convert_adapters import (
+        ADAPTER_TYPES,
+        open_for_base,
+        stated_base,
+        write_adapter,
+    )
 
     type = (type or "F16").upper()
     if type not in ADAPTER_TYPES:
         raise InputError(f"an adapter converts to F16 or F32, not to {type}", "type")
-    inputs = [*folder.glob("adapter_*"), *(_files_of(base) if base else ())]
+    model = base or stated_base(folder)
+    inputs = [*folder.glob("adapter_*"), *(_files_of(model) if model else ())]
     check_output(outfile, GGUF, inputs, force=force)
     _exit_cleanly_on_signals()
     write_adapter(open_for_base(folder, base, offline=offline), outfile, type)

@@ -70,9 +70,14 @@ def _with_tensor(conversion: Conversion, name: str) -> Conversion:
     return replace(conversion, outputs=outputs)
 
 
+def stated_base(folder: Path) -> str:
+    """The model that a PEFT adapter's config names. It is empty if the config names none."""
+    return read_config(folder).text("base_model_name_or_path", "")
+
+
 def open_for_base(folder: Path, base: str | None, *, offline: bool) -> Adapter:
     """A PEFT adapter, for the model `base` or else for the one that its config names."""
-    stated = read_config(folder).text("base_model_name_or_path", "")
+    stated = stated_base(folder)
     if not (base or stated):
         raise InputError(f"{folder} does not say which model it is for; name that with --base")
     try:
