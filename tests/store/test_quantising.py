@@ -33,6 +33,7 @@ from tests.support import tiny
 from tests.support.adapters import write_adapter
 from tests.support.faults import after, posix
 from tests.support.hub import pull
+from tests.support.ollama import add_model
 from tests.support.programs import limits_for, span
 from tests.support.tiers import slow_except
 
@@ -313,6 +314,15 @@ def test_an_adapter_never_replaces_the_model_that_its_config_names(floats, conve
     write_adapter(tmp_path / "a", floats.parent / "source", base_model_name_or_path=str(model))
     with pytest.raises(StrettoError, match="is an input"):
         convert(tmp_path / "a", name=model.name)
+
+
+def test_the_adapter_of_an_ollama_model_is_merged(floats, convert, tmp_path, monkeypatch):
+    write_adapter(tmp_path / "a", floats.parent / "source")
+    adapter = convert(tmp_path / "a", name="adapter.gguf")
+    add_model(tmp_path, "tuned/latest", floats, adapter=adapter.read_bytes())
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    expected = convert(floats, "--lora", adapter, name="expected.gguf")
+    assert convert("tuned").read_bytes() == expected.read_bytes()
 
 
 def test_an_edit_sees_every_row_before_it_is_quantised(floats, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import click
 
 from stretto.base.errors import InputError
 from stretto.base.files import human_size, read_text
-from stretto.base.lora import AdapterSettings, split_commas
+from stretto.base.lora import AdapterChoice, AdapterSettings, split_commas
 from stretto.base.outputs import GGUF, check_output
 from stretto.cli.flags import EXISTING_FILE, offline_flag
 from stretto.cli.outputs import force_flag
@@ -21,6 +21,7 @@ from stretto.cli.outputs import force_flag
 if TYPE_CHECKING:
     from stretto.store.checkpoint import Checkpoint
     from stretto.store.conversion import Conversion
+    from stretto.store.ollama_store import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,7 @@ def convert(
         return
     if base:
         raise InputError(f"--base is for converting a PEFT adapter, and {source} is none", "base")
+    adapters = (*_ollamas_adapters(source), *adapters)
     type = _chosen_type(source, type)
     _check_weighing(type, calibration, chunks, imatrix)
     inputs = [*_files_of(source), *filter(None, (calibration, imatrix))]
@@ -168,18 +170,25 @@ def _convert_adapter(
     log.info("wrote %s (%s)", outfile, human_size(outfile.stat().st_size))
 
 
-def _ollamas_file(source: str) -> Path | None:
+def _ollamas_manifest(source: str) -> "Manifest | None":
     from stretto.store.resolve import find_foreign
 
     foreign = find_foreign(source)
-    return foreign.ollama.read().model if foreign and foreign.ollama else None
+    return foreign.ollama.read() if foreign and foreign.ollama else None
+
+
+def _ollamas_adapters(source: str) -> list[AdapterChoice]:
+    """A manifest's adapters are part of the model that its name means, so they are merged."""
+    manifest = _ollamas_manifest(source)
+    layers = manifest.layers if manifest else []
+    return [AdapterChoice(str(path)) for kind, path in layers if kind == "adapter"]
 
 
 def _chosen_type(source: str, type: str | None) -> str:
     from stretto.store.convert import DEFAULT_TYPE, check_type
     from stretto.store.resolve import parse
 
-    quant = None if _ollamas_file(source) else parse(source)[1]  # Ollama's tag is no type.
+    quant = None if _ollamas_manifest(source) else parse(source)[1]  # Ollama's tag is no type.
     chosen = check_type(type or quant or DEFAULT_TYPE)
     if quant and quant != chosen:
         raise InputError(f":{quant} and --type {chosen} disagree; give only one of them")
@@ -204,7 +213,8 @@ def _gguf_file(source: str) -> Path | None:
     """The GGUF file that SOURCE is, if it is one."""
     from stretto.store.resolve import parse
 
-    path = _ollamas_file(source) or Path(parse(source)[0])
+    manifest = _ollamas_manifest(source)
+    path = manifest.model if manifest else Path(parse(source)[0])
     return path if path.is_absolute() and path.is_file() else None
 
 
