@@ -1,15 +1,19 @@
 """Converting a checkpoint, through the command and through a folder's name."""
 
 import json
+from pathlib import Path
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from stretto import LLM, StrettoError
 from stretto.quantisers.mixes import FLOAT_TYPES, PLAIN_TYPES
+from stretto.store.checkpoint import Checkpoint
 from stretto.store.conversion import Output
+from stretto.store.convert import convert
 from stretto.store.resolve import resolve
 from tests.support import tiny
 from tests.support.commands import refusal, stretto
@@ -74,6 +78,22 @@ def test_a_bad_checkpoint_leaves_no_file(file, change, message, tmp_path):
     path.write_bytes(change(path.read_bytes()))
     assert message in refusal("convert", path.parent, "-o", tmp_path / "out.gguf")
     assert list(tmp_path.iterdir()) == [path.parent]
+
+
+def test_a_file_that_fails_its_check_is_closed_before_it_is_deleted(tmp_path, monkeypatch):
+    def unlink_as_windows_does(path, missing_ok=False):
+        if any(path.name in each.path for each in psutil.Process().open_files()):
+            raise PermissionError(f"{path} is in use")
+        unlink(path, missing_ok)
+
+    source = tiny.write_checkpoint(tmp_path / "source")
+    config = source / "config.json"
+    config.write_text(config.read_text().replace(": 96", ": 64"))
+    unlink = Path.unlink
+    monkeypatch.setattr(Path, "unlink", unlink_as_windows_does)
+    with pytest.raises(StrettoError, match="implies"):
+        convert(Checkpoint.in_folder(source), tmp_path / "out.gguf", "F16")
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_an_interrupted_conversion_keeps_the_old_file(tmp_path, monkeypatch):

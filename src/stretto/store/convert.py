@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -169,9 +169,10 @@ def _check_runs(conversion: Conversion, path: Path) -> None:
     if conversion.is_drafter:  # A drafter is checked when it is loaded beside its target.
         return
     try:
-        file = open_text_model(path)
-        build = build_encoder if is_encoder(file) else build_graph
-        build(file, context=1)
+        # Windows neither renames nor deletes a file that is open.
+        with closing(open_text_model(path)) as file:
+            build = build_encoder if is_encoder(file) else build_graph
+            build(file, context=1)
     except ModelError as error:
         raise ModelError(str(error).replace(str(path), conversion.name)) from error
 
