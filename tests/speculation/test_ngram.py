@@ -1,5 +1,6 @@
 """The drafter that learns across requests, and the file that primes it."""
 
+import gc
 import logging
 import random
 import tracemalloc
@@ -15,10 +16,10 @@ from stretto.memory.sequence import Sequence
 from stretto.speculation import ngram, priming
 from stretto.speculation.counts import MAX_FOLLOWERS, NgramCounts, as_text
 from stretto.speculation.ngram import NgramDrafter
-from stretto.speculation.speculator import Speculator
+from stretto.speculation.speculator import Decoding, Speculator
 from tests.support import tiny
 from tests.support.commands import refusal
-from tests.support.replay import Replay
+from tests.support.replay import Anywhere, Replay
 from tests.support.tiers import slow_except
 
 GREEDY = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
@@ -87,6 +88,26 @@ def test_memory_is_bounded_over_tokens_and_over_salts(monkeypatch):
         assert 1.3 * peak(range(15)) > peak(range(15, 100))
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("answer", [[], [2]])
+def test_long_salts_with_short_answers_stay_within_the_bound(answer, monkeypatch):
+    monkeypatch.setattr(ngram, "_MAX_CONTEXTS", 200)
+    replay = Replay(monkeypatch, spec_type="ngram", verify_width=4)
+    tracemalloc.start()
+    try:
+        for number in range(400):
+            sequence = Sequence([1], {}, shares=False, cache_salt=b"%5000d" % number)
+            replay.speculator.retain([sequence])
+            replay.speculator.draft([Decoding(sequence, Anywhere(), 3, is_first_step=True)], [])
+            for token in answer:
+                sequence.tokens.append(token)
+                replay.speculator.observe(sequence, 1)
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 2 * 200 * 200  # two generations of contexts, of under 200 bytes each
 
 
 @pytest.mark.parametrize("name", slow_except(["llama", "qwen35", "gemma4", "deepseek4"], "llama"))

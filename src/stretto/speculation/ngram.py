@@ -4,6 +4,7 @@ It blends two tables: the counts of all answers under the request's salt, and th
 own text. Nothing that it learns is written to disk. Only priming.py stores counts.
 """
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +31,7 @@ _COPY_EVIDENCE = 0.4
 
 # In each of two generations. A token of new text adds about five contexts of 170 bytes.
 _MAX_CONTEXTS = 2**17  # under all salts together
+_CONTEXTS_PER_SALT = 8  # An empty table takes about the memory of so many, and counts as those.
 _MAX_OWN_CONTEXTS = 2**13
 _PROMPT_TOKENS = 1024  # Counting more of a prompt's end would delay the answer's second token.
 # Every step empties the CPU's caches, so an answer's tokens are counted several at a time.
@@ -50,7 +52,8 @@ class NgramDrafter(Drafter):
 
     def __init__(self, primed: Counts | None = None) -> None:
         self._primed = primed
-        self._by_salt: dict[bytes, NgramCounts] = {}
+        self._by_salt: dict[bytes, NgramCounts] = {}  # by `_salt_digest`
+        self._no_answers = self._new_table()  # for a salt that has no table yet
         self._young_contexts = 0  # under all salts together
         self._uncounted: dict[Sequence, int] = {}  # how many of each answer's newest tokens
         self._own: dict[Sequence, _OwnText] = {}
@@ -62,10 +65,8 @@ class NgramDrafter(Drafter):
         for sequence in [each for each in self._uncounted if each not in sequences]:
             self._count_answer(sequence)
 
-    def _answers(self, salt: bytes) -> NgramCounts:
-        if salt not in self._by_salt:
-            self._by_salt[salt] = NgramCounts(list(_ANSWER_WEIGHTS), self._primed)
-        return self._by_salt[salt]
+    def _new_table(self) -> NgramCounts:
+        return NgramCounts(list(_ANSWER_WEIGHTS), self._primed)
 
     def observe(self, sequence: Sequence, count: int) -> None:
         self._uncounted[sequence] = self._uncounted.get(sequence, 0) + count
@@ -74,7 +75,12 @@ class NgramDrafter(Drafter):
 
     def _count_answer(self, sequence: Sequence) -> None:
         count = self._uncounted.pop(sequence)
-        answers = self._answers(sequence.cache_salt)
+        digest = _salt_digest(sequence)
+        if digest not in self._by_salt:
+            self._by_salt[digest] = self._new_table()
+        answers = self._by_salt[digest]
+        if not answers.young:
+            self._young_contexts += _CONTEXTS_PER_SALT
         text = as_text(sequence.tokens[-count - _LONGEST :])
         self._young_contexts -= len(answers.young)
         answers.add(text, len(text) - count)
@@ -103,7 +109,7 @@ class NgramDrafter(Drafter):
             sequence = draft.sequence
             expand = partial(
                 self._add_children,
-                self._answers(sequence.cache_salt),
+                self._by_salt.get(_salt_digest(sequence), self._no_answers),
                 self._own_counts(sequence),
                 as_text(sequence.tokens[-_LONGEST:]),
             )
@@ -116,6 +122,11 @@ class NgramDrafter(Drafter):
         for token in dict.fromkeys([*best, *earlier]):
             kind = (matched >= _LONG_MATCH, earlier.get(token, 0) > _COPY_EVIDENCE)
             node.propose(token, self._rates.near(probabilities[token], kind), replaces=True)
+
+
+def _salt_digest(sequence: Sequence) -> bytes:
+    """A short key for the sequence's salt, which a client can make many kilobytes long."""
+    return hashlib.blake2b(sequence.cache_salt, digest_size=16).digest()
 
 
 def _predict(
