@@ -231,6 +231,7 @@ def test_a_bad_file_is_ignored_with_one_line(fault, said, model_path, own_cache,
     ("flags", "said"),
     [
         ("--drafts -o x", "leave out --text and -o"),
+        ("--drafts --lora law", "leave out --lora"),
         ("--seconds 5", "only to --drafts"),
         ("", "or else --drafts"),
     ],

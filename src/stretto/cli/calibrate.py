@@ -74,6 +74,11 @@ def calibrate(
                 "--drafts counts only the model's own text, and stores it in the cache folder; "
                 "leave out --text and -o"
             )
+        if keywords["lora"] or keywords["lora_scaled"]:
+            raise click.UsageError(
+                "--drafts stores counts that all runs of the model share, with any adapter or "
+                "none; leave out --lora and --lora-scaled"
+            )
         _prime_drafter(source, seconds or _PRIMING_SECONDS, keywords)
     elif seconds:
         raise click.UsageError("--seconds applies only to --drafts")
@@ -91,6 +96,7 @@ def _prime_drafter(source: str, seconds: int, keywords: dict[str, Any]) -> None:
     keywords["ctx_size"] = keywords["ctx_size"] or _PRIMING_CONTEXT
     keywords["parallel"] = keywords["parallel"] or BATCH + 1
     keywords["spec_type"] = "none"  # A full batch has no spare rows for drafts.
+    keywords["lora_init_without_apply"] = True  # An Ollama model may bring an adapter.
     chat = load_chat_model(source, keywords)
     with closing(chat.model) as loaded:
         click.echo(f"the model now writes for up to {seconds} seconds", err=True)
