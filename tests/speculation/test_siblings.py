@@ -80,6 +80,12 @@ def test_flags_and_memory_come_first(large, large_file, model_path):
     assert drafter_of(large, ledger, ctx_size=1024) is None
 
 
+def test_a_model_for_embeddings_gets_no_sibling(large, model_path):
+    shutil.copy(model_path, large.with_name("small.gguf"))
+    embedder = tiny.rewrite(large, large.with_name("embedder.gguf"), {"llama.pooling_type": 3})
+    assert drafter_of(embedder) is None
+
+
 def test_files_that_cannot_serve_are_passed_over_in_silence(large, model_path, caplog):
     folder = large.parent
     tokens = {"tokenizer.ggml.tokens": [*tiny.TOKENS[:-1], "zz"]}

@@ -64,6 +64,8 @@ def _has_room(plan: Plan) -> bool:
 
 def siblings(file: ModelFile) -> Iterator[tuple[Network, str]]:
     """Yield the models that could draft for this one, the best first, each with its name."""
+    if file_pooling(file):
+        return  # A model that is made to embed text decodes nothing.
     names = files_near(file.path)
     coarse = []
     for path in _by_size(file, list(names))[:_MAX_OPENED]:
