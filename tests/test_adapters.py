@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from stretto import LLM, StrettoError
 from stretto.backends.reference import ReferenceProgram
-from stretto.base.lora import AdapterChoice
+from stretto.base.lora import AdapterChoice, AdapterSettings
 from stretto.cli.convert import convert as convert_command
 from stretto.formats.model_file import open_model
 from stretto.graph.adapters import AdapterScales, LowRankLinear, Shrink
@@ -255,10 +255,15 @@ def test_an_ollama_model_brings_its_adapter(made, tmp_path, monkeypatch):
     run_convert(made.law, "-o", tmp_path / "law.gguf")
     add_model(tmp_path, "lawyer/latest", made.q8, adapter=(tmp_path / "law.gguf").read_bytes())
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
-    with LLM("lawyer", **SMALL) as llm:
-        (adapter,) = llm._model.file.adapters
-        assert llm._model.adapters.defaults == (1,)
+    with LLM("lawyer", lora_scaled={made.code: 0.5}, **SMALL) as llm:
+        _, adapter = llm._model.file.adapters
+        assert llm._model.adapters.defaults == (0.5, 1)
     assert adapter.path.read_bytes() == (tmp_path / "law.gguf").read_bytes()
+
+
+def test_no_two_adapters_have_one_name():
+    settings = AdapterSettings().changed({"lora": ["a/law", "law-2", "b/Law.gguf", "c/law"]})
+    assert settings.adapter_names == ["law", "law-2", "Law-2-2", "law-3"]
 
 
 @pytest.mark.parametrize("base", [None, "q8"])

@@ -100,6 +100,7 @@ class AdapterSettings(Group):
             path = Path(os.path.normpath(Path(choice.path).absolute()))
             is_in_peft_folder = path.name in ("adapter_config.json", "adapter_model.safetensors")
             name = path.parent.name if is_in_peft_folder else path.name.removesuffix(".gguf")
-            is_taken = name.lower() in map(str.lower, names)
-            names.append(f"{name}-{number}" if is_taken else name)
+            while name.lower() in map(str.lower, names):
+                name = f"{name}-{number}"
+            names.append(name)
         return names

@@ -22,7 +22,7 @@ class Preset:
     messages: Sequence[Mapping[str, Any]] = ()  # that come before those of every conversation
     form: str | None = None  # the built-in chat template, if the file has no template of its own
     projector: Path | None = None  # the mmproj file
-    adapters: Sequence[Path] = ()  # LoRA adapters, which come before those of any flags
+    adapters: Sequence[Path] = ()  # LoRA adapters, whose ids follow those of any flags
     notices: Sequence[str] = ()  # about what the manifest has and Stretto does not follow
     template_notice: str | None = None  # the same, unless the user gives a chat template
 
@@ -36,7 +36,8 @@ class Preset:
     def applied_to_settings(self, settings: Settings, file: ModelFile) -> Settings:
         """As in Ollama, a manifest's context is cut to the model's own."""
         if self.adapters:
-            settings = settings.changed({"lora": [*self.adapters, *settings.adapters.lora]})
+            own = [(path, 1.0) for path in self.adapters]
+            settings = settings.changed({"lora_scaled": [*settings.adapters.lora_scaled, *own]})
         if not self.context or settings.scheduler.ctx_size:
             return settings
         return settings.changed({"ctx_size": min(self.context, trained_context(file))})
