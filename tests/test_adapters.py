@@ -19,6 +19,7 @@ from stretto.graph.adapters import AdapterScales, LowRankLinear, Shrink
 from stretto.graph.ops import Input
 from stretto.graph.program import Graph
 from stretto.models import build_graph
+from stretto.server.catalog import Catalog, Offer
 from stretto.store.adapters import with_adapters
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.convert import convert
@@ -433,6 +434,15 @@ def test_the_server_chooses_adapters_by_name_by_id_and_by_default(made):
         assert score() == law
         assert "0 (code), 1 (law)" in complete(lora="tax")["error"]["message"]
         assert complete(model="law", lora="code")["error"]["param"] == "lora"
+
+
+def test_only_adapters_that_a_name_can_choose_are_listed(tmp_path):
+    adapters = {"a": ["law", "code", "b"], "b": ["law"]}
+    catalog = Catalog(
+        [Offer(name, name, tmp_path, {"lora": own}) for name, own in adapters.items()]
+    )
+    listed = [(offer.name, adapter) for offer, adapter in catalog.menu()]
+    assert listed == [("a", None), ("a", "code"), ("b", None)]
 
 
 @pytest.mark.slow

@@ -178,6 +178,14 @@ class Catalog:
         found = [(offer, own) for offer in self.last_scanned if (own := offer.adapter_called(name))]
         return found[0] if len(found) == 1 else None
 
+    def menu(self) -> list[tuple[Offer, str | None]]:
+        """Each model by itself, and then with each adapter that a request can choose by name."""
+        entries: list[tuple[Offer, str | None]] = []
+        for offer in self.offers():
+            entries.append((offer, None))
+            entries += [(offer, name) for name in offer.adapter_names if self.with_adapter(name)]
+        return entries
+
     def find(self, name: str | None, *, fresh: bool = False) -> Offer:
         """The offer of this name, or an error that lists the known names."""
         names = [offer.name for offer in self.offers(fresh=fresh)]

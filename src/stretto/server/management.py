@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -174,11 +173,6 @@ def _finds_tower(
     return tower is not None
 
 
-def _with_adapters(offers: Iterable[Offer]) -> list[tuple[Offer, str | None]]:
-    """Each model by itself, and then with each of its adapters."""
-    return [(offer, adapter) for offer in offers for adapter in (None, *offer.adapter_names)]
-
-
 def _openai_entry(models: Models, offer: Offer, adapter: str | None = None) -> Json:
     if adapter:  # `parent` is vLLM's field.
         names = {"id": adapter, "display_name": adapter, "parent": offer.name}
@@ -205,7 +199,7 @@ def _openai_entry(models: Models, offer: Offer, adapter: str | None = None) -> J
 async def list_models(http: Request) -> Response:
     models = models_of(http)
     entries = await asyncio.to_thread(
-        lambda: [_openai_entry(models, *each) for each in _with_adapters(models.catalog.offers())]
+        lambda: [_openai_entry(models, *each) for each in models.catalog.menu()]
     )
     # Codex reads `models`, and falls back to its own defaults for one that is not listed there.
     return json_response({"object": "list", "data": entries, "models": [], "has_more": False})
@@ -257,9 +251,7 @@ def _ollama_entry(offer: Offer, adapter: str | None = None) -> Json:
 @router.get("/api/tags")
 async def tags(http: Request) -> Response:
     catalog = models_of(http).catalog
-    entries = await asyncio.to_thread(
-        lambda: [_ollama_entry(*each) for each in _with_adapters(catalog.offers())]
-    )
+    entries = await asyncio.to_thread(lambda: [_ollama_entry(*each) for each in catalog.menu()])
     return json_response({"models": entries})
 
 
