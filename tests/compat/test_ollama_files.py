@@ -250,14 +250,16 @@ def test_the_view_of_a_plain_file_is_that_file(path):
 
 
 def test_only_the_view_opens_models():
-    """The converter checks its own output, which needs no view."""
+    """The other users copy a file as it is stored, or read one that is no model."""
     root = Path(stretto.__file__).parent
     users = {
         path.relative_to(root).as_posix()
         for path in root.rglob("*.py")
         if "open_model(" in path.read_text(encoding="utf-8")
     }
-    assert users == {"formats/model_file.py", "store/opening.py", "store/convert.py"}
+    copiers = {"store/convert_gguf.py", "store/quantised_copies.py"}
+    of_other_files = {"store/adapters.py", "quantisers/imatrix.py"}
+    assert users == {"formats/model_file.py", "store/opening.py", *copiers, *of_other_files}
 
 
 def test_the_head_of_qwen35_becomes_its_next_block(tmp_path):

@@ -15,7 +15,8 @@ _SMALLEST_DIVISOR = 1e-3  # A smaller factor of a frequency is taken for a damag
 
 def plain_frequencies(base: float, dimensions: int) -> NDArray[np.float64]:
     """The angle by which each pair of values is rotated for each position."""
-    return np.asarray(base ** (-np.arange(0, dimensions, 2) / dimensions))
+    # NumPy's own power function gives other last bits on processors with AVX-512.
+    return np.array([math.pow(base, -pair / dimensions) for pair in range(0, dimensions, 2)])
 
 
 def unscaled_window_rotations(
