@@ -54,11 +54,17 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory, pytestconfig):
-    """Each worker has a cache folder of its own, but all of them share the compiled kernels."""
+def new_cache_folder(tmp_path_factory, pytestconfig):
+    """An empty cache folder, but for the compiled kernels, which all tests share."""
     cache = tmp_path_factory.mktemp("cache")
     (cache / "kernels").symlink_to(pytestconfig.cache.mkdir("kernels"), target_is_directory=True)
+    return cache
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory, pytestconfig):
+    """Each worker has folders of its own."""
+    cache = new_cache_folder(tmp_path_factory, pytestconfig)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STRETTO_CACHE", str(cache))
         patch.setenv("STRETTO_TUNE", "0")
@@ -69,6 +75,14 @@ def private_folders(tmp_path_factory, pytestconfig):
             patch.delenv(name, raising=False)
         for name in ("OLLAMA_MODELS", "LLAMA_CACHE", "LMSTUDIO_HOME"):
             patch.setenv(name, str(cache / "absent"))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_cache(tmp_path_factory, pytestconfig):
+    """Otherwise a model that one test file converts could draft for another's, as its sibling."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STRETTO_CACHE", str(new_cache_folder(tmp_path_factory, pytestconfig)))
         yield
 
 

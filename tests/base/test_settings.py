@@ -66,7 +66,7 @@ def test_a_wrong_keyword_is_named(keywords, said):
 @pytest.mark.parametrize("command", [run, inspect, serve])
 def test_every_long_flag_of_a_model_is_a_typed_keyword(command):
     of_the_command = {"named", "flagged", "system", "raw", "json_schema", "as_json", "hf_file"}
-    of_the_command |= {"dry_run", "images", *ServerSettings.names()}
+    of_the_command |= {"images", "no_markdown", "no_history", "dry_run", *ServerSettings.names()}
     options = [each for each in command.params if isinstance(each, click.Option)]
     for option in options:
         if option.expose_value and option.name not in of_the_command:

@@ -111,7 +111,7 @@ def test_harmless_keys_of_published_files_change_nothing(fixture, keys):
 
 @pytest.mark.parametrize("name", [path.name for path in sorted(FIXTURES.glob("drafters/*"))])
 def test_every_drafter_refuses_an_unknown_key(name):
-    target = changed(name, {})
+    target = changed(name.removesuffix("-eagle3"), {})
     network = network_for(target, changed(f"drafters/{name}", {"novelty": 3}))
     with pytest.raises(StrettoError, match=r"\.novelty is 3"):
         network.build(build_graph(target, 8, taps=network.taps), 8)

@@ -50,7 +50,7 @@ def meaning(config):
 
 def test_every_checkpoint_type_has_recorded_defaults():
     # transformers lacks these types.
-    assert set(checkpoint_types()) - set(MINIMAL) == {"dflash", "kimi_k2"}
+    assert set(checkpoint_types()) - set(MINIMAL) == {"dflash", "eagle3", "kimi_k2"}
 
 
 @pytest.mark.parametrize("model_type", MINIMAL)

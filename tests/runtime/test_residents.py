@@ -176,6 +176,7 @@ def test_a_neighbour_may_cost_a_model_only_a_few_expert_slots(monkeypatch, slots
         return Mock(slots=count, **sizes)
 
     monkeypatch.setattr(room, "make_plan", plan)
+    monkeypatch.setattr(room, "with_sibling", Mock())
     monkeypatch.setattr(room, "validate_plan", Mock())
     host.make_room = Mock(return_value=False)
     with host.ledger.reserve(RAM, 1, 2):

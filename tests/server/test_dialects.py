@@ -526,7 +526,7 @@ LONG = [{"role": "user", "content": "x" * 5000}]
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
             "'image'",
         ),
-        ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "images"),
+        ("/api/chat", {"messages": [HI[0] | {"images": ["AA=="]}]}, "'image', but this model"),
         ("/api/generate", {"prompt": "a", "options": {"mirostat": 1}}, "mirostat"),
         ("/detokenize", {"tokens": [999]}, "999"),
     ],
