@@ -251,7 +251,10 @@ class _Warp:
         kernel = self.kernel
         positions = vector(range(OCTET), i32) + (start + first_own_position())
         masked = []
-        all_products = tile_scores(self.queries, kernel.queries.stride, tile)
+        # A warp that takes all classes also holds the state of its walk over the rows.
+        all_products = tile_scores(
+            self.queries, kernel.queries.stride, tile, saves_registers=not kernel.is_split
+        )
         for products, visible in zip(all_products, own, strict=True):
             scores = products * kernel.scale
             if kernel.softcap:

@@ -55,13 +55,16 @@ def first_own_position() -> Value:
     return lane_index() % 4 * OCTET
 
 
-def tile_scores(queries: Sequence[Pointer], size: int, tile: Tile) -> list[Value]:
+def tile_scores(
+    queries: Sequence[Pointer], size: int, tile: Tile, *, saves_registers: bool
+) -> list[Value]:
     """The dot products of the thread's two queries with its eight keys. `size` is whole runs."""
     column = lane_index() // 4
     keys = [tile.key(column // 2 * OCTET + column % 2 + 2 * n) for n in range(4)]
     sums = [Var(constant(0, f32, 4)) for _ in keys]
     runs = size // RUN
-    unrolled = runs if runs <= _MAX_UNROLLED_RUNS else math.gcd(runs, _RUNS_IN_A_LOOP)
+    most_unrolled = _MAX_UNROLLED_RUNS - 1 if saves_registers else _MAX_UNROLLED_RUNS
+    unrolled = runs if runs <= most_unrolled else math.gcd(runs, _RUNS_IN_A_LOOP)
     for first in steps(0, size, unrolled * RUN, may_unroll=False):
         for run in range(unrolled):
             channel = first + lane_index() % 4 * OCTET + run * RUN
