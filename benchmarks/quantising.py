@@ -9,6 +9,7 @@ and the results, and a later run skips what is there.
 
 import argparse
 import json
+import multiprocessing
 import os
 import subprocess
 import time
@@ -29,7 +30,7 @@ def timed(command):
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"{command[0]} failed")
+        raise RuntimeError(f"{command[0]} failed")
     return {
         "seconds": round(time.perf_counter() - start, 1),
         "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
@@ -61,7 +62,9 @@ def result_of(path, command, options=None):
     record = path.with_suffix(".json")
     result = json.loads(record.read_text()) if record.exists() else {}
     if not path.exists():
-        result = timed(command)
+        # A child's peak memory starts from its parent's, and this process has held whole models.
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            result = fresh.apply(timed, [command])
         record.write_text(json.dumps(result))
     if options and "kl" not in result:
         result |= {"bytes": path.stat().st_size, "kl": divergence(path, options)}
