@@ -25,6 +25,7 @@ from stretto.graph.step import Span
 from stretto.loading import load_model
 from stretto.planning import devices, gpu_check
 from stretto.planning.fitting import make_plan
+from stretto.speculation.speculator import Speculator
 from stretto.store.resolve import resolve
 from tests.support import gpus, tiny
 from tests.support.commands import gpu_command, refusal, stretto
@@ -168,7 +169,8 @@ def test_batches_prefixes_bursts_and_drafts(name, path, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "layers"), [("gemma4", "all"), ("qwen3", 0)])
-def test_drafters_that_read_the_target(name, layers):
+def test_drafters_that_read_the_target(name, layers, monkeypatch):
+    """Their weights are random and their guesses mostly wrong, but the same as on the CPU."""
     target, drafter = (tiny.FIXTURES / folder / name / "peer.gguf" for folder in ("", "drafters"))
     keywords = {
         "spec_type": "auto",
@@ -176,10 +178,23 @@ def test_drafters_that_read_the_target(name, layers):
         "verify_width": 4,
         "spec_draft_ngl": layers,
     }
-    with on_gpu(target, **keywords) as model, on_gpu(target, device="cpu") as cpu:
+    drafts = []
+    draft = Speculator.draft
+
+    def recording(self, *arguments):
+        spans = draft(self, *arguments)
+        drafts[-1] += [span.tokens for span in spans.values()]
+        return spans
+
+    def tokens(model):
+        drafts.append([])
+        return generate(model, TOKENS[:9], 30, temperature=0).tokens
+
+    monkeypatch.setattr(Speculator, "draft", recording)
+    with on_gpu(target, **keywords) as model, on_gpu(target, device="cpu", **keywords) as cpu:
         assert len(model.programs.on_gpu) == 1 + bool(layers)
-        ours, plain = (generate(each, TOKENS[:9], 30, temperature=0) for each in (model, cpu))
-        assert (ours.tokens, ours.timings.draft_n_accepted > 0) == (plain.tokens, True)
+        assert tokens(model) == tokens(cpu)
+    assert drafts[0] == drafts[1] != []
 
 
 def counted(model, prompt=TOKENS[:3], count=33):
