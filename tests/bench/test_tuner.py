@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def own_tuning_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("STRETTO_TUNE")
 
 
-def tuned_by(seconds, monkeypatch, bits=lambda target: 0):
+def tuned_by(seconds, monkeypatch, bits=lambda target: 0, cpu_share=1):
     class Scripted:
         def result(self, workload, target, threads):
             return np.array([bits(target)])
@@ -36,8 +37,20 @@ def tuned_by(seconds, monkeypatch, bits=lambda target: 0):
         def close(self):
             pass
 
+    cpu_seconds = []
+
+    def sample(self, workload, target, threads):
+        taken = seconds(workload, target, threads)
+        cpu_seconds.append(taken * threads * cpu_share)
+        return taken
+
+    def process_time():
+        """Like a real one, it lags behind by as much as a sample."""
+        return sum(cpu_seconds[:-1])
+
     monkeypatch.setattr(tuner, "Trials", Scripted)
-    monkeypatch.setattr(tuner._Search, "_seconds", lambda self, *setup: seconds(*setup))
+    monkeypatch.setattr(tuner._Search, "_seconds", sample)
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(process_time=process_time))
     monkeypatch.setattr(machine, "default_threads", lambda: 8)
     monkeypatch.setattr(machine, "max_threads", lambda: 16)
     chosen = tuner.tune("native", lambda finding: None)
@@ -80,7 +93,7 @@ def test_a_candidate_with_other_bits_is_never_chosen(monkeypatch):
 
 def test_a_busy_processor_stores_nothing(monkeypatch):
     with pytest.raises(tuner.BusyError, match="too busy"):
-        tuned_by(lambda *setup: None, monkeypatch)
+        tuned_by(lambda *setup: 1, monkeypatch, cpu_share=0.6)
     assert should_tune("native")
 
 

@@ -23,6 +23,7 @@ class Tuning:
     prefetch_distance: int | None = None
     prefetch_level: int | None = None
     tile_rows: int | None = None
+    streamed_rows: int | None = None
     threads: int | None = None
     uses_matrix_unit: bool = False
 

@@ -22,8 +22,9 @@ from stretto.jit.targets import Target, choose_target
 _ROUNDS = 11
 _MIN_WINS = 10  # By chance, one of two equal candidates wins as many in 6 of 1,000 comparisons.
 _MIN_GAIN = 1.03  # of the medians
-_MIN_CPU_SHARE = 0.75  # of its threads' time, below which a sample measured other programs
-_MAX_DISTURBED_ROUNDS = 100
+_MIN_CPU_SHARE = 0.85  # of its threads' time, below which a comparison measured other programs
+_MAX_DISTURBED_COMPARISONS = 10
+_MAX_STREAMED_ROWS = 12  # Each further row has code of its own, which takes time to compile.
 _OPERAND_REGISTERS = 4  # that a register tile must leave free
 # Their tile registers have different shapes, and their codes are unpacked in different ways.
 _CHECKED_FORMATS = ("Q8_0", "Q6_K", "Q3_K")
@@ -56,6 +57,9 @@ def candidates(target: Target) -> Iterator[tuple[str, int, tuple[Workload, ...]]
     for rows in (tile.rows - 1, tile.rows + 2, tile.rows * 2):
         if rows <= most_rows:
             yield "tile_rows", rows, (VERIFY, PREFILL)
+    rows = min(most_rows, _MAX_STREAMED_ROWS)
+    if rows > max(tile.rows, target.streamed_rows):
+        yield "streamed_rows", rows, (replace(VERIFY, name=f"{rows} rows", rows=rows),)
 
 
 def thread_counts() -> list[int]:
@@ -93,7 +97,7 @@ class _Search:
         self._cpu_target = cpu_target
         self._trials = trials
         self._report = report
-        self._disturbed_rounds = 0
+        self._disturbed_comparisons = 0
 
     def consider(self, choice: str, value: int, workloads: tuple[Workload, ...]) -> None:
         """Compare the best so far with the same but for one choice, and keep the better."""
@@ -128,25 +132,25 @@ class _Search:
         return np.array_equal(ours, theirs)
 
     def _speedups(self, candidate: Tuning, workload: Workload) -> list[float]:
-        """The candidate's speed over that of the best so far, in each undisturbed round."""
+        """The candidate's speed over that of the best so far, in each of the alternated rounds."""
         setups = [self._setup(each) for each in (self.best, candidate)]
-        speedups: list[float] = []
-        while len(speedups) < _ROUNDS:
-            samples = [self._seconds(workload, *setup) for setup in setups]
-            if samples[0] and samples[1]:
-                speedups.append(samples[0] / samples[1])
-                continue
-            self._disturbed_rounds += 1
-            if self._disturbed_rounds > _MAX_DISTURBED_ROUNDS:
-                raise BusyError("the processor is too busy to be tuned now")
-        return speedups
+        for setup in setups:
+            self._seconds(workload, *setup)  # This compiles its kernel.
+        while self._disturbed_comparisons <= _MAX_DISTURBED_COMPARISONS:
+            # A running thread's time is counted only at the system's ticks, which can be as long as
+            # a sample. So it is read once for all rounds.
+            cpu_start = time.process_time()
+            rounds = [[self._seconds(workload, *setup) for setup in setups] for _ in range(_ROUNDS)]
+            cpu_seconds = time.process_time() - cpu_start
+            thread_seconds = (np.array(rounds) * [threads for _, threads in setups]).sum()
+            if cpu_seconds >= _MIN_CPU_SHARE * thread_seconds:
+                return [best / other for best, other in rounds]
+            self._disturbed_comparisons += 1
+        raise BusyError("the processor is too busy to be tuned now")
 
-    def _seconds(self, workload: Workload, target: Target, threads: int) -> float | None:
-        """The time of one sample, or None if other programs took some of its cores."""
+    def _seconds(self, workload: Workload, target: Target, threads: int) -> float:
+        """The time of one sample."""
         run = self._trials.prepare(workload, target, threads)
         start = time.perf_counter()
-        cpu_start = time.process_time()
         run()
-        seconds = time.perf_counter() - start
-        cpu_share = (time.process_time() - cpu_start) / (seconds * threads)
-        return seconds if cpu_share >= _MIN_CPU_SHARE else None
+        return time.perf_counter() - start

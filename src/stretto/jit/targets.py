@@ -52,6 +52,7 @@ class Target:
     float_tile: Tile
     registers: int  # for vectors
     matrix_unit: MatrixUnit | None = None  # for matmuls of many rows
+    streamed_rows: int = 0  # in one pass of a step with few rows, if more than the integer tile's
     streams: int = 4  # the most panels that one core reads side by side
     prefetch_distance: int = 3072  # bytes ahead, in all streams together
     prefetch_level: int = 1  # of the cache that weights are fetched into; 4 is non-temporal
@@ -85,6 +86,7 @@ TARGETS = {
             integer_tile=Tile(6, 32),
             float_tile=Tile(12, 32),
             registers=32,
+            streamed_rows=8,
             matrix_unit=MatrixUnit.AMX,
         ),
         Target(
@@ -95,6 +97,7 @@ TARGETS = {
             integer_tile=Tile(6, 32),
             float_tile=Tile(12, 32),
             registers=32,
+            streamed_rows=8,
         ),
         Target(
             "avxvnni",
@@ -113,6 +116,7 @@ TARGETS = {
             integer_tile=Tile(6, 32),
             float_tile=Tile(12, 32),
             registers=32,
+            streamed_rows=8,
         ),
         Target(
             "avx2",
@@ -196,6 +200,7 @@ def _tuned(target: Target, tuning: Tuning) -> Target:
     return replace(
         target,
         integer_tile=Tile(tuning.tile_rows or tile.rows, tile.columns),
+        streamed_rows=tuning.streamed_rows or target.streamed_rows,
         streams=tuning.streams or target.streams,
         prefetch_distance=tuning.prefetch_distance or target.prefetch_distance,
         prefetch_level=tuning.prefetch_level or target.prefetch_level,

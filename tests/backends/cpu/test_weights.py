@@ -119,7 +119,7 @@ def test_no_tuning_changes_a_bit(name, tmp_path, rng, guard_pages):
 
     tile_rows = [value for choice, value, _ in candidates(default) if choice == "tile_rows"]
     tunings = [
-        Tuning(streams=8, prefetch_level=4, tile_rows=tile_rows[0], threads=1),
+        Tuning(streams=8, prefetch_level=4, tile_rows=tile_rows[0], streamed_rows=7, threads=1),
         Tuning(streams=2, prefetch_distance=9216, tile_rows=tile_rows[-1], threads=5),
     ]
     for tuning in tunings:

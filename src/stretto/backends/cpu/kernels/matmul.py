@@ -8,7 +8,7 @@ The loops are those of BLIS, from the outside in:
 
 1. `Formula` gives each worker a tile: one panel, and as many rows as stay in its L2 cache.
 2. `matmul_panels` cuts the input features (the K dimension) into chunks that stay in that cache.
-3. It cuts the rows into passes, each with no more rows than the target's register tile.
+3. It cuts the rows into passes, each with no more rows than the registers hold.
 4. A pass takes a strip of the panel's lanes at a time, and holds the sums of those rows and lanes
    in registers while it runs along K.
 
@@ -114,6 +114,12 @@ class MatmulShape:
         is_float = isinstance(self.panels, FloatPanels)
         return target().float_tile if is_float else target().integer_tile
 
+    @property
+    def streamed_rows(self) -> int:
+        """The most rows in one pass of a small step. Each pass extracts all codes again."""
+        is_float = isinstance(self.panels, FloatPanels)
+        return max(self.register_tile.rows, 0 if is_float else target().streamed_rows)
+
 
 @dataclass(frozen=True)
 class Streams:
@@ -145,7 +151,11 @@ def matmul_panels(
     read_bytes = shape.blocks * (shape.unpacked_block_bytes or shape.block_bytes)
     min_chunks = min(-(-read_bytes // CHUNK_BYTES), shape.blocks)
     unpacked = frame.scratch(u8, -(-shape.blocks // min_chunks) * shape.unpacked_block_bytes)
-    passes = ceil_divide(rows, shape.register_tile.rows)
+    passes = select(
+        rows > MAX_STREAMED_ROWS,
+        ceil_divide(rows, shape.register_tile.rows),
+        ceil_divide(rows, shape.streamed_rows),
+    )
     uses_amx = target().matrix_unit is MatrixUnit.AMX
     should_unpack = rows > MAX_STREAMED_ROWS
     if not uses_amx:
@@ -205,7 +215,7 @@ def _make_packed_passes(
     # A single pass prefetches a fixed distance ahead of its reads.
     distance = ceil_divide(constant(target().prefetch_distance, i64), weights.count)
     ahead = weights.first + (distance + steps_per_turn * shape.step_bytes)
-    for number, row, pass_rows in _passes(rows, passes, range(1, shape.register_tile.rows + 1)):
+    for number, row, pass_rows in _passes(rows, passes, range(1, shape.streamed_rows + 1)):
         _packed_pass(
             shape,
             pass_rows,
