@@ -10,8 +10,9 @@ from stretto.cli.terminal import history
 from tests.support.commands import command
 from tests.support.terminal import terminal
 
-# Only the letters "a" to "h" can win, so a tiny model's answer is readable.
-LETTERS = [word for token in range(100, 108) for word in ("-l", f"{token}+50")]
+# Only the letters "a" to "g" can win, so a tiny model's answer is readable. No two of them merge,
+# so the answer has the same tokens in the next prompt, and the prefix cache finds it.
+LETTERS = [word for token in range(100, 107) for word in ("-l", f"{token}+50")]
 BLOCK = "def f():\n\treturn 1\n/exit"
 
 
