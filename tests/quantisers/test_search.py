@@ -117,6 +117,18 @@ def test_feedback_beats_importance_on_other_rows_of_correlated_inputs(name, rng,
     assert ours < 0.5 * plain
 
 
+def test_damping_lifts_weak_columns_and_keeps_the_lead_of_strong_ones(rng):
+    x = rng.standard_normal((1024, 256), np.float32)
+    x[:, 0] *= 30
+    x[:, 1] /= 30
+    hessian = Hessian(256)
+    hessian.add(x)
+    (damped,) = hessian.damped()
+    strong, weak = damped.diagonal()[:2] / np.median(damped.diagonal())
+    assert 750 < strong < 1050
+    assert 10 / 900 < weak < 0.1
+
+
 @pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])
 def test_a_row_gets_the_same_blocks_anywhere_and_no_buffer_is_overrun(name, target, guard_pages):
     format = FORMATS[name]

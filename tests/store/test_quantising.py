@@ -1,5 +1,6 @@
 """Writing mixes of K formats from checkpoints and GGUF files, with and without calibration."""
 
+import math
 import os
 import shutil
 import signal
@@ -18,6 +19,7 @@ from stretto.bench.sweep.grid import Grid, prepare_models
 from stretto.calibration.writing import write_calibrated
 from stretto.cli import convert as command
 from stretto.formats.model_file import open_model
+from stretto.formats.weights import FORMATS
 from stretto.jit.pool import ThreadPool
 from stretto.jit.targets import choose_target
 from stretto.models import build_graph
@@ -80,10 +82,10 @@ def logits(path, tokens):
 @pytest.mark.parametrize(
     ("type", "expected"),
     [
-        ("Q2_K", "Q2_K Q6_K Q2_K Q3_K Q4_K Q4_K Q3_K Q3_K Q4_0"),
+        ("Q2_K", "Q2_K Q5_K Q3_K Q3_K Q4_K Q4_K Q3_K Q3_K Q4_0"),
         ("Q3_K_M", "Q3_K Q6_K Q3_K Q4_K Q5_K Q4_K Q5_K Q4_K Q4_0"),
         ("Q4_K_S", "Q4_K Q6_K Q4_K Q4_K Q5_K Q4_K Q5_K Q4_K Q5_0"),
-        ("Q4_K_M", "Q4_K Q6_K Q4_K Q4_K Q6_K Q4_K Q6_K Q4_K Q5_0"),
+        ("Q4_K_M", "Q4_K Q6_K Q4_K Q4_K Q5_K Q5_K Q5_K Q5_K Q5_0"),
         ("Q5_K_M", "Q5_K Q6_K Q5_K Q5_K Q6_K Q5_K Q6_K Q5_K Q5_1"),
         ("Q6_K", "Q6_K Q6_K Q6_K Q6_K Q6_K Q6_K Q6_K Q6_K Q8_0"),
         ("IQ4_XS", "IQ4_XS Q6_K IQ4_XS IQ4_XS Q5_K Q5_K Q5_K IQ4_XS IQ4_NL"),
@@ -100,6 +102,66 @@ def test_a_mix_gives_sensitive_matrices_more_bits(type, expected):
     assert [found[f"{name}.weight"] for name in names.split()] == [*expected.split(), "F16", "F32"]
 
 
+def llama_shapes(layers, width, hidden, vocabulary, experts=()):
+    suffix = "_exps" if experts else ""
+    layer = {f"attn_{role}": (width, width) for role in ("q", "k", "v", "output")}
+    layer |= {f"ffn_{role}{suffix}": (*experts, hidden, width) for role in ("gate", "up")}
+    layer[f"ffn_down{suffix}"] = (*experts, width, hidden)
+    shapes = {f"blk.{n}.{role}.weight": layer[role] for n in range(layers) for role in layer}
+    return shapes | {"token_embd.weight": (vocabulary, width)}
+
+
+def test_q2_k_moves_bits_from_the_output_layer_to_the_outer_up_projections():
+    found = formats_for("Q2_K", llama_shapes(24, 2048, 8192, 49152), Traits(layers=24))
+    assert found["token_embd.weight"] == "Q5_K"
+    raised = [n for n in range(24) if found[f"blk.{n}.ffn_up.weight"] == "Q3_K"]
+    assert raised == [0, 1, 2, 3, 21, 22, 23]
+
+
+@pytest.mark.parametrize("type", ["Q2_K", "Q4_K_M"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (24, 2048, 8192, 49152),
+        (22, 2048, 5632, 32000),
+        (24, 896, 4864, 151936),
+        (28, 1024, 3072, 151936),
+        (48, 2048, 768, 151936, (128,)),
+        (27, 2048, 1408, 102400, (64,)),
+    ],
+)
+def test_trading_bits_keeps_the_size_of_a_type(type, sizes, monkeypatch):
+    shapes = llama_shapes(*sizes)
+
+    def size():
+        names = formats_for(type, shapes, Traits(layers=sizes[0]))
+        formats = {name: FORMATS[each] for name, each in names.items()}
+        return sum(math.prod(shapes[name]) // f.length * f.size for name, f in formats.items())
+
+    traded = size()
+    monkeypatch.setattr("stretto.quantisers.mixes._TRADES", {})
+    assert 0.99 * size() < traded <= size()
+
+
+def test_a_file_of_the_same_type_keeps_its_own_mix(floats, convert, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("stretto.quantisers.mixes._TRADES", {})
+        foreign = convert(floats, "--type", "Q4_K_M", name="foreign.gguf")
+    assert foreign.read_bytes() != convert(floats, "--type", "Q4_K_M").read_bytes()
+    assert foreign.read_bytes() == convert(foreign, "--type", "Q4_K_M").read_bytes()
+
+
+def test_calibrating_an_edit_leaves_the_other_blocks_alone(floats, convert, tmp_path, caplog):
+    source = convert(floats, "--type", "Q4_K_M")
+    path = tmp_path / "edited.gguf"
+    conversion = from_gguf(source).edited(UP, lambda first, rows: 2 * rows)
+    write_calibrated(conversion, path, "Q4_K_M", TEXT, chunks=1)
+    assert "15 of the 16 quantised tensors" in caplog.text
+    assert relative_error(values(path, UP), 2 * values(source, UP)) < 0.01
+    for name in open_model(source).tensors.keys() - {UP}:
+        assert np.array_equal(values(path, name), values(source, name)), name
+
+
 def test_a_gguf_source_keeps_its_keys_and_gives_the_same_file_on_any_threads(floats, convert):
     path = convert(floats, "--type", "q4_k_m", "-t", 3)
     assert path.read_bytes() == convert(f"{floats}:Q4_K_M", "-t", 1, name="b.gguf").read_bytes()
@@ -113,7 +175,7 @@ def test_a_gguf_source_keeps_its_keys_and_gives_the_same_file_on_any_threads(flo
     assert {key for key in old | new if old[key] != new[key]} == {"general.file_type"}
     file = open_model(path)
     assert file.quantisation == "Q4_K_M"
-    assert set(file.bytes_by_format) == {"Q4_K", "Q6_K", "Q5_0", "Q8_0", "F32"}
+    assert set(file.bytes_by_format) == {"Q4_K", "Q5_K", "Q6_K", "Q5_0", "Q8_0", "F32"}
     for name, tensor in file.tensors.items():
         assert relative_error(tensor.values(), values(floats, name)) < 0.006
 
@@ -351,8 +413,11 @@ def test_calibration_brings_the_logits_closer(family, tmp_path):
     write(conversion, paths[1], "Q4_0", importance={})
     write_calibrated(conversion, paths[2], "Q4_0", TEXT)
     assert set(tmp_path.iterdir()) == set(paths)
-    tokens = Tokenizer(conversion.keys).encode_prompt(TEXT)[300:556]
-    exact, searched, calibrated = (logits(path, tokens) for path in paths)
+    tokens = Tokenizer(conversion.keys).encode_prompt(TEXT)
+    passages = [tokens[start : start + 64] for start in range(0, 2400, 300)]
+    exact, searched, calibrated = (
+        np.vstack([logits(path, passage) for passage in passages]) for path in paths
+    )
     assert relative_error(calibrated, exact) < 0.8 * relative_error(searched, exact)
 
 
@@ -363,6 +428,6 @@ def test_a_terminated_calibration_leaves_nothing(floats, tmp_path):
         f"w._Calibration.run = lambda *_: os.kill(os.getpid(), {signal.SIGTERM.value})"
     )
     (text := tmp_path / "text").write_text(TEXT)
-    flags = ("-o", tmp_path / "out.gguf", "--calibration", text)
+    flags = ("-o", tmp_path / "new/folders/out.gguf", "--calibration", text)
     assert after(terminate, "convert", floats.parent / "source", *flags).returncode == 143
     assert list(tmp_path.iterdir()) == [text]

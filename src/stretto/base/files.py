@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import platformdirs
@@ -54,7 +55,11 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_path(path: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `path`. The file there is deleted when the block ends."""
+    """Yield a hidden path beside `path`. The file there is deleted when the block ends.
+
+    So are the folders that had to be made for it, if they are still empty.
+    """
+    new_folders = list(takewhile(lambda folder: not folder.exists(), path.parents))
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -67,6 +72,9 @@ def scratch_path(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+        with suppress(OSError):
+            for folder in new_folders:
+                folder.rmdir()
 
 
 def remove_orphans(folder: Path, names: str = "*") -> None:

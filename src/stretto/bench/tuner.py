@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stretto.backends.cpu.kernels.strips import OPERAND_REGISTERS
 from stretto.base import machine
 from stretto.base.errors import StrettoError
 from stretto.base.tuning import Tuning, store_tuning
@@ -24,8 +25,7 @@ _MIN_WINS = 10  # By chance, one of two equal candidates wins as many in 6 of 1,
 _MIN_GAIN = 1.03  # of the medians
 _MIN_CPU_SHARE = 0.85  # of its threads' time, below which a comparison measured other programs
 _MAX_DISTURBED_COMPARISONS = 10
-_MAX_STREAMED_ROWS = 12  # Each further row has code of its own, which takes time to compile.
-_OPERAND_REGISTERS = 4  # that a register tile must leave free
+_TRIED_STREAMED_ROWS = 12  # Each further row has code of its own, which takes time to compile.
 # Their tile registers have different shapes, and their codes are unpacked in different ways.
 _CHECKED_FORMATS = ("Q8_0", "Q6_K", "Q3_K")
 
@@ -53,11 +53,11 @@ def candidates(target: Target) -> Iterator[tuple[str, int, tuple[Workload, ...]]
     for level in (2, NO_CACHE):
         yield "prefetch_level", level, (DECODE, VERIFY)
     tile = target.integer_tile
-    most_rows = (target.registers - _OPERAND_REGISTERS) * target.lanes // tile.columns
+    most_rows = (target.registers - OPERAND_REGISTERS) * target.lanes // tile.columns
     for rows in (tile.rows - 1, tile.rows + 2, tile.rows * 2):
         if rows <= most_rows:
             yield "tile_rows", rows, (VERIFY, PREFILL)
-    rows = min(most_rows, _MAX_STREAMED_ROWS)
+    rows = min(most_rows, _TRIED_STREAMED_ROWS)
     if rows > max(tile.rows, target.streamed_rows):
         yield "streamed_rows", rows, (replace(VERIFY, name=f"{rows} rows", rows=rows),)
 

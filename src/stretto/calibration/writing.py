@@ -36,6 +36,7 @@ from stretto.quantisers.feedback import Feedback
 from stretto.quantisers.rows import quantise_with_feedback
 from stretto.store.conversion import Conversion, row_slices
 from stretto.store.convert import checked_output
+from stretto.store.convert_formats import check_weighing_has_effect, chosen_formats, copied_blocks
 from stretto.store.convert_gguf import from_gguf
 from stretto.store.convert_writer import Job, Writer, writing
 from stretto.text.tokenizer import Tokenizer
@@ -67,15 +68,14 @@ def write_calibrated(
     context = min(CHUNK_TOKENS, keys.under(architecture).integer("context_length", CHUNK_TOKENS))
     sequences = sequences_of(text, Tokenizer(keys), context, chunks)
     tokens = sum(map(len, sequences))
+    check_weighing_has_effect(conversion, type)
 
     with checked_output(conversion, path, type) as temporary, ExitStack() as stack:
         source = conversion.source
         is_edited = any(output.edits for output in conversion.outputs.values())
         if source is None or is_edited:  # Only a GGUF file can run.
             floats = stack.enter_context(scratch_path(path))
-            with writing(conversion, floats, "F16", threads=threads, verb="preparing"):
-                pass
-            conversion = from_gguf(floats, conversion.name)
+            conversion = _through_file(conversion, floats, type, threads)
             assert conversion.source
             stack.callback(conversion.source.close)
         metadata = {**conversion.metadata, "stretto.conversion.calibration_tokens": tokens}
@@ -87,6 +87,18 @@ def write_calibrated(
             log.info("calibrating on %d tokens", tokens)
             graph = build_graph(plain_view(conversion.source), context)
             _Calibration(writer, conversion.source, graph).run(sequences)
+
+
+def _through_file(conversion: Conversion, path: Path, type: str, threads: int | None) -> Conversion:
+    """Write the model as F16, and return the conversion that makes a file of `type` from that.
+
+    Blocks that the type copies stay as they are, so that they are not rounded a second time.
+    """
+    formats = chosen_formats(conversion, type, is_weighted=True)
+    copied = {name: formats[name] for name in copied_blocks(conversion, formats)}
+    with writing(conversion.fixed(copied), path, "F16", threads=threads, verb="preparing"):
+        pass
+    return from_gguf(path, conversion.name).fixed(formats)
 
 
 class _Calibration:

@@ -109,6 +109,7 @@ def convert(
     from stretto.store.adapters import peft_folder
     from stretto.store.convert import write
     from stretto.store.convert_adapters import merged
+    from stretto.store.resolve import parse
 
     given = {"lora": split_commas(lora), "lora_scaled": split_commas(lora_scaled)}
     adapters = AdapterSettings().changed(given).choices
@@ -119,17 +120,20 @@ def convert(
         return
     if base:
         raise InputError(f"--base is for converting a PEFT adapter, and {source} is none", "base")
-    adapters = (*_ollamas_adapters(source), *adapters)
-    type = _chosen_type(source, type)
+    manifest = _ollamas_manifest(source)
+    if manifest:  # Its adapters are part of the model that its name means, and its tag is no type.
+        adapters = (*(AdapterChoice(str(path)) for path in manifest.adapters), *adapters)
+    type = _chosen_type(None if manifest else parse(source)[1], type)
     _check_weighing(type, calibration, chunks, imatrix)
-    inputs = [*_files_of(source), *filter(None, (calibration, imatrix))]
+    gguf_file = _gguf_file(source, manifest)
+    inputs = [*_files_of(source, gguf_file), *filter(None, (calibration, imatrix))]
     for path in (Path(each.path) for each in adapters):
         inputs += [path, *(peft_folder(path) or path).glob("adapter_*")]
     check_output(outfile, GGUF, inputs, force=force)
     text = read_text(calibration) if calibration else ""
     _exit_cleanly_on_signals()
     write_tower = partial(_write_tower, outfile=outfile, type=type, force=force)
-    with _opened(source, write_tower, offline=bool(offline)) as original:
+    with _opened(source, gguf_file, write_tower, offline=bool(offline)) as original:
         conversion = merged(original, adapters)
         if calibration:
             chunks = chunks or DEFAULT_CHUNKS
@@ -163,7 +167,9 @@ def _convert_adapter(
     if type not in ADAPTER_TYPES:
         raise InputError(f"an adapter converts to F16 or F32, not to {type}", "type")
     model = base or stated_base(folder)
-    inputs = [*folder.glob("adapter_*"), *(_files_of(model) if model else ())]
+    inputs = list(folder.glob("adapter_*"))
+    if model:
+        inputs += _files_of(model, _gguf_file(model, _ollamas_manifest(model)))
     check_output(outfile, GGUF, inputs, force=force)
     _exit_cleanly_on_signals()
     write_adapter(open_for_base(folder, base, offline=offline), outfile, type)
@@ -177,18 +183,9 @@ def _ollamas_manifest(source: str) -> "Manifest | None":
     return foreign.ollama.read() if foreign and foreign.ollama else None
 
 
-def _ollamas_adapters(source: str) -> list[AdapterChoice]:
-    """A manifest's adapters are part of the model that its name means, so they are merged."""
-    manifest = _ollamas_manifest(source)
-    layers = manifest.layers if manifest else []
-    return [AdapterChoice(str(path)) for kind, path in layers if kind == "adapter"]
-
-
-def _chosen_type(source: str, type: str | None) -> str:
+def _chosen_type(quant: str | None, type: str | None) -> str:
     from stretto.store.convert import DEFAULT_TYPE, check_type
-    from stretto.store.resolve import parse
 
-    quant = None if _ollamas_manifest(source) else parse(source)[1]  # Ollama's tag is no type.
     chosen = check_type(type or quant or DEFAULT_TYPE)
     if quant and quant != chosen:
         raise InputError(f":{quant} and --type {chosen} disagree; give only one of them")
@@ -209,20 +206,19 @@ def _check_weighing(
         raise InputError(f"{flag} has no effect on {type}; choose a quantised --type", "type")
 
 
-def _gguf_file(source: str) -> Path | None:
+def _gguf_file(source: str, manifest: "Manifest | None") -> Path | None:
     """The GGUF file that SOURCE is, if it is one."""
     from stretto.store.resolve import parse
 
-    manifest = _ollamas_manifest(source)
     path = manifest.model if manifest else Path(parse(source)[0])
     return path if path.is_absolute() and path.is_file() else None
 
 
-def _files_of(source: str) -> list[Path]:
+def _files_of(source: str, gguf_file: Path | None) -> list[Path]:
     from stretto.store.resolve import local_files
 
     files = local_files(source)
-    if _gguf_file(source):
+    if gguf_file:
         return files
     # A GGUF file beside the checkpoint is no part of it: it may be an earlier conversion.
     return [path for path in files if path.suffix.lower() != ".gguf"]
@@ -230,15 +226,19 @@ def _files_of(source: str) -> list[Path]:
 
 @contextmanager
 def _opened(
-    source: str, write_tower: Callable[["Checkpoint"], None], *, offline: bool
+    source: str,
+    gguf_file: Path | None,
+    write_tower: Callable[["Checkpoint"], None],
+    *,
+    offline: bool,
 ) -> Iterator["Conversion"]:
     """A checkpoint's vision tower is written when the block has written its text model."""
     from stretto.store.convert import from_checkpoint
     from stretto.store.convert_gguf import from_gguf
     from stretto.store.resolve import open_checkpoint, parse
 
-    if path := _gguf_file(source):
-        yield from_gguf(path, source)
+    if gguf_file:
+        yield from_gguf(gguf_file, source)
         return
     with open_checkpoint(parse(source)[0], offline=offline) as checkpoint:
         yield from_checkpoint(checkpoint)

@@ -14,11 +14,11 @@ from stretto.quantisers.feedback import Floats, spans_of
 _TILE = 1024  # columns
 
 # An estimate from a few rows, of one kind of text, has correlations that other text lacks. So the
-# diagonal is raised: by a share that covers the kind of text, and one that falls with the rows.
-_DAMPING = 0.5
-_DAMPING_AT_ONE_ROW_PER_COLUMN = 2.0
+# diagonal is raised: by a share that covers the kind of text, and one that falls as the sampling
+# error does. Their sum lies between the best for more text of that kind and the best for another.
+_DAMPING = 1.0
+_DAMPING_AT_ONE_ROW_PER_COLUMN = 2.5
 _FLOOR = 0.01  # Every column counts this share of a typical one, even if the text never used it.
-_LEAST_RAISE = 1.01  # It keeps H positive definite despite the rounding of its sums.
 
 
 class Hessian:
@@ -57,10 +57,12 @@ class Hessian:
                     hessian[columns, rows] = hessian[rows, columns].T
             diagonal = sums.diagonal()
             typical = float(np.median(diagonal)) or float(diagonal.max()) or 1.0
-            damping = _DAMPING + _DAMPING_AT_ONE_ROW_PER_COLUMN * len(sums) / max(self.rows, 1)
-            # The geometric mean moves the columns' own weights towards the typical one too.
-            raised = diagonal + damping * np.sqrt(diagonal) * typical**0.5 + floor * typical
-            np.fill_diagonal(hessian, np.maximum(raised, diagonal * _LEAST_RAISE))
+            sampling_error = (len(sums) / max(self.rows, 1)) ** 0.5
+            damping = _DAMPING + _DAMPING_AT_ONE_ROW_PER_COLUMN * sampling_error
+            # A weak column may be strong on other text, so it moves towards the typical one.
+            # A strong column is strong on any text, and must keep its lead.
+            expected = np.maximum(diagonal, np.sqrt(diagonal) * typical**0.5)
+            np.fill_diagonal(hessian, diagonal + damping * expected + floor * typical)
             yield hessian
 
     def is_finite(self) -> bool:

@@ -1,9 +1,11 @@
 """Which format each tensor gets in a file of some type.
 
 A type such as Q4_K_M is a mix: most matrices have one format, and the sensitive ones have more
-bits. The mixes are those of llama.cpp, so a type has the size and the speed that users know.
+bits. The mixes start from those of llama.cpp, so a type has the size that users know. Some then
+trade bits between matrices, and never grow by that.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,6 +48,38 @@ _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)\.weight")
 _VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _LAYERS_AT_70B = 80
+_HEAD = "head"  # the role of the output layer, or of an embedding table that serves as one
+
+
+@dataclass(frozen=True)
+class _Trade:
+    """Some matrices give up bits, and the bytes that this frees go to others.
+
+    Roles are patterns. Each pair of formats is the one before the trade and the one after it.
+    """
+
+    giving_roles: str
+    giving_formats: tuple[str, str]
+    taking_roles: tuple[str, ...]  # the most sensitive first
+    taking_formats: tuple[str, str]
+
+
+# Each further bit removes three quarters of the squared error that is left. So a sixth bit is worth
+# less than a fifth one in a similar matrix, and far less than a third one in any.
+_TRADES = {
+    "Q2_K": _Trade(
+        giving_roles=_HEAD,
+        giving_formats=("Q6_K", "Q5_K"),
+        taking_roles=("ffn_up.*", "ffn_gate.*", "attn_[qk]"),
+        taking_formats=("Q2_K", "Q3_K"),
+    ),
+    "Q4_K_M": _Trade(
+        giving_roles="|".join((*_VALUES, "ffn_down.*")),
+        giving_formats=("Q6_K", "Q5_K"),
+        taking_roles=(*_VALUES, "ffn_down.*"),
+        taking_formats=("Q4_K", "Q5_K"),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +100,48 @@ def is_quantisable(name: str, shape: Shape) -> bool:
 def formats_for(type: str, shapes: Mapping[str, Shape], traits: Traits) -> dict[str, str]:
     """The name of each tensor's format."""
     mix = _Mix(type, shapes, traits)
-    return {name: mix.format_of(name, shape) for name, shape in shapes.items()}
+    formats = {name: mix.format_of(name, shape) for name, shape in shapes.items()}
+    if type in _TRADES:
+        formats |= _traded(_TRADES[type], formats, shapes, traits.layers)
+    return formats
+
+
+def _traded(
+    trade: _Trade, formats: Mapping[str, str], shapes: Mapping[str, Shape], layers: int
+) -> dict[str, str]:
+    """The formats that a trade changes. The layers nearest to either end take first."""
+    heads = _heads_of(shapes)
+
+    def matrices(roles: str, format: str) -> list[str]:
+        return [
+            name
+            for name in shapes
+            if formats[name] == format
+            and re.fullmatch(roles, _HEAD if name in heads else _layer_and_role(name)[1])
+        ]
+
+    def growth(name: str, change: tuple[str, str]) -> int:
+        before, after = (FORMATS[each] for each in change)
+        return math.prod(shapes[name]) // before.length * (after.size - before.size)
+
+    def depth(name: str) -> tuple[int, int]:
+        layer, _ = _layer_and_role(name)
+        return min(layer, layers - 1 - layer), layer
+
+    givers = matrices(trade.giving_roles, trade.giving_formats[0])
+    spare = -sum(growth(name, trade.giving_formats) for name in givers)
+    taken = {}
+    for roles in trade.taking_roles:
+        for name in sorted(matrices(roles, trade.taking_formats[0]), key=depth):
+            cost = growth(name, trade.taking_formats)
+            if cost <= spare:
+                spare -= cost
+                taken[name] = trade.taking_formats[1]
+    return taken | dict.fromkeys(givers, trade.giving_formats[1]) if taken else {}
+
+
+def _heads_of(shapes: Mapping[str, Shape]) -> tuple[str, ...]:
+    return ("output.weight",) if "output.weight" in shapes else _EMBEDDINGS
 
 
 def _layer_and_role(name: str) -> tuple[int, str]:
@@ -84,7 +159,7 @@ class _Mix:
     def __init__(self, type: str, shapes: Mapping[str, Shape], traits: Traits) -> None:
         self._type = type
         self._traits = traits
-        self._heads = ("output.weight",) if "output.weight" in shapes else _EMBEDDINGS
+        self._heads = _heads_of(shapes)
         # In a hybrid model, only some layers have attention.
         self._value_layers = sorted(
             layer for layer, role in map(_layer_and_role, shapes) if role in _VALUES

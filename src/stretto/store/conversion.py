@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stretto.compat.ollama import plain_view
+from stretto.formats.blocks import WeightFormat
 from stretto.formats.metadata import Metadata
 from stretto.formats.model_file import ModelFile, Tensor
 from stretto.models.conversion.recipe import Transform, Values
@@ -49,6 +50,11 @@ class Output:
             yield range(first, first + count), piece
             first += count
 
+    def is_copied(self, piece: Piece, format: WeightFormat) -> bool:
+        """Whether a piece's bytes go unchanged into a tensor of this format."""
+        is_unchanged = not (self.transform or self.edits)
+        return is_unchanged and isinstance(piece, Tensor) and piece.format == format
+
     def read(self, first_row: int, piece: Piece) -> Values:
         """A piece's rows as a matrix: floats, or the stored form of `Mxfp4` and `Indices`."""
         values = piece if isinstance(piece, np.ndarray) else piece.values()
@@ -82,6 +88,14 @@ class Conversion:
         if self.source:
             return plain_view(self.source).metadata
         return Metadata(self.name, {"general.architecture": self.architecture, **self.metadata})
+
+    def fixed(self, formats: Mapping[str, WeightFormat]) -> "Conversion":
+        """The same conversion, in which these tensors have these formats in a file of any type."""
+        changed = {
+            name: replace(self.outputs[name], fixed_format=format.name)
+            for name, format in formats.items()
+        }
+        return replace(self, outputs={**self.outputs, **changed})
 
     def edited(self, name: str, edit: Edit) -> "Conversion":
         """The same conversion, with one tensor's floats changed before they are quantised."""

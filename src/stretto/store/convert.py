@@ -20,10 +20,11 @@ from stretto.models.encoders.graphs import build_encoder, is_encoder
 from stretto.quantisers.mixes import TYPES
 from stretto.store.checkpoint import Checkpoint
 from stretto.store.conversion import Conversion, Output
+from stretto.store.convert_formats import check_weighing_has_effect, warn_of_requantising
 from stretto.store.convert_pooling import add_modules
 from stretto.store.convert_tensors import constants_of, outputs_of
 from stretto.store.convert_tokenizer import framing_keys, tokenizer_metadata
-from stretto.store.convert_writer import can_store, warn_of_requantising, writing
+from stretto.store.convert_writer import can_store, writing
 from stretto.store.fp8 import scheme_of
 from stretto.store.opening import open_text_model
 
@@ -76,6 +77,8 @@ def write(
 ) -> None:
     """Write a file of this type, whole or not at all. `importance` is as in `read_imatrix`."""
     type = check_type(type)
+    if importance is not None:
+        check_weighing_has_effect(conversion, type)
     with (
         checked_output(conversion, path, type) as temporary,
         writing(conversion, temporary, type, threads=threads, importance=importance),

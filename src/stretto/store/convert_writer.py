@@ -1,6 +1,5 @@
 """Writing a conversion's GGUF file, on all cores and with only a few pieces in memory."""
 
-import logging
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,20 +17,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stretto.base import machine
-from stretto.base.errors import InputError, ModelError
+from stretto.base.errors import ModelError
 from stretto.formats.blocks import BlockFormat, WeightFormat
 from stretto.formats.header import parse_header, read_header
 from stretto.formats.model_file import INDICES, ModelFile, Tensor
-from stretto.formats.weights import FORMATS
 from stretto.models.conversion.recipe import Values
-from stretto.models.family import find_family
-from stretto.quantisers.mixes import FLOAT_TYPES, PLAIN_TYPES, Traits, formats_for
+from stretto.quantisers.mixes import FLOAT_TYPES, PLAIN_TYPES
 from stretto.quantisers.rows import quantise
 from stretto.store.conversion import Conversion, Piece
+from stretto.store.convert_formats import chosen_formats
 from stretto.store.progress import progress
 from stretto.store.stored_forms import Indices, Mxfp4, read_bytes
-
-log = logging.getLogger(__name__)
 
 CONVERSION_VERSION = 1  # of the `stretto.*` keys
 
@@ -144,11 +140,10 @@ class Writer:
     ) -> NDArray[Any]:
         output = self.conversion.outputs[name]
         format = self.formats[name]
-        is_unchanged = not (output.transform or output.edits)
         if isinstance(piece, Mxfp4 | Indices):  # These are in their stored form already.
             return output.read(rows.start, piece)
         values = self._checked(name, rows, piece)
-        if is_unchanged and isinstance(piece, Tensor) and piece.format == format:
+        if isinstance(piece, Tensor) and output.is_copied(piece, format):
             return read_bytes(piece)
         if not (searches and isinstance(format, BlockFormat)):
             with np.errstate(all="ignore"):
@@ -198,9 +193,7 @@ def writing(
 
     With an `importance`, even an empty one, Q8_0 and Q4_0 are searched too.
     """
-    formats = _formats(conversion, type, is_weighted=importance is not None)
-    if importance is not None:
-        _check_weighing_has_effect(conversion, formats, type)
+    formats = chosen_formats(conversion, type, is_weighted=importance is not None)
     _write_header(conversion, formats, type, path)
     shapes = conversion.shapes
     total = sum(_stored_bytes(shapes[name], format) for name, format in formats.items())
@@ -213,101 +206,6 @@ def writing(
             writer.write_rest(importance or {}, searches=searches)
         finally:
             writer.executor.shutdown(cancel_futures=True)
-
-
-def _formats(conversion: Conversion, type: str, *, is_weighted: bool) -> dict[str, WeightFormat]:
-    architecture = conversion.keys.text("general.architecture")
-    keys = conversion.keys.under(architecture)
-    family = find_family(architecture)
-
-    def greatest(key: str) -> int:
-        """Some keys have a number for each layer."""
-        value = keys.get(key)
-        return max(keys.items(key, int), default=0) if isinstance(value, list) else int(value or 0)
-
-    heads = greatest("attention.head_count")
-    traits = Traits(
-        layers=greatest("block_count"),
-        heads_per_kv_head=heads // (greatest("attention.head_count_kv") or heads or 1),
-        experts=greatest("expert_count"),
-        unquantised=family.unquantised if family else (),
-        is_weighted=is_weighted,
-    )
-    chosen = formats_for(type, conversion.shapes, traits)
-    return {
-        name: FORMATS.get(output.fixed_format or chosen[name], INDICES)
-        for name, output in conversion.outputs.items()
-    }
-
-
-def _check_weighing_has_effect(
-    conversion: Conversion, formats: Mapping[str, WeightFormat], type: str
-) -> None:
-    """A tensor that has its format already is copied, whatever its columns' importance is."""
-    if not conversion.source:
-        return
-    outputs = conversion.outputs
-    quantised = [
-        name
-        for name, format in formats.items()
-        if isinstance(format, BlockFormat) and not outputs[name].fixed_format
-    ]
-    stored = conversion.source.tensors
-    copied = sum(
-        not outputs[name].edits and stored[name].format == formats[name] for name in quantised
-    )
-    if not copied:
-        return
-    remedy = "convert from the safetensors, or from an F16 or BF16 file"
-    if copied == len(quantised):
-        raise InputError(
-            f"{conversion.name} is {type} already, so --calibration and --imatrix cannot improve "
-            f"it; {remedy}"
-        )
-    log.warning(
-        "%d of the %d quantised tensors of %s have their format already, so --calibration and "
-        "--imatrix do not improve them. If you can, %s",
-        copied,
-        len(quantised),
-        conversion.name,
-        remedy,
-    )
-
-
-def warn_of_requantising(conversion: Conversion, type: str) -> None:
-    """Say what it costs to start from a quantised file. The errors of both roundings add up."""
-    if not conversion.source:
-        return
-    formats = _formats(conversion, type, is_weighted=False)
-    direct = 0.0
-    repeated = 0.0
-    for name, tensor in conversion.source.tensors.items():
-        output = conversion.outputs[name]
-        if output.fixed_format:
-            continue
-        count = math.prod(tensor.shape)
-        direct += count * _squared_error(formats[name])
-        if formats[name] != tensor.format or output.edits:
-            repeated += count * _squared_error(tensor.format)
-    if not repeated:
-        return
-    if repeated > 2 * direct:
-        cost = "the new file will be larger, but no more accurate"
-    else:
-        share = max(0.01, repeated / direct)
-        cost = f"the new file will have about {share:.0%} more squared error than it need have"
-    log.warning(
-        "%s is already quantised, as %s, and what that lost does not come back: %s. "
-        "If you can, convert from the safetensors, or from an F16 or BF16 file",
-        conversion.name,
-        conversion.source.quantisation,
-        cost,
-    )
-
-
-def _squared_error(format: WeightFormat) -> float:
-    """Up to a constant factor: each further bit for a weight halves its error."""
-    return 4 ** (-8 * format.size / format.length) if isinstance(format, BlockFormat) else 0.0
 
 
 def _aligned(offset: int) -> int:

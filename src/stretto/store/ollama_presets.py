@@ -77,7 +77,7 @@ def preset_of(manifest: Manifest) -> Preset:
         messages=_messages(name, manifest.json("messages")),
         form=form,
         projector=dict(manifest.layers).get("projector"),
-        adapters=[path for kind, path in manifest.layers if kind == "adapter"],
+        adapters=manifest.adapters,
         notices=notices,
         template_notice=template_notice,
     )

@@ -47,6 +47,10 @@ class Manifest:
     layers: list[tuple[str, Path]]  # each with its kind, such as "model" or "system"
     config: Path | None
 
+    @property
+    def adapters(self) -> list[Path]:
+        return [path for kind, path in self.layers if kind == "adapter"]
+
     def text(self, kind: str) -> str:
         """The text of the layer of this kind, which is empty if there is none."""
         path = dict(self.layers).get(kind)

@@ -118,7 +118,7 @@ def _check_has_dense_layers(file: ModelFile) -> None:
     if "dense_2.weight" not in file.tensors and "stretto.conversion.version" not in file.metadata:
         raise ModelError(
             f"{file.path} lacks EmbeddingGemma's dense layers, so its vectors are not the "
-            "model's; use a file that has them, or accept such vectors with --pooling mean"
+            "model's; use a file that has them, or serve this one with --pooling mean"
         )
 
 

@@ -9,7 +9,7 @@ from stretto.jit.primitives import fma
 from stretto.jit.targets import Tile
 from stretto.jit.values import Pointer, Stored, Value, Var
 
-_OPERAND_REGISTERS = 4  # left for codes, activations and scales
+OPERAND_REGISTERS = 4  # left for codes, activations and scales
 
 
 def strip_width(tile: Tile, rows: int) -> int:
@@ -26,7 +26,7 @@ def lacks_registers(rows: int, lanes: int) -> bool:
     The sums, which are used only once for each group, then wait in memory. LLVM would spill worse.
     """
     accumulators = 2 * rows * lanes // target().lanes
-    return accumulators + _OPERAND_REGISTERS >= target().registers
+    return accumulators + OPERAND_REGISTERS >= target().registers
 
 
 def strips(
