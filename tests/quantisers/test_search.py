@@ -119,14 +119,28 @@ def test_feedback_beats_importance_on_other_rows_of_correlated_inputs(name, rng,
 
 def test_damping_lifts_weak_columns_and_keeps_the_lead_of_strong_ones(rng):
     x = rng.standard_normal((1024, 256), np.float32)
-    x[:, 0] *= 30
+    x[:, 0] *= 10
     x[:, 1] /= 30
     hessian = Hessian(256)
     hessian.add(x)
     (damped,) = hessian.damped()
     strong, weak = damped.diagonal()[:2] / np.median(damped.diagonal())
-    assert 750 < strong < 1050
+    assert 85 < strong < 115
     assert 10 / 900 < weak < 0.1
+
+
+def test_massive_columns_that_move_together_cancel_their_errors(rng):
+    """A few neurons fire at the first token, thousands of times more strongly than any other."""
+    x = rng.standard_normal((1024, 256), np.float32)
+    x[::64, 5::50] = 20_000 * rng.uniform(0.5, 1, 6)
+    hessian = Hessian(256)
+    hessian.add(x)
+    values = weights(columns=256)
+    format = FORMATS["Q3_K"]
+    spans = [Feedback.of(span, format) for span in hessian.damped()]
+    error = errors(rows.quantise_with_feedback(values, format, spans), "Q3_K", values)
+    apart = ((error * x[0]) ** 2).sum()
+    assert ((error @ x[0]) ** 2).sum() < 0.15 * apart
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL"])

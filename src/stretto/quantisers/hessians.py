@@ -19,6 +19,10 @@ _TILE = 1024  # columns
 _DAMPING = 1.0
 _DAMPING_AT_ONE_ROW_PER_COLUMN = 2.5
 _FLOOR = 0.01  # Every column counts this share of a typical one, even if the text never used it.
+# A few neurons are millions of times stronger than a typical one, at the first token and together.
+# Their errors must be free to cancel, so damping stops growing at this multiple of the typical.
+_STRONGEST_DAMPED = 300.0
+_LEAST_RAISE = 1.01  # It keeps H positive definite despite the rounding of its sums.
 
 
 class Hessian:
@@ -62,7 +66,9 @@ class Hessian:
             # A weak column may be strong on other text, so it moves towards the typical one.
             # A strong column is strong on any text, and must keep its lead.
             expected = np.maximum(diagonal, np.sqrt(diagonal) * typical**0.5)
-            np.fill_diagonal(hessian, diagonal + damping * expected + floor * typical)
+            expected = np.minimum(expected, _STRONGEST_DAMPED * typical)
+            raised = diagonal + damping * expected + floor * typical
+            np.fill_diagonal(hessian, np.maximum(raised, diagonal * _LEAST_RAISE))
             yield hessian
 
     def is_finite(self) -> bool:
