@@ -58,7 +58,7 @@ def candidates(target: Target) -> Iterator[tuple[str, int, tuple[Workload, ...]]
         if rows <= most_rows:
             yield "tile_rows", rows, (VERIFY, PREFILL)
     rows = min(most_rows, _TRIED_STREAMED_ROWS)
-    if rows > max(tile.rows, target.streamed_rows):
+    if rows > target.integer_pass_rows:
         yield "streamed_rows", rows, (replace(VERIFY, name=f"{rows} rows", rows=rows),)
 
 

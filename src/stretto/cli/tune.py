@@ -47,7 +47,7 @@ def tune(forget: bool, **keywords: Any) -> None:
     click.echo(
         f"{target.name}: {PlacementSettings(cpu_target=name).workers} threads, "
         f"tile {tile.rows} x {tile.columns}, "
-        f"{max(tile.rows, target.streamed_rows)} streamed rows, {target.streams} streams, "
+        f"{target.integer_pass_rows} streamed rows, {target.streams} streams, "
         f"prefetch {target.prefetch_distance} bytes ahead at level {target.prefetch_level}"
     )
 

@@ -61,6 +61,11 @@ class Target:
     triple: str = object_triple(llvm.get_process_triple())
 
     @property
+    def integer_pass_rows(self) -> int:
+        """The most rows in one pass of a small step over quantised weights."""
+        return max(self.integer_tile.rows, self.streamed_rows)
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -118,7 +118,7 @@ class MatmulShape:
     def streamed_rows(self) -> int:
         """The most rows in one pass of a small step. Each pass extracts all codes again."""
         is_float = isinstance(self.panels, FloatPanels)
-        return max(self.register_tile.rows, 0 if is_float else target().streamed_rows)
+        return self.register_tile.rows if is_float else target().integer_pass_rows
 
 
 @dataclass(frozen=True)
